@@ -1,0 +1,54 @@
+"""Count, profile and accelerate the operators of PyTorch models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from opcost.errors import FuseError, OpcostError
+from opcost.version import __version__
+
+if TYPE_CHECKING:
+    from opcost import functional, nn
+    from opcost.counting import Cost, Counter, count, rule
+    from opcost.fusion import fuse
+    from opcost.profiling import profile
+    from opcost.reports import Report, load
+
+__all__ = [
+    "Cost",
+    "Counter",
+    "FuseError",
+    "OpcostError",
+    "Report",
+    "__version__",
+    "count",
+    "functional",
+    "fuse",
+    "load",
+    "nn",
+    "profile",
+    "rule",
+]
+
+# Names load on first use, so that `opcost --help` doesn't wait for torch.
+_HOMES = {
+    "Cost": "counting",
+    "Counter": "counting",
+    "Report": "reports",
+    "count": "counting",
+    "fuse": "fusion",
+    "load": "reports",
+    "profile": "profiling",
+    "rule": "counting",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'opcost' has no attribute {name!r}")
+    module = import_module(f"opcost.{_HOMES.get(name, name)}")
+    value = globals()[name] = getattr(module, name) if name in _HOMES else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

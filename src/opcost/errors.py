@@ -1,0 +1,9 @@
+"""The errors that opcost raises."""
+
+
+class OpcostError(Exception):
+    """The base of every error of opcost's own."""
+
+
+class FuseError(OpcostError):
+    """A function holds code that can't become one kernel."""
