@@ -7,3 +7,7 @@ class OpcostError(Exception):
 
 class FuseError(OpcostError):
     """A function holds code that can't become one kernel."""
+
+
+class CountError(OpcostError, ValueError):
+    """A count can't be made as asked: a bad convention or rule, an uncounted operator, or missing values."""

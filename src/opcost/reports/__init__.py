@@ -1,0 +1,5 @@
+"""Reports: the data, its saved format and its renderers."""
+
+from opcost.reports.report import Report
+
+__all__ = ["Report"]

@@ -1,0 +1,182 @@
+"""A report: raw counts by phase, module and operator, and the ways to total them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from opcost.costs import Convention, ConventionLike, Cost
+
+Phase = Literal["forward", "backward", "recompute", "optimizer"]
+PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute", "optimizer")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Calls of one operator, made in one phase by one module itself and not by its children."""
+
+    phase: Phase
+    module: str  # As in named_modules(). "" is the model, and holds work done outside it too.
+    op: str  # Such as "aten.addmm".
+    calls: int
+    cost: Cost  # Of all the calls together.
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    """One module of the model."""
+
+    type: str  # The name of its class.
+    params: int = 0  # Its own, without its children's. A tied parameter belongs to its first owner.
+    calls: int = 0  # Forward calls, recomputation left out.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What was counted, and with what."""
+
+    model: str = ""
+    mode: str = ""  # "train" or "eval"; empty when there is no module.
+    inputs: tuple[str, ...] = ()  # One for each tensor, such as "1x3x224x224:float32" or "ids=1x128:int64".
+    dtype: str = ""
+    device: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+class _Totals:
+    """The sums of some entries under a convention."""
+
+    entries: tuple[Entry, ...]
+    convention: Convention
+
+    @cached_property
+    def cost(self) -> Cost:
+        """The raw counts."""
+        return Cost.total(entry.cost for entry in self.entries)
+
+    @property
+    def macs(self) -> int:
+        """Multiply-accumulates of matrix products, convolutions and attention."""
+        return self.cost.macs
+
+    @property
+    def causal_macs(self) -> int:
+        """``macs`` without the pairs that a causal mask hides from attention."""
+        return self.cost.macs - self.cost.masked_macs
+
+    @property
+    def flops(self) -> int:
+        """FLOPs under the convention."""
+        return self.convention.flops(self.cost)
+
+    @property
+    def bytes(self) -> int:
+        """Bytes read and written."""
+        return self.cost.bytes or 0
+
+    @property
+    def forward(self) -> Row:
+        """The forward pass alone."""
+        return self._phase("forward")
+
+    @property
+    def backward(self) -> Row:
+        """The backward pass alone, without recomputation."""
+        return self._phase("backward")
+
+    @property
+    def recompute(self) -> Row:
+        """Forward work that checkpointing repeats during the backward pass."""
+        return self._phase("recompute")
+
+    @property
+    def optimizer(self) -> Row:
+        """The optimizer's steps alone."""
+        return self._phase("optimizer")
+
+    def _phase(self, phase: Phase) -> Row:
+        return _operator_row([entry for entry in self.entries if entry.phase == phase], self.convention)
+
+
+@dataclass(frozen=True, repr=False)
+class Row(_Totals):
+    """The totals of one phase, module or operator. ``calls`` counts a module's own calls, else operators'."""
+
+    entries: tuple[Entry, ...]
+    convention: Convention
+    calls: int
+    params: int = 0
+
+    @property
+    def seconds(self) -> float | None:
+        """Measured time, or None in a plain count."""
+        times = [entry.seconds for entry in self.entries if entry.seconds is not None]
+        return sum(times) if times else None
+
+    def __repr__(self) -> str:
+        return f"Row(macs={self.macs}, flops={self.flops}, bytes={self.bytes}, calls={self.calls})"
+
+
+@dataclass(frozen=True, repr=False)
+class Report(_Totals):
+    """What a model costs. Totals are exact integers, over all phases."""
+
+    entries: tuple[Entry, ...] = ()
+    modules: Mapping[str, ModuleInfo] = field(default_factory=dict)  # In the order of named_modules().
+    uncounted: Mapping[str, int] = field(default_factory=dict)  # Calls of each operator with no rule.
+    convention: Convention = field(default_factory=Convention)
+    peak_bytes: int | None = None  # The most tensor memory alive at once, parameters and inputs included.
+    saved_bytes: int | None = None  # The most memory held for backward at once, parameters left out.
+    setup: Setup = field(default_factory=Setup)
+
+    @property
+    def params(self) -> int:
+        """The number of parameters. Tied ones count once."""
+        return sum(module.params for module in self.modules.values())
+
+    def by_module(self) -> dict[str, Row]:
+        """A row for each name in ``named_modules()``, children included."""
+        entries: dict[str, list[Entry]] = defaultdict(list)
+        params: dict[str, int] = defaultdict(int)
+        for entry in self.entries:
+            for name in _lineage(entry.module):
+                entries[name].append(entry)
+        for child, module in self.modules.items():
+            for name in _lineage(child):
+                params[name] += module.params
+        return {
+            name: Row(tuple(entries[name]), self.convention, module.calls, params[name])
+            for name, module in self.modules.items()
+        }
+
+    def by_op(self) -> dict[str, Row]:
+        """A row for each operator, most FLOPs first."""
+        entries: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self.entries:
+            entries[entry.op].append(entry)
+        rows = {op: _operator_row(group, self.convention) for op, group in entries.items()}
+        return dict(sorted(rows.items(), key=lambda item: (-item[1].flops, -item[1].bytes, item[0])))
+
+    def using(self, convention: ConventionLike) -> Report:
+        """The same raw counts, priced another way."""
+        return replace(self, convention=Convention.of(convention, also_known=self.cost.special))
+
+    def __repr__(self) -> str:
+        return f"Report(macs={self.macs}, flops={self.flops}, bytes={self.bytes}, params={self.params})"
+
+
+def _operator_row(entries: Iterable[Entry], convention: Convention) -> Row:
+    group = tuple(entries)
+    return Row(group, convention, calls=sum(entry.calls for entry in group))
+
+
+def _lineage(name: str) -> Iterator[str]:
+    """A module's name, then those of its ancestors up to the model's ""."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ""
