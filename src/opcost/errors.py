@@ -11,3 +11,7 @@ class FuseError(OpcostError):
 
 class CountError(OpcostError, ValueError):
     """A count can't be made as asked: a bad convention or rule, an uncounted operator, or missing values."""
+
+
+class ReportError(OpcostError, ValueError):
+    """A report can't be read, written or shown as asked."""
