@@ -1,5 +1,6 @@
 """Reports: the data, its saved format and its renderers."""
 
+from opcost.reports.files import load
 from opcost.reports.report import Report
 
-__all__ = ["Report"]
+__all__ = ["Report", "load"]

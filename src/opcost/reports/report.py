@@ -6,9 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from importlib import import_module
+from os import PathLike
+from typing import Any, Literal
 
 from opcost.costs import Convention, ConventionLike, Cost
+from opcost.reports.measurement import Bound, Finding, Measurement
 
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
 PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute", "optimizer")
@@ -23,7 +26,11 @@ class Entry:
     op: str  # Such as "aten.addmm".
     calls: int
     cost: Cost  # Of all the calls together.
-    seconds: float | None = None
+    seconds: float | None = None  # This and the rest come from a profile.
+    spread_seconds: float | None = None  # Half the range between the quartiles of the repeats.
+    floor_seconds: float | None = None
+    bound: Bound | None = None
+    speedup: float | None = None  # Of opcost's kernel for this operator, measured on the same shapes.
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Setup:
     dtype: str = ""
     device: str = ""
     versions: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # Anything else that a reader needs, in sentences.
 
 
 class _Totals:
@@ -98,6 +106,26 @@ class _Totals:
         """The optimizer's steps alone."""
         return self._phase("optimizer")
 
+    @property
+    def floor_seconds(self) -> float | None:
+        """The least time that this machine's ceilings allow for the operators, or None in a plain count."""
+        return _sum(entry.floor_seconds for entry in self.entries)
+
+    @property
+    def lost_seconds(self) -> float | None:
+        """The operators' time above their floors."""
+        timed = (entry for entry in self.entries if entry.seconds is not None)
+        return _sum(max((entry.seconds or 0.0) - (entry.floor_seconds or 0.0), 0.0) for entry in timed)
+
+    @property
+    def bound(self) -> Bound | None:
+        """What limits most of the time: "compute", "memory" or call "overhead"."""
+        times: dict[Bound, float] = defaultdict(float)
+        for entry in self.entries:
+            if entry.bound:
+                times[entry.bound] += entry.seconds or 0.0
+        return max(times, key=times.__getitem__, default=None)
+
     def _phase(self, phase: Phase) -> Row:
         return _operator_row([entry for entry in self.entries if entry.phase == phase], self.convention)
 
@@ -114,8 +142,18 @@ class Row(_Totals):
     @property
     def seconds(self) -> float | None:
         """Measured time, or None in a plain count."""
-        times = [entry.seconds for entry in self.entries if entry.seconds is not None]
-        return sum(times) if times else None
+        return _sum(entry.seconds for entry in self.entries)
+
+    @property
+    def spread_seconds(self) -> float | None:
+        """How far ``seconds`` strays between repeats, if all its parts stray together."""
+        return _sum(entry.spread_seconds for entry in self.entries)
+
+    @property
+    def speedup(self) -> float | None:
+        """How much faster opcost's kernels ran those of the operators that have one."""
+        raced = [(entry.seconds, entry.speedup) for entry in self.entries if entry.seconds and entry.speedup]
+        return sum(time for time, _ in raced) / sum(time / ratio for time, ratio in raced) if raced else None
 
     def __repr__(self) -> str:
         return f"Row(macs={self.macs}, flops={self.flops}, bytes={self.bytes}, calls={self.calls})"
@@ -132,6 +170,27 @@ class Report(_Totals):
     peak_bytes: int | None = None  # The most tensor memory alive at once, parameters and inputs included.
     saved_bytes: int | None = None  # The most memory held for backward at once, parameters left out.
     setup: Setup = field(default_factory=Setup)
+    measurement: Measurement | None = None  # From a profile.
+
+    @property
+    def seconds(self) -> float | None:
+        """The time of one run with nothing observing it, or None in a plain count."""
+        return self.measurement.seconds if self.measurement else None
+
+    @property
+    def operator_seconds(self) -> float | None:
+        """The sum of the operators' times."""
+        return _sum(entry.seconds for entry in self.entries)
+
+    @property
+    def overhead_seconds(self) -> float | None:
+        """The time outside operators: Python, autograd, freeing memory. Noise can make it negative."""
+        return None if self.seconds is None else self.seconds - (self.operator_seconds or 0.0)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Where a profile found time lost, worst first."""
+        return list(self.measurement.findings) if self.measurement else []
 
     @property
     def params(self) -> int:
@@ -143,10 +202,10 @@ class Report(_Totals):
         entries: dict[str, list[Entry]] = defaultdict(list)
         params: dict[str, int] = defaultdict(int)
         for entry in self.entries:
-            for name in _lineage(entry.module):
+            for name in lineage(entry.module):
                 entries[name].append(entry)
         for child, module in self.modules.items():
-            for name in _lineage(child):
+            for name in lineage(child):
                 params[name] += module.params
         return {
             name: Row(tuple(entries[name]), self.convention, module.calls, params[name])
@@ -165,8 +224,28 @@ class Report(_Totals):
         """The same raw counts, priced another way."""
         return replace(self, convention=Convention.of(convention, also_known=self.cost.special))
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write ``.json``, ``.html``, ``.csv`` or ``.md``, by the suffix. A failure leaves an old file whole."""
+        _output("files").save(self, path)
+
+    def __str__(self) -> str:
+        return str(_output("terminal").plain_text(self))
+
+    def _repr_html_(self) -> str:
+        return str(_output("page").notebook_html(self))
+
     def __repr__(self) -> str:
         return f"Report(macs={self.macs}, flops={self.flops}, bytes={self.bytes}, params={self.params})"
+
+
+def _output(name: str) -> Any:
+    """Renderers import this module, and a count that is never shown shouldn't pay for loading them."""
+    return import_module(f"opcost.reports.{name}")
+
+
+def _sum(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
 
 
 def _operator_row(entries: Iterable[Entry], convention: Convention) -> Row:
@@ -174,7 +253,7 @@ def _operator_row(entries: Iterable[Entry], convention: Convention) -> Row:
     return Row(group, convention, calls=sum(entry.calls for entry in group))
 
 
-def _lineage(name: str) -> Iterator[str]:
+def lineage(name: str) -> Iterator[str]:
     """A module's name, then those of its ancestors up to the model's ""."""
     while name:
         yield name

@@ -1,0 +1,101 @@
+"use strict";
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const font = { family: "system-ui, sans-serif", size: 12, color: "#1d2530" };
+const config = { responsive: true, displayModeBar: false };
+
+// A row of buttons of which one is pressed, at first the first.
+function addSwitch(id, names, choose) {
+  const buttons = names.map((name) => {
+    const button = Object.assign(document.createElement("button"), { type: "button", textContent: name });
+    button.onclick = () => {
+      buttons.forEach((other) => other.setAttribute("aria-pressed", other === button));
+      choose(name);
+    };
+    return byId(id).appendChild(button);
+  });
+  buttons[0].click();
+}
+
+function drawRoofline({ points, roofs }) {
+  const colours = ["#d1495b", "#2a5d9f", "#edae49", "#00798c", "#7a5195", "#66a182", "#ef7b45", "#8d6a4f", "#9aa5b1"];
+  const lines = roofs.map((roof) => ({
+    ...roof, mode: "lines", line: { color: "#7b8794", width: 1 }, showlegend: false, hoverinfo: "name",
+    hoverlabel: { namelength: -1 },
+  }));
+  const dots = points.map(({ size, ...trace }, index) => ({
+    ...trace, mode: "markers", hoverinfo: "text", name: trace.name.length > 24 ? trace.name.slice(0, 23) + "\u2026" : trace.name,
+    marker: { size, color: colours[index], opacity: 0.75, line: { color: "white", width: 0.5 } },
+  }));
+  // Roofs can lie close together, so each label takes its own place along its line.
+  const annotations = roofs.map((roof, index) => {
+    const flat = roof.y[0] === roof.y[1];
+    const along = flat ? 1 : 0.04 + (0.5 * index) / roofs.length;
+    const at = ([from, to]) => Math.log10(from) + along * Math.log10(to / from);
+    const highest = flat && roofs.every((other) => other.y[1] <= roof.y[1]);
+    return {
+      x: at(roof.x), y: at(roof.y), text: roof.name, showarrow: false, font: { size: 10, color: "#5a6675" },
+      xanchor: flat ? "right" : "left", yanchor: highest ? "bottom" : "top",
+    };
+  });
+  const axis = (text) => ({ type: "log", title: { text }, gridcolor: "#eceff2", dtick: 1, exponentformat: "none" });
+  Plotly.newPlot("roofline", [...lines, ...dots], {
+    font, annotations, xaxis: axis("FLOPs per byte"), yaxis: axis("GFLOP/s"), hovermode: "closest",
+    margin: { l: 55, r: 10, t: 10, b: 45 }, legend: { itemsizing: "constant", font: { size: 11 } },
+  }, config);
+}
+
+function drawMap(measure) {
+  const { shade, ...nodes } = data.map[measure];
+  const timed = shade[0] !== null;
+  byId("shade-hint").hidden = !timed;
+  const colorscale = [[0, "#dbe8f6"], [0.5, "#fbf0d9"], [1, "#ee8f7f"]];
+  Plotly.react("map", [{
+    ...nodes, type: "icicle", tiling: { orientation: "v", pad: 1 }, sort: false, maxdepth: 6,
+    textinfo: "label+text", hoverinfo: "label+text", textposition: "middle center", leaf: { opacity: 1 },
+    marker: { colors: shade.map((share) => share ?? 0), colorscale, cmin: 0, cmax: 1 },
+  }], { font, margin: { l: 0, r: 0, t: 24, b: 0 }, uniformtext: { minsize: 10, mode: "hide" } }, config);
+}
+
+function setUpTable() {
+  const table = byId("rows");
+  const rows = [...table.tBodies[0].rows];
+  const headers = [...table.tHead.rows[0].cells];
+  let kind;
+  const filter = () => {
+    const wanted = byId("search").value.trim().toLowerCase();
+    for (const row of rows) {
+      const text = `${row.cells[0].textContent} ${row.cells[1].textContent}`.toLowerCase();
+      row.hidden = row.dataset.kind !== kind || !text.includes(wanted);
+    }
+    const all = rows.filter((row) => row.dataset.kind === kind);
+    byId("shown").textContent = `${all.filter((row) => !row.hidden).length} of ${all.length} rows.`;
+  };
+  const compare = (a, b) => {
+    const difference = Number(a.dataset.value) - Number(b.dataset.value);
+    return Number.isNaN(difference) ? a.textContent.localeCompare(b.textContent, "en", { numeric: true }) : difference;
+  };
+  headers.forEach((header, column) => {
+    header.onclick = () => {
+      const previous = header.getAttribute("aria-sort");
+      const ascending = previous ? previous === "descending" : column < 2;
+      headers.forEach((other) => other.removeAttribute("aria-sort"));
+      header.setAttribute("aria-sort", ascending ? "ascending" : "descending");
+      rows.sort((a, b) => (ascending ? 1 : -1) * compare(a.cells[column], b.cells[column]));
+      rows.forEach((row) => table.tBodies[0].appendChild(row));
+    };
+  });
+  byId("search").oninput = filter;
+  addSwitch("kinds", ["Modules", "Operators"], (name) => {
+    kind = name === "Modules" ? "module" : "op";
+    filter();
+  });
+}
+
+const measures = Object.keys(data.map);
+byId("roofline-section").hidden = !data.roofline;
+byId("map-section").hidden = !measures.length;
+document.body.classList.toggle("count", !data.roofline);
+setUpTable();
+if (data.roofline) drawRoofline(data.roofline);
+if (measures.length) addSwitch("measures", measures, drawMap);

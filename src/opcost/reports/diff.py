@@ -1,0 +1,117 @@
+"""The difference between two reports, by module."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from fractions import Fraction
+
+from opcost.reports import summary, units
+from opcost.reports.report import Report, Row
+from opcost.reports.tables import Table
+
+_SCREEN_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Diff:
+    """Two reports. The second is priced by the first one's convention, so that their FLOPs compare."""
+
+    before: Report
+    after: Report
+
+    @property
+    def _repriced(self) -> Report:
+        return self.after.using(self.before.convention)
+
+    def flops_rose_by_more_than(self, percent: float) -> bool:
+        """Decided on the exact counts, so that a rise of just the limit passes."""
+        return 100 * (self._repriced.flops - self.before.flops) > Fraction(str(percent)) * self.before.flops
+
+    @property
+    def flops_change(self) -> str:
+        """Such as "+5.21%"."""
+        return _change(self.before.flops, self._repriced.flops)
+
+    def headline(self) -> list[tuple[str, str]]:
+        """The totals, and whatever makes the two hard to compare."""
+        before, after = self.before, self._repriced
+        figures = [
+            ("MACs", before.macs, after.macs, units.quantity),
+            ("FLOPs", before.flops, after.flops, units.quantity),
+            ("Bytes", before.bytes, after.bytes, units.size),
+            ("Params", before.params, after.params, units.quantity),
+            ("Memory", before.peak_bytes, after.peak_bytes, units.size),
+            ("Time", before.seconds, after.seconds, units.duration),
+        ]
+        lines = [
+            (label, f"{text(old)} -> {text(new)} ({_change(old, new)})")
+            for label, old, new, text in figures
+            if old is not None and new is not None
+        ]
+        lines.append(("Note", f"FLOPs follow the first report's convention, {before.convention}."))
+        if (old := summary.setup_line(before)) != (new := summary.setup_line(after)):
+            lines.append(("Note", f"The setups differ. First: {old}. Second: {new}."))
+        for which, report in (("first", before), ("second", after)):
+            if report.uncounted:
+                lines.append(("Uncounted", f"The {which} report leaves out {', '.join(report.uncounted)}."))
+        return [(label, units.printable(text)) for label, text in lines]
+
+    def table(self, depth: int | None = None) -> Table:
+        """The modules whose counts changed; with two profiles, their times too. Like changes share a row."""
+        before, after = self.before.by_module(), self._repriced.by_module()
+        timed = self.before.measurement is not None and self.after.measurement is not None
+        groups: dict[object, list[str]] = defaultdict(list)
+        for name in before | after:
+            old, new = _counts(before.get(name)), _counts(after.get(name))
+            if old != new or (timed and old and old[2]):
+                groups[re.sub(r"\d+", "0", name), old, new].append(name)
+        if depth is None:
+            levels = sorted(_depth(names[0]) for names in groups.values())
+            depth = max(levels[_SCREEN_ROWS] - 1, 1) if len(levels) > _SCREEN_ROWS else max(levels, default=0)
+        nothing = Row((), self.before.convention, 0)
+        rows = []
+        for names in groups.values():
+            if _depth(names[0]) <= depth:
+                olds, news = ([side.get(name, nothing) for name in names] for side in (before, after))
+                state = "added" if names[0] not in before else "removed" if names[0] not in after else ""
+                rows.append((0, _cells(names, olds, news, state, timed)))
+        hidden = len(groups) - len(rows)
+        caption = f"{units.plural(hidden, 'deeper row')} left out; see --depth." if hidden else ""
+        header = ("Module", "FLOPs", "Now", "Change", "Bytes", "Time" if timed else "Params")
+        return Table(header, tuple(rows), caption if groups else "No module's counts changed.")
+
+
+def _cells(names: list[str], olds: list[Row], news: list[Row], state: str, timed: bool) -> tuple[str, ...]:
+    def totals(figure: str) -> list[float]:
+        return [sum(getattr(row, figure) or 0 for row in rows) for rows in (olds, news)]
+
+    label = f"{_pattern(names)} x{len(names)}" if len(names) > 1 else names[0] or "(model)"
+    changes = (
+        state or _change(*totals(figure)) for figure in ("flops", "bytes", "seconds" if timed else "params")
+    )
+    return (units.printable(label), *map(units.quantity, totals("flops")), *changes)
+
+
+def _pattern(names: list[str]) -> str:
+    """["h.0.mlp", "h.1.mlp"] as "h.*.mlp"."""
+    pieces = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
+    return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+
+
+def _counts(row: Row | None) -> tuple[int, ...] | None:
+    return None if row is None else (row.macs, row.flops, row.bytes, row.params)
+
+
+def _depth(name: str) -> int:
+    return name.count(".") + 1 if name else 0
+
+
+def _change(old: float, new: float) -> str:
+    if old == new:
+        return "same"
+    if not old:
+        return "from 0"
+    change = 100 * (new - old) / old
+    return f"{'+' * (change > 0)}{units.digits(change)}%" if abs(change) >= 0.01 else f"{change:+.1g}%"

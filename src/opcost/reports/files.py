@@ -1,0 +1,73 @@
+"""Reading and writing report files."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from opcost.errors import ReportError
+from opcost.reports.markdown import to_markdown
+from opcost.reports.page import to_html
+from opcost.reports.report import Report
+from opcost.reports.saved import from_json, to_json
+from opcost.reports.spreadsheet import to_csv
+
+RENDERERS: dict[str, Callable[[Report], str]] = {
+    ".json": to_json,
+    ".html": to_html,
+    ".csv": to_csv,
+    ".md": to_markdown,
+}
+
+
+def load(path: str | os.PathLike[str]) -> Report:
+    """Read a report that was saved as JSON."""
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ReportError(f"can't read {path}: {error.strerror}; check the path") from error
+    return from_json(data, str(path))
+
+
+def save(report: Report, path: str | os.PathLike[str], suffix: str | None = None) -> None:
+    """Write a report in the format of ``suffix``, by default the path's own."""
+    target = Path(path).expanduser()
+    suffix = suffix or target.suffix.lower()
+    if suffix not in RENDERERS:
+        raise ReportError(f"can't tell a format from the name {path}; end it in {', '.join(RENDERERS)}")
+    check_writable(target)
+    data = RENDERERS[suffix](report).encode("utf-8", "backslashreplace")
+    try:
+        _replace(target, data)
+    except OSError as error:
+        raise ReportError(f"can't write {path}: {error.strerror or error}") from error
+
+
+def check_writable(path: Path) -> None:
+    """Catch the usual slips, so that a command can do it before its long work."""
+    if path.is_dir():
+        raise ReportError(f"can't write {path}: it is a folder; name a file")
+    if not path.parent.is_dir():
+        raise ReportError(f"can't write {path}: there is no folder {path.parent}; create it first")
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """Write beside the file and rename over it, so that it is never half written."""
+    if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout.
+        path.write_bytes(data)
+        return
+    path = path.resolve()  # A link stays a link.
+    draft = path.with_name(f".opcost-{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,67 @@
+"""What a profile adds to a count: the machine's ceilings, the model's time, and the findings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Bound = Literal["compute", "memory", "overhead"]
+
+
+@dataclass(frozen=True)
+class MemoryLevel:
+    """One cache level, or main memory."""
+
+    name: str
+    capacity: int | None  # Bytes, over all the threads in use. Main memory has None.
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The best rates measured on one device, in one dtype."""
+
+    device: str  # The processor's name.
+    dtype: str
+    threads: int
+    matrix_flops: float  # Each second, in matrix products and convolutions.
+    vector_flops: float  # Each second, in elementwise multiplies and adds.
+    levels: tuple[MemoryLevel, ...]  # Smallest first; the last is main memory.
+    call_seconds: float  # The time of an operator that has next to nothing to do.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An operator, or a chain that could be one kernel, that loses time. Repeats of one line are one finding."""
+
+    op: str  # In a chain, the operator that loses most.
+    module: str  # Of all ``modules``, the one that loses most.
+    seconds: float  # Over all calls in one run of the model, with the backward work that they cause.
+    floor_seconds: float
+    advice: str
+    bound: Bound = "memory"
+    calls: int = 1
+    ops: tuple[str, ...] = ()  # The whole chain, in order.
+    modules: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ()  # The inputs of the call that loses most.
+    source: str = ""  # "file:line" of the code that called ``op``.
+    code: str = ""  # The text of that line.
+    replacement: str = ""  # The code that was measured against it.
+    speedup: float | None = None  # Measured on the same shapes. None when nothing was.
+    saved_seconds: float | None = None
+
+    @property
+    def lost_seconds(self) -> float:
+        """The time above the floor."""
+        return max(self.seconds - self.floor_seconds, 0.0)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The model's time with nothing observing it, and what the operators' times were held against."""
+
+    seconds: float  # The median run.
+    spread_seconds: float  # Half the range between the quartiles.
+    repeats: int
+    ceilings: Ceilings
+    findings: tuple[Finding, ...] = ()

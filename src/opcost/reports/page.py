@@ -1,0 +1,107 @@
+"""A report as HTML: a self-contained page with plots, and a plain fragment for notebooks."""
+
+from __future__ import annotations
+
+import json
+from html import escape
+from importlib import import_module
+from importlib.resources import files
+from string import Template
+
+from opcost.reports import plots, summary, units
+from opcost.reports.report import Report, Row
+from opcost.reports.tables import OURS, Table, View, columns, tables
+
+_COUNT_COLUMNS = ("Calls", "Params", "MACs", "FLOPs", "Bytes")
+_TIME_COLUMNS = ("Time", "+-", "Floor", "Lost", "Bound", "GFLOP/s", "GB/s", "Ours")
+
+
+def to_html(report: Report) -> str:
+    """One page that needs no network: the plotting library is inside it."""
+    versions = ", ".join(f"{name} {version}" for name, version in report.setup.versions.items())
+    data = {"map": plots.module_maps(report), "roofline": plots.roofline(report)}
+    return Template(_asset("page.html")).substitute(
+        title=escape(summary.title(report)),
+        setup=escape(summary.setup_line(report)),
+        headline=_headline(report),
+        findings=_findings(report),
+        table=_full_table(report),
+        caption=OURS if report.measurement else "",
+        versions=escape(units.printable(versions)),
+        style=_asset("page.css"),
+        data=json.dumps(data).replace("<", "\\u003c"),  # A name can't close the script element.
+        plotly=import_module("plotly.offline").get_plotlyjs(),
+        script=_asset("page.js"),
+    )
+
+
+def notebook_html(report: Report) -> str:
+    """What the terminal shows, with no script, so that a notebook stays small and shows it untrusted."""
+    parts = [
+        f"<h3>{escape(summary.title(report))}</h3><p>{escape(summary.setup_line(report))}</p>",
+        _headline(report),
+        _findings(report),
+        *map(_plain_table, tables(report, View())),
+    ]
+    return f'<div class="opcost tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _asset(name: str) -> str:
+    return (files("opcost.reports") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _headline(report: Report) -> str:
+    left = 'style="text-align:left"'
+    rows = (
+        f'<tr class="{label.lower()}"><th {left}>{label}</th><td {left}>{escape(text)}</td></tr>'
+        for label, text in summary.headline(report)
+    )
+    return f'<table class="headline">{"".join(rows)}</table>'
+
+
+def _findings(report: Report) -> str:
+    if report.measurement is None:
+        return ""
+    items = []
+    for finding in report.findings:
+        text = summary.describe(finding, report)
+        code = "\n".join(text.replacement)
+        items.append(
+            f"<li><b>{escape(text.heading)}</b>"
+            + "".join(f'<div class="detail">{escape(line)}</div>' for line in text.details)
+            + f'<div class="detail">{escape(text.source)} <code>{escape(text.code)}</code></div>'
+            + f'<div class="advice">{escape(text.advice)}</div>'
+            + (f"<pre>{escape(code)}</pre></li>" if code else "</li>")
+        )
+    body = f"<ol>{''.join(items)}</ol>" if items else f"<p>{summary.NO_FINDINGS}</p>"
+    return f'<section id="findings"><h2>Findings</h2>{body}</section>'
+
+
+def _plain_table(table: Table) -> str:
+    head = "".join(f"<th>{escape(title)}</th>" for title in table.header)
+    rows = (
+        f'<tr><td style="text-align:left;padding-left:{depth + 0.5}em">{escape(cells[0])}</td>'
+        + "".join(f"<td>{escape(cell)}</td>" for cell in cells[1:])
+        + "</tr>"
+        for depth, cells in table.rows
+    )
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
+
+
+def _full_table(report: Report) -> str:
+    """Every module and operator. Each cell holds its raw value, for the script to sort by."""
+    shown = columns(report, *_COUNT_COLUMNS, *(_TIME_COLUMNS if report.measurement else ("Share",)))
+
+    def line(kind: str, name: str, type_name: str, row: Row) -> str:
+        texts = "".join(f"<td>{escape(units.printable(text))}</td>" for text in (name, type_name))
+        figures = (f'<td data-value="{column.value(row) or 0}">{column.text(row)}</td>' for column in shown)
+        return f'<tr data-kind="{kind}">{texts}{"".join(figures)}</tr>'
+
+    modules = report.by_module().items()
+    rows = [line("module", name or "(model)", report.modules[name].type, row) for name, row in modules]
+    rows += [
+        line("op", op, "uncounted" * (op in report.uncounted), row) for op, row in report.by_op().items()
+    ]
+    titles = ("Name", "Type", *(column.title for column in shown))
+    head = "".join(f'<th><button type="button">{title}</button></th>' for title in titles)
+    return f'<table id="rows"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table>'

@@ -1,0 +1,148 @@
+"""The JSON format, which every later release has to read.
+
+A file mirrors the dataclasses of a report, so their field names are part of the format. A new field needs a
+default, and keeps the format's number; readers skip the keys that they don't know.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from opcost.errors import OpcostError, ReportError
+from opcost.reports.report import Report
+
+FORMAT = 1
+_TOTALS = ("macs", "causal_macs", "flops", "bytes", "params")
+_hints = cache(get_type_hints)
+
+
+def to_json(report: Report) -> str:
+    """The text of a saved report. ``totals`` is there for other tools, and as a check on the rest."""
+    totals = {name: getattr(report, name) for name in _TOTALS}
+    body = _encode(report)
+    long = {key: body.pop(key) for key in ("modules", "entries")}
+    return json.dumps({"format": FORMAT, "totals": totals, **body, **long}, indent=1, allow_nan=False) + "\n"
+
+
+def from_json(data: bytes, name: str) -> Report:
+    """Read a saved report, in any of Unicode's encodings. ``name`` is for messages."""
+    document = _parse(data, name)
+    version = document.get("format") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise ReportError(f'{name} is not an opcost report (it has no "format" number); save one with --json')
+    if version > FORMAT:
+        raise ReportError(
+            f"{name} has format {version}, and this opcost reads up to {FORMAT}; upgrade opcost"
+        )
+    try:
+        for key in ("totals", "convention", "uncounted", "modules", "entries"):
+            if key not in document:
+                raise ReportError(f"{key} is missing")
+        report: Report = _decode(document, Report, "")
+        _check(report, _decode(document["totals"], Mapping[str, Any], "totals"))
+    except OpcostError as error:
+        raise ReportError(f"{name} is damaged: {error}; save the report again") from error
+    return report
+
+
+def _parse(data: bytes, name: str) -> Any:
+    if not data.strip():
+        raise ReportError(f"{name} is empty; save the report again")
+    try:
+        return json.loads(
+            data, object_pairs_hook=_unique_keys
+        )  # It detects the encoding and a byte-order mark.
+    except json.JSONDecodeError as error:
+        if not error.doc.lstrip().startswith("{"):
+            raise ReportError(f"{name} is not JSON; only a report saved as .json loads again") from error
+        problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+    except UnicodeDecodeError:
+        problem = "it is not text in UTF-8 or UTF-16"
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    raise ReportError(f"{name} is damaged: {problem}; save the report again")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) != value:
+            raise ReportError(f"the key {key!r} has two values")
+    return result
+
+
+def _check(report: Report, totals: Mapping[str, Any]) -> None:
+    if not {"macs", "ops"} <= report.convention.weights.keys():
+        raise ReportError("convention.weights lacks macs or ops")
+    for name in _TOTALS:
+        if totals.get(name) != getattr(report, name):
+            raise ReportError(
+                f"totals.{name} is {totals.get(name)!r}, but the rest adds up to {getattr(report, name)}"
+            )
+    if report.measurement:
+        ceilings = report.measurement.ceilings
+        rates = [ceilings.matrix_flops, *(level.bytes_per_second for level in ceilings.levels)]
+        if not ceilings.levels or not all(rates):
+            raise ReportError("measurement.ceilings lacks a rate")
+
+
+def _encode(value: Any) -> Any:
+    if is_dataclass(value):
+        members = {field.name: getattr(value, field.name) for field in fields(value)}
+        return {name: _encode(member) for name, member in members.items() if member is not None}
+    if isinstance(value, Mapping):
+        return {key: _encode(item) for key, item in value.items()}
+    return [_encode(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _decode(value: Any, kind: Any, where: str) -> Any:
+    """``value`` as the annotated type ``kind``. ``where`` is its place in the file."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
+    if origin in (Union, UnionType):  # Always "X | None".
+        return None if value is None else _decode(value, arguments[0], where)
+    if origin is Literal:
+        _expect(value in arguments, value, f"one of {', '.join(arguments)}", where)
+    elif origin is tuple:
+        _expect(isinstance(value, list), value, "a list", where)
+        return tuple(_decode(item, arguments[0], f"{where}[{index}]") for index, item in enumerate(value))
+    elif origin is Mapping:
+        _expect(isinstance(value, dict), value, "an object", where)
+        return {key: _decode(item, arguments[1], f"{where}[{key!r}]") for key, item in value.items()}
+    elif is_dataclass(kind):
+        return _decode_record(value, kind, where)
+    elif kind is str:
+        _expect(isinstance(value, str), value, "text", where)
+    else:
+        return _decode_number(value, kind, where)
+    return value
+
+
+def _decode_record(value: Any, kind: Any, where: str) -> Any:
+    _expect(isinstance(value, dict), value, "an object", where)
+    members = {}
+    for field in fields(kind):
+        place = f"{where}.{field.name}".lstrip(".")
+        if field.name in value:
+            members[field.name] = _decode(value[field.name], _hints(kind)[field.name], place)
+        elif field.default is MISSING and field.default_factory is MISSING:
+            raise ReportError(f"{place} is missing")
+    return kind(**members)
+
+
+def _decode_number(value: Any, kind: type, where: str) -> Any:
+    usable = type(value) in (int, float) and 0 <= value < 1e300 and math.isfinite(value)
+    _expect(usable and kind(value) == value, value, f"a {'whole ' * (kind is int)}number, 0 or more", where)
+    return kind(value)
+
+
+def _expect(condition: bool, value: Any, expected: str, where: str) -> None:
+    if not condition:
+        raise ReportError(f"{where} should be {expected}, not {json.dumps(value)[:40]}")

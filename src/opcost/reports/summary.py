@@ -1,0 +1,147 @@
+"""The headline and the findings in words, which every readable output shares."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from opcost.reports import units
+from opcost.reports.measurement import Finding, Measurement
+from opcost.reports.report import PHASES, Report
+
+_MAX_INPUTS = 4
+_MAX_CHAIN = 8
+
+
+def title(report: Report) -> str:
+    """What the report is about."""
+    return units.printable(report.setup.model or "opcost report")
+
+
+def setup_line(report: Report) -> str:
+    """The mode, dtype, device and inputs behind the figures."""
+    setup = report.setup
+    parts = [part for part in (setup.mode, setup.dtype, setup.device) if part]
+    if setup.inputs:
+        parts.append(f"input {_some(setup.inputs, _MAX_INPUTS)}")
+    return units.printable(", ".join(parts))
+
+
+def headline(report: Report) -> list[tuple[str, str]]:
+    """Labelled lines, with the totals in full so that they can be quoted."""
+    lines = [
+        ("MACs", _exact(report.macs, units.quantity(report.macs))),
+        ("FLOPs", f"{_exact(report.flops, units.quantity(report.flops))}, {report.convention} convention"),
+        ("Bytes", f"{units.size(report.bytes)} read and written"),
+        ("Params", _exact(report.params, units.quantity(report.params))),
+    ]
+    if report.causal_macs != report.macs:
+        lines.insert(1, ("", f"{report.causal_macs:,} without causally masked pairs"))
+    phases = {phase: getattr(report, phase) for phase in PHASES}
+    if any(row.calls for phase, row in phases.items() if phase != "forward"):
+        for phase, row in phases.items():
+            time = f", {units.duration(row.seconds)}" if row.seconds else ""
+            if row.calls:
+                lines.append(
+                    (
+                        phase.title(),
+                        f"{units.quantity(row.macs)} MACs, {units.quantity(row.flops)} FLOPs{time}",
+                    )
+                )
+    if report.peak_bytes:
+        saved = f", {units.size(report.saved_bytes)} saved for backward" if report.saved_bytes else ""
+        lines.append(("Memory", f"{units.size(report.peak_bytes)} at the peak{saved}"))
+    if report.measurement:
+        lines += _timing_lines(report, report.measurement)
+    if report.uncounted:
+        listed = ", ".join(f"{op} ({units.plural(calls, 'call')})" for op, calls in report.uncounted.items())
+        lines.append(("Uncounted", f"{listed}. The totals leave these out; price them with @opcost.rule."))
+    lines += [("Note", note) for note in report.setup.notes]
+    return [(label, units.printable(text)) for label, text in lines]
+
+
+def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, str]]:
+    ceilings, seconds = measurement.ceilings, measurement.seconds
+    overhead = report.overhead_seconds or 0.0
+    share = units.percent(abs(overhead), seconds)
+    rest = f"framework overhead {units.duration(overhead)} ({share})"
+    if overhead < 0:
+        rest = f"{share} more than the whole, from noise or observing"
+    bandwidths = ", ".join(
+        f"{level.name} {units.giga_rate(level.bytes_per_second, 1)}" for level in ceilings.levels
+    )
+    matrix, vector = units.giga_rate(ceilings.matrix_flops, 1), units.giga_rate(ceilings.vector_flops, 1)
+    return [
+        (
+            "Time",
+            f"{units.duration(seconds)} +-{units.percent(measurement.spread_seconds, seconds)} "
+            f"over {units.plural(measurement.repeats, 'run')}, {units.giga_rate(report.flops, seconds) or 0} GFLOP/s",
+        ),
+        ("", f"operators {units.duration(report.operator_seconds or 0)}, {rest}"),
+        (
+            "",
+            f"floor {units.duration(report.floor_seconds or 0)}, lost above it {units.duration(report.lost_seconds or 0)}",
+        ),
+        ("Ceilings", f"{ceilings.device}, {units.plural(ceilings.threads, 'thread')}, {ceilings.dtype}"),
+        ("", f"matrix {matrix}, vector {vector} GFLOP/s; {bandwidths} GB/s"),
+    ]
+
+
+@dataclass(frozen=True)
+class FindingText:
+    """A finding in words."""
+
+    heading: str
+    details: tuple[str, ...]
+    source: str
+    code: str
+    advice: str
+    replacement: tuple[str, ...]
+
+
+def describe(finding: Finding, report: Report) -> FindingText:
+    """Say what the finding is, where, and what to do."""
+    share = units.percent(finding.lost_seconds, report.operator_seconds)
+    chain = [short_op(op) for op in finding.ops]
+    what = short_op(finding.op) + (f" in a chain of {len(chain)}" if len(chain) > 1 else "")
+    others = len(finding.modules) - 1
+    details = [
+        f"in {finding.module or 'the model itself'}{f' and {others} more' * (others > 0)}, "
+        f"on {_some(finding.shapes, _MAX_INPUTS) or 'no tensor'}",
+        f"{units.duration(finding.seconds)} in {units.plural(finding.calls, 'call')}, "
+        f"floor {units.duration(finding.floor_seconds)}, {finding.bound}-bound",
+    ]
+    if len(chain) > 1:
+        details.append(f"chain: {_some(tuple(chain), _MAX_CHAIN)}")
+    return FindingText(
+        heading=units.printable(f"{what} loses {units.duration(finding.lost_seconds)} ({share} of the time)"),
+        details=tuple(map(units.printable, details)),
+        source=units.printable(_short_source(finding.source)),
+        code=units.printable(finding.code),
+        advice=units.printable(finding.advice),
+        replacement=tuple(map(units.printable, finding.replacement.splitlines())),
+    )
+
+
+NO_FINDINGS = "None: no operator loses 1% of the time while far from its floor."
+
+
+def short_op(op: str) -> str:
+    """An operator's name without ATen's namespace."""
+    return op.removeprefix("aten.")
+
+
+def _short_source(source: str) -> str:
+    """A path from its package's folder on, or else its last two parts."""
+    inside = re.split(r"(?:site|dist)-packages[\\/]", source)
+    return inside[-1] if len(inside) > 1 else "/".join(PurePath(source).parts[-2:])
+
+
+def _exact(value: int, rounded: str) -> str:
+    return f"{rounded} ({value:,})" if value >= 1000 else rounded
+
+
+def _some(items: tuple[str, ...], limit: int) -> str:
+    rest = len(items) - limit
+    return ", ".join(items) if rest <= 1 else f"{', '.join(items[:limit])} and {rest} more"

@@ -1,0 +1,170 @@
+"""The tables of modules and operators as cells of text, which every readable output shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from opcost.errors import ReportError
+from opcost.reports import units
+from opcost.reports.report import Report, Row
+from opcost.reports.summary import short_op
+from opcost.reports.tree import Node, module_tree
+
+_SCREEN_ROWS = 32
+_SMALL_SHARE = 0.005
+
+SORT_KEYS: dict[str, Callable[[Row], float]] = {
+    "flops": lambda row: row.flops,
+    "macs": lambda row: row.macs,
+    "bytes": lambda row: row.bytes,
+    "params": lambda row: row.params,
+    "calls": lambda row: row.calls,
+    "time": lambda row: row.seconds or 0.0,
+    "lost": lambda row: row.lost_seconds or 0.0,
+}
+
+
+@dataclass(frozen=True)
+class View:
+    """What to show. Each None leaves the choice to the report's size and kind."""
+
+    by: str | None = None  # "module" or "op".
+    depth: int | None = None
+    sort: str | None = None  # One of SORT_KEYS.
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text. The first column is a name, indented by its depth; the rest are figures."""
+
+    header: tuple[str, ...]
+    rows: tuple[tuple[int, tuple[str, ...]], ...]
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Column:
+    """A figure of a row: its raw value, for sorting, and its text."""
+
+    title: str
+    value: Callable[[Row], float | str | None]
+    text: Callable[[Row], str]
+
+
+def columns(report: Report, *titles: str) -> list[Column]:
+    """The columns of the given titles. A share is of the time in a profile, else of the FLOPs."""
+    weight, whole = _weight(report)
+    known = [
+        Column("Calls", lambda row: row.calls, lambda row: f"{row.calls:,}"),
+        Column("Params", lambda row: row.params, lambda row: units.quantity(row.params)),
+        Column("MACs", lambda row: row.macs, lambda row: units.quantity(row.macs)),
+        Column("FLOPs", lambda row: row.flops, lambda row: units.quantity(row.flops)),
+        Column("Bytes", lambda row: row.bytes, lambda row: units.size(row.bytes)),
+        Column("Share", weight, lambda row: units.percent(weight(row), whole)),
+        Column("Time", lambda row: row.seconds, lambda row: units.duration(row.seconds)),
+        Column("+-", lambda row: _per_second(row.spread_seconds, row), _spread),
+        Column("Floor", lambda row: row.floor_seconds, lambda row: units.duration(row.floor_seconds)),
+        Column("Lost", lambda row: row.lost_seconds, lambda row: units.duration(row.lost_seconds)),
+        Column("Bound", lambda row: row.bound, lambda row: row.bound or ""),
+        Column(
+            "GFLOP/s",
+            lambda row: _per_second(row.flops, row),
+            lambda row: units.giga_rate(row.flops, row.seconds),
+        ),
+        Column(
+            "GB/s",
+            lambda row: _per_second(row.bytes, row),
+            lambda row: units.giga_rate(row.bytes, row.seconds),
+        ),
+        Column("Ours", lambda row: row.speedup, lambda row: units.ratio(row.speedup)),
+    ]
+    by_title = {column.title: column for column in known}
+    return [by_title[title] for title in titles]
+
+
+OURS = "Ours: how many times faster opcost's kernel ran on the same shapes."
+
+
+def tables(report: Report, view: View) -> list[Table]:
+    """The tree of modules, the operators, or both."""
+    if view.sort in ("time", "lost") and report.measurement is None:
+        raise ReportError(f"a count has no times to sort by {view.sort}; sort by flops, or make a profile")
+    makers = {"module": _modules, "op": _operators}
+    return [make(report, view) for by, make in makers.items() if view.by in (None, by)]
+
+
+def _modules(report: Report, view: View) -> Table:
+    root = module_tree(report)
+    everything = list(_walk(root, view.sort))
+    deepest = max(level for level, _ in everything)
+    depth = view.depth
+    if depth is None:
+        fitting = (
+            d for d in range(deepest, 1, -1) if sum(level <= d for level, _ in everything) <= _SCREEN_ROWS
+        )
+        depth = next(fitting, 1)
+    titles = ("Params", "MACs", "FLOPs", "Bytes", "Share")
+    if report.measurement:
+        extra = {"params": "Params", "macs": "MACs", "bytes": "Bytes", "calls": "Calls"}.get(
+            view.sort or "", "FLOPs"
+        )
+        titles = (extra, "Time", "Floor", "Lost", "Bound")
+    shown = columns(report, *titles)
+    rows = tuple((level, _cells(node.label, node.row, shown)) for level, node in everything if level <= depth)
+    hidden = len(everything) - len(rows)
+    caption = f"{units.plural(hidden, 'deeper row')} left out; --depth {deepest} shows all." if hidden else ""
+    return Table(("Module", *titles), rows, caption)
+
+
+def _walk(node: Node, sort: str | None, level: int = 0) -> Iterator[tuple[int, Node]]:
+    yield level, node
+    for child in sorted(node.children, key=lambda child: -SORT_KEYS[sort](child.row) if sort else 0):
+        yield from _walk(child, sort, level + 1)
+
+
+def _operators(report: Report, view: View) -> Table:
+    weight, whole = _weight(report)
+    key = SORT_KEYS[view.sort] if view.sort else weight
+    titles: tuple[str, ...] = ("Calls", "MACs", "FLOPs", "Bytes", "Share")
+    if report.measurement:
+        titles = ("Calls", "Time", "+-", "Floor", "Bound", "GFLOP/s", "GB/s", "Ours")
+    shown = columns(report, *titles)
+
+    def matters(row: Row) -> bool:
+        if report.measurement:
+            return weight(row) >= _SMALL_SHARE * whole or row.speedup is not None
+        return row.flops > _SMALL_SHARE * whole or row.bytes > _SMALL_SHARE * report.bytes
+
+    rows, small = [], []
+    for op, row in sorted(report.by_op().items(), key=lambda item: -key(item[1])):
+        if view.by == "op" or matters(row):
+            rows.append(_cells(short_op(op), row, shown))
+        else:
+            small.append(row)
+    captions = [OURS] if any(entry.speedup for entry in report.entries) else []
+    if small:
+        entries = tuple(entry for row in small for entry in row.entries)
+        rest = Row(entries, report.convention, sum(row.calls for row in small))
+        rows.append(_cells(f"({len(small)} more)", rest, shown))
+        captions.append("--by op lists every operator.")
+    return Table(("Operator", *titles), tuple((0, cells) for cells in rows), " ".join(captions))
+
+
+def _weight(report: Report) -> tuple[Callable[[Row], float], float]:
+    if report.measurement:
+        return SORT_KEYS["time"], report.operator_seconds or 0.0
+    return SORT_KEYS["flops"], report.flops
+
+
+def _cells(name: str, row: Row, shown: list[Column]) -> tuple[str, ...]:
+    return (units.printable(name), *(column.text(row) for column in shown))
+
+
+def _per_second(amount: float | None, row: Row) -> float | None:
+    return amount / row.seconds if amount is not None and row.seconds else None
+
+
+def _spread(row: Row) -> str:
+    share = _per_second(row.spread_seconds, row)
+    return "" if share is None else f"{share:.0%}"

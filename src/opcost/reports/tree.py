@@ -1,0 +1,78 @@
+"""The tree of modules, with repeated blocks folded into one node."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import groupby
+
+from opcost.reports.report import Report, Row, lineage
+
+OWN_WORK = "(own operators)"
+
+
+@dataclass(frozen=True)
+class Node:
+    """One module, or several alike. The row is their sum, so children add up to their parent."""
+
+    name: str  # Within its parent, such as "mlp" or "0-11".
+    type: str
+    repeats: int  # How many siblings are folded here.
+    row: Row
+    children: tuple[Node, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """Such as "0-11 Block x12"."""
+        return " ".join(filter(None, (self.name, self.type, f"x{self.repeats}" * (self.repeats > 1))))
+
+
+def module_tree(report: Report) -> Node:
+    """The model's node. Modules with no parameters and no work are left out."""
+    rows = report.by_module()
+    if "" not in rows:
+        return Node("", "model", 1, Row(report.entries, report.convention, 1, report.params))
+    children: dict[str, list[str]] = defaultdict(list)
+    for name, row in rows.items():
+        if name and (row.params or row.flops or row.bytes):
+            children[next(above for above in list(lineage(name))[1:] if above in rows)].append(name)
+
+    @cache
+    def shape(name: str) -> Hashable:
+        row = rows[name]
+        inside = tuple((child.removeprefix(name), shape(child)) for child in children[name])
+        return (report.modules[name].type, row.macs, row.flops, row.bytes, row.params, inside)
+
+    def build(label: str, repeats: int, members: list[str]) -> Node:
+        first = members[0]
+        entries = tuple(entry for name in members for entry in rows[name].entries)
+        row = Row(
+            entries,
+            report.convention,
+            sum(rows[name].calls for name in members),
+            rows[first].params * len(members),
+        )
+        nodes = []
+        for _, run in groupby(children[first], key=lambda child: (re.sub(r"\d+", "0", child), shape(child))):
+            tails = [child.removeprefix(first) for child in run]
+            alike = [member + tail for member in members for tail in tails]
+            nodes.append(build(_span([tail.lstrip(".") for tail in tails]), len(tails), alike))
+        inner = {child for member in members for child in children[member]}
+        own = replace(
+            row,
+            entries=tuple(entry for entry in entries if inner.isdisjoint(lineage(entry.module))),
+            params=row.params - sum(node.row.params for node in nodes),
+        )
+        if nodes and (own.flops or own.bytes or own.params):
+            nodes.append(Node(OWN_WORK, "", 1, own))
+        return Node(label, report.modules[first].type, repeats, row, tuple(nodes))
+
+    return build("", 1, [""])
+
+
+def _span(names: list[str]) -> str:
+    """["layer0", ..., "layer11"] as "layer0-11"."""
+    return names[0] if len(names) == 1 else f"{names[0]}-{re.sub(r'^[^0-9]*', '', names[-1])}"

@@ -1,0 +1,61 @@
+"""Numbers as text, with three significant digits, and users' names made safe to print. All in ASCII."""
+
+from __future__ import annotations
+
+
+def _scaled(value: float, units: tuple[str, ...], whole: bool = True) -> str:
+    sign, size = "-" * (value < 0), abs(value)
+    step = 0
+    while size >= 999.5 and step < len(units) - 1:
+        size, step = size / 1000, step + 1
+    return f"{sign}{f'{size:.0f}' if whole and not step else digits(size)} {units[step]}".rstrip()
+
+
+def digits(value: float) -> str:
+    """Three significant digits, and at most two decimals."""
+    return f"{value:.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
+
+
+def quantity(value: float) -> str:
+    """4089184256 as "4.09 G"."""
+    return _scaled(value, ("", "k", "M", "G", "T", "P", "E"))
+
+
+def size(value: float) -> str:
+    """Bytes, in powers of 1000."""
+    return _scaled(value, ("B", "kB", "MB", "GB", "TB", "PB", "EB"))
+
+
+def duration(seconds: float | None) -> str:
+    """0.00123 as "1.23 ms"."""
+    if seconds is None:
+        return ""
+    return _scaled(seconds * 1e6, ("us", "ms", "s"), whole=False) if abs(seconds) >= 5e-9 else "0"
+
+
+def percent(part: float | None, whole: float | None) -> str:
+    """A share, with a decimal only where it is small."""
+    if part is None or not whole:
+        return ""
+    share = 100 * part / whole
+    return f"{share:.0f}%" if abs(share) >= 9.95 or not share else f"{share:.1f}%"
+
+
+def giga_rate(amount: float, seconds: float | None) -> str:
+    """Billions a second."""
+    return digits(amount / seconds / 1e9) if amount and seconds else ""
+
+
+def ratio(value: float | None) -> str:
+    """2.345 as "2.35x"."""
+    return f"{digits(value)}x" if value else ""
+
+
+def plural(number: int, noun: str) -> str:
+    """A number with its noun, such as "3 calls"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelt out, so that it can't steer a terminal or break a table."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
