@@ -1,0 +1,4 @@
+"""The expression graph, and everything derived from it that needs neither torch nor a back end."""
+
+# Importing the activations enters every function in `function.FUNCTIONS`.
+from opcost.compiler import activations as activations

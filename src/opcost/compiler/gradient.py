@@ -1,0 +1,148 @@
+"""Reverse-mode differentiation. A gradient is a graph like any other, so it can be taken again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from opcost.compiler.elementary import sign
+from opcost.compiler.function import Formula, function
+from opcost.compiler.graph import (
+    NO_AXES,
+    REDUCTIONS,
+    Axes,
+    Node,
+    at_least,
+    at_most,
+    bitcast,
+    cast,
+    const,
+    equal,
+    narrow,
+    size,
+    substitute,
+    tensor,
+    walk,
+    where,
+)
+from opcost.compiler.statistics import mean, weight
+
+
+class Term(NamedTuple):
+    """Part of a node's gradient: `value`, summed over the axes of `domain` that the node lacks."""
+
+    value: Node
+    domain: Axes
+
+
+def _quick_sum(x: Node, axes: Axes) -> Node:
+    return narrow(Node("sum", (x,), "f64", axes), x.kind)
+
+
+@function(textbook=lambda x: const(1, x.kind))
+def unit_scale(x: Node) -> Node:
+    """A power of two near 1 / sqrt(x) that float32 holds, or 1 for 0."""
+    exponent = bitcast(at_most(at_least(x, 1e-70), 1e70)) >> 53
+    return where(equal(x, 0), 1, bitcast((1535 - exponent) << 52))
+
+
+def _of_squares(x: Node, squares: Node, g: Node) -> Node:
+    """2 g x. For large x, g alone is far below float32's range, so x lends it its size."""
+    if x.kind == "f64":
+        return x * (g * 2)
+    scale = unit_scale(squares)
+    return (x * cast(scale, "f32")) * cast(g * 2 / scale, "f32")
+
+
+def _of_max(y: Node, g: Node, x: Node) -> Node:
+    ties = cast(equal(x, y), x.kind)
+    return ties * (g / _quick_sum(ties, y.attr))
+
+
+# For each operation: its result y, the gradient g of that, and its operands, to the operands' gradients.
+RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
+    "add": lambda y, g, a, b: (g, g),
+    "sub": lambda y, g, a, b: (g, -g),
+    "mul": lambda y, g, a, b: (g * b, g * a),
+    "div": lambda y, g, a, b: (g / b, -g * (y / b)),
+    "neg": lambda y, g, x: (-g,),
+    "abs": lambda y, g, x: (g * sign(x),),
+    "sqrt": lambda y, g, x: (g / (y * 2),),
+    "floor": lambda y, g, x: (),
+    "where": lambda y, g, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
+    "cast": lambda y, g, x: (cast(g, x.kind),),
+    "narrow": lambda y, g, x: (cast(g, x.kind),),
+    "round": lambda y, g, x: (g,),
+    "pair": lambda y, g, high, low: (g, g),
+    "detach": lambda y, g, x: (),
+    "call": lambda y, g, *args: [g * slope(*args) for slope in y.attr.slopes],
+    "total": lambda y, g, x: (cast(g, x.kind),),
+    "sum": lambda y, g, x: (cast(g, x.kind),),
+    "squares": lambda y, g, x: (_of_squares(x, y, g),),
+    "deviations": lambda y, g, x: (_of_squares(x - mean(x, y.attr), y, g),),
+    "max": lambda y, g, x: (_of_max(y, g, x),),
+    "peak": lambda y, g, x: (),
+    "softmax": lambda y, g, x: (y * (g - cast(Node("sum", (g * y,), "f64", y.attr), y.kind)),),
+    "log_softmax": lambda y, g, x: (g - weight(y) * _quick_sum(g, y.attr),),
+}
+
+
+def _spread(term: Term, domain: Axes) -> Node:
+    """The term's value, scaled so that its sum over a wider domain is the same."""
+    return term.value * cast(1 / size(domain - term.domain), term.value.kind)
+
+
+def _gather(node: Node, terms: list[Term], row: Axes) -> Term:
+    """Add up a node's terms.
+
+    Sums over broadcast axes wait until an input is reached, as a kernel can do them on its way out.
+    Only the sum along a row is taken as soon as a node is constant along it.
+    """
+    by_domain: dict[Axes, Node] = {}
+    for value, domain in terms:
+        by_domain[domain] = by_domain[domain] + value if domain in by_domain else value
+    terms = [Term(value, domain) for domain, value in by_domain.items()]
+    if not node.axes & row:
+        terms = [
+            Term(_quick_sum(_spread(t, t.domain | row), row), t.domain - row) if t.domain & row else t
+            for t in terms
+        ]
+    domain = NO_AXES.union(*(term.domain for term in terms))
+    values = [term.value if term.domain == domain else _spread(term, domain) for term in terms]
+    return Term(sum(values[1:], values[0]), domain)
+
+
+def gradients(seeds: Iterable[tuple[Node, Term]], leaves: Sequence[Node], row: Axes) -> list[Term | None]:
+    """The gradient of each leaf, given those of some results. `row` is what reductions run over."""
+    terms: dict[Node, list[Term]] = {}
+    for node, term in seeds:
+        terms.setdefault(node, []).append(term)
+    order = walk(terms)
+    active = set(leaves)
+    for node in order:
+        if node.kind[0] == "f" and not active.isdisjoint(node.args):
+            active.add(node)
+    for node in reversed(order):
+        if node.args and node in active and node in terms:
+            g, domain = _gather(node, terms[node], row)
+            if node.op in REDUCTIONS or node.op == "total":
+                domain |= node.attr
+            for arg, value in zip(node.args, RULES[node.op](node, g, *node.args), strict=False):
+                if value is not None and arg in active:
+                    terms.setdefault(arg, []).append(Term(value, domain))
+    return [_gather(leaf, terms[leaf], row) if leaf in terms else None for leaf in leaves]
+
+
+def derivative(formula: Formula, position: int = 0) -> Formula:
+    """The derivative of an elementwise formula by one of its arguments."""
+
+    def slope(*args: Node) -> Node:
+        kind = args[0].kind
+        symbols = [tensor(index, kind, ()) for index in range(len(args))]
+        seed = Term(const(1, kind), NO_AXES)
+        [term] = gradients([(formula(*symbols), seed)], [symbols[position]], NO_AXES)
+        if term is None:
+            return const(0, kind)
+        return substitute([term.value], dict(zip(symbols, args, strict=True)))[0]
+
+    return slope

@@ -1,0 +1,265 @@
+"""The expression graph: one immutable, interned node type, and the primitives that back ends provide.
+
+A node stands for one value at each point of an iteration space whose axes are numbered. It knows
+the axes that it varies along, and no sizes or strides, so one graph serves every shape.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable
+from typing import Any, Literal
+
+Kind = Literal["f32", "f64", "i32", "i64", "bool"]
+Axes = frozenset[int]
+NO_AXES: Axes = frozenset()
+
+ARITHMETIC = ("add", "sub", "mul", "div", "fma", "neg", "abs", "sqrt", "floor")
+COMPARISONS = ("lt", "le", "eq", "ne")
+BITWISE = ("and", "or", "xor", "shl", "shr")  # shr keeps the sign
+# What a back end computes point by point. `round` goes to the 16-bit type in `attr` and back.
+PRIMITIVES = (*ARITHMETIC, *COMPARISONS, *BITWISE, "where", "cast", "bitcast", "round")
+# Reductions over the axes in `attr`; see statistics.py.
+REDUCTIONS = ("sum", "squares", "deviations", "max", "peak")
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+class Node:
+    """An expression. Equal expressions are the same object, so `==` is identity: see `equal`."""
+
+    __slots__ = ("__weakref__", "args", "attr", "axes", "kind", "op")
+    op: str
+    args: tuple[Node, ...]
+    kind: Kind
+    attr: Any
+    axes: Axes
+
+    def __new__(
+        cls, op: str, args: tuple[Node, ...], kind: Kind, attr: Any = None, axes: Axes | None = None
+    ) -> Node:
+        if axes is None:
+            axes = NO_AXES.union(*(arg.axes for arg in args))
+            if op in REDUCTIONS or op == "total":
+                axes -= attr
+        # By its text, a constant -0.0 differs from 0.0 and NaN equals NaN.
+        key = (op, args, kind, repr(attr) if op == "const" else attr, axes)
+        with _interning:
+            node = _interned.get(key)
+            if node is None:
+                node = _interned[key] = super().__new__(cls)
+                node.op, node.args, node.kind, node.attr, node.axes = op, args, kind, attr, axes
+        return node
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        return self if args == self.args else Node(self.op, args, self.kind, self.attr)
+
+    def is_const(self, value: float) -> bool:
+        return self.op == "const" and self.attr == value
+
+    def __add__(self, other: Operand) -> Node:
+        return _binary("add", self, other)
+
+    def __radd__(self, other: Operand) -> Node:
+        return _binary("add", other, self)
+
+    def __sub__(self, other: Operand) -> Node:
+        return _binary("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return _binary("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return _binary("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Node:
+        return _binary("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return _binary("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return _binary("div", other, self)
+
+    def __and__(self, other: Operand) -> Node:
+        return _binary("and", self, other)
+
+    def __or__(self, other: Operand) -> Node:
+        return _binary("or", self, other)
+
+    def __xor__(self, other: Operand) -> Node:
+        return _binary("xor", self, other)
+
+    def __lshift__(self, other: Operand) -> Node:
+        return _binary("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Node:
+        return _binary("shr", self, other)
+
+    def __lt__(self, other: Operand) -> Node:
+        return _binary("lt", self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return _binary("le", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return _binary("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Node:
+        return _binary("le", other, self)
+
+    def __invert__(self) -> Node:
+        return self ^ True
+
+    def __neg__(self) -> Node:
+        if self.op == "const":
+            return const(-self.attr, self.kind)
+        return self.args[0] if self.op == "neg" else Node("neg", (self,), self.kind)
+
+    def __abs__(self) -> Node:
+        return Node("abs", (self,), self.kind)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a node has no truth value: use where()")
+
+
+Operand = Node | float
+
+
+def const(value: float, kind: Kind) -> Node:
+    return Node("const", (), kind, float(value) if kind[0] == "f" else int(value))
+
+
+def tensor(index: int, kind: Kind, axes: Iterable[int]) -> Node:
+    """An element of the input with this index."""
+    return Node("input", (), kind, index, frozenset(axes))
+
+
+def scalar(index: int) -> Node:
+    """A number that is passed with each call."""
+    return Node("scalar", (), "f64", index)
+
+
+def size(axes: Axes) -> Node:
+    """How many points these axes span."""
+    return Node("size", (), "f64", axes) if axes else const(1, "f64")
+
+
+def alike(*operands: Operand) -> tuple[Node, ...]:
+    """The operands as nodes of one kind: numbers take the nodes' kind, and float64 wins."""
+    kinds = [x.kind for x in operands if isinstance(x, Node)]
+    kind: Kind = "f64" if "f64" in kinds else kinds[0]
+    return tuple(cast(x, kind) if isinstance(x, Node) else const(x, kind) for x in operands)
+
+
+def _binary(op: str, left: Operand, right: Operand) -> Node:
+    a, b = alike(left, right)
+    if b.is_const(1) if op in ("mul", "div") else op in ("add", "sub") and b.is_const(0):
+        return a
+    if op == "mul" and a.is_const(1):
+        return b
+    return Node(op, (a, b), "bool" if op in COMPARISONS else a.kind)
+
+
+def equal(a: Operand, b: Operand) -> Node:
+    return _binary("eq", a, b)
+
+
+def unequal(a: Operand, b: Operand) -> Node:
+    """True for NaN, unlike the other comparisons."""
+    return _binary("ne", a, b)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Node:
+    """a * b + c. In float32 the product isn't rounded; in float64 it may be."""
+    args = alike(a, b, c)
+    return Node("fma", args, args[0].kind)
+
+
+def sqrt(x: Node) -> Node:
+    return Node("sqrt", (x,), x.kind)
+
+
+def floor(x: Node) -> Node:
+    return Node("floor", (x,), x.kind)
+
+
+def where(condition: Node, chosen: Operand, other: Operand) -> Node:
+    a, b = alike(chosen, other)
+    return Node("where", (condition, a, b), a.kind)
+
+
+def at_least(x: Node, low: Operand) -> Node:
+    """NaN stays NaN. This spelling is one instruction on x86."""
+    return where(x < low, low, x)
+
+
+def at_most(x: Node, high: Operand) -> Node:
+    return where(x > high, high, x)
+
+
+def cast(x: Node, kind: Kind) -> Node:
+    if x.kind == kind:
+        return x
+    if x.op == "const":
+        return const(bool(x.attr) if kind == "bool" else x.attr, kind)
+    if kind == "bool":
+        return unequal(x, 0)
+    if x.kind == "bool":
+        return where(x, const(1, kind), 0)
+    if x.op == "narrow" and kind == "f64":
+        return x.args[0]
+    return Node("cast", (x,), kind)
+
+
+def narrow(x: Node, kind: Kind) -> Node:
+    """A float64 statistic that passes for `kind`, and keeps its digits as long as that is cheap."""
+    return x if x.kind == kind else Node("narrow", (x,), kind)
+
+
+def round_to(x: Node, dtype: str) -> Node:
+    return Node("round", (x,), x.kind, dtype)
+
+
+def bitcast(x: Node) -> Node:
+    """The bits of a float as an integer, or the reverse."""
+    twins: dict[Kind, Kind] = {"f32": "i32", "f64": "i64", "i32": "f32", "i64": "f64"}
+    return Node("bitcast", (x,), twins[x.kind])
+
+
+def detach(x: Node) -> Node:
+    """The same value, with no gradient."""
+    return Node("detach", (x,), x.kind)
+
+
+def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """Every node under the roots, operands first. It neither lists nor enters those in `known`."""
+    order: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, entered = stack.pop()
+        if entered:
+            order[node] = None
+        elif node not in order and node not in known:
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return list(order)
+
+
+def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> tuple[Node, ...]:
+    """Apply a rule to every node, operands first."""
+    roots = tuple(roots)
+    new: dict[Node, Node] = {}
+    for node in walk(roots):
+        new[node] = rule(node.with_args(tuple(new[arg] for arg in node.args)))
+    return tuple(new[root] for root in roots)
+
+
+def substitute(roots: Iterable[Node], replacements: dict[Node, Node]) -> tuple[Node, ...]:
+    roots = tuple(roots)
+    new = dict(replacements)
+    for node in walk(roots, replacements):
+        new[node] = node.with_args(tuple(new[arg] for arg in node.args))
+    return tuple(new[root] for root in roots)
