@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 Bound = Literal["compute", "memory", "overhead"]
 
@@ -65,3 +67,29 @@ class Measurement:
     repeats: int
     ceilings: Ceilings
     findings: tuple[Finding, ...] = ()
+
+
+class Timed(Protocol):
+    """One or more timed calls of an operator."""
+
+    @property
+    def seconds(self) -> float | None: ...
+    @property
+    def bound(self) -> Bound | None: ...
+    @property
+    def speedup(self) -> float | None: ...
+
+
+def main_bound(parts: Iterable[Timed]) -> Bound | None:
+    """What limits most of the parts' time."""
+    times: dict[Bound, float] = defaultdict(float)
+    for part in parts:
+        if part.bound:
+            times[part.bound] += part.seconds or 0.0
+    return max(times, key=times.__getitem__, default=None)
+
+
+def overall_speedup(parts: Iterable[Timed]) -> float | None:
+    """The speedup of all the parts that have one, each weighted by its time."""
+    raced = [(part.seconds, part.speedup) for part in parts if part.seconds and part.speedup]
+    return sum(time for time, _ in raced) / sum(time / ratio for time, ratio in raced) if raced else None

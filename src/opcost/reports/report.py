@@ -11,7 +11,7 @@ from os import PathLike
 from typing import Any, Literal
 
 from opcost.costs import Convention, ConventionLike, Cost
-from opcost.reports.measurement import Bound, Finding, Measurement
+from opcost.reports.measurement import Bound, Finding, Measurement, main_bound, overall_speedup
 
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
 PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute", "optimizer")
@@ -114,17 +114,13 @@ class _Totals:
     @property
     def lost_seconds(self) -> float | None:
         """The operators' time above their floors."""
-        timed = (entry for entry in self.entries if entry.seconds is not None)
-        return _sum(max((entry.seconds or 0.0) - (entry.floor_seconds or 0.0), 0.0) for entry in timed)
+        floored = (entry for entry in self.entries if entry.floor_seconds is not None)
+        return _sum(max((entry.seconds or 0.0) - (entry.floor_seconds or 0.0), 0.0) for entry in floored)
 
     @property
     def bound(self) -> Bound | None:
         """What limits most of the time: "compute", "memory" or call "overhead"."""
-        times: dict[Bound, float] = defaultdict(float)
-        for entry in self.entries:
-            if entry.bound:
-                times[entry.bound] += entry.seconds or 0.0
-        return max(times, key=times.__getitem__, default=None)
+        return main_bound(self.entries)
 
     def _phase(self, phase: Phase) -> Row:
         return _operator_row([entry for entry in self.entries if entry.phase == phase], self.convention)
@@ -152,8 +148,7 @@ class Row(_Totals):
     @property
     def speedup(self) -> float | None:
         """How much faster opcost's kernels ran those of the operators that have one."""
-        raced = [(entry.seconds, entry.speedup) for entry in self.entries if entry.seconds and entry.speedup]
-        return sum(time for time, _ in raced) / sum(time / ratio for time, ratio in raced) if raced else None
+        return overall_speedup(self.entries)
 
     def __repr__(self) -> str:
         return f"Row(macs={self.macs}, flops={self.flops}, bytes={self.bytes}, calls={self.calls})"

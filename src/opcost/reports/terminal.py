@@ -10,8 +10,10 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from opcost.reports import summary
+from opcost.reports.diff import Diff
 from opcost.reports.report import Report
 from opcost.reports.tables import Table, View, tables
+from opcost.reports.units import printable
 
 _PIPE_WIDTH = 80
 _WIDEST_PROSE = 100
@@ -42,6 +44,15 @@ def report_lines(report: Report, view: View, width: int) -> Iterator[Text]:
     for table in shown:
         yield Text()
         yield from table_lines(table, width)
+
+
+def diff_lines(diff: Diff, title: str, depth: int | None, width: int) -> Iterator[Text]:
+    """The change in the totals, then in each module."""
+    yield from paragraph(printable(title), width, style="bold")
+    yield Text()
+    yield from labelled_lines(diff.headline(), width)
+    yield Text()
+    yield from table_lines(diff.table(depth), width)
 
 
 def labelled_lines(lines: Iterable[tuple[str, str]], width: int) -> Iterator[Text]:
@@ -89,7 +100,7 @@ def table_lines(table: Table, width: int) -> Iterator[Text]:
     widths = [max(cell_len(row[index]) for row in rows) for index in range(len(table.header))]
     gap = 2 if sum(widths) + 2 * len(widths[1:]) <= width or len(widths) <= 6 else 1
     widths[0] = min(widths[0], max(width - sum(widths[1:]) - gap * len(widths[1:]), _NARROWEST_NAME))
-    for index, row in enumerate(rows):
+    for index, row in enumerate(rows if table.rows else ()):
         yield Text(_line(row, widths, gap), "" if index else "bold")
     yield from paragraph(table.caption, width, style="dim")
 
