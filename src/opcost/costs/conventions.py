@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from importlib import import_module
 
+from opcost.compiler.work import executed
 from opcost.costs.record import Cost, whole_number
 from opcost.errors import CountError
 
@@ -81,5 +81,4 @@ def _checked_weights(weights: Mapping[str, int], also_known: Iterable[str]) -> d
 
 def _executed_weights() -> dict[str, int]:
     """A function with no kernel of ours keeps its standard weight of 1."""
-    executed = import_module("opcost.compiler.work").executed
     return {name: weight for name in SPECIAL_FUNCTIONS if (weight := executed(name)) is not None}

@@ -1,0 +1,138 @@
+"""A model with its inputs, as `count` and `profile` take them."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opcost.counting.setup import describe_inputs, describe_setup
+from opcost.counting.tensors import named_tensors
+from opcost.errors import CountError
+from opcost.reports.report import Setup
+from opcost.torch_private.dispatch import unobserved
+
+Backward = bool | Callable[[Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One pass of a model over its inputs."""
+
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    backward: Backward
+
+    @staticmethod
+    def of(
+        model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, backward: Backward = False
+    ) -> Call:
+        """Accept ``args`` as a tuple, one value, or a mapping of keyword arguments."""
+        if isinstance(model, torch.export.ExportedProgram):
+            model = model.module()
+        if isinstance(model, type) and issubclass(model, nn.Module):
+            raise CountError(
+                f"the model is the class {model.__name__}; pass an instance, {model.__name__}(...)"
+            )
+        if not callable(model):
+            raise CountError(f"the model must be a module or a function, not {type(model).__name__}")
+        if not (kwargs is None or isinstance(kwargs, Mapping)):
+            raise CountError(
+                f"kwargs must be a mapping, not {type(kwargs).__name__}; put all inputs in one tuple"
+            )
+        if not (callable(backward) or isinstance(backward, int)):
+            raise CountError("backward must be True, False, or a function from the output to the loss")
+        keywords = dict(kwargs or {})
+        if isinstance(args, Mapping):
+            if twice := sorted(keywords.keys() & args.keys()):
+                raise CountError(f"{', '.join(twice)} given in both args and kwargs")
+            args, keywords = (), {**args, **keywords}
+        elif type(args) is not tuple:  # A named tuple, such as a PackedSequence, is one value.
+            args = (args,)
+        if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, state_of(model))):
+            model = copy.deepcopy(model)  # A lazy module's first call can't be undone.
+        with unobserved():
+            return Call(model, *_without_history((args, keywords), {}), backward)  # type: ignore[call-arg]
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The model if it is a module, or the module whose method it is."""
+        owner = getattr(self.model, "__self__", self.model)
+        return owner if isinstance(owner, nn.Module) else None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [tensor for _, tensor in named_tensors((self.args, self.kwargs))]
+
+    def run(self) -> Any:
+        """Run the forward pass, and the backward pass if one was asked for. Returns the model's output."""
+        with self.grad_mode():
+            output = self.forward()
+            if self.backward:
+                torch.autograd.backward(*self.roots(output))
+        return output
+
+    def forward(self) -> Any:
+        return self.model(*self.args, **self.kwargs)
+
+    def grad_mode(self) -> AbstractContextManager[Any]:
+        """The caller's own, unless a backward pass needs gradients on."""
+        if self.backward and torch.is_inference_mode_enabled():
+            raise CountError("backward needs gradients, which inference_mode forbids; call this outside it")
+        return torch.enable_grad() if self.backward else nullcontext()
+
+    def roots(self, output: Any) -> tuple[list[Tensor], list[Tensor]]:
+        """Where the backward pass starts, and the gradients that it starts with.
+
+        Starting from ones is the gradient of the outputs' sum, without adding our sum to the model's cost.
+        """
+        if callable(self.backward):
+            loss = self.backward(output)
+            if not isinstance(loss, Tensor):
+                raise CountError(f"the backward function must return the loss, not {type(loss).__name__}")
+        else:
+            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        candidates = named_tensors(output if loss is None else loss)
+        roots = [tensor for _, tensor in candidates if tensor.requires_grad]
+        if not roots:
+            raise CountError(
+                "backward has nothing to start from: no floating-point output needs a gradient. Check that "
+                "a parameter or an input has requires_grad=True, and that the model isn't under no_grad"
+            )
+        with unobserved():
+            return roots, [torch.ones_like(root) for root in roots]
+
+    def setup(self) -> Setup:
+        model = self.model if self.module is None else self.module
+        return describe_setup(model, describe_inputs(self.args, self.kwargs))
+
+
+def state_of(module: nn.Module | None) -> list[Tensor]:
+    """A module's parameters and buffers."""
+    return [] if module is None else list(itertools.chain(module.parameters(), module.buffers()))
+
+
+def _without_history(value: Any, copies: dict[int, Tensor]) -> Any:
+    """Cut inputs off from the graph that made them, which our backward pass would otherwise run and free."""
+    if isinstance(value, Tensor) and value.grad_fn is not None:
+        if id(value) not in copies:
+            with torch.enable_grad():  # Not a leaf, as the model may write to it in place.
+                copies[id(value)] = value.detach().requires_grad_().clone()
+        return copies[id(value)]
+    if not any(tensor.grad_fn is not None for _, tensor in named_tensors(value)):
+        return value
+    if isinstance(value, list | tuple):
+        items = [_without_history(item, copies) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    twin = copy.copy(value)
+    contents = twin if isinstance(twin, Mapping) else getattr(twin, "__dict__", {})
+    for key, item in list(contents.items()):
+        contents[key] = _without_history(item, copies)  # type: ignore[index]
+    return twin

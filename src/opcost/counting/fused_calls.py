@@ -1,0 +1,136 @@
+"""Counting a composite operator as one, whichever parts torch runs for it.
+
+The parts still run, so results don't change, but they are left out of the count, forward and backward.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opcost.costs import Cost
+from opcost.counting.rules.attention import attention_gradient
+from opcost.counting.rules.convolution import convolution_gradient
+from opcost.counting.tensors import is_strided, storages_of, tensors_in
+from opcost.torch_private import autograd_graph as graph
+from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
+from opcost.torch_private.interception import inside_function_transform
+from opcost.torch_private.tensor_state import inner_tensors
+
+ATTENTION = "aten.scaled_dot_product_attention"
+# torch runs a complex convolution as three real ones, where a complex MAC is four.
+CONVOLUTIONS = tuple(f"aten.conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))
+
+# The cost of the backward pass, from whether each tensor argument needs its gradient.
+Gradient = Callable[[Sequence[bool]], Cost]
+
+
+def is_fused(op: Operator, inputs: list[Tensor]) -> bool:
+    """Whether this call counts as one operator, forward and backward."""
+    name = schema_of(op).name
+    wanted = name == ATTENTION or (name in CONVOLUTIONS and inputs[0].is_complex())
+    return (
+        wanted
+        and all(is_strided(t) and inner_tensors(t) is None for t in inputs)
+        and not inside_function_transform()
+    )
+
+
+@dataclass
+class _Saved:
+    """What a fused kernel's autograd node would hold. The real output's node keeps this alive."""
+
+    edges: list[graph.Node | None]
+    storages: list[torch.UntypedStorage] = field(default_factory=list)
+
+
+class FusedCall:
+    """One call of a fused operator, and what its backward pass will cost."""
+
+    def __init__(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
+        self._op = op
+        self.name = schema_of(op).name
+        inputs = tensors_in(*args)
+        self._requires_grad = [tensor.requires_grad for tensor in inputs]
+        self._input_bytes = [tensor.numel() * tensor.element_size() for tensor in inputs]
+        self._gradient: Gradient | None = None
+        self._saved: Callable[[], _Saved | None] = lambda: None
+
+    @staticmethod
+    def isolated(args: Args) -> Args:
+        """Arguments with an autograd node each, so that adding up their gradients isn't one of the parts."""
+        if not torch.is_grad_enabled():
+            return args
+        return [torch.ops.aten.alias(a) if isinstance(a, Tensor) and a.requires_grad else a for a in args]
+
+    def run(self, args: Args, kwargs: Kwargs) -> Tensor:
+        bound = schema_of(self._op).bind(args, kwargs)
+        if self.name == ATTENTION and _suits_flash_kernel(**bound):
+            return _flash_on_meta(**bound)
+        out: Tensor = self._op(*args, **kwargs)
+        return out
+
+    def prepare_backward(self, args: Args, kwargs: Kwargs, out: Tensor) -> list[Tensor]:
+        """Return the tensors that a fused kernel would save, and keep their memory alive as it would."""
+        if out.grad_fn is None:
+            return []
+        inputs = tensors_in(*args)
+        bound = schema_of(self._op).bind(args, kwargs)
+        held = inputs[:2]
+        if self.name == ATTENTION:
+            self._gradient = attention_gradient(bound)
+            held = [
+                *inputs,
+                out,
+                torch.empty(out.shape[:-1], dtype=torch.float32, device="meta"),
+            ]  # logsumexp
+        else:
+            self._gradient = convolution_gradient(inputs, out, transposed="transpose" in self.name)
+        if graph.checkpoint_region() is not None:
+            held = []
+        saved = _Saved([tensor.grad_fn for tensor in inputs], [s for t in held for s in storages_of(t)])
+        out.grad_fn.metadata[_Saved] = saved  # type: ignore[index]
+        self._saved = weakref.ref(saved)
+        return held
+
+    def backward(self) -> tuple[Cost, int]:
+        """The cost of the running backward pass through this call, and the bytes of the gradients it makes."""
+        needs = self._requires_grad
+        if (saved := self._saved()) is not None:
+            needs = [need and graph.will_run(edge) for need, edge in zip(needs, saved.edges, strict=True)]
+        assert self._gradient is not None
+        return self._gradient(needs), sum(n for n, need in zip(self._input_bytes, needs, strict=True) if need)
+
+    def release(self) -> None:
+        if (saved := self._saved()) is not None:
+            saved.storages.clear()
+
+
+def _suits_flash_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **options: Any) -> bool:
+    """Whether these are meta tensors for which the CPU would take its fused kernel."""
+    if not (query.is_meta and query.dim() == key.dim() == 4 and key.shape == value.shape and key.numel()):
+        return False
+    same_heads = query.size(1) % key.size(1) == 0 if options["enable_gqa"] else query.size(1) == key.size(1)
+    plain_mask = attn_mask is None or (attn_mask.dim() in (2, 4) and not attn_mask.requires_grad)
+    same_sizes = query.shape[::3] == key.shape[::3] and query.dtype == key.dtype == value.dtype
+    return (
+        same_heads
+        and plain_mask
+        and same_sizes
+        and not options["dropout_p"]
+        and torch.backends.cuda.flash_sdp_enabled()
+    )
+
+
+def _flash_on_meta(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **options: Any) -> Tensor:
+    """Results laid out as a fused kernel's are, so that the copies which follow are those of a real device."""
+    if attn_mask is not None:
+        attn_mask = attn_mask.expand(*query.shape[:-1], key.size(-2)).to(query.dtype)
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    out: Tensor = flash(query, key, value, 0.0, options["is_causal"], attn_mask=attn_mask)[0]
+    return out

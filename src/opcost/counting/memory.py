@@ -1,0 +1,88 @@
+"""Live tensor memory, followed by storage so that it works on meta tensors too."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from opcost.counting.tensors import storages_of
+
+
+@dataclass(slots=True)
+class _Block:
+    """One live storage."""
+
+    watch: weakref.ref[torch.UntypedStorage]
+    size: int = 0
+    is_weight: bool = False  # Of a parameter or buffer, which a backward pass doesn't keep alive.
+    checkpoint: int = 0  # The id of the checkpoint region that made it.
+
+
+class Memory:
+    """The most bytes that were alive at once, and the most that were held for a backward pass."""
+
+    def __init__(self) -> None:
+        self.peak = self.peak_saved = 0
+        self._live = self._saved_total = 0
+        self._blocks: dict[int, _Block] = {}
+        self._saved: dict[int, int] = {}
+
+    def add_weights(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if not nn.parameter.is_lazy(tensor):
+                for storage in storages_of(tensor):
+                    self._block(storage).is_weight = True
+
+    def add(self, tensors: Iterable[Tensor], checkpoint: object = None) -> None:
+        """Follow these tensors' memory from now until it is freed."""
+        for tensor in tensors:
+            for storage in storages_of(tensor):
+                block = self._block(storage, checkpoint)
+                if isinstance(tensor, nn.Parameter):
+                    block.is_weight = True
+
+    def save(self, tensors: Iterable[Tensor], unless_made_in: object = None) -> None:
+        """Note that the coming backward pass holds on to these tensors."""
+        for tensor in tensors:
+            for storage in storages_of(tensor):
+                block = self._block(storage)
+                recomputed = unless_made_in is not None and block.checkpoint == id(unless_made_in)
+                if not (block.is_weight or recomputed or id(storage) in self._saved):
+                    self._saved[id(storage)] = block.size
+                    self._saved_total += block.size
+        self.peak_saved = max(self.peak_saved, self._saved_total)
+
+    def start_backward(self) -> None:
+        """Inputs outlive the graph that saved them, and mustn't add up from step to step."""
+        self._saved.clear()
+        self._saved_total = 0
+
+    def borrow(self, size: int) -> None:
+        """Allow for memory that is needed at this moment, but that we can't follow."""
+        self.peak = max(self.peak, self._live + size)
+
+    def stop(self) -> None:
+        self._blocks.clear()
+
+    def _block(self, storage: torch.UntypedStorage, checkpoint: object = None) -> _Block:
+        key = id(storage)
+        block = self._blocks.get(key)
+        if block is None:
+            block = self._blocks[key] = _Block(weakref.ref(storage, partial(self._free, key)))
+            block.checkpoint = id(checkpoint)
+        size = storage.nbytes()
+        if size != block.size:  # New, or resized in place.
+            self._live += size - block.size
+            block.size = size
+            self.peak = max(self.peak, self._live)
+        return block
+
+    def _free(self, key: int, _: object) -> None:
+        if (block := self._blocks.pop(key, None)) is not None:
+            self._live -= block.size
+            self._saved_total -= self._saved.pop(key, 0)

@@ -1,0 +1,175 @@
+"""Running operators on meta tensors: quickly, and with a clear error where values are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opcost.costs import Cost
+from opcost.counting.tensors import is_strided, tensors_in
+from opcost.errors import CountError
+from opcost.torch_private import dispatch
+from opcost.torch_private.dispatch import Args, Kwargs, Operator
+from opcost.torch_private.tensor_state import VALUE_ERRORS
+
+_SCALARS = frozenset({int, float, bool, complex, str, type(None)})
+_OPTIONS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_META = torch.device("meta")
+_CACHE_SIZE = 512  # A transformer's layer, forward and backward, takes about 100.
+
+# How torch words it when a meta or fake tensor is asked for its values.
+_NO_VALUES = (
+    "cannot be called on meta tensors",
+    "Cannot copy out of meta tensor",
+    "can't convert meta device type tensor",
+    "data-independent implementation does not exist",
+    "data-dependent",
+    "with Meta tensors, but there was no",
+    "with arguments from the 'Meta' backend",
+    "cannot repeat_interleave a meta tensor",
+    "Cannot access data pointer of Tensor",
+    "is not supported for tensor subclasses",
+)
+
+
+class _Layout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class _Result(NamedTuple):
+    """Enough to rebuild what an operator returned: for each tensor, a layout or the input that it is."""
+
+    container: type | None
+    items: tuple[_Layout | int | None, ...]
+    cost: Cost | None
+
+
+class MetaCache:
+    """Results and costs by operator, shapes, strides, dtypes and scalars.
+
+    Most of torch's shape functions are written in Python, and a model's layers ask them the same questions.
+    """
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, _Result] = {}
+
+    @staticmethod
+    def key(op: Operator, args: Args, kwargs: Kwargs) -> Hashable | None:
+        """None unless the arguments are plain meta tensors and constants."""
+        storages: list[int] = []
+        try:
+            values = _signature((*args, *kwargs.values()), storages)
+        except TypeError:
+            return None
+        return (op, values, *kwargs, torch.get_default_dtype()) if storages else None
+
+    def replay(self, key: Hashable, inputs: list[Tensor]) -> tuple[Any, Cost | None] | None:
+        result = self._results.get(key)
+        if result is None:
+            return None
+        items = [_rebuild(item, inputs) for item in result.items]
+        return (items[0] if result.container is None else result.container(items)), result.cost
+
+    def store(self, key: Hashable, inputs: list[Tensor], out: Any, cost: Cost | None) -> None:
+        """Keep a result made of new meta tensors and inputs that were written in place; not one with views."""
+        container = type(out) if type(out) in (tuple, list) else None
+        taken = {id(tensor.untyped_storage()) for tensor in inputs}
+        positions = {id(tensor): index for index, tensor in enumerate(inputs)}
+        items: list[_Layout | int | None] = []
+        for item in out if container else (out,):
+            if item is None or id(item) in positions:
+                items.append(positions.get(id(item)))
+            elif _is_plain(item) and item.storage_offset() == 0 and id(item.untyped_storage()) not in taken:
+                taken.add(id(item.untyped_storage()))
+                items.append(_Layout(item.shape, item.stride(), item.dtype))
+            else:
+                return
+        if len(self._results) >= _CACHE_SIZE:  # A learning rate that changes each step would fill any size.
+            self._results.clear()
+        self._results[key] = _Result(container, tuple(items), cost)
+
+
+def run(op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
+    """Run an operator. torch's shape function for a grouped product takes only 16 bits, though kernels do more."""
+    if dispatch.schema_of(op).name == "aten._grouped_mm" and any(
+        t.untyped_storage().device == _META for t in inputs
+    ):
+        return _grouped_product(*args, **kwargs)
+    return dispatch.run(op, args, kwargs, inputs)
+
+
+def on_meta(value: Any) -> Any:
+    """``value`` with each tensor in it replaced by one of the same layout and no data."""
+    if isinstance(value, Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
+    if isinstance(value, torch.device):
+        return _META
+    return (
+        [on_meta(item) for item in value] if isinstance(value, list | tuple) and tensors_in(value) else value
+    )
+
+
+def missing_values(error: BaseException, module: str) -> CountError | None:
+    """A clearer error than torch's, if ``error`` comes from asking a meta or fake tensor for its values."""
+    if isinstance(error, CountError):
+        return None
+    if not (isinstance(error, VALUE_ERRORS) or any(words in str(error) for words in _NO_VALUES)):
+        return None
+    return CountError(
+        f"{f'module {module!r}' if module else 'the model'} needs the values of a tensor, and meta and fake "
+        "tensors have none. Count it with real weights and inputs on a device such as the CPU (random weights "
+        "will do, and fewer layers if it is too big), or choose a code path that doesn't depend on values. "
+        f"torch said: {str(error).splitlines()[0][:160]}"
+    )
+
+
+def _grouped_product(
+    a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    both_flat = a.dim() == b.dim() == 2
+    if a.size(-1) != b.size(-2):
+        raise RuntimeError(f"grouped_mm: can't multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    groups = (offs.size(0),) if both_flat else a.shape[:1] if a.dim() == b.dim() else ()
+    return a.new_empty((*groups, a.size(-2), b.size(-1)), dtype=out_dtype or a.dtype)
+
+
+def _rebuild(item: _Layout | int | None, inputs: list[Tensor]) -> Tensor | None:
+    if isinstance(item, _Layout):
+        return torch.empty_strided(item.shape, item.stride, dtype=item.dtype, device=_META)
+    return None if item is None else inputs[item]
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) not in (Tensor, nn.Parameter) or not value.is_meta:
+        return False
+    return is_strided(value) and not (value.is_conj() or value.is_neg())
+
+
+def _signature(values: Args, storages: list[int]) -> tuple[Any, ...]:
+    parts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _SCALARS or isinstance(value, _OPTIONS):
+            parts.append((kind, value))  # The type too, as 1 == 1.0 == True.
+        elif kind in (list, tuple):
+            parts.append(_signature(value, storages))
+        elif _is_plain(value):
+            # Which arguments share memory matters to the bytes read.
+            storages.append(id(value.untyped_storage()))
+            parts.append(
+                (
+                    value.shape,
+                    value.stride(),
+                    value.dtype,
+                    value.storage_offset(),
+                    storages.index(storages[-1]),
+                )
+            )
+        else:
+            raise TypeError(kind)
+    return tuple(parts)

@@ -1,0 +1,94 @@
+"""The base of anything that watches a model's operators run."""
+
+from __future__ import annotations
+
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opcost.counting.scopes import Place, Scopes
+from opcost.counting.tensors import tensors_in
+from opcost.torch_private.autograd_graph import Node
+from opcost.torch_private.dispatch import Args, Kwargs, Mode, Operator, schema_of
+from opcost.torch_private.tensor_state import inner_tensors
+
+
+class Observer(Mode):
+    """Hands each operator that runs inside ``observing()`` to ``observe``, with its phase and module.
+
+    It changes no kernel and turns off no fast path, except that compiled code runs eagerly.
+    """
+
+    def __init__(self, model: nn.Module | None, on_node: Callable[[Node], None] | None = None) -> None:
+        super().__init__()
+        self.scopes = Scopes(model, on_node)
+
+    def observe(self, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
+        """Run the operator with ``dispatch.run`` and return its result. ``inputs`` are the tensors it takes."""
+        raise NotImplementedError
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        with _eager.everywhere(), self.scopes.tracking(), self.pushed():
+            yield
+
+    def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        name = schema_of(op).name
+        if name.startswith(("prim.", "profiler.")):  # Questions to a fake tensor, and named ranges.
+            if name.startswith("profiler._record_function_enter"):
+                self.scopes.enter_range(args[0])
+            elif name == "profiler._record_function_exit":
+                self.scopes.leave_range()
+            return op(*args, **kwargs)
+        inputs = tensors_in(*args, *kwargs.values())
+        if any(inner_tensors(tensor) is not None for tensor in inputs) and not name.startswith(
+            "higher_order."
+        ):
+            return NotImplemented  # The wrapper goes first, and we see the operators that it runs.
+        return self.observe(self.scopes.locate(inputs), op, args, kwargs, inputs)
+
+
+class _EagerStance:
+    """Runs compiled code eagerly while any thread observes.
+
+    Left alone, the compiler would mark for good each function that it meets under a mode as not compilable.
+    """
+
+    # Our hooks expect the extra call that torch warns of.
+    _HOOK_WARNING = re.escape("Using `torch.compile(module)` when there are global hooks")
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = ExitStack()
+
+    @contextmanager
+    def everywhere(self) -> Iterator[None]:
+        with self._lock:
+            if self._users == 0:
+                self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+                warnings.filterwarnings("ignore", self._HOOK_WARNING)
+                self._undo.callback(_remove_filter, warnings.filters[0])
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    self._undo.close()
+
+
+def _remove_filter(entry: object) -> None:
+    filters: Any = warnings.filters
+    if entry in filters:
+        filters.remove(entry)
+
+
+_eager = _EagerStance()

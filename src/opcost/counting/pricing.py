@@ -1,0 +1,125 @@
+"""The cost of one call of one operator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opcost.costs import Cost
+from opcost.counting import meta
+from opcost.counting.registry import BUILTIN, Rule, RuleFunction, forms_of, users_rules
+from opcost.counting.rules.movement import NOTHING, VIEW
+from opcost.counting.tensors import distinct_bytes, is_strided, tensors_in
+from opcost.errors import CountError
+from opcost.torch_private import dispatch
+from opcost.torch_private.dispatch import Args, Kwargs, Operator, Schema, schema_of
+
+
+class Pricer:
+    """Prices calls by the rules given, then those from `opcost.rule`, then the built-in ones."""
+
+    def __init__(self, extra_rules: Mapping[Any, RuleFunction] | None = None) -> None:
+        self.users_rules = users_rules(extra_rules)
+        self._found: dict[Operator, Rule | None] = {}
+
+    def rule_for(self, op: Operator) -> Rule | None:
+        if op not in self._found:
+            schema = schema_of(op)
+            names = list(forms_of(schema.name, schema.overload))
+            found = (table[name] for table in (self.users_rules, BUILTIN) for name in names if name in table)
+            is_view = schema.is_view and not schema.is_composite  # A reshape, say, may copy.
+            self._found[op] = next(found, VIEW if is_view else None)
+        return self._found[op]
+
+    def price(self, op: Operator, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+        """The cost of ``out = op(*args, **kwargs)``, with its bytes; None if no rule covers it.
+
+        A composite operator with no rule of its own, such as ``aten.conv2d``, costs what its parts cost.
+        """
+        rule, schema = self.rule_for(op), schema_of(op)
+        if rule is VIEW:
+            return NOTHING
+        with dispatch.unobserved(), torch.no_grad():
+            if rule is None:
+                return self._price_parts(op, args, kwargs) if schema.is_composite else None
+            cost = _apply(rule, schema, args, kwargs, out)
+            if cost is None or cost.bytes is not None:
+                return cost
+            return replace(cost, bytes=_traffic(schema, args, kwargs, out))
+
+    def _price_parts(self, op: Operator, args: Args, kwargs: Kwargs) -> Cost | None:
+        if not all(map(is_strided, tensors_in(*args, *kwargs.values()))):
+            return None
+        parts = _Parts(self)
+        try:
+            shadows = [meta.on_meta(value) for value in args], {k: meta.on_meta(v) for k, v in kwargs.items()}
+            parts.take_apart(op, *shadows)
+        except RuntimeError:  # It needs values.
+            return None
+        costs = [cost for cost in parts.costs if cost is not None]
+        return Cost.total([NOTHING, *costs]) if len(costs) == len(parts.costs) else None
+
+
+def price(op: Operator, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+    """The cost of one call under the rules in force, or None if they don't cover it."""
+    return Pricer().price(op, args, kwargs, out)
+
+
+class _Parts(dispatch.Mode):
+    """Collects the costs of the operators that a composite one calls."""
+
+    def __init__(self, pricer: Pricer) -> None:
+        super().__init__()
+        self._pricer = pricer
+        self.costs: list[Cost | None] = []
+
+    def take_apart(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        with self.pushed():
+            return dispatch.decomposition(op, nested=False)(*args, **kwargs)
+
+    def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if schema_of(op).is_composite and self._pricer.rule_for(op) is None:
+            return self.take_apart(op, args, kwargs)
+        out = op(*args, **kwargs)
+        self.costs.append(self._pricer.price(op, args, kwargs, out))
+        return out
+
+
+def _apply(rule: Rule, schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+    if schema.name.startswith("aten._foreach_"):
+        return _apply_to_each(rule, schema, args, kwargs, out)
+    if rule.is_builtin:
+        return rule(schema, args, kwargs, out)
+    try:
+        cost = rule(schema, args, kwargs, out)
+    except Exception as error:
+        raise CountError(f"your rule for {schema.name} failed: {type(error).__name__}: {error}") from error
+    if not isinstance(cost, Cost):
+        raise CountError(f"your rule for {schema.name} must return an opcost.Cost, not {cost!r}")
+    return cost
+
+
+def _apply_to_each(rule: Rule, schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+    """A ``_foreach_`` operator is the plain one on each tensor of its lists."""
+    single = replace(schema, name=schema.name.replace("._foreach_", "."))
+    costs = []
+    for index, result in enumerate(out or kwargs.get("out") or args[0]):
+        own = [value[index] if isinstance(value, list | tuple) else value for value in args]
+        cost = _apply(rule, single, own, kwargs, result)
+        if cost is None:
+            return None
+        costs.append(cost)
+    return Cost.total(costs)
+
+
+def _traffic(schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> int:
+    """Each distinct input element read once, and each output written once."""
+    if not schema.writes:
+        return distinct_bytes(*args, *kwargs.values()) + distinct_bytes(out)
+    bound = schema.bind(args, kwargs)
+    read = [bound[p.name] for p in schema.parameters if not (p.written and p.keyword_only)]  # Not out=.
+    written = [bound[p.name] for p in schema.parameters if p.written]
+    return distinct_bytes(*read) + distinct_bytes(out, *written)

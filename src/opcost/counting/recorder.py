@@ -1,0 +1,190 @@
+"""The observer that adds up costs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opcost.costs import Cost
+from opcost.counting import fused_calls, meta
+from opcost.counting.call import state_of
+from opcost.counting.fused_calls import FusedCall
+from opcost.counting.memory import Memory
+from opcost.counting.observer import Observer
+from opcost.counting.pricing import Pricer
+from opcost.counting.rules.movement import VIEW
+from opcost.counting.scopes import Place
+from opcost.counting.tally import Tally
+from opcost.counting.tensors import tensors_in
+from opcost.torch_private import autograd_graph as graph
+from opcost.torch_private import dispatch
+from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
+from opcost.torch_private.interception import intercepting
+
+
+class Recorder(Observer):
+    """Counts each operator, and follows the memory of the tensors that pass by."""
+
+    def __init__(self, model: nn.Module | None, pricer: Pricer) -> None:
+        super().__init__(model, on_node=self._note_saved)
+        self.tally = Tally()
+        self.uncounted: Counter[str] = Counter()
+        self.memory = Memory()
+        self._model = model
+        self._pricer = pricer
+        self._cache = meta.MetaCache()
+        self._in_backward = False
+        self._whole: _Whole | None = None
+        self._fused_backward: tuple[FusedCall, int] | None = None
+
+    @contextmanager
+    def recording(self, inputs: Iterable[Tensor] = ()) -> Iterator[None]:
+        with dispatch.unobserved():
+            state = state_of(self._model)
+            self.memory.add_weights(state)
+            self.memory.add([*inputs, *(t.grad for t in state if t.is_leaf and t.grad is not None)])
+        names = [fused_calls.ATTENTION, *fused_calls.CONVOLUTIONS, *self._pricer.users_rules]
+        composites = [
+            op for name in names for op in dispatch.overloads_of(name) if schema_of(op).is_composite
+        ]
+        try:
+            with self.observing(), intercepting(composites, _run_as_one):
+                yield
+        finally:
+            self.memory.stop()
+
+    def observe(self, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
+        schema = schema_of(op)
+        if schema.is_composite and self._whole is None and (kernel := dispatch.composite_kernel(op, inputs)):
+            rule = self._pricer.rule_for(op)
+            if rule is None or rule.is_builtin:
+                # inference_mode skips autograd, where these are usually taken apart.
+                with torch.overrides.enable_reentrant_dispatch(), self.pushed():
+                    return kernel(*args, **kwargs)
+        self._follow_backward(place)
+        out, cost = self._run(op, args, kwargs, inputs)
+        if self._whole is not None:
+            self._whole.ran = self._whole.ran or cost is None or cost.macs > 0
+        elif place.fused is None:
+            self._record(place, schema.name, cost)
+        if place.fused is None and not (self._whole is not None and self._whole.hides_memory):
+            self._follow_memory(place, inputs, out)
+        return out
+
+    def takes_whole(self, op: Operator) -> bool:
+        rule = self._pricer.rule_for(op)
+        return self._whole is None and rule is not None and not rule.is_builtin
+
+    @contextmanager
+    def counting_whole(self, op: Operator, args: Args, kwargs: Kwargs, *, fused: bool) -> Iterator[_Whole]:
+        """Count one call of ``op`` in place of the operators that run inside."""
+        if self._whole is not None:
+            yield _Whole(fused)
+            return
+        inputs = tensors_in(*args, *kwargs.values())
+        place = self.scopes.locate(inputs)
+        self._follow_backward(place)
+        whole = self._whole = _Whole(fused)
+        try:
+            yield whole
+        finally:
+            self._whole = None
+            # Recomputation may stop half way, and a selective checkpoint may answer from its cache.
+            if (whole.ran or place.phase != "recompute") and (whole.out is not None or (fused and whole.ran)):
+                self._record(place, schema_of(op).name, self._pricer.price(op, args, kwargs, whole.out))
+        self._follow_memory(place, inputs, [whole.out, *whole.saved])
+        if place.phase == "forward":
+            with dispatch.unobserved():
+                self.memory.save(whole.saved)
+
+    def _run(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> tuple[Any, Cost | None]:
+        rule = self._pricer.rule_for(op)
+        key = None
+        # A mode beneath us has to see the operator itself, and out= may resize its tensor.
+        if inputs and inputs[0].is_meta and rule is not None and rule.by_shape and rule is not VIEW:
+            if not dispatch.any_active_mode() and not (kwargs and schema_of(op).writes):
+                key = self._cache.key(op, args, kwargs)
+        if key is not None and (known := self._cache.replay(key, inputs)) is not None:
+            return known
+        out = meta.run(op, args, kwargs, inputs)
+        cost = self._pricer.price(op, args, kwargs, out)
+        if key is not None and key == self._cache.key(op, args, kwargs):  # Else it reshaped an input.
+            self._cache.store(key, inputs, out, cost)
+        return out, cost
+
+    def _record(self, place: Place, name: str, cost: Cost | None) -> None:
+        if cost is None:
+            self.uncounted[name] += 1
+        else:
+            self.tally.add(place.phase, place.module, name, cost)
+
+    def _follow_backward(self, place: Place) -> None:
+        """Notice a backward pass starting, and its entering and leaving a fused operator's parts."""
+        in_backward = place.phase in ("backward", "recompute")
+        if in_backward and not self._in_backward:
+            self.memory.start_backward()
+        self._in_backward = in_backward
+        now = None if place.fused is None else (place.fused, graph.backward_id())
+        if now == self._fused_backward or place.phase == "recompute":
+            return
+        if self._fused_backward is not None:
+            self._fused_backward[0].release()
+        self._fused_backward = now
+        if now is not None:
+            cost, gradient_bytes = place.fused.backward()
+            self.memory.borrow(gradient_bytes)
+            self._record(place, f"{place.fused.name}_backward", cost)
+
+    def _follow_memory(self, place: Place, inputs: list[Tensor], out: Any) -> None:
+        checkpoint = graph.checkpoint_region() if place.phase == "forward" else None
+        with dispatch.unobserved():
+            self.memory.add(inputs)
+            self.memory.add(tensors_in(out), checkpoint)
+            if checkpoint is not None:  # It keeps what comes from outside, to run its function again.
+                self.memory.save(inputs, unless_made_in=checkpoint)
+
+    def _note_saved(self, node: graph.Node) -> None:
+        if not self._in_backward or graph.backward_id() == graph.NO_BACKWARD:
+            with dispatch.unobserved():
+                self.memory.save(graph.saved_tensors(node))
+
+
+class _Whole:
+    """A call that is being counted as one."""
+
+    def __init__(self, hides_memory: bool) -> None:
+        self.hides_memory = hides_memory
+        self.ran = False  # Whether any product inside reached the recorder.
+        self.out: Any = None
+        self.saved: list[Tensor] = []
+
+
+def _run_as_one(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Run a composite operator that we fuse or that a user's rule prices, for all of this thread's counters."""
+    recorders = [mode for mode in dispatch.active_modes() if isinstance(mode, Recorder)]
+    fused = bool(recorders) and fused_calls.is_fused(op, tensors_in(*args))
+    with ExitStack() as stack:
+        wholes = [
+            stack.enter_context(recorder.counting_whole(op, args, kwargs, fused=fused))
+            for recorder in recorders
+            if fused or recorder.takes_whole(op)
+        ]
+        saved: list[Tensor] = []
+        if fused:
+            call = FusedCall(op, args, kwargs)
+            isolated = call.isolated(args)
+            for recorder in recorders:
+                stack.enter_context(recorder.scopes.fusing(call))
+            out = call.run(isolated, kwargs)
+            with dispatch.unobserved():
+                saved = call.prepare_backward(isolated, kwargs, out)
+        else:
+            out = op(*args, **kwargs)
+        for whole in wholes:
+            whole.out, whole.saved = out, saved
+    return out

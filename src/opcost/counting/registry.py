@@ -1,0 +1,135 @@
+"""Which rule prices which operator."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from opcost.costs import Cost
+from opcost.errors import CountError
+from opcost.torch_private.dispatch import Args, Kwargs, Schema, operator_name
+
+RuleFunction = Callable[..., Cost | None]
+_Function = TypeVar("_Function", bound=RuleFunction)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A function from an operator's arguments and result to its cost, with its formula in words.
+
+    The function's positional parameters get the operator's first arguments, and its keyword-only parameters
+    those of the same name, so it can leave out any that it doesn't need. ``out`` gets the result. A
+    built-in rule for many schemas at once can take ``arguments``, which has them all by name.
+    """
+
+    function: RuleFunction
+    formula: str
+    is_builtin: bool = True
+    by_shape: bool = True  # Whether shapes, dtypes and scalars settle the cost, so that it can be remembered.
+
+    def __call__(self, schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+        named = schema.bind(args, kwargs)
+        values = [named[p.name] for p in schema.parameters if not p.keyword_only] if named else list(args)
+        positional, takes_all_positional, keywords, takes_all_keywords = self._signature
+        if not takes_all_positional:
+            values = values[: len(positional)]
+        named = {**named, "out": out, **({"arguments": named} if self.is_builtin else {})}
+        wanted = [*positional[len(values) :], *keywords]
+        if takes_all_keywords:
+            wanted += ["out", *(p.name for p in schema.parameters if p.keyword_only)]
+        return self.function(*values, **{name: named[name] for name in wanted if name in named})
+
+    @cached_property
+    def _signature(self) -> tuple[list[str], bool, list[str], bool]:
+        parameters = inspect.signature(self.function).parameters.values()
+        kinds = {parameter.kind for parameter in parameters}
+        positional = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL and p.name != "out"]
+        keywords = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY or p.name == "out"]
+        return (
+            positional,
+            inspect.Parameter.VAR_POSITIONAL in kinds,
+            keywords,
+            inspect.Parameter.VAR_KEYWORD in kinds,
+        )
+
+
+BUILTIN: dict[str, Rule] = {}
+REGISTERED: dict[str, Rule] = {}
+
+
+def formula(names: str, words: str, *, by_shape: bool = True) -> Callable[[_Function], _Function]:
+    """Make a function the built-in rule of the operators in ``names``, which needn't exist yet.
+
+    Names are separated by spaces, and one with no namespace is ATen's. The rule also prices each one's
+    in-place, ``out=`` and ``_foreach_`` forms.
+    """
+
+    def register(function: _Function) -> _Function:
+        for name in map(qualified, names.split()):
+            assert name not in BUILTIN, f"{name} has two rules"
+            BUILTIN[name] = Rule(function, words, by_shape=by_shape)
+        return function
+
+    return register
+
+
+def rule(op: Any) -> Callable[[_Function], _Function]:
+    """Price an operator that opcost doesn't know, or replace opcost's rule for one, in every later count.
+
+    ``op`` is an operator such as ``torch.ops.mylib.my_op``, one of its overloads, or its name. The function
+    takes the operator's arguments, and its result as ``out``, and returns a `Cost`::
+
+        @opcost.rule(torch.ops.mylib.my_op)
+        def _(x, weight, *, out):
+            return opcost.Cost(macs=out.numel() * x.shape[-1])
+    """
+    name = _name_of(op)
+
+    def register(function: _Function) -> _Function:
+        REGISTERED[name] = _users_rule(name, function)
+        return function
+
+    return register
+
+
+def users_rules(extra: Mapping[Any, RuleFunction] | None) -> dict[str, Rule]:
+    """The rules from `rule`, under those given for one count."""
+    if not (extra is None or isinstance(extra, Mapping)):
+        raise CountError(f"rules must be a mapping from operator to function, not {type(extra).__name__}")
+    given = {_name_of(op): function for op, function in (extra or {}).items()}
+    kept = {name: found for name, found in REGISTERED.items() if name.rpartition(".")[0] not in given}
+    return kept | {name: _users_rule(name, function) for name, function in given.items()}
+
+
+def forms_of(name: str, overload: str = "default") -> Iterator[str]:
+    """The names whose rule prices an operator, the most exact first."""
+    yield f"{name}.{overload}"
+    yield name
+    if name.startswith("aten."):
+        if name.startswith("aten.__i"):  # __ilshift__
+            yield name.replace("__i", "__", 1)
+        yield name.removesuffix("_")
+        yield name.removesuffix("_").replace("._foreach_", ".")
+
+
+def qualified(name: str) -> str:
+    name = name.removeprefix("torch.ops.").replace("::", ".")
+    return name if "." in name else f"aten.{name}"
+
+
+def _name_of(op: Any) -> str:
+    name = qualified(op) if isinstance(op, str) else operator_name(op)
+    if name is None:
+        raise CountError(
+            f"a rule is for an operator, such as torch.ops.aten.sigmoid or 'mylib::my_op', not for {op!r}"
+        )
+    return name
+
+
+def _users_rule(name: str, function: RuleFunction) -> Rule:
+    if not callable(function):
+        raise CountError(f"the rule for {name} must be a function that returns a Cost, not {function!r}")
+    return Rule(function, inspect.getdoc(function) or "Your own rule.", is_builtin=False, by_shape=False)

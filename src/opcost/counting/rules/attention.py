@@ -1,0 +1,264 @@
+"""Attention on every back end, and torch's fused transformer layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, pairwise, zip_longest
+from typing import Any
+
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_mask
+
+from opcost.costs import Cost
+from opcost.counting.registry import formula
+from opcost.counting.rules.activations import gelu_of, softmax_gradient_of, softmax_of
+from opcost.counting.rules.common import moving, needing_gradient, work
+from opcost.counting.rules.norms import layer_norm_of
+from opcost.counting.rules.sampling import DROPOUT, DROPOUT_GRADIENT
+from opcost.counting.tensors import distinct_bytes, has_values, size
+from opcost.torch_private.tensor_state import nested_shapes
+
+_FORWARD = (
+    "for each pair of a query and a key in each head: d_k + d_v MACs, a scaling, the mask's addition, "
+    "and its share of softmax and dropout. Causally masked pairs count, and are also reported apart"
+)
+_BACKWARD = (
+    "for each pair of a query and a key in each head: d_v MACs for the gradient of v, d_v for that of the "
+    "scores, and d_k each for those of q and k, as far as they are needed; and softmax's gradient"
+)
+_BOTTOM_RIGHT = 2  # The memory-efficient kernel's number for a causal mask that ends at the last key.
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The score matrices of one call, all heads and sequences together."""
+
+    rows: int
+    pairs: int
+    hidden_pairs: int
+    key_depth: int
+    value_depth: int
+    has_bias: bool = False
+    has_dropout: bool = False
+
+    def forward(self) -> Cost:
+        each = work(1 + self.has_bias) + DROPOUT * self.has_dropout
+        products = self._products(self.key_depth + self.value_depth)
+        return products + each * self.pairs + softmax_of(self.pairs, self.rows)
+
+    def backward(self, needs: Sequence[bool]) -> Cost:
+        """``needs`` says which of q, k, v and the bias want a gradient."""
+        query, key, value, *bias = needs
+        cost = self._products(self.key_depth * (query + key) + self.value_depth * value)
+        if query or key or any(bias):
+            each = work(1) + DROPOUT_GRADIENT * self.has_dropout
+            cost += self._products(self.value_depth) + each * self.pairs
+            cost += softmax_gradient_of(self.pairs, self.rows)
+        return cost
+
+    def _products(self, depth: int) -> Cost:
+        return Cost(macs=self.pairs * depth, masked_macs=self.hidden_pairs * depth)
+
+
+def _above_diagonal(queries: int, keys: int, offset: int) -> int:
+    """The pairs hidden when query i sees keys 0 to i + offset."""
+
+    def triangle(side: int) -> int:
+        return max(side, 0) * (side + 1) // 2
+
+    # Row i hides keys - 1 - offset - i, kept within 0 and keys.
+    top = keys - 1 - offset
+    return triangle(top) - triangle(top - queries) - triangle(top - keys) + triangle(top - keys - queries)
+
+
+def _scores(named: dict[str, Any], *, heads_first: bool = True, bottom_right: bool = False) -> Scores:
+    """Read any back end's arguments, which go by several names."""
+    query, value = named["query"], named["value"]
+    mask_type = named.get("custom_mask_type", 0)
+    causal, bottom_right = named.get("is_causal") or mask_type, bottom_right or mask_type == _BOTTOM_RIGHT
+    rows = pairs = hidden = 0
+    for heads, queries, keys in _sequences(named, heads_first):
+        rows += heads * queries
+        pairs += heads * queries * keys
+        if causal:
+            hidden += heads * _above_diagonal(queries, keys, keys - queries if bottom_right else 0)
+    has_bias, has_dropout = _mask(named) is not None, bool(named.get("dropout_p"))
+    return Scores(rows, pairs, hidden, query.size(-1), value.size(-1), has_bias, has_dropout)
+
+
+def _sequences(named: dict[str, Any], heads_first: bool) -> list[tuple[int, int, int]]:
+    """The number of score matrices of each size, with their rows and columns."""
+    query, key = named["query"], named["key"]
+    if query.is_nested:
+        return [
+            (math.prod(q[:-2]), q[-2], k[-2]) for q, k in zip(*map(nested_shapes, (query, key)), strict=True)
+        ]
+    starts = [named.get(f"cum_seq_{side}", named.get(f"cu_seqlens_{side}")) for side in "qk"]
+    if starts[0] is not None and starts[0].numel() > 1 and (query.dim() == 3 or not heads_first):
+        lengths = [
+            [end - start for start, end in pairwise(side.tolist())] for side in starts if side is not None
+        ]
+        if (used := named.get("seqused_k", named.get("seqlen_k"))) is not None:
+            lengths[1:] = [used.tolist()]
+        return [(query.size(-2), queries, keys) for queries, keys in zip(*lengths, strict=True)]
+    if not heads_first:
+        return [(query.size(0) * query.size(2), query.size(1), key.size(1))]
+    # Grouped queries have more heads than their keys; any other axis that differs is broadcast from 1.
+    axes = zip_longest(query.shape[-3::-1], key.shape[-3::-1], named["value"].shape[-3::-1], fillvalue=1)
+    return [(math.prod(max(axis) if min(axis) else 0 for axis in axes), query.size(-2), key.size(-2))]
+
+
+def _mask(named: dict[str, Any]) -> Tensor | None:
+    return next(
+        (named[name] for name in ("attn_mask", "attn_bias", "bias") if named.get(name) is not None), None
+    )
+
+
+def _operands(named: dict[str, Any]) -> list[Tensor]:
+    mask = _mask(named)
+    return [named["query"], named["key"], named["value"], *([] if mask is None else [mask])]
+
+
+def _result_bytes(scores: Scores, query: Tensor) -> int:
+    return scores.rows * scores.value_depth * query.element_size()
+
+
+def _forward(named: dict[str, Any], scores: Scores) -> Cost:
+    return moving(scores.forward(), reads=_operands(named), extra=_result_bytes(scores, named["query"]))
+
+
+def _gradient(named: dict[str, Any], scores: Scores) -> Callable[[Sequence[bool]], Cost]:
+    operands = _operands(named)
+    read = distinct_bytes(operands) + 2 * _result_bytes(
+        scores, named["query"]
+    )  # The result and its gradient.
+    sizes = [tensor.numel() * tensor.element_size() for tensor in operands]
+
+    def cost(needs: Sequence[bool]) -> Cost:
+        return scores.backward(needs) + Cost(bytes=read + sum(compress(sizes, needs)))
+
+    return cost
+
+
+def attention_gradient(named: dict[str, Any]) -> Callable[[Sequence[bool]], Cost]:
+    """Attention's backward cost, from which of q, k, v and the mask need a gradient. It keeps no tensor."""
+    return _gradient(named, _scores(named))
+
+
+def _back_end(forward: str, backward: str, **layout: bool) -> None:
+    @formula(forward, _FORWARD)
+    def _(*, arguments: dict[str, Any]) -> Cost:
+        return _forward(arguments, _scores(arguments, **layout))
+
+    @formula(backward, _BACKWARD, by_shape=False)
+    def _(*, arguments: dict[str, Any]) -> Cost:
+        return _gradient(arguments, _scores(arguments, **layout))(needing_gradient(_operands(arguments)))
+
+
+_HEADS_FIRST = [
+    f"_scaled_dot_product_{kernel}"
+    for kernel in (
+        "flash_attention",
+        "flash_attention_for_cpu",
+        "efficient_attention",
+        "cudnn_attention",
+        "fused_attention_overrideable",
+    )
+] + ["scaled_dot_product_attention"]
+_back_end(
+    " ".join([*_HEADS_FIRST, "_scaled_dot_product_attention_math_for_mps _cudnn_attention_forward"]),
+    " ".join(f"{name}_backward" for name in [*_HEADS_FIRST, "_cudnn_attention"]),
+)
+_back_end("_efficient_attention_forward", "_efficient_attention_backward", heads_first=False)
+_back_end(
+    "_flash_attention_forward _flash_attention_forward_no_dropout_inplace",
+    "_flash_attention_backward",
+    heads_first=False,
+    bottom_right=True,
+)
+
+
+def _flex_scores(named: dict[str, Any], block_mask: Sequence[Any], mask_buffers: Sequence[Any]) -> Scores:
+    """The pairs that the mask function hides are reported with the causally masked ones."""
+    scores, query = _scores(named), named["query"]
+    if not has_values(query):
+        return scores
+    batch, heads, queries, keys = *query.shape[:3], named["key"].size(2)
+
+    def is_seen(*position: Tensor) -> Any:
+        return block_mask[-1](*position, *mask_buffers)
+
+    seen = create_mask(is_seen, batch, heads, queries, keys, device=query.device)
+    # vmap returns axes that the function ignores as broadcast, which needn't be summed in full.
+    distinct = seen[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in seen.stride())]
+    visible = int(distinct.count_nonzero()) * (seen.numel() // max(distinct.numel(), 1))
+    return replace(scores, hidden_pairs=scores.pairs - visible)
+
+
+@formula(
+    "higher_order.flex_attention",
+    "as scaled_dot_product_attention, with the pairs that mask_mod hides reported apart. score_mod is left "
+    "out",
+    by_shape=False,
+)
+def flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Any, block_mask: Any, *rest: Any
+) -> Cost:
+    named = {"query": query, "key": key, "value": value}
+    return _forward(named, _flex_scores(named, block_mask, rest[3] if len(rest) > 3 else ()))
+
+
+@formula("higher_order.flex_attention_backward", _BACKWARD, by_shape=False)
+def flex_attention_backward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Cost:
+    named = {"query": query, "key": key, "value": value}
+    scores = _flex_scores(named, rest[6], rest[10] if len(rest) > 10 else ())
+    return _gradient(named, scores)(needing_gradient([query, key, value]))
+
+
+def _lengths(x: Tensor) -> list[int]:
+    return [shape[0] for shape in nested_shapes(x)] if x.is_nested else [x.size(1)] * x.size(0)
+
+
+def _projection(tokens: int, inputs: int, outputs: int) -> Cost:
+    return Cost(macs=tokens * inputs * outputs, ops=tokens * outputs)
+
+
+@formula("_native_multi_head_attention", "the four projections with their biases, and attention")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    *,
+    mask: Tensor | None,
+    need_weights: bool = False,
+    average_attn_weights: bool = False,
+) -> Cost:
+    queries, keys = _lengths(query), _lengths(key)
+    pairs = heads * sum(q * k for q, k in zip(queries, keys, strict=True))
+    scores = Scores(heads * sum(queries), pairs, 0, width // heads, width // heads, has_bias=mask is not None)
+    averaging = work(pairs * (need_weights and average_attn_weights))
+    return _projection(2 * sum(queries) + 2 * sum(keys), width, width) + scores.forward() + averaging
+
+
+@formula(
+    "_transformer_encoder_layer_fwd",
+    "multi-head attention, two linear layers and their activation, two residual additions and two layer "
+    "norms",
+)
+def encoder_layer(
+    x: Tensor, width: int, heads: int, *, use_gelu: bool, ffn_weight_1: Tensor, mask: Any
+) -> Cost:
+    tokens, inner = sum(_lengths(x)), ffn_weight_1.size(0)
+    activation = (gelu_of("none") if use_gelu else work(1)) * (tokens * inner)
+    feed_forward = _projection(tokens, width, inner) + activation + _projection(tokens, inner, width)
+    add_and_norm = work(size(x)) + layer_norm_of(size(x), tokens, affine=2)
+    return multi_head_attention(x, x, x, width, heads, mask=mask) + feed_forward + add_and_norm * 2
+
+
+@formula("_transform_bias_rescale_qkv", "one addition for each element, and a scaling for each of q")
+def bias_and_rescale(qkv: Tensor) -> Cost:
+    return work(size(qkv) + size(qkv) // 3)

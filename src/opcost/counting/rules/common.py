@@ -1,0 +1,91 @@
+"""The pieces that rules are written with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from opcost.compiler import work as kernels
+from opcost.costs import Cost
+from opcost.counting.registry import formula
+from opcost.counting.tensors import distinct_bytes, size, tensors_in
+from opcost.torch_private import autograd_graph as graph
+
+
+def work(ops: int = 0, **special: int) -> Cost:
+    """Plain operations, and calls of special functions."""
+    return Cost(ops=ops, special=special)
+
+
+def textbook(name: str) -> Cost:
+    """One element of a function that opcost has a kernel for, read from the graph that defines the kernel."""
+    return work(**kernels.textbook(name))
+
+
+def first(out: Any) -> Tensor:
+    """An operator's main result."""
+    return tensors_in(out)[0]
+
+
+def per_element(names: str, words: str, cost: Cost) -> None:
+    """Register operators that do ``cost`` for each element of their result."""
+    formula(names, f"{words}, for each element")(lambda *, out: cost * size(first(out)))
+
+
+def per_input(names: str, words: str, cost: Cost) -> None:
+    """Register operators that do ``cost`` for each element of their first argument."""
+    formula(names, f"{words}, for each element of the input")(lambda x: cost * size(x))
+
+
+def moving(cost: Cost, *, reads: Any = (), writes: Any = (), extra: int = 0) -> Cost:
+    """``cost`` with its bytes, for an operator that doesn't touch all of its arguments and results."""
+    return replace(cost, bytes=distinct_bytes(reads) + distinct_bytes(writes) + extra)
+
+
+def folds(values: int, results: int) -> int:
+    """The two-operand steps that reduce ``values`` to ``results``: a sum of n takes n - 1 additions."""
+    return max(values - results, 0)
+
+
+def given(*values: Any) -> int:
+    """How many of some optional arguments are there."""
+    return sum(value is not None for value in values)
+
+
+def differs(value: Any, *plain: float) -> bool:
+    """Whether a factor takes work, which a constant such as 1 doesn't."""
+    return isinstance(value, Tensor) or value not in plain
+
+
+def power(exponent: Any) -> Cost:
+    """Raising one value to a power. Small whole powers are products."""
+    if isinstance(exponent, int | float):
+        if exponent in (0.5, -0.5):
+            return work(sqrt=1) if exponent > 0 else work(rsqrt=1)
+        if exponent in (-2, -1, 0, 1, 2, 3, 4):
+            return work({-2: 2, -1: 1, 2: 1, 3: 2, 4: 2}.get(int(exponent), 0))
+    return work(pow=1)
+
+
+def log2_ceiling(n: int) -> int:
+    return max(n - 1, 0).bit_length()
+
+
+def needing_gradient(tensors: Sequence[Tensor | None]) -> list[bool]:
+    """Which of a backward operator's saved inputs the running backward pass wants a gradient for.
+
+    Fused kernels compute them all. Outside a backward pass, all are taken as wanted.
+    """
+    node = graph.running_node()
+    if node is None:
+        return [tensor is not None for tensor in tensors]
+    edges = [edge for edge, _ in node.next_functions if edge is not None]
+
+    def is_wanted(tensor: Tensor) -> bool:
+        own = [edge for edge in edges if edge is tensor.grad_fn or graph.leaf_of(edge) is tensor]
+        return graph.will_run(own[0]) if own else True
+
+    return [tensor is not None and tensor.requires_grad and is_wanted(tensor) for tensor in tensors]

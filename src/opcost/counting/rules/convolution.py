@@ -1,0 +1,92 @@
+"""Convolutions. Taps that fall on padding count."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opcost.costs import Cost
+from opcost.counting.registry import formula
+from opcost.counting.rules.common import folds, given, moving, work
+from opcost.counting.rules.products import macs
+from opcost.counting.tensors import distinct_bytes, size
+
+_WORDS = "kernel size x input channels / groups MACs for each output element, and one addition for a bias"
+_TRANSPOSED = "kernel size x output channels / groups MACs for each input element; one addition for a bias"
+
+
+def convolution_of(
+    x: Tensor, weight: Sequence[int], out: Tensor, *, transposed: bool, bias: Any = None
+) -> Cost:
+    return macs(size(x if transposed else out) * math.prod(weight[1:]), x) + work(size(out) * given(bias))
+
+
+@formula(
+    "convolution _convolution convolution_overrideable conv1d conv2d conv3d _conv_depthwise2d "
+    "conv_depthwise3d _slow_conv2d_forward slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d "
+    "mkldnn_convolution _nnpack_spatial_convolution cudnn_convolution miopen_convolution "
+    "miopen_depthwise_convolution _mps_convolution",
+    f"{_WORDS}. If transposed: kernel size x output channels / groups for each input element",
+)
+def convolution(
+    x: Tensor, weight: Tensor, *, bias: Any = None, transposed: bool = False, out: Tensor
+) -> Cost:
+    return convolution_of(x, weight.shape, out, transposed=transposed, bias=bias)
+
+
+@formula(
+    "conv_transpose1d conv_transpose2d conv_transpose3d slow_conv_transpose2d slow_conv_transpose3d "
+    "cudnn_convolution_transpose miopen_convolution_transpose _mps_convolution_transpose",
+    _TRANSPOSED,
+)
+def transposed_convolution(x: Tensor, weight: Tensor, *, bias: Any = None, out: Tensor) -> Cost:
+    return convolution_of(x, weight.shape, out, transposed=True, bias=bias)
+
+
+@formula(
+    "cudnn_convolution_relu cudnn_convolution_add_relu miopen_convolution_relu miopen_convolution_add_relu",
+    "a convolution, an addition for each element if there is a residual, and ReLU",
+)
+def convolution_relu(x: Tensor, weight: Tensor, *, z: Any = None, bias: Any, out: Tensor) -> Cost:
+    return convolution(x, weight, bias=bias, out=out) + work(size(out) * (1 + given(z)))
+
+
+@formula("conv_tbc", _WORDS)
+def time_batch_channel(x: Tensor, weight: Tensor, bias: Tensor, *, out: Tensor) -> Cost:
+    return convolution_of(x, weight.shape[::-1], out, transposed=False, bias=bias)
+
+
+def _gradients(forward: Cost, values: int, channels: int, needs: Sequence[bool]) -> Cost:
+    return forward * sum(needs[:2]) + work(folds(values, channels) * sum(needs[2:]))
+
+
+@formula(
+    "convolution_backward convolution_backward_overrideable",
+    "the forward MACs for the input's gradient and again for the weight's, if needed; a sum for the bias's",
+)
+def convolution_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, *, transposed: bool, output_mask: Sequence[bool], out: Any
+) -> Cost:
+    forward = convolution_of(x, weight.shape, grad, transposed=transposed)
+    reads = [grad, weight if output_mask[0] else None, x if output_mask[1] else None]
+    writes = [gradient for gradient, needed in zip(out, output_mask, strict=True) if needed]
+    return moving(_gradients(forward, size(grad), grad.size(1), output_mask), reads=reads, writes=writes)
+
+
+def convolution_gradient(
+    inputs: list[Tensor], out: Tensor, *, transposed: bool
+) -> Callable[[Sequence[bool]], Cost]:
+    """A convolution's backward cost, from which of its input, weight and bias need a gradient."""
+    forward = convolution_of(inputs[0], inputs[1].shape, out, transposed=transposed)
+    values, channels = size(out), size(inputs[-1])
+    sizes, grad_bytes = [distinct_bytes(tensor) for tensor in inputs], distinct_bytes(out)
+
+    def cost(needs: Sequence[bool]) -> Cost:
+        # The gradient of either factor reads the other one and writes its own.
+        traffic = grad_bytes + sum(sizes[:2]) * sum(needs[:2]) + sizes[-1] * sum(needs[2:])
+        return _gradients(forward, values, channels, needs) + Cost(bytes=traffic)
+
+    return cost

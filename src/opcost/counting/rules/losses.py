@@ -1,0 +1,129 @@
+"""Losses and their gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opcost.costs import Cost
+from opcost.counting.registry import formula
+from opcost.counting.rules.activations import SIGMOID
+from opcost.counting.rules.common import first, folds, given, moving, work
+from opcost.counting.tensors import has_values, size
+
+_NONE, _MEAN = 0, 1  # torch's numbers for a reduction; 2 is a sum.
+
+
+def _reduced(values: int, reduction: int) -> Cost:
+    return work(0 if reduction == _NONE else folds(values, 1) + (reduction == _MEAN))
+
+
+def _pointwise(name: str, words: str, cost: Cost) -> None:
+    @formula(name, f"{words} for each element, a product for each kind of weight, and the reduction")
+    def _(x: Tensor, target: Tensor, *, weight: Any = None, pos_weight: Any = None, reduction: int) -> Cost:
+        values = math.prod(torch.broadcast_shapes(x.shape, target.shape))
+        return (cost + work(given(weight, pos_weight))) * values + _reduced(values, reduction)
+
+
+def _pointwise_gradient(name: str, words: str, cost: Cost) -> None:
+    @formula(f"{name}_backward", f"{words} for each element, and a product for a weight")
+    def _(*, weight: Any = None, out: Tensor) -> Cost:
+        return (cost + work(given(weight))) * size(out)
+
+
+_pointwise("mse_loss", "(x - y)^2", work(2))
+_pointwise("smooth_l1_loss huber_loss", "a difference, a comparison and the quadratic branch's 2", work(4))
+_pointwise("soft_margin_loss", "log1p(exp(-x * y))", work(1, exp=1, log1p=1))
+_pointwise("binary_cross_entropy", "y log(x) + (1 - y) log(1 - x)", work(5, log=2))
+_pointwise("binary_cross_entropy_with_logits", "(1 - y) * x + log1p(exp(-x))", work(3, exp=1, log1p=1))
+_pointwise_gradient("mse_loss", "c * g * (x - y)", work(3))
+_pointwise_gradient("smooth_l1_loss", "c * g * clamp(x - y, -beta, beta)", work(5))
+_pointwise_gradient("huber_loss", "c * g * clamp(x - y, -delta, delta)", work(5))
+_pointwise_gradient("soft_margin_loss", "-c * g * y * sigmoid(-x * y)", SIGMOID + work(4))
+_pointwise_gradient("binary_cross_entropy", "c * g * (x - y) / (x * (1 - x))", work(6))
+
+
+@formula(
+    "nll_loss_forward nll_loss2d_forward",
+    "a lookup for each target, 2 if classes are weighted, and the reduction",
+)
+def nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, *, out: Any) -> Cost:
+    cost = work(2 * size(target) * given(weight)) + _reduced(size(target), reduction)
+    return moving(cost, reads=[target, weight], writes=first(out), extra=size(target) * x.element_size())
+
+
+@formula(
+    "nll_loss_backward nll_loss2d_backward",
+    "for each target, a division for a mean and a product for a weight",
+)
+def nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, *, out: Tensor
+) -> Cost:
+    cost = work(size(target) * ((reduction == _MEAN) + given(weight)))
+    return moving(cost, reads=[grad, target, weight], writes=out)
+
+
+def _samples(x: Tensor) -> int:
+    return x.size(0) if x.dim() == 2 else 1
+
+
+@formula(
+    "multi_margin_loss",
+    "max(0, margin - x[y] + x)^p, weighted and summed, for each element; and the reduction",
+)
+def multi_margin(x: Tensor, *, p: int, weight: Any, reduction: int) -> Cost:
+    return work(size(x) * (3 + (p == 2) + given(weight)) + _samples(x)) + _reduced(_samples(x), reduction)
+
+
+@formula("multi_margin_loss_backward", "the margin, a comparison, a scaling and a sum, for each element")
+def multi_margin_backward(grad: Tensor, x: Tensor, *, p: int, weight: Any) -> Cost:
+    return work(size(x) * (4 + (p == 2) + given(weight)) + _samples(x))
+
+
+def _class_pairs(x: Tensor) -> int:
+    return size(x) * (x.size(-1) if x.dim() else 1)
+
+
+@formula(
+    "multilabel_margin_loss_forward",
+    "max(0, 1 - x[i] + x[j]), summed, for each pair of classes; and the reduction",
+)
+def multilabel_margin(x: Tensor, *, reduction: int) -> Cost:
+    return work(4 * _class_pairs(x)) + _reduced(_samples(x), reduction)
+
+
+@formula(
+    "multilabel_margin_loss_backward", "the margin, a comparison and two additions, for each pair of classes"
+)
+def multilabel_margin_backward(grad: Tensor, x: Tensor) -> Cost:
+    return work(5 * _class_pairs(x))
+
+
+def _ctc_recursion(log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any) -> Cost:
+    """A three-way logsumexp and an addition for each frame and each state of the target with its blanks."""
+    if isinstance(input_lengths, Tensor):
+        if not has_values(input_lengths):
+            return work(9, exp=3, log=1) * (math.prod(log_probs.shape[:2]) * (2 * targets.size(-1) + 1))
+        input_lengths, target_lengths = input_lengths.tolist(), target_lengths.tolist()
+    cells = sum(
+        frames * (2 * labels + 1) for frames, labels in zip(input_lengths, target_lengths, strict=True)
+    )
+    return work(9, exp=3, log=1) * cells
+
+
+formula(
+    "_ctc_loss _cudnn_ctc_loss miopen_ctc_loss",
+    "9, 3 exp and a log for each frame and each of a target's 2 L + 1 states",
+)(_ctc_recursion)
+
+
+@formula("_ctc_loss_backward", "the recursion run backwards, then 4 and 2 exp for each log-probability")
+def ctc_loss_backward(
+    grad: Tensor, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
+) -> Cost:
+    return _ctc_recursion(log_probs, targets, input_lengths, target_lengths) + work(4, exp=2) * size(
+        log_probs
+    )

@@ -1,0 +1,95 @@
+"""Fused optimizer steps, and gradient scaling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opcost.costs import Cost
+from opcost.counting.registry import formula
+from opcost.counting.rules.common import differs, given, moving, work
+from opcost.counting.tensors import size
+
+Tensors = Sequence[Tensor]
+
+
+def _step(each: Cost, parameters: Tensors, grads: Tensors, state: Sequence[Tensors], grad_scale: Any) -> Cost:
+    """torch declares the gradients as written, which they are only when it unscales them."""
+    cost = (each + work(given(grad_scale))) * sum(map(size, parameters))
+    return moving(
+        cost,
+        reads=[parameters, grads, state],
+        writes=[parameters, state, grads if given(grad_scale) else None],
+    )
+
+
+def _adam(name: str, decay: int) -> None:
+    @formula(
+        name,
+        "for each parameter: 3 for the mean, 4 for the mean square, a sqrt, 2 for the denominator and 3 for the "
+        f"update; {decay} more with weight decay and 1 with amsgrad",
+    )
+    def _(
+        parameters: Tensors,
+        grads: Tensors,
+        means: Tensors,
+        squares: Tensors,
+        maxima: Tensors,
+        *,
+        weight_decay: float,
+        amsgrad: bool,
+        grad_scale: Any,
+    ) -> Cost:
+        each = work(12 + decay * bool(weight_decay) + amsgrad, sqrt=1)
+        return _step(each, parameters, grads, [means, squares, maxima], grad_scale)
+
+
+_adam("_fused_adam", decay=2)
+_adam("_fused_adamw", decay=1)
+
+
+@formula(
+    "_fused_sgd",
+    "for each parameter: 2 for the update, and 2 each for weight decay, momentum and Nesterov's step",
+)
+def sgd(
+    parameters: Tensors,
+    grads: Tensors,
+    velocities: Tensors,
+    *,
+    weight_decay: float,
+    dampening: float,
+    nesterov: bool,
+    is_first_step: bool,
+    grad_scale: Any,
+) -> Cost:
+    momentum = (2 + differs(dampening, 0)) * (bool(velocities) and not is_first_step)
+    return _step(
+        work(2 + 2 * bool(weight_decay) + momentum + 2 * nesterov),
+        parameters,
+        grads,
+        [velocities],
+        grad_scale,
+    )
+
+
+@formula(
+    "_fused_adagrad",
+    "for each parameter: 2 for the sum of squares, a sqrt, eps added, 3 for the update; 2 for decay",
+)
+def adagrad(
+    parameters: Tensors, grads: Tensors, sums: Tensors, *, weight_decay: float, grad_scale: Any
+) -> Cost:
+    return _step(work(6 + 2 * bool(weight_decay), sqrt=1), parameters, grads, [sums], grad_scale)
+
+
+@formula("_amp_foreach_non_finite_check_and_unscale", "a comparison and a multiplication for each element")
+def unscale(grads: Tensors) -> Cost:
+    return work(2 * sum(map(size, grads)))
+
+
+@formula("_amp_update_scale", "a count, a comparison and a multiplication")
+def update_scale() -> Cost:
+    return work(3)

@@ -1,0 +1,226 @@
+"""Which phase and which module an operator belongs to.
+
+Module hooks give the forward pass. For the backward pass, each autograd node is stamped with the place
+that made it, so its work goes to the right call of the right module however often that module runs.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opcost.counting.setup import InputInfo, describe_inputs
+from opcost.counting.tensors import tensors_in
+from opcost.reports.report import ModuleInfo, Phase
+from opcost.torch_private import autograd_graph as graph
+from opcost.torch_private.autograd_graph import NO_BACKWARD, Node
+
+
+class Place(NamedTuple):
+    """Where an operator runs."""
+
+    phase: Phase
+    module: str
+    fused: Any = None  # What `Scopes.fusing` was given, in the backward pass of the operators run under it.
+
+
+class _Origin(NamedTuple):
+    """Where an autograd node was made."""
+
+    module: str
+    checkpointer: str  # The module that called the checkpoint around it; else the same as `module`.
+    fused: Any = None
+
+
+class _Frame(NamedTuple):
+    """A module call in progress."""
+
+    module: nn.Module | None
+    origin: _Origin
+    backward_id: int
+    checkpoint: object | None
+
+
+class Scopes:
+    """Follows one thread through a model's modules, its backward passes and its optimizer's steps."""
+
+    def __init__(self, model: nn.Module | None, on_node: Callable[[Node], None] | None = None) -> None:
+        """``on_node`` is called once for each autograd node that we come across, if it isn't fused."""
+        self._modules = dict(model.named_modules()) if model is not None else {}
+        self._names = {id(module): name for name, module in self._modules.items()}
+        self._owners = {id(p): name for name, parameters in self._own_parameters() for p in parameters}
+        self._on_node = on_node
+        self._calls: Counter[str] = Counter()
+        self._stack = [_Frame(None, _Origin("", ""), NO_BACKWARD, None)]
+        self._ranges: list[bool] = []  # For each open record_function, whether it is an optimizer's step.
+        self._stamp = object()
+        # Who made the nodes up to each number. Nodes are stamped as soon as they are used, so a few passes'
+        # worth is enough, and a counter left on for a whole run doesn't grow.
+        self._makers: deque[tuple[int, _Origin]] = deque(maxlen=64 + 16 * len(self._modules))
+        self._first_node = self._claimed = 0
+        self._thread: int | None = None
+        self._failure: tuple[int, str] | None = (
+            None  # The id of the last error, and the module that raised it.
+        )
+        self.first_inputs: list[InputInfo] = []  # The tensors in the model's first call.
+
+    @contextmanager
+    def tracking(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
+        self._first_node = self._claimed = graph.next_node_number()
+        # Hooks on the modules themselves would turn off the fused transformer layer.
+        with (
+            nn.modules.module.register_module_forward_pre_hook(self._enter_module),
+            nn.modules.module.register_module_forward_hook(self._leave_module, always_call=True),
+            torch.autograd.set_multithreading_enabled(False),  # Keeps a GPU's backward pass in this thread.
+        ):
+            yield
+
+    def locate(self, inputs: Iterable[Tensor]) -> Place:
+        """The place of the operator that is about to run on ``inputs``."""
+        phase, origin = self._current()
+        self._claim_new_nodes(origin)
+        tracked = [tensor for tensor in inputs if tensor.requires_grad] if torch.is_grad_enabled() else []
+        self.stamp(tracked)
+        # A closure that computes the loss inside a step is still the forward pass.
+        if phase == "forward" and True in self._ranges and len(self._stack) == 1 and not tracked:
+            phase = "optimizer"
+        return Place(phase, origin.module, origin.fused if phase == "backward" else None)
+
+    def stamp(self, tensors: Iterable[Tensor]) -> None:
+        """Note where the nodes behind ``tensors`` were made."""
+        self._stamp_nodes([tensor.grad_fn for tensor in tensors])
+
+    @contextmanager
+    def fusing(self, fused: object) -> Iterator[None]:
+        """Mark the nodes made inside as parts of one operator."""
+        origin = self._current()[1]
+        self._claim_new_nodes(origin)
+        self._stack.append(_Frame(None, origin._replace(fused=fused), graph.backward_id(), None))
+        try:
+            yield
+        finally:
+            self._claim_new_nodes(self._stack.pop().origin)
+
+    def enter_range(self, name: str) -> None:
+        """torch wraps each optimizer's step in a named range, which it closes after an error too."""
+        self._ranges.append(name.startswith("Optimizer.step#"))
+
+    def leave_range(self) -> None:
+        del self._ranges[-1:]
+
+    def failed_in(self, error: BaseException) -> str:
+        """The innermost module that ``error`` came out of."""
+        return self._failure[1] if self._failure is not None and self._failure[0] == id(error) else ""
+
+    def modules(self) -> dict[str, ModuleInfo]:
+        """The model's modules, with their parameters and the calls seen so far."""
+        infos = {
+            name: ModuleInfo(
+                type(self._modules[name]).__name__, sum(map(_numel, parameters)), self._calls[name]
+            )
+            for name, parameters in self._own_parameters()
+        }
+        return infos or {"": ModuleInfo("")}
+
+    def _own_parameters(self) -> Iterator[tuple[str, list[nn.Parameter]]]:
+        """Each module's parameters, with a tied one under its first owner."""
+        seen: set[int] = set()
+        for name, module in self._modules.items():
+            own = [p for p in module.parameters(recurse=False) if id(p) not in seen]
+            seen.update(map(id, own))
+            yield name, own
+
+    def _current(self) -> tuple[Phase, _Origin]:
+        frame, backward_id = self._stack[-1], graph.backward_id()
+        if backward_id == NO_BACKWARD:
+            return "forward", frame.origin
+        if frame.backward_id == backward_id:  # A module called by the backward pass.
+            return "recompute", frame.origin
+        node = graph.running_node()
+        if node is None:
+            return "backward", frame.origin
+        origin = self._origin_of(node)
+        if graph.checkpoint_region() is not None:
+            return "recompute", _Origin(origin.checkpointer, origin.checkpointer)
+        # A reentrant checkpoint's node reruns its function, then starts a backward pass with its own nodes.
+        return ("recompute" if "CheckpointFunction" in type(node).__name__ else "backward"), origin
+
+    def _origin_of(self, node: Node) -> _Origin:
+        leaf = graph.leaf_of(node)
+        if leaf is not None:
+            return _Origin(self._owners.get(id(leaf), ""), "")
+        if self._stamp not in node.metadata:
+            self._claim_new_nodes(self._stack[-1].origin)
+            self._stamp_nodes([node])
+        origin: _Origin = node.metadata.get(self._stamp, self._stack[0].origin)
+        return origin
+
+    def _claim_new_nodes(self, origin: _Origin) -> None:
+        end = graph.next_node_number()
+        if end != self._claimed:
+            if self._makers and self._makers[-1][1] == origin:
+                self._makers.pop()
+            self._makers.append((end, origin))
+            self._claimed = end
+
+    def _stamp_nodes(self, pending: list[Node | None]) -> None:
+        while pending:
+            node = pending.pop()
+            if node is None or not self._first_node <= (number := graph.node_number(node)) < self._claimed:
+                continue
+            if self._stamp not in node.metadata:
+                origin = node.metadata[self._stamp] = self._maker_of(number)
+                if self._on_node is not None and origin.fused is None:
+                    self._on_node(node)
+                pending += [earlier for earlier, _ in node.next_functions]
+
+    def _maker_of(self, number: int) -> _Origin:
+        later = self._stack[0].origin
+        for end, origin in reversed(self._makers):
+            if end <= number:
+                return later
+            later = origin
+        return later if len(self._makers) != self._makers.maxlen else self._stack[0].origin
+
+    def _follows(self, module: nn.Module) -> bool:
+        if torch.compiler.is_dynamo_compiling():
+            return False
+        return id(module) in self._names and threading.get_ident() == self._thread
+
+    def _enter_module(self, module: nn.Module, args: Any) -> None:
+        if not self._follows(module):
+            return
+        name = self._names[id(module)]
+        phase, caller = self._current()
+        self._claim_new_nodes(caller)
+        if name == "" and not self._calls[name]:
+            self.first_inputs = describe_inputs(args, {})
+        self._calls[name] += phase == "forward"
+        checkpoint = graph.checkpoint_region()
+        if checkpoint is None:
+            checkpointer = name
+        else:
+            checkpointer = caller.checkpointer if checkpoint is self._stack[-1].checkpoint else caller.module
+        self._stack.append(_Frame(module, _Origin(name, checkpointer), graph.backward_id(), checkpoint))
+
+    def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._follows(module) and self._stack[-1].module is module:
+            origin = self._stack.pop().origin
+            self._claim_new_nodes(origin)
+            if torch.is_grad_enabled():
+                self.stamp(tensors_in(output))
+            error = sys.exc_info()[1]
+            if error is not None and (self._failure is None or self._failure[0] != id(error)):
+                self._failure = (id(error), origin.module)
+
+
+def _numel(parameter: nn.Parameter) -> int:
+    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()

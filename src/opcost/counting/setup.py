@@ -1,0 +1,55 @@
+"""Describing what was counted, for the head of a report."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opcost.counting.tensors import named_tensors
+from opcost.reports.report import Setup
+from opcost.version import __version__
+
+
+class InputInfo(NamedTuple):
+    """A tensor in words, so that it needn't be kept alive."""
+
+    label: str  # Such as "1x3x224x224" or "input_ids=1x128".
+    dtype: torch.dtype
+    device: torch.device
+
+
+def describe_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[InputInfo]:
+    positional = [_describe("", tensor) for _, tensor in named_tensors(args)]
+    return positional + [_describe(f"{name}=", tensor) for name, tensor in named_tensors(kwargs)]
+
+
+def describe_setup(model: object, inputs: Sequence[InputInfo]) -> Setup:
+    """The dtype and device are those of the first floating-point parameter, or else of the inputs."""
+    module = model if isinstance(model, nn.Module) else None
+    tensors: list[Tensor | InputInfo] = [*(() if module is None else module.parameters()), *inputs]
+    typical = next((t for t in tensors if t.dtype.is_floating_point), tensors[0] if tensors else None)
+    return Setup(
+        model="" if model is None else getattr(model, "__name__", type(model).__name__),
+        mode="" if module is None else "train" if getattr(module, "training", False) else "eval",
+        inputs=tuple(f"{info.label}:{_name(info.dtype)}" for info in inputs),
+        dtype="" if typical is None else _name(typical.dtype),
+        device="" if typical is None else str(typical.device),
+        versions={
+            "opcost": __version__,
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+        },
+    )
+
+
+def _describe(prefix: str, tensor: Tensor) -> InputInfo:
+    shape = "nested" if tensor.is_nested else "x".join(map(str, tensor.shape)) or "scalar"
+    return InputInfo(prefix + shape, tensor.dtype, tensor.device)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,41 @@
+"""Running totals, whose size depends on the model and not on how long it runs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from opcost.costs import Cost
+from opcost.reports.report import Entry, Phase
+
+
+class _Sum:
+    __slots__ = ("bytes", "calls", "macs", "masked_macs", "ops", "special")
+
+    def __init__(self) -> None:
+        self.calls = self.macs = self.ops = self.bytes = self.masked_macs = 0
+        self.special: dict[str, int] = {}
+
+
+class Tally:
+    """Costs by phase, module and operator. It adds in place, as it runs once for every operator."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[Phase, str, str], _Sum] = defaultdict(_Sum)
+
+    def add(self, phase: Phase, module: str, op: str, cost: Cost) -> None:
+        total = self._sums[phase, module, op]
+        total.calls += 1
+        total.macs += cost.macs
+        total.ops += cost.ops
+        total.bytes += cost.bytes or 0
+        total.masked_macs += cost.masked_macs
+        for name, calls in cost.special.items():
+            total.special[name] = total.special.get(name, 0) + calls
+
+    def entries(self) -> tuple[Entry, ...]:
+        return tuple(
+            Entry(
+                *key, total.calls, Cost(total.macs, total.ops, total.special, total.bytes, total.masked_macs)
+            )
+            for key, total in self._sums.items()
+        )

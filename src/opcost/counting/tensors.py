@@ -1,0 +1,106 @@
+"""Sizes of tensors of every layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opcost.torch_private.tensor_state import has_storage, inner_tensors, is_fake, sparse_parts
+
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def tensors_in(*values: Any) -> list[Tensor]:
+    """The tensors among ``values``, looking into lists and tuples, as operators' arguments have them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)) and value and type(value[0]) is not int:
+            found += tensors_in(*value)
+    return found
+
+
+def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The tensors in nested tuples, lists, mappings and dataclasses, each with the outermost key above it."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from named_tensors(item, name or str(key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from named_tensors(item, name)
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from named_tensors([getattr(value, field.name, None) for field in fields(value)], name)
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout in _SPARSE
+
+
+def is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def size(tensor: Tensor) -> int:
+    """The number of values: for a sparse tensor, those that it stores."""
+    return (sparse_parts(tensor)[0] if is_sparse(tensor) else tensor).numel()
+
+
+def lines(tensor: Tensor, dim: int) -> int:
+    """The number of one-dimensional slices along ``dim``."""
+    if tensor.is_nested:
+        return sum(lines(part, dim - 1 if dim > 0 else dim) for part in tensor.unbind())
+    length = tensor.size(dim) if tensor.dim() else 1
+    return min(tensor.numel() // length, size(tensor)) if length else 0
+
+
+def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
+    """The blocks of memory behind a tensor."""
+    parts = sparse_parts(tensor) if is_sparse(tensor) else inner_tensors(tensor)
+    if parts is not None:
+        return [storage for part in parts for storage in storages_of(part)]
+    return [tensor.untyped_storage()] if has_storage(tensor) else []
+
+
+def distinct_bytes(*values: Any) -> int:
+    """The bytes of the tensors among ``values``, where an element that appears twice counts once."""
+    return sum(dict(_footprints(tensors_in(*values))).values())
+
+
+def _footprints(tensors: Iterable[Tensor]) -> Iterable[tuple[Hashable, int]]:
+    """For each tensor, a key that it shares with other views of the same elements, and their bytes."""
+    for tensor in tensors:
+        if is_sparse(tensor):
+            yield from _footprints(sparse_parts(tensor))
+        elif not (is_strided(tensor) and has_storage(tensor)):
+            yield id(tensor), tensor.numel() * tensor.element_size()
+        elif tensor.numel():
+            runs = _runs(tensor)
+            key = (id(tensor.untyped_storage()), tensor.storage_offset(), runs)
+            yield key, math.prod(length for _, length in runs) * tensor.element_size()
+
+
+def _runs(tensor: Tensor) -> tuple[tuple[int, int], ...]:
+    """(stride, length) pairs that reach each element once: broadcast axes go, overlapping ones merge."""
+    runs: list[tuple[int, int]] = []
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if stride == 0 or length == 1:
+            continue
+        for index, (step, steps) in enumerate(runs):
+            if stride % step == 0 and stride <= step * steps:
+                runs[index] = (step, steps + (length - 1) * (stride // step))
+                break
+        else:
+            runs.append((stride, length))
+    return tuple(runs)

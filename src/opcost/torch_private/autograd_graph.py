@@ -1,0 +1,69 @@
+"""Where autograd is, and what its nodes hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+Node = Any  # torch.autograd.graph.Node, whose private members have no annotations.
+
+_C: Any = torch._C
+_saved_attributes: dict[type, list[str]] = {}
+
+NO_BACKWARD = -1
+
+
+def backward_id() -> int:
+    """A number for the backward pass that is running, or ``NO_BACKWARD``."""
+    return int(_C._current_graph_task_id())
+
+
+def running_node() -> Node | None:
+    return _C._current_autograd_node()
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def node_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def leaf_of(node: Node) -> torch.Tensor | None:
+    """The tensor whose ``.grad`` this node adds to, if it is such a node."""
+    return node.variable if type(node) is _C._functions.AccumulateGrad else None
+
+
+def will_run(node: Node) -> bool:
+    """Whether the running backward pass needs the gradient that flows into ``node``."""
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # Raised for the very leaves that autograd.grad was asked about.
+        return True
+
+
+def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
+    """What a node keeps for backward, read without running unpack hooks, which would recompute it."""
+    kind = type(node)
+    if kind not in _saved_attributes:
+        _saved_attributes[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    for name in _saved_attributes[kind]:
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # An earlier backward pass freed them.
+            continue
+        for item in saved if isinstance(saved, tuple) else (saved,):
+            if item is not None and isinstance(item.data, torch.Tensor):
+                yield item.data
+
+
+def checkpoint_region() -> object | None:
+    """An object that stands for the non-reentrant checkpoint whose function is running, if one is."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
+        return hooks[0]  # type: ignore[no-any-return]
+    return None

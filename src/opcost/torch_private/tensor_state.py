@@ -1,0 +1,63 @@
+"""Facts about tensors that torch keeps to itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+
+_C: Any = torch._C
+
+VALUE_ERRORS = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any]:
+    """The mode that made the first fake tensor, so that tensors made beside it are fake too."""
+    return next((t.fake_mode for t in tensors if isinstance(t, fake_tensor.FakeTensor)), nullcontext())
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
+    """The tensors inside a wrapper such as a jagged tensor or a DTensor; None for any other tensor."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    if flatten is None:
+        return None
+    parts = (getattr(tensor, name) for name in flatten()[0])
+    return [part for part in parts if isinstance(part, torch.Tensor)]
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(_C._has_storage(tensor)) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A sparse tensor's stored values, then its indices."""
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._values(), tensor._indices()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
+    return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
+
+
+def nested_shapes(tensor: torch.Tensor) -> list[list[int]]:
+    """The shape of each tensor in a nested one."""
+    return tensor._nested_tensor_size().tolist()
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often a tensor was written to, by which autograd knows that a saved one has changed."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
