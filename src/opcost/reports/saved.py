@@ -72,8 +72,9 @@ def _parse(data: bytes, name: str) -> Any:
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
-        if result.setdefault(key, value) != value:
+        if key in result and result[key] != value:
             raise ReportError(f"the key {key!r} has two values")
+        result[key] = value
     return result
 
 
@@ -94,8 +95,12 @@ def _check(report: Report, totals: Mapping[str, Any]) -> None:
 
 def _encode(value: Any) -> Any:
     if is_dataclass(value):
-        members = {field.name: getattr(value, field.name) for field in fields(value)}
-        return {name: _encode(member) for name, member in members.items() if member is not None}
+        members = ((field, getattr(value, field.name)) for field in fields(value))
+        return {
+            field.name: _encode(item)
+            for field, item in members
+            if item is not None or field.default is not None
+        }
     if isinstance(value, Mapping):
         return {key: _encode(item) for key, item in value.items()}
     return [_encode(item) for item in value] if isinstance(value, tuple) else value

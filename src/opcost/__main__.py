@@ -1,0 +1,5 @@
+"""``python -m opcost``."""
+
+from opcost.cli import main
+
+raise SystemExit(main())

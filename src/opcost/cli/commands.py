@@ -1,0 +1,203 @@
+"""The commands and their options. Each imports what does its work, so that ``--help`` waits for nothing."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opcost.cli import options as o
+from opcost.cli.inputs import parse_convention, parse_percent
+from opcost.cli.job import Job
+from opcost.cli.messages import say
+from opcost.cli.output import Output, print_diff
+from opcost.version import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"opcost {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def opcost(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+    debug: o.Debug = False,
+) -> None:
+    """Count, profile and accelerate the operators of PyTorch models."""
+
+
+@app.command()
+def demo(
+    backward: o.Backward = False,
+    device: o.Device = None,
+    threads: o.Threads = None,
+    by: o.ByOption = None,
+    depth: o.Depth = None,
+    sort: o.SortOption = None,
+    json: o.Json = None,
+    html: o.Html = None,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    debug: o.Debug = False,
+) -> None:
+    """Profile a small built-in transformer. Needs no download."""
+    output = Output(by, depth, sort, json, html, csv, markdown)
+    output.write(Job("demo", device=device, backward=backward).profile(threads))
+
+
+@app.command()
+def count(
+    model: o.Model,
+    inputs: o.Inputs = None,
+    batch: o.Batch = None,
+    seq: o.Seq = None,
+    decode: o.Decode = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    backward: o.Backward = False,
+    pretrained: o.Pretrained = False,
+    trust_remote_code: o.TrustRemoteCode = False,
+    convention: o.Convention = None,
+    strict: o.Strict = False,
+    by: o.ByOption = None,
+    depth: o.Depth = None,
+    sort: o.SortOption = None,
+    json: o.Json = None,
+    html: o.Html = None,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    debug: o.Debug = False,
+) -> None:
+    """Count MACs, FLOPs and bytes by module and by operator."""
+    output = Output(by, depth, sort, json, html, csv, markdown)
+    job = Job(
+        model,
+        inputs,
+        batch,
+        seq,
+        decode,
+        dtype,
+        device,
+        backward,
+        pretrained,
+        trust_remote_code,
+        convention,
+        strict,
+    )
+    output.write(job.count())
+
+
+@app.command()
+def profile(
+    model: o.Model,
+    inputs: o.Inputs = None,
+    batch: o.Batch = None,
+    seq: o.Seq = None,
+    decode: o.Decode = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    backward: o.Backward = False,
+    pretrained: o.Pretrained = False,
+    trust_remote_code: o.TrustRemoteCode = False,
+    convention: o.Convention = None,
+    strict: o.Strict = False,
+    threads: o.Threads = None,
+    repeats: o.Repeats = None,
+    by: o.ByOption = None,
+    depth: o.Depth = None,
+    sort: o.SortOption = None,
+    json: o.Json = None,
+    html: o.Html = None,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    debug: o.Debug = False,
+) -> None:
+    """Time each operator, and find those that waste time."""
+    output = Output(by, depth, sort, json, html, csv, markdown)
+    job = Job(
+        model,
+        inputs,
+        batch,
+        seq,
+        decode,
+        dtype,
+        device,
+        backward,
+        pretrained,
+        trust_remote_code,
+        convention,
+        strict,
+    )
+    output.write(job.profile(threads, repeats))
+
+
+@app.command()
+def explain(
+    operator: Annotated[str, typer.Argument(metavar="OPERATOR", help="Such as sigmoid, gelu or addmm.")],
+    emit: Annotated[
+        o.Emit | None, typer.Option(help="Print the code of opcost's kernel instead.", case_sensitive=False)
+    ] = None,
+    debug: o.Debug = False,
+) -> None:
+    """Show an operator's formula and count, or its kernel's code."""
+    if emit:
+        from opcost.functional.listing import kernel_code
+
+        print(kernel_code(operator, emit.value))
+    else:
+        from opcost.counting import explain
+
+        print(explain(operator))
+
+
+@app.command()
+def show(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A report saved as JSON.")],
+    convention: o.Convention = None,
+    by: o.ByOption = None,
+    depth: o.Depth = None,
+    sort: o.SortOption = None,
+    json: o.Json = None,
+    html: o.Html = None,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    debug: o.Debug = False,
+) -> None:
+    """Show a saved report, or save it in another format."""
+    from opcost.reports import load
+
+    output, report = Output(by, depth, sort, json, html, csv, markdown), load(file)
+    output.write(report.using(parse_convention(convention)) if convention else report)
+
+
+@app.command()
+def diff(
+    before: Annotated[Path, typer.Argument(metavar="A", help="The earlier report, saved as JSON.")],
+    after: Annotated[Path, typer.Argument(metavar="B", help="The later one.")],
+    max_flops_increase: Annotated[
+        str | None,
+        typer.Option(metavar="PERCENT", help="Exit with status 1 if FLOPs rose by more, such as 5%."),
+    ] = None,
+    depth: o.Depth = None,
+    debug: o.Debug = False,
+) -> None:
+    """Compare two saved reports by module."""
+    from opcost.reports import load
+    from opcost.reports.diff import Diff
+
+    limit = None if max_flops_increase is None else parse_percent(max_flops_increase)
+    difference = Diff(load(before), load(after))
+    print_diff(difference, f"{before} -> {after}", depth)
+    if limit is not None and difference.flops_rose_by_more_than(limit):
+        say(f"FLOPs changed by {difference.flops_change}, over the limit of {limit:g}%")
+        raise typer.Exit(1)

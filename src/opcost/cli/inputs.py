@@ -1,0 +1,122 @@
+"""Input shapes, dtypes, conventions and percentages, as people type them. Imports no torch."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from opcost.errors import OpcostError
+
+_DTYPE_SPELLINGS = {
+    "float32": ("float", "fp32", "f32"),
+    "float64": ("double", "fp64", "f64"),
+    "float16": ("half", "fp16", "f16"),
+    "bfloat16": ("bf16",),
+    "int64": ("long", "i64"),
+    "int32": ("int", "i32"),
+    "int16": ("short", "i16"),
+    "int8": ("i8",),
+    "uint8": ("byte", "u8"),
+    "bool": (),
+    "complex64": ("cfloat",),
+    "complex128": ("cdouble",),
+}
+_DTYPES = {alias: name for name, aliases in _DTYPE_SPELLINGS.items() for alias in (name, *aliases)}
+_FLOATS = ("float32", "float64", "float16", "bfloat16")
+
+_BY = "xX*\N{MULTIPLICATION SIGN}"
+_INPUT = re.compile(
+    rf"""[\s,;]*
+    (?:(?P<name>[A-Za-z_]\w*)\s*=\s*)?
+    (?: (?:torch\.Size\(\s*)? [(\[] (?P<listed>[\d\s,{_BY}]*) [)\]] (?(listed)\s*\)?)
+      | (?P<crossed>\d+(?:\s*[{_BY}]\s*\d+)+)
+      | (?P<commas>\d+(?:\s*,\s*\d+)+) ,?
+      | (?P<spaces>\d+(?:\s+\d+)*) )
+    (?:\s*:\s*(?P<dtype>[A-Za-z][\w.]*))?
+    (?=[\s,;]|$) [\s,;]*""",
+    re.VERBOSE,
+)
+# A list of shapes, as Python prints one: [(1, 3), (1, 5)].
+_WRAPPED = re.compile(r"\s*[(\[]\s*([(\[].*[)\]])\s*,?\s*[)\]]\s*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """One input tensor. With a name it is a keyword argument; with no dtype it takes the model's."""
+
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    name: str | None = None
+
+
+def parse_inputs(texts: Iterable[str]) -> list[InputSpec]:
+    """The tensors that some ``--input`` values describe. One value may hold several."""
+    specs = [spec for text in texts for spec in _parse_input(text)]
+    names = [spec.name for spec in specs if spec.name]
+    for name in names:
+        if names.count(name) > 1:
+            raise OpcostError(f"--input names {name!r} twice; give each input once")
+    return specs
+
+
+def _parse_input(text: str) -> list[InputSpec]:
+    rest = text.strip().strip("'\"")
+    if wrapped := _WRAPPED.fullmatch(rest):
+        rest = wrapped[1]
+    specs: list[InputSpec] = []
+    while rest or not specs:
+        match = _INPUT.match(rest)
+        if match is None:
+            raise OpcostError(
+                f"can't read the input {text!r}; write whole sizes, such as 1x3x224x224 or ids=1x128:int64"
+            )
+        sizes = match["listed"] or match["crossed"] or match["commas"] or match["spaces"] or ""
+        dtype = parse_dtype(match["dtype"]) if match["dtype"] else None
+        specs.append(InputSpec(tuple(map(int, re.findall(r"\d+", sizes))), dtype, match["name"]))
+        rest = rest[match.end() :]
+    return specs
+
+
+def parse_dtype(text: str) -> str:
+    """torch's name for a dtype, from any of its usual spellings."""
+    name = _DTYPES.get(text.strip().lower().removeprefix("torch."))
+    if name is None:
+        raise OpcostError(f"unknown dtype {text!r}; use one of {', '.join(_DTYPE_SPELLINGS)}")
+    return name
+
+
+def parse_float_dtype(text: str) -> str:
+    """The name of a dtype that a model's weights can have."""
+    name = _DTYPES.get(text.strip().lower().removeprefix("torch."))
+    if name not in _FLOATS:
+        raise OpcostError(f"--dtype can't be {text!r}; use one of {', '.join(_FLOATS)}")
+    return name
+
+
+def parse_convention(text: str) -> str | dict[str, int]:
+    """A convention's name, or weights such as ``exp=17,tanh=20``."""
+    if not re.search("[=:]", text):
+        return text.strip().lower()
+    weights = {}
+    for part in filter(str.strip, text.strip("{} ").split(",")):
+        match = re.fullmatch(r"""\s*["']?(\w+)["']?\s*[=:]\s*(\d+)\s*""", part)
+        if match is None:
+            raise OpcostError(f"can't read the weight {part!r}; write whole numbers, such as exp=17,tanh=20")
+        weights[match[1]] = int(match[2])
+    return weights
+
+
+def parse_percent(text: str) -> float:
+    """The number of percent in ``5%`` or ``5``."""
+    number = text.strip().removesuffix("%")
+    try:
+        value = float(number)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise OpcostError(f"can't read the percentage {text!r}; write it like 5% or 0.5%")
+    if "%" not in text and 0 < abs(value) < 1:
+        raise OpcostError(f"{text!r} could mean {value:g}% or {100 * value:g}%; write it with a % sign")
+    return value

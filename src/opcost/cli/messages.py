@@ -1,0 +1,97 @@
+"""What the command says on stderr: errors, warnings and progress."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from opcost.errors import OpcostError
+
+_LONGEST_CAUSE = 240
+_PATIENCE_SECONDS = 2.0
+
+log = logging.getLogger("opcost")
+
+
+def say(message: str) -> None:
+    """Write one line on stderr."""
+    text = "".join(c if c.isprintable() else "?" for c in " ".join(message.split()))
+    print(f"opcost: {text}", file=sys.stderr)
+
+
+def complain(error: Exception) -> str:
+    """The cause of a failure, and the fix."""
+    if isinstance(error, OpcostError):
+        return str(error)
+    if hasattr(error, "format_message"):  # A usage error. Its class has moved between Typer's releases.
+        command = getattr(getattr(error, "ctx", None), "command_path", "opcost")
+        return f"{error.format_message()} See `{command} --help`."
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"the model needs the module {error.name}; install the package that has it"
+    frames = traceback.extract_tb(error.__traceback__)
+    where = (
+        "" if isinstance(error, SyntaxError) else f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
+    )
+    return f"{cause(error)}{where}; --debug shows the traceback"
+
+
+def cause(error: Exception) -> str:
+    """Another library's error, cut to a line."""
+    text = " ".join(str(error).strip().split("\n\n")[0].split()).rstrip(".")
+    text = text if len(text) <= _LONGEST_CAUSE else f"{text[:_LONGEST_CAUSE]}..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def quiet_warnings() -> Iterator[None]:
+    """Hold warnings back, and give each one line if the command succeeds. A failure's line stands alone."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        say(f"warning: {message}")
+
+
+class Progress(logging.Handler):
+    """Shows the ``opcost`` logger's messages while it is entered.
+
+    A terminal gets each one, on a line that is rewritten. No thread draws it, as one would disturb timings.
+    A pipe gets a line now and then, and none for the DEBUG steps before the model has run once.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__()
+        self._clock = clock
+        self._last = clock()
+        self._drawn = 0
+
+    def __enter__(self) -> None:
+        self._saved = log.level, log.propagate
+        log.setLevel(logging.DEBUG)
+        log.propagate = False
+        log.addHandler(self)
+
+    def __exit__(self, *_: object) -> None:
+        log.removeHandler(self)
+        level, log.propagate = self._saved
+        log.setLevel(level)
+        if self._drawn:
+            self._draw("")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if sys.stderr.isatty():
+            self._draw(f"{record.getMessage()}..."[: shutil.get_terminal_size().columns - 1])
+        elif record.levelno >= logging.INFO and self._clock() - self._last >= _PATIENCE_SECONDS:
+            self._last = self._clock()
+            say(record.getMessage())
+
+    def _draw(self, text: str) -> None:
+        sys.stderr.write(f"\r{text.ljust(self._drawn)}\r")
+        sys.stderr.flush()
+        self._drawn = len(text)

@@ -1,0 +1,185 @@
+"""Models from ``torch.export.save``.
+
+``torch.export.load`` unpickles sample inputs, constants and some weights, evaluates size expressions and guard
+code, and loads compiled libraries. So a file could run any code. This reads only the JSON graph and raw tensors.
+"""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opcost.cli.inputs import InputSpec
+from opcost.cli.models.exported_graph import Compiler, Json, Part
+from opcost.cli.models.workload import Request, Workload, make_tensor, prepare
+from opcost.errors import OpcostError
+from opcost.torch_private.export_schema import decode_enum
+
+_STATE_NAMES = {
+    "parameter": "parameter_name",
+    "buffer": "buffer_name",
+    "tensor_constant": "tensor_constant_name",
+}
+
+
+class ExportedProgram(nn.Module):
+    """An exported graph, with its weights under their first names."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._run: Callable[..., Any]
+        self._operands: list[Callable[[Iterator[Any]], Any]] = []
+
+    def forward(self, *inputs: Any) -> Any:
+        given = iter(inputs)
+        return self._run(*(operand(given) for operand in self._operands))
+
+
+def load(path: Path, request: Request) -> Workload:
+    """The archive's model, by default on inputs like those that it was exported with."""
+    if not path.is_file():
+        raise OpcostError(f"there is no file {path}; check the path")
+    if request.batch:
+        raise OpcostError("--batch can't resize an exported model's inputs; give shapes with --input")
+    try:
+        with zipfile.ZipFile(path) as file:
+            return _build(_Archive(file), request)
+    except (zipfile.BadZipFile, LookupError, ValueError, TypeError, AttributeError) as error:
+        raise OpcostError(
+            f"{path} is damaged or holds no exported graph; write it with torch.export.save"
+        ) from error
+
+
+class _Archive:
+    """The parts of an archive that are plain data."""
+
+    def __init__(self, file: zipfile.ZipFile) -> None:
+        self._file = file
+        self._members = {name.partition("/")[2]: name for name in file.namelist()}
+        graphs = [name for name in self._members if name.startswith("models/") and name.endswith(".json")]
+        name = "models/model.json" if "models/model.json" in graphs else graphs[0]
+        self.program: Json = json.loads(self._read(name))["graph_module"]
+        self._payloads: dict[str, tuple[str, Json]] = {}
+        for folder in ("weights", "constants"):
+            index = f"data/{folder}/{Path(name).stem}_{folder}_config.json"
+            for key, payload in (
+                json.loads(self._read(index))["config"] if index in self._members else {}
+            ).items():
+                if not payload["use_pickle"]:
+                    self._payloads[key] = (f"data/{folder}/{payload['path_name']}", payload["tensor_meta"])
+
+    def _read(self, name: str) -> bytes:
+        return self._file.read(self._members[name])
+
+    def identity(self, key: str) -> str:
+        """Equal for tied weights."""
+        return repr(self._payloads.get(key, key))
+
+    def tensor(self, key: str) -> Tensor | None:
+        """A stored tensor, or None where it has no raw bytes."""
+        if key not in self._payloads or not (data := self._read(self._payloads[key][0])):
+            return None
+        meta = self._payloads[key][1]
+        flat = torch.frombuffer(bytearray(data), dtype=decode_enum("as_scalar_type", meta["dtype"]))
+        return flat.as_strided(_sizes(meta["sizes"]), _sizes(meta["strides"]), _size(meta["storage_offset"]))
+
+
+def _build(archive: _Archive, request: Request) -> Workload:
+    model, device = ExportedProgram(), request.device or torch.device("cpu")
+    graph = archive.program["graph"]
+    compiler = Compiler(lambda path, kind: _part(model, path, kind), device)
+    model._run = compiler.graph(graph)
+    workload = Workload(model, notes=["An exported graph keeps the train or eval mode of its export."])
+    inputs: list[InputSpec] = []
+    tied: dict[str, Tensor] = {}
+    for spec, argument in zip(archive.program["signature"]["input_specs"], graph["inputs"], strict=True):
+        ((kind, detail),) = spec.items()
+        if "as_tensor" not in argument:
+            constant = compiler.argument(argument)
+            if "as_sym_int" in argument:
+                constant = _size(graph["sym_int_values"][argument["as_sym_int"]["as_name"]])
+            model._operands.append(lambda _, constant=constant: constant)  # type: ignore[misc]
+            continue
+        name = argument["as_tensor"]["name"]
+        meta = graph["tensor_values"][name]
+        dtype = str(decode_enum("as_scalar_type", meta["dtype"])).removeprefix("torch.")
+        example = InputSpec(_sizes(meta["sizes"]), dtype, name)
+        if kind == "user_input":
+            inputs.append(example)
+            model._operands.append(next)
+            continue
+        key = detail[_STATE_NAMES[kind]]
+        if (identity := archive.identity(key)) not in tied:
+            stored = None if device.type == "meta" else archive.tensor(key)
+            # Stand-ins are positive, as a variance has to be.
+            tensor = make_tensor(example, torch.float32, device) if stored is None else stored
+            tensor = tensor.abs() / 16 if stored is None and tensor.is_floating_point() else tensor
+            tied[identity] = nn.Parameter(tensor, meta["requires_grad"]) if kind == "parameter" else tensor
+        model._operands.append(_attach(model, key, tied[identity]))
+    prepare(model, request)
+    workload.args = _inputs(inputs, request, device)
+    return workload
+
+
+def _inputs(examples: list[InputSpec], request: Request, device: torch.device) -> tuple[Tensor, ...]:
+    names = [example.name for example in examples]
+    unnamed = [spec for spec in request.inputs if not spec.name]
+    given = dict(zip(names, unnamed, strict=False)) | {
+        spec.name: spec for spec in request.inputs if spec.name
+    }
+    if len(unnamed) > len(names) or given.keys() - set(names):
+        raise OpcostError(
+            f"the exported model's inputs are {', '.join(map(str, names))}; give --input only for those"
+        )
+    tensors = []
+    for example in examples:
+        dtype = getattr(torch, str(example.dtype))
+        spec = given.get(example.name, InputSpec(example.shape))
+        dtype = request.dtype if request.dtype and dtype.is_floating_point else dtype
+        tensors.append(make_tensor(InputSpec(spec.shape, spec.dtype, example.name), dtype, device))
+    return tuple(tensors)
+
+
+def _attach(model: nn.Module, key: str, tensor: Tensor) -> Callable[[Any], Any]:
+    """Register a weight under its name, and return what fetches it after any change of dtype or device."""
+    path, _, name = key.rpartition(".")
+    owner = _part(model, path, "Module") if path else model
+    if isinstance(tensor, nn.Parameter):
+        owner.register_parameter(name, tensor)
+    else:
+        owner.register_buffer(name, tensor)
+    return lambda _: getattr(owner, name)
+
+
+def _part(model: nn.Module, path: str, kind: str) -> Part:
+    parent_path, _, name = path.rpartition(".")
+    parent = _part(model, parent_path, "Module") if parent_path else model
+    if not hasattr(parent, name):
+        parent.add_module(name, Part())
+    part = getattr(parent, name)
+    if not isinstance(part, Part):
+        raise ValueError(f"{path} is not a module")
+    if type(part).__name__ in ("Part", "Module"):
+        part.__class__ = _named_part(kind)
+    return part
+
+
+@cache
+def _named_part(kind: str) -> type[Part]:
+    return type(kind, (Part,), {})
+
+
+def _size(size: Json) -> int:
+    """A fixed size, or a dynamic one's value at export. The expression itself is never evaluated."""
+    return int(size["as_int"] if "as_int" in size else size["as_expr"]["hint"]["as_int"])
+
+
+def _sizes(sizes: list[Json]) -> tuple[int, ...]:
+    return tuple(map(_size, sizes))

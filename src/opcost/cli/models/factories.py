@@ -1,0 +1,105 @@
+"""Models from the user's own code: ``file.py:factory`` and ``package.module:factory``."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opcost.cli.models.workload import Request, Workload, prepare, suggest, with_inputs
+from opcost.errors import OpcostError
+
+
+def load(name: str, request: Request, hint: str) -> Workload:
+    """Call a factory, which returns a model, ``(model, args)`` or ``(model, args, kwargs)``."""
+    source, _, attribute = name.rpartition(":")
+    module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import(source, hint)
+    factory = _find(module, source, attribute.removesuffix("()"))
+    on_meta = request.device is not None and request.device.type == "meta"
+    with torch.device("meta") if on_meta else nullcontext():
+        built = factory if isinstance(factory, torch.nn.Module) else _call(factory, name)
+    model, *examples = built if isinstance(built, (tuple, list)) and built else (built,)
+    if not callable(model) or len(examples) > 2:
+        raise OpcostError(
+            f"{name} returned {type(built).__name__}; return a model, (model, args) or (model, args, kwargs)"
+        )
+    prepare(model, request)
+    if request.inputs:
+        return with_inputs(model, request.inputs, request)
+    if not examples:
+        raise OpcostError(f"{name} needs an input; add --input 1x3x224x224, or return (model, args) from it")
+    if request.batch:
+        raise OpcostError(f"--batch can't resize the inputs that {name} returns; give shapes with --input")
+    args, kwargs = examples if len(examples) == 2 else (examples[0], {})
+    if isinstance(args, Mapping):
+        args, kwargs = (), {**args, **kwargs}
+    args = args if isinstance(args, tuple) else (args,)
+    return Workload(model, _moved(args, request), _moved(dict(kwargs or {}), request))
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        fix = suggest(path.name, (file.name for file in path.parent.glob("*.py")), "check the path")
+        raise OpcostError(f"there is no file {path}; {fix}")
+    # As `python file.py` does, so that the file can import its neighbours.
+    sys.path.insert(0, str(path.resolve().parent))
+    name = path.stem
+    while name in sys.modules:
+        name += "_"
+    spec = spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None  # True of every .py path.
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import(source: str, hint: str) -> ModuleType:
+    if not all(part.isidentifier() for part in source.split(".")):
+        raise OpcostError(f"{source!r} is neither a .py file nor a module's name; {hint}")
+    sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
+    try:
+        return import_module(source)
+    except ModuleNotFoundError as error:
+        if not f"{source}.".startswith(f"{error.name}."):
+            raise
+        raise OpcostError(f"there is no module {source!r} to import; {hint}") from error
+
+
+def _find(module: ModuleType, source: str, attribute: str) -> Any:
+    found: Any = module
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            names = [name for name, value in vars(found).items() if callable(value) and name[0] != "_"]
+            fix = suggest(part, names, "name a function or class that builds the model")
+            raise OpcostError(f"{source} has no {attribute!r}; {fix}")
+        found = getattr(found, part)
+    return found
+
+
+def _call(factory: Any, name: str) -> Any:
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        raise OpcostError(
+            f"can't call {name} ({error}); name a function that builds the model from no arguments"
+        ) from error
+    return factory()
+
+
+def _moved(value: Any, request: Request) -> Any:
+    """The factory's example inputs, in the dtype and on the device asked for."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device=request.device, dtype=request.dtype if value.is_floating_point() else None)
+    if type(value) is dict:
+        return {key: _moved(item, request) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, request) for item in value)
+    return value

@@ -1,0 +1,56 @@
+"""Models from timm and torchvision, with random weights, so that nothing is downloaded."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from opcost.cli.inputs import InputSpec
+from opcost.cli.models.workload import Request, Workload, prepare, require, suggest, with_inputs
+from opcost.errors import OpcostError
+
+_VIDEO_FRAMES = 16
+_DETECTION_SIZE = (800, 800)
+_FLOW_SIZE = (520, 960)
+
+
+def load_timm(name: str, request: Request) -> Workload:
+    """A timm model, by default on the image size that it was trained on."""
+    timm = require("timm", "timm")
+    if ":" not in name and not timm.is_model(name):
+        fix = suggest(name, timm.list_models(), "timm.list_models() lists them")
+        raise OpcostError(f"timm has no model {name!r}; {fix}")
+    model = timm.create_model(name, pretrained=False)
+    prepare(model, request)
+    shape = (request.batch or 1, *model.pretrained_cfg["input_size"])
+    return with_inputs(model, request.inputs or [InputSpec(shape)], request)
+
+
+def load_torchvision(name: str, request: Request) -> Workload:
+    """A torchvision model, by default on the size that its published weights take."""
+    models = require("torchvision", "torchvision").models
+    if name.lower() not in models.list_models():
+        fix = suggest(name.lower(), models.list_models(), "torchvision.models.list_models() lists them")
+        raise OpcostError(f"torchvision has no model {name!r}; {fix}")
+    builder = models.get_model_builder(name)
+    family = builder.__module__.split(".")[2]
+    if family == "detection" and request.backward:
+        raise OpcostError("a detection model trains only with targets; return them from file.py:factory")
+    options: dict[str, Any] = {"weights": None}
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        options["weights_backbone"] = None  # The default downloads a pickle.
+    if family in ("googlenet", "inception"):
+        options["init_weights"] = False  # The default warns, and takes seconds.
+    model = builder(**options)
+    prepare(model, request)
+    shapes = _default_shapes(family, models.get_model_weights(name).DEFAULT.transforms())
+    specs = [InputSpec((request.batch or 1, *shape)) for shape in shapes]
+    return with_inputs(model, request.inputs or specs, request)
+
+
+def _default_shapes(family: str, preset: Any) -> list[tuple[int, ...]]:
+    if family == "optical_flow":
+        return [(3, *_FLOW_SIZE)] * 2
+    size = getattr(preset, "crop_size", None) or getattr(preset, "resize_size", None) or _DETECTION_SIZE
+    frames = (_VIDEO_FRAMES,) if family == "video" else ()
+    return [(3, *frames, size[0], size[-1])]

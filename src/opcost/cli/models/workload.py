@@ -1,0 +1,125 @@
+"""What the user asked to run, and the model and inputs that a loader makes of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opcost.cli.inputs import InputSpec
+from opcost.cli.messages import cause
+from opcost.counting.meta import missing_values
+from opcost.counting.setup import describe_inputs, describe_setup
+from opcost.errors import OpcostError
+
+
+class ValuesNeeded(OpcostError):
+    """The model asked a meta tensor for its values."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command's options that decide which model is built, and on which inputs."""
+
+    inputs: Sequence[InputSpec] = ()
+    batch: int | None = None
+    seq: int | None = None
+    decode: int | None = None
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+    backward: bool = False
+    timed: bool = False  # The model must really run, so the meta device won't do.
+    pretrained: bool = False
+    trust_remote_code: bool = False
+
+
+@dataclass
+class Workload:
+    """A model with the arguments to call it on."""
+
+    model: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    advice: str = ""  # The fix if it fails, where the loader knows a likely one.
+    notes: list[str] = field(default_factory=list)  # What a reader of the report needs to know of the setup.
+
+    @contextmanager
+    def running(self, name: str, backward: bool) -> Iterator[None]:
+        """Run the model inside. If it fails, the error names the inputs, which are the usual cause."""
+        try:
+            with torch.set_grad_enabled(backward):
+                yield
+        except Exception as error:
+            if clearer := missing_values(error.__cause__ or error, ""):
+                what = str(error if isinstance(error, OpcostError) else clearer).partition(". ")[0]
+                raise ValuesNeeded(f"{what}; add --device cpu") from error
+            if isinstance(error, OpcostError):
+                raise
+            inputs = ", ".join(describe_setup(None, describe_inputs(self.args, self.kwargs)).inputs)
+            fix = self.advice or "give the right shapes and dtypes with --input"
+            raise OpcostError(f"{name} failed on the input {inputs}: {cause(error)}; {fix}") from error
+
+
+def parse_device(text: str, timed: bool) -> torch.device:
+    """The device that ``--device`` names, if this machine has it."""
+    match = re.fullmatch(r"cpu|meta|(cuda|gpu)(?::(\d+))?", text.strip().lower())
+    if match is None or (timed and match[0] == "meta"):
+        raise OpcostError(f"--device can't be {text!r}; use cpu, cuda, cuda:1 or, for a count, meta")
+    if not match[1]:
+        return torch.device(match[0])
+    index, found = int(match[2] or 0), torch.cuda.device_count()
+    if index >= found:
+        fix = f"use cuda:0 to cuda:{found - 1}" if found else "use --device cpu"
+        raise OpcostError(f"torch {torch.__version__} sees no device {text}; {fix}")
+    return torch.device("cuda", index)
+
+
+def make_tensor(spec: InputSpec, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor of ordinary values. Integers are 0 or 1, which index any table; masks are all true."""
+    dtype = getattr(torch, spec.dtype) if spec.dtype else dtype
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(spec.shape, dtype=dtype, device=device)
+    if dtype is torch.bool or "mask" in (spec.name or ""):
+        return torch.ones(spec.shape, dtype=dtype, device=device)
+    return torch.randint(2, spec.shape, dtype=dtype, device=device)
+
+
+def with_inputs(model: Callable[..., Any], specs: Sequence[InputSpec], request: Request) -> Workload:
+    """The model, on new tensors of its own dtype and device."""
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    weight = next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
+    dtype, device = request.dtype or weight.dtype, request.device or weight.device
+    return Workload(
+        model,
+        tuple(make_tensor(spec, dtype, device) for spec in specs if not spec.name),
+        {spec.name: make_tensor(spec, dtype, device) for spec in specs if spec.name},
+    )
+
+
+def prepare(model: Callable[..., Any], request: Request) -> None:
+    """Put a module in the mode, dtype and device asked for."""
+    if isinstance(model, torch.nn.Module):
+        model.train(request.backward)
+        if request.device or request.dtype:
+            model.to(device=request.device, dtype=request.dtype)
+
+
+def require(package: str, prefix: str) -> ModuleType:
+    """Import the optional package behind a kind of model name."""
+    if find_spec(package) is None:
+        raise OpcostError(f"{prefix}: models need the {package} package; run: pip install {package}")
+    return import_module(package)
+
+
+def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
+    """The fix for a mistyped name."""
+    close = get_close_matches(name, list(known), n=3)
+    return f"did you mean {' or '.join(close)}?" if close else otherwise

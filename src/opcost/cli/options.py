@@ -1,0 +1,89 @@
+"""The options that several commands share."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+class By(str, Enum):
+    module = "module"
+    op = "op"
+
+
+class Sort(str, Enum):
+    flops = "flops"
+    macs = "macs"
+    bytes = "bytes"
+    params = "params"
+    calls = "calls"
+    time = "time"
+    lost = "lost"
+
+
+class Emit(str, Enum):
+    graph = "graph"
+    llvm = "llvm"
+    asm = "asm"
+    triton = "triton"
+    ptx = "ptx"
+
+
+def _option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return Option(flag, metavar=metavar, help=text, show_default=False, **more)
+
+
+def _file(flag: str, text: str) -> Any:
+    return _option(flag, "FILE", text)
+
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="hf:NAME (or a local folder), timm:NAME, torchvision:NAME, file.py:factory, "
+        "package.module:factory or model.pt2.",
+    ),
+]
+Inputs = Annotated[
+    list[str] | None,
+    _option("--input", "SHAPE", "An input, such as 1x3x224x224 or mask=1x128:int64. Repeat it for more."),
+]
+Batch = Annotated[
+    int | None, _option("--batch", "N", "Batch size of the default input; 1 if not given.", min=1)
+]
+Seq = Annotated[int | None, _option("--seq", "N", "For hf: tokens (128), or samples of audio.", min=1)]
+Decode = Annotated[
+    int | None, _option("--decode", "N", "For hf: generate N tokens against a cache of --seq.", min=1)
+]
+Dtype = Annotated[str | None, _option("--dtype", "DTYPE", "float32, bfloat16, float16 or float64.")]
+Device = Annotated[str | None, _option("--device", "DEVICE", "cpu, cuda, cuda:1 or, for a count, meta.")]
+Backward = Annotated[bool, _option("--backward", None, "Train mode, with the backward pass.")]
+Pretrained = Annotated[bool, _option("--pretrained", None, "For hf: load the safetensors weights.")]
+TrustRemoteCode = Annotated[
+    bool, _option("--trust-remote-code", None, "For hf: run the Python code in the model's repository.")
+]
+Convention = Annotated[
+    str | None,
+    _option("--convention", "NAME", "standard, matmul, executed, or weights such as exp=17,tanh=20."),
+]
+Strict = Annotated[bool, _option("--strict", None, "Fail on an operator that has no cost rule.")]
+Threads = Annotated[int | None, _option("--threads", "N", "CPU threads; torch's choice if not given.", min=1)]
+Repeats = Annotated[
+    int | None, _option("--repeats", "N", "Timed runs; more for a quick model if not given.", min=1)
+]
+
+ByOption = Annotated[By | None, _option("--by", "module|op", "Show one table only.", case_sensitive=False)]
+Depth = Annotated[
+    int | None, _option("--depth", "N", "Levels of modules; what fits a screen if not given.", min=0)
+]
+SortOption = Annotated[
+    Sort | None,
+    _option("--sort", "KEY", "flops, macs, bytes, params, calls, time or lost.", case_sensitive=False),
+]
+Json = Annotated[Path | None, _file("--json", "Save the report, to load again. - is standard output.")]
+Html = Annotated[Path | None, _file("--html", "Save one self-contained page with plots.")]
+Csv = Annotated[Path | None, _file("--csv", "Save every module and operator as CSV.")]
+Markdown = Annotated[Path | None, Option("--markdown", "--md", metavar="FILE", help="Save Markdown.")]
+Debug = Annotated[bool, _option("--debug", None, "Show the traceback of an error.")]
