@@ -22,6 +22,7 @@ BITWISE = ("and", "or", "xor", "shl", "shr")  # shr keeps the sign
 PRIMITIVES = (*ARITHMETIC, *COMPARISONS, *BITWISE, "where", "cast", "bitcast", "round")
 # Reductions over the axes in `attr`; see statistics.py.
 REDUCTIONS = ("sum", "squares", "deviations", "max", "peak")
+ROW_FUNCTIONS = ("softmax", "log_softmax")
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
@@ -44,6 +45,8 @@ class Node:
             axes = NO_AXES.union(*(arg.axes for arg in args))
             if op in REDUCTIONS or op == "total":
                 axes -= attr
+            elif op in ROW_FUNCTIONS:
+                axes |= attr
         # By its text, a constant -0.0 differs from 0.0 and NaN equals NaN.
         key = (op, args, kind, repr(attr) if op == "const" else attr, axes)
         with _interning:
@@ -231,6 +234,10 @@ def bitcast(x: Node) -> Node:
 
 def detach(x: Node) -> Node:
     """The same value, with no gradient."""
+    if x.op == "narrow":
+        return narrow(detach(x.args[0]), x.kind)
+    if x.op == "pair":
+        return x.with_args(tuple(map(detach, x.args)))
     return Node("detach", (x,), x.kind)
 
 

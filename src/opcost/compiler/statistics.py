@@ -11,10 +11,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from opcost.compiler.elementary import exp, log
+from opcost.compiler.elementary import exp, log, pow
 from opcost.compiler.floats import decay, finite_or_zero
 from opcost.compiler.function import function
 from opcost.compiler.graph import (
+    ROW_FUNCTIONS,
     Axes,
     Node,
     Operand,
@@ -62,6 +63,13 @@ def wide_root(x: Node) -> Node:
     return narrow(root(cast(x, "f64")), x.kind)
 
 
+def p_root(x: Node, exponent: Node) -> Node:
+    """x^exponent for the sum under a p-norm, with no gradient at 0."""
+    wide = cast(x, "f64")
+    at_zero = equal(wide, 0)
+    return narrow(where(at_zero, pow(0, exponent), pow(where(at_zero, 1, wide), exponent)), x.kind)
+
+
 def row_max(x: Node, axes: Axes) -> Node:
     return Node("max", (x,), x.kind, axes)
 
@@ -73,11 +81,11 @@ def weight(x: Node) -> Node:
 
 
 def softmax(x: Node, axes: Axes) -> Node:
-    return Node("softmax", (x,), x.kind, axes, x.axes | axes)
+    return Node("softmax", (x,), x.kind, axes)
 
 
 def log_softmax(x: Node, axes: Axes) -> Node:
-    return Node("log_softmax", (x,), x.kind, axes, x.axes | axes)
+    return Node("log_softmax", (x,), x.kind, axes)
 
 
 def log_sum_exp(x: Node, axes: Axes) -> Node:
@@ -89,7 +97,7 @@ def expand_rows(roots: Iterable[Node]) -> tuple[Node, ...]:
     """Spell out softmax and log_softmax, which stay whole until their gradients are taken."""
 
     def expand(node: Node) -> Node:
-        if node.op not in ("softmax", "log_softmax"):
+        if node.op not in ROW_FUNCTIONS:
             return node
         shifted = node.args[0] - Node("peak", node.args, node.kind, node.attr)
         weights = Node("sum", (weight(shifted),), "f64", node.attr)

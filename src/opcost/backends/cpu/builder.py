@@ -1,0 +1,152 @@
+"""Loops, variables and types on top of llvmlite's IR builder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+
+Value = Any  # llvmlite has no type annotations
+Type = Any
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+POINTER, VOID = ir.PointerType(), ir.VoidType()
+TYPES = {"f32": F32, "f64": F64, "i32": I32, "i64": I64, "bool": I1}
+SCALAR = 0
+"""The width of a value that isn't a vector."""
+
+
+def vector(element: Type, width: int) -> Type:
+    return ir.VectorType(element, width) if width else element
+
+
+def width_of(value: Value) -> int:
+    return int(getattr(value.type, "count", SCALAR))
+
+
+def element_of(value: Value) -> Type:
+    return getattr(value.type, "element", value.type)
+
+
+def bits(element: Type) -> int:
+    return int(element.intrinsic_name[1:])
+
+
+def mangled(kind: Type) -> str:
+    """A type as the names of intrinsics spell it."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{mangled(kind.element)}"
+    return "p0" if isinstance(kind, ir.PointerType) else str(kind.intrinsic_name)
+
+
+class _Splat(ir.Value):  # type: ignore[misc]
+    """A vector of one constant. llvmlite's own spells out every lane, which slows compiling."""
+
+    def __init__(self, one: Value, width: int) -> None:
+        self.type, self._text = vector(one.type, width), f"splat ({one})"
+
+    def get_reference(self) -> str:
+        return self._text
+
+
+def constant(element: Type, value: float, width: int = SCALAR) -> Value:
+    return _constant(element.intrinsic_name, repr(value), width)
+
+
+@cache
+def _constant(element: str, value: str, width: int) -> Value:
+    kind = {t.intrinsic_name: t for t in (I1, I8, I16, I32, I64, F32, F64)}[element]
+    one = ir.Constant(kind, float(value) if element[0] == "f" else int(value))
+    return _Splat(one, width) if width else one
+
+
+def indices(numbers: Sequence[int], element: Type = I32) -> Value:
+    return ir.Constant(vector(element, len(numbers)), list(numbers))
+
+
+def word(value: Value | int) -> Value:
+    return constant(I64, value) if isinstance(value, int) else value
+
+
+class Builder(ir.IRBuilder):  # type: ignore[misc]
+    """Builds one function."""
+
+    def __init__(self, module: ir.Module, name: str, result: Type, arguments: dict[str, Type]) -> None:
+        function = ir.Function(module, ir.FunctionType(result, list(arguments.values())), name)
+        function.attributes.add("nounwind")
+        for argument, label in zip(function.args, arguments, strict=True):
+            argument.name = label
+        self._variables = ir.IRBuilder(function.append_basic_block("variables"))
+        super().__init__(function.append_basic_block("start"))
+        self._variables.position_before(self._variables.branch(self.block))
+
+    def array(self, element: Type, count: int) -> Value:
+        """Room on the stack, for the whole call."""
+        room = self._variables.alloca(ir.ArrayType(element, count))
+        room.align, room.type = 64, POINTER
+        return room
+
+    def variable(self, initial: Value) -> Value:
+        """Read it with `get`, and set it with `store`."""
+        room = self._variables.alloca(initial.type)
+        room.type = POINTER
+        self.store(initial, room)
+        return room
+
+    def get(self, variable: Value) -> Value:
+        return self.load(variable, typ=variable.allocated_type)
+
+    def at(self, pointer: Value, index: Value | int, element: Type = I8) -> Value:
+        return self.gep(pointer, [word(index)], source_etype=element)
+
+    def read(self, pointer: Value, index: Value | int, element: Type = I64) -> Value:
+        return self.load(self.at(pointer, index, element), typ=element)
+
+    def less(self, a: Value | int, b: Value | int) -> Value:
+        return self.icmp_signed("<", word(a), word(b))
+
+    def same(self, a: Value | int, b: Value | int) -> Value:
+        return self.icmp_signed("==", word(a), word(b))
+
+    def least(self, a: Value, b: Value) -> Value:
+        return self.select(self.less(a, b), a, b)
+
+    def intrinsic(self, name: str, result: Type, *args: Value) -> Value:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        declared = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return self.call(declared, args)
+
+    def call_address(self, address: Value | int, result: Type, *args: Value) -> Value:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        return self.call(self.inttoptr(word(address), signature.as_pointer()), args)
+
+    def splat(self, value: Value, width: int) -> Value:
+        one = self.insert_element(ir.Constant(vector(value.type, 1), ir.Undefined), value, constant(I32, 0))
+        return self.shuffle_vector(one, one, ir.Constant(vector(I32, width), None))
+
+    def piece(self, value: Value, start: int, count: int) -> Value:
+        if count == width_of(value):
+            return value
+        return self.shuffle_vector(value, value, indices(range(start, start + count)))
+
+    @contextmanager
+    def loop(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
+        """for index in range(begin, end, step), for a step above 0."""
+        counter = self.variable(word(begin))
+        with self.advance(counter, end) as index:
+            yield index
+            self.store(self.add(index, word(step)), counter)
+
+    @contextmanager
+    def advance(self, counter: Value, end: Value | int) -> Iterator[Value]:
+        """while counter < end. The body moves the counter."""
+        body, done = self.append_basic_block("loop"), self.append_basic_block("done")
+        self.cbranch(self.less(self.get(counter), end), body, done)
+        self.position_at_end(body)
+        yield self.get(counter)
+        self.cbranch(self.less(self.get(counter), end), body, done)
+        self.position_at_end(done)

@@ -1,0 +1,138 @@
+"""Emit a schedule's expressions inside a loop over vector lanes."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from opcost.backends.cpu.builder import (
+    F64,
+    I32,
+    SCALAR,
+    TYPES,
+    Builder,
+    Value,
+    constant,
+    indices,
+    word,
+)
+from opcost.backends.cpu.memory import Memory, Span, Stream
+from opcost.backends.cpu.plan import Variant
+from opcost.backends.cpu.primitives import Primitives, identity
+from opcost.backends.cpu.target import Target
+from opcost.compiler.graph import REDUCTIONS, Node, walk
+
+UNROLL = 4  # machine vectors to a loop step: enough independent work to hide each one's latency
+LONG_BODY = 150  # nodes: a body this long has that work in fewer vectors, and compiles sooner
+
+Streams = dict[int, Stream]
+Parked = dict[Node, Stream]
+Step = Callable[[Span, dict[Node, Value]], None]
+
+
+class Expressions:
+    """Values that are the same in every lane are computed once, as scalars, before the loop."""
+
+    def __init__(self, builder: Builder, target: Target, variant: Variant) -> None:
+        self.b, self.lanes, self.operands = builder, target.lanes, variant.schedule.operands
+        self.primitives, self.memory = Primitives(builder, target), Memory(builder, target)
+        self.scalars: ChainMap[Node, Value] = ChainMap()
+        self.uniform: set[Node] = set()
+        for node in walk(variant.schedule.roots):
+            if node.op == "load":
+                uniform = variant.accesses[node.attr] == "broadcast"
+            elif node.op in REDUCTIONS:
+                uniform = not variant.tiled
+            else:
+                uniform = self.uniform.issuperset(node.args)
+            if uniform:
+                self.uniform.add(node)
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """Forget afterwards the scalars that are computed in a branch or a loop."""
+        self.scalars = self.scalars.new_child()
+        yield
+        self.scalars = self.scalars.parents
+
+    def _compute(self, node: Node, args: Sequence[Value], streams: Streams, span: Span) -> Value:
+        if node.op == "const":
+            return constant(TYPES[node.kind], node.attr, span.width)
+        if node.op == "load":
+            return self.primitives.decode(
+                self.memory.load(streams[node.attr], span), self.operands[node.attr].dtype
+            )
+        return self.primitives.table[node.op](node, *args)
+
+    def scalar(self, root: Node, streams: Streams) -> Value:
+        for node in walk([root], self.scalars):
+            args = [self.scalars[arg] for arg in node.args]
+            self.scalars[node] = self._compute(node, args, streams, Span(word(0), SCALAR))
+        return self.scalars[root]
+
+    def park(self, value: Value, node: Node, stream: Stream, span: Span) -> None:
+        self.memory.store(
+            self.primitives.encode(value, "bool") if node.kind == "bool" else value, stream, span
+        )
+
+    def _fetch(self, node: Node, stream: Stream, span: Span) -> Value:
+        value = self.memory.load(stream, span)
+        return self.primitives.decode(value, "bool") if node.kind == "bool" else value
+
+    def loop(
+        self,
+        length: Value,
+        roots: Sequence[Node],
+        streams: Streams,
+        parked: Parked,
+        step: Step,
+        unroll: bool = True,
+    ) -> None:
+        """Call `step` on the values of `roots` at each span of `length` lanes."""
+        b = self.b
+        nodes = walk(roots, {*self.uniform, *parked})
+        edge = [node for node in frontier(roots, nodes) if node in self.uniform or node in parked]
+        shared = {node: self.scalar(node, streams) for node in edge if node not in parked}
+
+        def body(span: Span) -> None:
+            values = {}
+            for node in edge:
+                if node in parked:
+                    values[node] = self._fetch(node, parked[node], span)
+                elif node.op == "const":
+                    values[node] = self._compute(node, (), streams, span)
+                else:
+                    values[node] = b.splat(shared[node], span.width)
+            for node in nodes:
+                values[node] = self._compute(node, [values[arg] for arg in node.args], streams, span)
+            step(span, values)
+
+        strided = any(stream.access == "strided" for stream in streams.values())
+        wide = self.lanes * (1 if strided else UNROLL // 2 if len(nodes) > LONG_BODY else UNROLL)
+        bulk = b.and_(length, word(-wide)) if unroll else word(0)
+        if unroll:
+            with b.loop(0, bulk, wide) as start:
+                body(Span(start, wide))
+        with b.loop(bulk, length, self.lanes) as start:
+            left = b.sub(length, start)
+            mask = b.icmp_signed("<", indices(range(self.lanes)), b.splat(b.trunc(left, I32), self.lanes))
+            body(Span(start, self.lanes, mask, b.less(self.lanes - 1, left)))
+
+    def accumulator(self, op: str, element: Value = F64) -> Value:
+        """A variable for one machine vector of partial results."""
+        return self.b.variable(constant(element, identity(op), self.lanes))
+
+    def accumulate(self, accumulator: Value, op: str, value: Value, span: Span) -> None:
+        b, element = self.b, accumulator.allocated_type.element
+        if span.mask is not None:
+            value = b.select(span.mask, value, constant(value.type.element, identity(op), span.width))
+        partial = self.primitives.partial(op, value, element, self.lanes)
+        b.store(self.primitives.combine(op, b.get(accumulator), partial), accumulator)
+
+
+def frontier(roots: Iterable[Node], inside: Sequence[Node]) -> list[Node]:
+    """The roots, and the operands of the nodes `inside`, that aren't themselves inside."""
+    members = set(inside)
+    needed = dict.fromkeys([*roots, *(arg for node in inside for arg in node.args)])
+    return [node for node in needed if node not in members]

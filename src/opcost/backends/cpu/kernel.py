@@ -1,0 +1,267 @@
+"""The loops of a kernel: blocks, tasks and passes. plan.py describes the table that steers them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from opcost.backends.cpu.builder import (
+    F64,
+    I1,
+    I8,
+    I64,
+    POINTER,
+    SCALAR,
+    VOID,
+    Builder,
+    Value,
+    constant,
+    word,
+)
+from opcost.backends.cpu.expressions import Expressions, Parked, Streams, frontier
+from opcost.backends.cpu.memory import Span, Stream
+from opcost.backends.cpu.plan import ALL_STAGES, COUNTERS, Field, Variant, Word
+from opcost.backends.cpu.primitives import STORAGE
+from opcost.backends.cpu.target import Target
+from opcost.compiler.graph import REDUCTIONS, Node, walk
+from opcost.compiler.schedule import along_row
+
+NAME = "kernel"
+# A kernel's context: the table, the stage, and then the address of each tensor.
+CONTEXT_TABLE, CONTEXT_STAGE, CONTEXT_TENSORS = range(3)
+Writes = Sequence[tuple[int, Node]]
+Take = Callable[[Node, Value, Span], None]
+Emit = Callable[[], None]
+Exchange = Callable[[Value], None]
+
+
+class Task(NamedTuple):
+    number: Value
+    pointers: list[Value]
+    lanes: Value
+    outer_begin: Value
+    outer_end: Value
+    chunk: Value
+
+
+class Kernel(ABC):
+    """Emits `void kernel(begin, end, context)`, which runs a range of blocks.
+
+    Subclasses say where a pass keeps its running results: in registers, or in a tile's arrays.
+    """
+
+    def __init__(self, variant: Variant, target: Target) -> None:
+        self.variant, self.schedule = variant, variant.schedule
+        self.module = ir.Module("opcost")
+        self.b = b = Builder(self.module, NAME, VOID, {"begin": I64, "end": I64, "context": POINTER})
+        self.code = Expressions(b, target, variant)
+        self.reductions = [node for reductions in self.schedule.passes for node in reductions]
+        self.parked: Parked = {}
+        self.stashed: dict[Node, int] = {}
+        begin, end, context = b.function.args
+        pointers = self._read_table(context)
+        totals = [index for index, operand in enumerate(self.schedule.operands) if operand.role == "total"]
+        with b.loop(begin, end) if totals else nullcontext() as block:
+            if totals:
+                begin = b.mul(block, self.head[Word.BLOCK_TASKS])
+                end = b.least(b.add(begin, self.head[Word.BLOCK_TASKS]), self.head[Word.TASKS])
+            for index in totals:
+                size = self.fields[index][Field.BLOCK_BYTES]
+                pointers[index] = b.at(pointers[index], b.mul(block, size))
+                b.intrinsic(
+                    "llvm.memset.p0.i64", VOID, pointers[index], constant(I8, 0), size, constant(I1, 0)
+                )
+            with self._tasks(pointers, begin, end) as task:
+                self._run(task)
+        b.ret_void()
+
+    @abstractmethod
+    def prepare(self, task: Task, needed: Sequence[Node]) -> None:
+        """Compute the values, constant along a row, that the next sweep reads."""
+
+    @abstractmethod
+    def reduce(self, task: Task, reductions: Sequence[Node], number: int) -> None:
+        """Run one pass, through `staged`, and make its results known."""
+
+    @abstractmethod
+    def write_rows(self, task: Task, writes: Writes) -> None:
+        """Write the results that have one value for each row."""
+
+    def _read_table(self, context: Value) -> list[Value]:
+        b, operands = self.b, self.schedule.operands
+        table = b.read(context, CONTEXT_TABLE, POINTER)
+        self.stage = b.read(context, CONTEXT_STAGE)
+        self.head = {name: b.read(table, int(name)) for name in Word}
+        nodes = walk(self.schedule.roots)
+        numbers = [node for node in nodes if node.op == "scalar"]
+        for node in numbers:
+            self.code.scalars[node] = b.read(table, len(Word) + node.attr, F64)
+        for node in nodes:
+            if node.op not in ("load", *REDUCTIONS) and all(arg in self.code.scalars for arg in node.args):
+                self.code.scalar(node, {})
+        first = len(Word) + len(numbers)
+        self.fields = [
+            [b.read(table, first + index * len(Field) + field) for field in Field]
+            for index in range(len(operands))
+        ]
+        self.loop_words = 1 + len(operands) + COUNTERS
+        self.task_loops = b.at(table, first + len(operands) * len(Field), I64)
+        self.outer_loops = b.at(
+            self.task_loops, b.mul(self.head[Word.TASK_LOOPS], word(self.loop_words)), I64
+        )
+        tensors = b.at(context, CONTEXT_TENSORS, I64)
+        self.partials = b.read(tensors, b.sub(self.head[Word.TENSORS], word(1)), POINTER)
+        return [b.at(b.read(tensors, f[Field.TENSOR], POINTER), f[Field.OFFSET]) for f in self.fields]
+
+    @contextmanager
+    def _walk(
+        self, loops: Value, count: Value, begin: Value, end: Value, starts: Sequence[Value]
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """Move pointers and counters through a nest of loops, dividing only where the innermost wraps."""
+        b = self.b
+
+        def moved(value: Value, step: Value) -> Value:
+            return b.at(value, step) if value.type == POINTER else b.add(value, step)
+
+        position = b.variable(begin)
+        size, *steps = (b.read(loops, index) for index in range(1 + len(starts)))
+        with b.advance(position, end) as first:
+            current, rest = [b.variable(start) for start in starts], b.variable(first)
+            with b.loop(0, count) as level:
+                loop = b.at(loops, b.mul(level, word(self.loop_words)), I64)
+                index = b.urem(b.get(rest), b.read(loop, 0))
+                b.store(b.udiv(b.get(rest), b.read(loop, 0)), rest)
+                for column, variable in enumerate(current, 1):
+                    b.store(moved(b.get(variable), b.mul(index, b.read(loop, column))), variable)
+            last = b.least(end, b.add(first, b.sub(size, b.urem(first, size))))
+            with b.loop(first, last) as number, self.code.region():
+                values = [b.get(variable) for variable in current]
+                yield number, values
+                for variable, value, step in zip(current, values, steps, strict=True):
+                    b.store(moved(value, step), variable)
+            b.store(last, position)
+
+    @contextmanager
+    def _tasks(self, pointers: list[Value], begin: Value, end: Value) -> Iterator[Task]:
+        b, head = self.b, self.head
+        starts = [*pointers, *[word(0)] * COUNTERS]
+        with self._walk(self.task_loops, head[Word.TASK_LOOPS], begin, end, starts) as (number, values):
+            *pointers, lane, outer, chunk = values
+            lanes = b.least(head[Word.TASK_LANES], b.sub(head[Word.LANES], lane))
+            outer_end = b.least(b.add(outer, head[Word.TASK_OUTER]), head[Word.OUTER])
+            self.task_done = b.append_basic_block("task_done")
+            yield Task(number, pointers, lanes, outer, outer_end, chunk)
+            b.branch(self.task_done)
+            b.position_at_end(self.task_done)
+
+    def _run(self, task: Task) -> None:
+        def prepare(roots: list[Node]) -> None:
+            self.prepare(task, frontier(roots, along_row(roots, self.stashed)))
+
+        for number, reductions in enumerate(self.schedule.passes):
+            prepare([node.args[0] for node in reductions])
+            self.reduce(task, reductions, number)
+        along = [write for write in self.schedule.writes if self.schedule.operands[write[0]].varies]
+        if across := [write for write in self.schedule.writes if write not in along]:
+            with self.b.if_then(self.b.same(task.chunk, 0)), self.code.region():
+                self.write_rows(task, across)
+        if along:
+            prepare([node for _, node in along])
+            with self.outer(task) as streams:
+                self.write(task.lanes, along, streams, self.readable(streams))
+
+    def streams(self, pointers: Sequence[Value]) -> Streams:
+        return {
+            index: Stream(pointer, STORAGE[operand.dtype], access, fields[Field.LANE_STRIDE])
+            for index, (pointer, operand, access, fields) in enumerate(
+                zip(pointers, self.schedule.operands, self.variant.accesses, self.fields, strict=True)
+            )
+        }
+
+    def readable(self, streams: Streams) -> Parked:
+        """The values that a sweep reads back, and doesn't compute."""
+        return self.parked | {node: streams[index] for node, index in self.stashed.items()}
+
+    @contextmanager
+    def outer(self, task: Task) -> Iterator[Streams]:
+        """Each run of lanes in the task's part of the row."""
+        if self.variant.outer:
+            nest = (self.outer_loops, self.head[Word.OUTER_LOOPS], task.outer_begin, task.outer_end)
+            with self._walk(*nest, task.pointers) as (_, pointers):
+                yield self.streams(pointers)
+        else:
+            with self.code.region():
+                yield self.streams(task.pointers)
+
+    def sweep(self, task: Task, reductions: Sequence[Node], take: Take) -> None:
+        """Hand each reduction its operand at every span of the task, and stash what is met on the way."""
+        roots = [node.args[0] for node in reductions]
+        computed = set(along_row(roots, self.stashed))
+        stashes = {node: index for index, node in self.schedule.stashes if node in computed}
+        with self.outer(task) as streams:
+
+            def step(span: Span, values: dict[Node, Value]) -> None:
+                for node in reductions:
+                    take(node, values[node.args[0]], span)
+                for node, index in stashes.items():
+                    self.code.park(values[node], node, streams[index], span)
+
+            self.code.loop(task.lanes, [*roots, *stashes], streams, self.readable(streams), step)
+        self.stashed |= stashes
+
+    def write(
+        self, length: Value, writes: Writes, streams: Streams, parked: Parked, unroll: bool = True
+    ) -> None:
+        code, operands = self.code, self.schedule.operands
+        summed = [i for i, _ in writes if operands[i].role == "total" and streams[i].access == "broadcast"]
+        sums = {index: code.accumulator("sum") for index in summed}
+
+        def step(span: Span, values: dict[Node, Value]) -> None:
+            for index, node in writes:
+                if index in sums:
+                    code.accumulate(sums[index], "sum", values[node], span)
+                else:
+                    self.put(index, values[node], streams[index], span)
+
+        code.loop(length, [node for _, node in writes], streams, parked, step, unroll)
+        for index, variable in sums.items():
+            self.put(
+                index,
+                code.primitives.finish("sum", self.b.get(variable)),
+                streams[index],
+                Span(word(0), SCALAR),
+            )
+
+    def put(self, index: int, value: Value, stream: Stream, span: Span) -> None:
+        operand, code = self.schedule.operands[index], self.code
+        if operand.role == "total":
+            value = self.b.fadd(code.memory.load(stream, span), value)
+        code.memory.store(code.primitives.encode(value, operand.dtype), stream, span)
+
+    def staged(self, task: Task, number: int, compute: Emit, save: Exchange, merge: Exchange) -> None:
+        """A row that is cut into chunks: at its own stage a pass saves its part, and later ones merge all.
+
+        `save` and `merge` are given the number of the task whose part it is.
+        """
+        b = self.b
+        whole, own = b.same(self.stage, ALL_STAGES), b.same(self.stage, number)
+        with b.if_else(b.or_(whole, own), likely=True) as (computing, merging):
+            with computing:
+                compute()
+                with b.if_then(own, likely=False):
+                    save(task.number)
+                    b.branch(self.task_done)
+            with merging:
+                first = b.sub(task.number, task.chunk)
+                with b.loop(first, b.add(first, self.head[Word.CHUNKS])) as other:
+                    merge(other)
+
+    def part(self, task_number: Value, node: Node, words: int) -> Value:
+        """Where a task keeps its part of a reduction."""
+        b = self.b
+        place = b.add(b.mul(task_number, word(len(self.reductions))), word(self.reductions.index(node)))
+        return b.at(self.partials, b.mul(place, word(words)), I64)

@@ -1,0 +1,108 @@
+"""Vector loads and stores that never touch memory outside the lanes in use."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from opcost.backends.cpu.builder import (
+    I1,
+    I32,
+    I64,
+    SCALAR,
+    VOID,
+    Builder,
+    Type,
+    Value,
+    bits,
+    constant,
+    element_of,
+    indices,
+    mangled,
+    vector,
+)
+from opcost.backends.cpu.target import Target
+
+Access = Literal["contiguous", "broadcast", "strided"]
+
+
+class Span(NamedTuple):
+    """The lanes of one step of a loop."""
+
+    start: Value
+    width: int
+    mask: Value | None = None
+    """In a loop's last steps, the lanes that lie inside it."""
+    whole: Value | None = None
+    """Whether that is all of them."""
+
+
+class Stream(NamedTuple):
+    """The elements that the lanes run along."""
+
+    pointer: Value
+    element: Type
+    access: Access = "contiguous"
+    stride: Value | None = None
+    """In bytes."""
+    padded: bool = False
+    """Whether it is the kernel's own array, with room for whole vectors."""
+
+
+class Memory:
+    def __init__(self, builder: Builder, target: Target) -> None:
+        self.b, self.target = builder, target
+
+    def load(self, stream: Stream, span: Span) -> Value:
+        b, size = self.b, bits(stream.element)
+        kind, align = vector(stream.element, span.width), constant(I32, size // 8)
+        if span.width == SCALAR:
+            return b.read(stream.pointer, span.start, stream.element)
+        zero = constant(stream.element, 0, span.width)
+        if stream.access == "strided":
+            places = self._places(stream, span)
+            name = f"llvm.masked.gather.{mangled(kind)}.{mangled(places.type)}"
+            return b.intrinsic(name, kind, places, align, self._mask(span), zero)
+        place = b.at(stream.pointer, span.start, stream.element)
+        if span.mask is None or stream.padded:
+            return b.load(place, typ=kind, align=size // 8)
+        name = f"llvm.masked.load.{mangled(kind)}.p0"
+        if self.target.masks(size):
+            return b.intrinsic(name, kind, place, align, span.mask, zero)
+        value = b.variable(zero)
+        with b.if_else(span.whole) as (whole, partly):
+            with whole:
+                b.store(b.load(place, typ=kind, align=size // 8), value)
+            with partly:
+                b.store(b.intrinsic(name, kind, place, align, span.mask, zero), value)
+        return b.get(value)
+
+    def store(self, value: Value, stream: Stream, span: Span) -> None:
+        b, size = self.b, bits(element_of(value)) // 8
+        align = constant(I32, size)
+        if span.width != SCALAR and stream.access != "contiguous":
+            places = self._places(stream, span)
+            name = f"llvm.masked.scatter.{mangled(value.type)}.{mangled(places.type)}"
+            b.intrinsic(name, VOID, value, places, align, self._mask(span))
+            return
+        place = b.at(stream.pointer, span.start, stream.element)
+        if span.mask is None or stream.padded:
+            b.store(value, place, align=size)
+            return
+        # Masked stores are slow on AMD, and a branch for each lane where there are none.
+        with b.if_else(span.whole) as (whole, partly):
+            with whole:
+                b.store(value, place, align=size)
+            with partly:
+                b.intrinsic(
+                    f"llvm.masked.store.{mangled(value.type)}.p0", VOID, value, place, align, span.mask
+                )
+
+    def _mask(self, span: Span) -> Value:
+        return constant(I1, 1, span.width) if span.mask is None else span.mask
+
+    def _places(self, stream: Stream, span: Span) -> Value:
+        b = self.b
+        offsets = b.mul(b.splat(stream.stride, span.width), indices(range(span.width), I64))
+        places = b.at(b.at(stream.pointer, b.mul(span.start, stream.stride)), offsets)
+        places.type = vector(stream.pointer.type, span.width)
+        return places

@@ -1,0 +1,202 @@
+"""Divide one call into tasks, and lay out the table of 64-bit words that its kernel reads.
+
+Vector lanes run along the fastest loop. If that loop is reduced, a task is one row; if not, it is
+a tile of neighbouring rows, one to a lane. Where that leaves few tasks, rows are cut into chunks
+and each pass becomes a stage of its own. All of this follows from the shape, never from the number
+of threads, so that sums are always taken in the same order.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+
+from opcost.backends.cpu.builder import bits
+from opcost.backends.cpu.memory import Access
+from opcost.backends.cpu.primitives import STORAGE
+from opcost.compiler.graph import walk
+from opcost.compiler.layout import Layout, Loop
+from opcost.compiler.schedule import Schedule, along_row
+
+TILE = 512  # rows in a tile: their running sums stay in the first-level cache
+PIECE = 4096  # lanes in a task, where nothing is reduced
+MAX_FOLD = 64  # a reduced loop this short shares the lanes with the loop around it
+CHUNK = 2**17  # the fewest elements in a chunk
+MAX_TASKS = 64  # what chunks, and blocks of partial totals, aim for
+THREAD_WORK = 300_000  # operations that pay for waking a thread
+MEMORY_WORK = 4  # a load or a store, in operations
+ALL_STAGES = -1
+
+
+class Word(IntEnum):
+    """The head of the table. After it come the numbers, each operand's `Field`s, and the loops."""
+
+    KERNEL = 0
+    TENSORS = 1
+    FIRST_STAGE = 2
+    LAST_STAGE = 3
+    BLOCKS = 4
+    GRAIN = 5
+    TASKS = 6
+    BLOCK_TASKS = 7
+    CHUNKS = 8
+    LANES = 9
+    TASK_LANES = 10
+    FOLD = 11
+    OUTER = 12
+    TASK_OUTER = 13
+    TASK_LOOPS = 14
+    OUTER_LOOPS = 15
+
+
+class Field(IntEnum):
+    TENSOR = 0
+    OFFSET = 1
+    LANE_STRIDE = 2
+    BLOCK_BYTES = 3
+
+
+COUNTERS = 3
+"""A loop's strides are followed by its steps in a task's first lane, first outer index and chunk."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that compiled code depends on."""
+
+    schedule: Schedule
+    accesses: tuple[Access, ...]
+    tiled: bool
+    folded: bool
+    outer: bool
+    """Whether a row has reduced loops besides the lanes."""
+
+
+@lru_cache(maxsize=1024)
+def work(schedule: Schedule) -> int:
+    """Operations for each element, over all passes."""
+    if not schedule.passes:
+        sweeps = [walk(schedule.roots)]
+    else:
+        sweeps = [along_row(node.args[0] for node in reductions) for reductions in schedule.passes]
+        sweeps.append(along_row(schedule.roots, (node for _, node in schedule.stashes)))
+    costs = {"load": MEMORY_WORK, "const": 0, "scalar": 0, "bitcast": 0, "fma": 2}
+    return sum(costs.get(node.op, 1) for sweep in sweeps for node in sweep) + MEMORY_WORK
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _fold(schedule: Schedule, loops: Sequence[Loop]) -> tuple[int, list[Loop]]:
+    """Run the lanes across several short rows at once, as across a channels-last tensor's groups."""
+    if len(loops) > 2 and loops[0].reduced and not loops[1].reduced and 1 < loops[0].size <= MAX_FOLD:
+        inner, around = loops[:2]
+        steps = list(zip(schedule.operands, inner.strides, around.strides, strict=True))
+        if any(loop.reduced for loop in loops[2:]) and all(
+            b == a * inner.size for o, a, b in steps if o.varies
+        ):
+            strides = tuple(a if operand.varies else b for operand, a, b in steps)
+            return inner.size, [Loop(inner.size * around.size, False, strides), *loops[2:]]
+    return 1, list(loops)
+
+
+class Plan:
+    def __init__(self, schedule: Schedule, layout: Layout, total_sizes: dict[int, int]) -> None:
+        self.schedule, self.layout, self.total_sizes = schedule, layout, total_sizes
+        self.fold, (self.lanes, *rest) = _fold(schedule, layout.loops)
+        self.kept = [loop for loop in rest if not loop.reduced]
+        self.outer = [loop for loop in rest if loop.reduced]
+        self.outer_size = math.prod(loop.size for loop in self.outer)
+        tiled = not self.lanes.reduced
+        accesses: list[Access] = [
+            "broadcast" if step == 0 else "contiguous" if step == 1 else "strided"
+            for step in self.lanes.strides
+        ]
+        self.variant = Variant(schedule, tuple(accesses), tiled, self.fold > 1, tiled or bool(self.outer))
+
+        self._cut(tiled)
+        self.lane_pieces = _ceil(self.lanes.size, self.task_lanes)
+        self.outer_pieces = _ceil(self.outer_size, self.task_outer)
+        self.chunks = self.outer_pieces * (1 if tiled else self.lane_pieces)
+        self.tasks = math.prod(loop.size for loop in self.kept) * self.lane_pieces * self.outer_pieces
+        self.elements = math.prod(loop.size for loop in layout.loops)
+        # Each block has its own partial totals, which should stay small beside the data.
+        most = (
+            min(MAX_TASKS, self.elements // (32 * max(total_sizes.values()))) if total_sizes else self.tasks
+        )
+        self.block_tasks = _ceil(self.tasks, max(most, 1))
+        self.blocks = _ceil(self.tasks, self.block_tasks)
+
+    def _cut(self, tiled: bool) -> None:
+        """Choose how many lanes and outer indices a task takes."""
+        reduces = self.schedule.passes or any(operand.varies for operand in self.schedule.operands)
+        longest = TILE // self.fold * self.fold if reduces else PIECE
+        self.task_lanes = min(self.lanes.size, longest) if tiled else self.lanes.size
+        rows = math.prod(loop.size for loop in self.kept) * _ceil(self.lanes.size, self.task_lanes)
+        chunks = max(1, min(MAX_TASKS // (4 * rows) * 4, self.task_lanes * self.outer_size // CHUNK))
+        self.task_outer = _ceil(self.outer_size, min(chunks, self.outer_size))
+        if not tiled and chunks >= 2 * self.outer_size:
+            self.task_lanes = _ceil(self.lanes.size, chunks // self.outer_size * 64) * 64
+
+    @property
+    def partial_words(self) -> int:
+        """The room in which chunks hand each other their partial results."""
+        reductions = sum(map(len, self.schedule.passes))
+        return self.tasks * reductions * (TILE if self.variant.tiled else 1) if self.chunks > 1 else 0
+
+    def table(self, kernel: int, numbers: Sequence[float], tensors: Sequence[int], count: int) -> array[int]:
+        """`tensors` gives each operand's place among the `count` tensors of a call."""
+        operands = self.schedule.operands
+        widths = [bits(STORAGE[operand.dtype]) // 8 for operand in operands]
+
+        def row(size: int, strides: Sequence[int], *counters: int) -> list[int]:
+            steps = [stride * width for stride, width in zip(strides, widths, strict=True)]
+            return [size, *steps, *(counters or [0] * COUNTERS)]
+
+        still = [0] * len(operands)
+        piece = [
+            stride * (self.task_lanes if operand.varies else self.task_lanes // self.fold)
+            for stride, operand in zip(self.lanes.strides, operands, strict=True)
+        ]
+        task_loops = [
+            row(self.outer_pieces, still, 0, self.task_outer, 1),
+            row(self.lane_pieces, piece, self.task_lanes, 0, 0 if self.variant.tiled else self.outer_pieces),
+            *(row(loop.size, loop.strides) for loop in self.kept),
+        ]
+        task_loops = [loop for loop in task_loops if loop[0] > 1] or [row(1, still)]
+        outer_loops = [row(loop.size, loop.strides) for loop in self.outer] or [row(1, still)]
+        staged = self.chunks > 1
+        head = {
+            Word.KERNEL: kernel,
+            Word.TENSORS: count,
+            Word.FIRST_STAGE: 0 if staged else ALL_STAGES,
+            Word.LAST_STAGE: len(self.schedule.passes) if staged else ALL_STAGES,
+            Word.BLOCKS: self.blocks,
+            Word.GRAIN: _ceil(THREAD_WORK * self.blocks, work(self.schedule) * self.elements),
+            Word.TASKS: self.tasks,
+            Word.BLOCK_TASKS: self.block_tasks,
+            Word.CHUNKS: self.chunks,
+            Word.LANES: self.lanes.size,
+            Word.TASK_LANES: self.task_lanes,
+            Word.FOLD: self.fold,
+            Word.OUTER: self.outer_size,
+            Word.TASK_OUTER: self.task_outer,
+            Word.TASK_LOOPS: len(task_loops),
+            Word.OUTER_LOOPS: len(outer_loops),
+        }
+        table = array("q", (head[word] for word in Word))
+        table.frombytes(struct.pack(f"{len(numbers)}d", *numbers))
+        for index, width in enumerate(widths):
+            offset, stride = self.layout.offsets[index], self.lanes.strides[index]
+            table.extend(
+                (tensors[index], offset * width, stride * width, self.total_sizes.get(index, 0) * width)
+            )
+        for loop in task_loops + outer_loops:
+            table.extend(loop)
+        return table

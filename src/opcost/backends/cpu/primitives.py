@@ -1,0 +1,175 @@
+"""The graph's primitives and dtype conversions as LLVM instructions, on scalars and vectors alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from opcost.backends.cpu.builder import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    TYPES,
+    Builder,
+    Type,
+    Value,
+    constant,
+    element_of,
+    mangled,
+    vector,
+    width_of,
+)
+from opcost.backends.cpu.target import Target
+
+# How each dtype lies in memory.
+STORAGE = {"float32": F32, "float64": F64, "bfloat16": I16, "float16": I16, "bool": I8}
+STORAGE |= {"uint8": I8, "int8": I8, "int16": I16, "int32": I32, "int64": I64}
+
+
+def _like(value: Value, element: Type) -> Type:
+    return vector(element, width_of(value))
+
+
+def _filled(value: Value, number: float) -> Value:
+    return constant(element_of(value), number, width_of(value))
+
+
+class Primitives:
+    def __init__(self, builder: Builder, target: Target) -> None:
+        self.b, self.target = builder, target
+        b = builder
+        self.table: dict[str, Callable[..., Value]] = {
+            "add": lambda node, x, y: b.fadd(x, y) if node.kind[0] == "f" else b.add(x, y),
+            "sub": lambda node, x, y: b.fsub(x, y) if node.kind[0] == "f" else b.sub(x, y),
+            "mul": lambda node, x, y: b.fmul(x, y),
+            "div": lambda node, x, y: b.fdiv(x, y),
+            "fma": lambda node, x, y, z: self.fma(x, y, z),
+            "neg": lambda node, x: b.fneg(x),
+            "abs": lambda node, x: self._math("fabs", x),
+            "sqrt": lambda node, x: self._math("sqrt", x),
+            "floor": lambda node, x: self._floor(x),
+            "lt": lambda node, x, y: b.fcmp_ordered("<", x, y),
+            "le": lambda node, x, y: b.fcmp_ordered("<=", x, y),
+            "eq": lambda node, x, y: b.fcmp_ordered("==", x, y),
+            "ne": lambda node, x, y: b.fcmp_unordered("!=", x, y),
+            "and": lambda node, x, y: b.and_(x, y),
+            "or": lambda node, x, y: b.or_(x, y),
+            "xor": lambda node, x, y: b.xor(x, y),
+            "shl": lambda node, x, y: b.shl(x, y),
+            "shr": lambda node, x, y: b.ashr(x, y),
+            "where": lambda node, c, x, y: b.select(c, x, y),
+            "cast": lambda node, x: self.convert(x, TYPES[node.kind]),
+            "bitcast": lambda node, x: b.bitcast(x, _like(x, TYPES[node.kind])),
+            "round": lambda node, x: self.decode(self.encode(x, node.attr), node.attr),
+        }
+
+    def _math(self, name: str, *args: Value) -> Value:
+        return self.b.intrinsic(f"llvm.{name}.{mangled(args[0].type)}", args[0].type, *args)
+
+    def convert(self, x: Value, element: Type) -> Value:
+        """Between float32 and float64."""
+        return (self.b.fpext if element == F64 else self.b.fptrunc)(x, _like(x, element))
+
+    def fma(self, x: Value, y: Value, z: Value) -> Value:
+        if self.target.fma:
+            return self._math("fma", x, y, z)
+        # The product of two float32 values is exact in float64.
+        wide = [self.convert(value, F64) for value in (x, y, z)]
+        return self.convert(self.b.fadd(self.b.fmul(wide[0], wide[1]), wide[2]), element_of(x))
+
+    def _floor(self, x: Value) -> Value:
+        if not self.target.x86 or self.target.has("avx2"):
+            return self._math("floor", x)
+        b, size = self.b, self._math("fabs", x)
+        big = _filled(x, 2.0**23 if element_of(x) == F32 else 2.0**52)
+        near = self._math("copysign", b.fsub(b.fadd(size, big), big), x)
+        below = b.select(b.fcmp_ordered(">", near, x), b.fsub(near, _filled(x, 1)), near)
+        return b.select(b.fcmp_ordered("<", size, big), below, x)
+
+    def decode(self, raw: Value, dtype: str) -> Value:
+        """From a dtype's storage to the kind that it is computed in."""
+        b = self.b
+        if dtype == "bool":
+            return b.icmp_unsigned("!=", raw, _filled(raw, 0))
+        if "int" in dtype:
+            return (b.uitofp if dtype == "uint8" else b.sitofp)(raw, _like(raw, F64))
+        if dtype == "bfloat16":
+            wide = b.zext(raw, _like(raw, I32))
+            return b.bitcast(b.shl(wide, _filled(wide, 16)), _like(raw, F32))
+        if dtype == "float16" and self.target.half:
+            return b.fpext(b.bitcast(raw, _like(raw, F16)), _like(raw, F32))
+        return self._decode_half(raw) if dtype == "float16" else raw
+
+    def encode(self, x: Value, dtype: str) -> Value:
+        """The inverse of `decode`, rounding to nearest."""
+        b, storage = self.b, _like(x, STORAGE[dtype])
+        if dtype == "bool":
+            return b.zext(x, storage)
+        if "int" in dtype:
+            return b.fptosi(x, storage)
+        if dtype == "bfloat16":
+            raw = b.bitcast(x, _like(x, I32))
+            odd = b.and_(b.lshr(raw, _filled(raw, 16)), _filled(raw, 1))
+            rounded = b.add(b.add(raw, _filled(raw, 0x7FFF)), odd)
+            rounded = b.select(b.fcmp_unordered("!=", x, x), _filled(raw, -1), rounded)
+            return b.trunc(b.ashr(rounded, _filled(raw, 16)), storage)
+        if dtype == "float16" and self.target.half:
+            return b.bitcast(b.fptrunc(x, _like(x, F16)), storage)
+        return self._encode_half(x) if dtype == "float16" else x
+
+    def _decode_half(self, raw: Value) -> Value:
+        """Moved into a float32's fields, a float16 is 2^112 too small, subnormal or not."""
+        b, wide = self.b, self.b.sext(raw, _like(raw, I32))
+        fields = b.shl(b.and_(wide, _filled(wide, 0x7FFF)), _filled(wide, 13))
+        size = b.bitcast(fields, _like(raw, F32))
+        size = b.bitcast(b.fmul(size, _filled(size, 2.0**112)), wide.type)
+        special = b.icmp_signed(">=", fields, _filled(wide, 0x7C00 << 13))
+        size = b.select(special, b.or_(fields, _filled(wide, 0x7F800000)), size)
+        return b.bitcast(b.or_(size, b.and_(wide, _filled(wide, -(2**31)))), _like(raw, F32))
+
+    def _encode_half(self, x: Value) -> Value:
+        b, size = self.b, self._math("fabs", x)
+        raw = b.bitcast(size, _like(x, I32))
+        odd = b.and_(b.lshr(raw, _filled(raw, 13)), _filled(raw, 1))
+        normal = b.lshr(b.add(b.add(raw, _filled(raw, 0xFFF - (112 << 23))), odd), _filled(raw, 13))
+        # Beside 0.5, a float32's last place is that of a subnormal float16.
+        tiny = b.and_(b.bitcast(b.fadd(size, _filled(x, 0.5)), raw.type), _filled(raw, 0x7FF))
+        half = b.select(b.fcmp_ordered("<", size, _filled(x, 2.0**-14)), tiny, normal)
+        half = b.select(b.fcmp_ordered(">=", size, _filled(x, 65520)), _filled(raw, 0x7C00), half)
+        half = b.select(b.fcmp_unordered("!=", x, x), _filled(raw, 0x7E00), half)
+        sign = b.and_(b.lshr(b.bitcast(x, raw.type), _filled(raw, 16)), _filled(raw, 0x8000))
+        return b.trunc(b.or_(half, sign), _like(x, I16))
+
+    def combine(self, op: str, total: Value, x: Value) -> Value:
+        """Join two partial results of a reduction."""
+        b = self.b
+        if op in ("sum", "squares"):
+            return b.fadd(total, x)
+        wins = b.fcmp_ordered(">", x, total)
+        return b.select(b.or_(wins, b.fcmp_unordered("!=", x, x)) if op == "max" else wins, x, total)
+
+    def partial(self, op: str, x: Value, element: Type, width: int) -> Value:
+        """Reduce a vector of operands to `width` partial results."""
+        b = self.b
+        if op == "squares":
+            first, *rest = (b.piece(x, start, width) for start in range(0, width_of(x), width))
+            return reduce(lambda total, y: self.fma(y, y, total), rest, b.fmul(first, first))
+        x = self._halve(op, x, width)
+        return x if element_of(x) == element else self.convert(x, element)
+
+    def finish(self, op: str, partials: Value) -> Value:
+        return self.b.extract_element(self._halve(op, partials, 1), constant(I32, 0))
+
+    def _halve(self, op: str, x: Value, width: int) -> Value:
+        while (count := width_of(x) // 2) >= width:
+            x = self.combine(op, self.b.piece(x, 0, count), self.b.piece(x, count, count))
+        return x
+
+
+def identity(op: str) -> float:
+    return 0.0 if op in ("sum", "squares") else -math.inf

@@ -1,0 +1,47 @@
+"""Kernels whose lanes run along a row. Its statistics are scalars, and stay in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opcost.backends.cpu.builder import SCALAR, TYPES, Value, constant, word
+from opcost.backends.cpu.kernel import Kernel, Task, Writes
+from opcost.backends.cpu.memory import Span
+from opcost.backends.cpu.primitives import identity
+from opcost.compiler.graph import Node
+
+
+class RowKernel(Kernel):
+    def prepare(self, task: Task, needed: Sequence[Node]) -> None:
+        for node in needed:
+            if not node.axes:
+                self.code.scalar(node, self.streams(task.pointers))
+
+    def reduce(self, task: Task, reductions: Sequence[Node], number: int) -> None:
+        b, code = self.b, self.code
+        results = {node: b.variable(constant(TYPES[node.kind], identity(node.op))) for node in reductions}
+
+        def compute() -> None:
+            running = {node: code.accumulator(node.op, TYPES[node.kind]) for node in reductions}
+            self.sweep(
+                task, reductions, lambda n, value, span: code.accumulate(running[n], n.op, value, span)
+            )
+            for node, result in results.items():
+                b.store(code.primitives.finish(node.op, b.get(running[node])), result)
+
+        def save(own: Value) -> None:
+            for node, result in results.items():
+                b.store(b.get(result), self.part(own, node, 1))
+
+        def merge(other: Value) -> None:
+            for node, result in results.items():
+                part = b.load(self.part(other, node, 1), typ=TYPES[node.kind])
+                b.store(code.primitives.combine(node.op, b.get(result), part), result)
+
+        self.staged(task, number, compute, save, merge)
+        code.scalars.update({node: b.get(result) for node, result in results.items()})
+
+    def write_rows(self, task: Task, writes: Writes) -> None:
+        streams = self.streams(task.pointers)
+        for index, node in writes:
+            self.put(index, self.code.scalar(node, streams), streams[index], Span(word(0), SCALAR))

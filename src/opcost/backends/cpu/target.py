@@ -1,0 +1,125 @@
+"""The instruction sets that we emit for, and compiling IR for one of them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from opcost.errors import OpcostError
+
+_compiling = threading.Lock()
+_engines: list[Any] = []  # an engine owns its machine code, so each lives as long as the process
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def lanes(self) -> int:
+        """float32 values in one machine vector."""
+        return 16 if self.has("avx512f") else 8 if self.has("avx2") else 4
+
+    @property
+    def fma(self) -> bool:
+        return not self.x86 or self.has("fma")
+
+    @property
+    def half(self) -> bool:
+        """Whether float16 converts in hardware."""
+        return not self.x86 or self.has("f16c")
+
+    def masks(self, bits: int) -> bool:
+        """Whether a masked load of elements this wide is one instruction."""
+        return self.has("avx512bw") or (bits >= 32 and self.has("avx2"))
+
+
+_AVX2 = "+avx2,+fma,+f16c"
+NAMED = {
+    "x86-64": ("x86_64", "x86-64", ""),
+    "avx2": ("x86_64", "x86-64-v3", _AVX2),
+    "avx512": ("x86_64", "x86-64-v4", _AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"),
+    "neon": ("aarch64", "generic", "+neon"),
+}
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def named(name: str) -> Target:
+    if name not in NAMED:
+        raise OpcostError(f"unknown instruction set {name!r}: choose from {', '.join(NAMED)}")
+    architecture, cpu, features = NAMED[name]
+    native, _, system = llvm.get_process_triple().replace("arm64", "aarch64").partition("-")
+    return Target(
+        f"{architecture}-{system if native == architecture else 'unknown-linux-gnu'}", cpu, features
+    )
+
+
+@cache
+def host() -> Target:
+    """This machine's instruction set, or the lesser one that OPCOST_CPU names."""
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM can't list them on some Arm systems, where the CPU's name suffices
+        features = ""
+    target = Target(triple, llvm.get_host_cpu_name(), features)
+    if not (name := os.environ.get("OPCOST_CPU")):
+        return target
+    chosen = named(name)
+    needed = [feature[1:] for feature in chosen.features.split(",") if feature and chosen.x86]
+    if chosen.x86 != target.x86 or not all(map(target.has, needed)):
+        raise OpcostError(f"OPCOST_CPU={name} names instructions that this CPU ({target.cpu}) lacks")
+    return chosen
+
+
+def _optimised(module: ir.Module, target: Target) -> tuple[Any, Any]:
+    _initialise()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    parsed = llvm.parse_assembly(str(module))
+    parsed.verify()
+    # The IR is already vector code: it only needs its variables in registers.
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, builder)
+    return parsed, machine
+
+
+def listing(module: ir.Module, target: Target, assembly: bool) -> str:
+    with _compiling:
+        parsed, machine = _optimised(module, target)
+        return str(machine.emit_assembly(parsed) if assembly else parsed)
+
+
+def load(module: ir.Module, name: str) -> int:
+    """Compile a module for this machine, and give the address of one of its functions."""
+    with _compiling:
+        engine = llvm.create_mcjit_compiler(*_optimised(module, host()))
+        engine.finalize_object()
+        _engines.append(engine)
+        return int(engine.get_function_address(name))

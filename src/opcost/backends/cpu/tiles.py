@@ -1,0 +1,108 @@
+"""Kernels whose lanes run across rows: elementwise ones, and reductions over slower dimensions.
+
+A tile's statistics are arrays on the stack, with one element for each lane. In a folded tile,
+several neighbouring lanes belong to one row, so results are gathered after a pass and spread again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from opcost.backends.cpu.builder import I8, SCALAR, TYPES, Value, constant, word
+from opcost.backends.cpu.kernel import Kernel, Task, Writes
+from opcost.backends.cpu.memory import Span, Stream
+from opcost.backends.cpu.plan import TILE, Variant, Word
+from opcost.backends.cpu.primitives import identity
+from opcost.backends.cpu.target import Target
+from opcost.compiler.graph import Node
+
+
+class TileKernel(Kernel):
+    def __init__(self, variant: Variant, target: Target) -> None:
+        self.results: dict[Node, Stream] = {}
+        super().__init__(variant, target)
+
+    def _array(self, node: Node) -> Stream:
+        element = I8 if node.kind == "bool" else TYPES[node.kind]
+        return Stream(self.b.array(element, TILE), element, padded=True)
+
+    def _rows(self, task: Task) -> Value:
+        return self.b.udiv(task.lanes, self.head[Word.FOLD]) if self.variant.folded else task.lanes
+
+    @contextmanager
+    def _each_vector(self, task: Task) -> Iterator[Span]:
+        with self.b.loop(0, task.lanes, self.code.lanes) as start:
+            yield Span(start, self.code.lanes)
+
+    @contextmanager
+    def _each_lane(self, task: Task, backwards: bool = False) -> Iterator[tuple[Span, Span]]:
+        """A folded tile's lanes, each with its row."""
+        b = self.b
+        with b.loop(0, task.lanes) as lane:
+            lane = b.sub(b.sub(task.lanes, word(1)), lane) if backwards else lane
+            yield Span(lane, SCALAR), Span(b.udiv(lane, self.head[Word.FOLD]), SCALAR)
+
+    def prepare(self, task: Task, needed: Sequence[Node]) -> None:
+        code, streams = self.code, self.streams(task.pointers)
+        needed = [node for node in needed if not node.axes and node not in self.parked]
+        for node in needed:
+            if node in code.uniform:
+                code.scalar(node, streams)
+        arrays = {node: self._array(node) for node in needed if node not in code.uniform}
+        if not arrays:
+            return
+
+        def step(span: Span, values: dict[Node, Value]) -> None:
+            for node, array in arrays.items():
+                code.park(values[node], node, array, span)
+
+        code.loop(self._rows(task), list(arrays), streams, self.results, step, unroll=False)
+        if self.variant.folded:
+            with self._each_lane(task, backwards=True) as (lane, row):
+                for array in arrays.values():
+                    code.memory.store(code.memory.load(array, row), array, lane)
+        self.parked |= arrays
+
+    def reduce(self, task: Task, reductions: Sequence[Node], number: int) -> None:
+        memory, primitives = self.code.memory, self.code.primitives
+        running = self._cleared(task, reductions)
+
+        def join(node: Node, value: Value, array: Stream, span: Span) -> None:
+            memory.store(primitives.combine(node.op, memory.load(array, span), value), array, span)
+
+        def take(node: Node, value: Value, span: Span) -> None:
+            join(node, primitives.partial(node.op, value, TYPES[node.kind], span.width), running[node], span)
+
+        def part(owner: Value, node: Node) -> Stream:
+            return Stream(self.part(owner, node, TILE), TYPES[node.kind], padded=True)
+
+        def save(own: Value) -> None:
+            with self._each_vector(task) as span:
+                for node, array in running.items():
+                    memory.store(memory.load(array, span), part(own, node), span)
+
+        def merge(other: Value) -> None:
+            with self._each_vector(task) as span:
+                for node, array in running.items():
+                    join(node, memory.load(part(other, node), span), array, span)
+
+        self.staged(task, number, lambda: self.sweep(task, reductions, take), save, merge)
+        if self.variant.folded:
+            gathered = self._cleared(task, reductions)
+            with self._each_lane(task) as (lane, row):
+                for node, array in running.items():
+                    join(node, memory.load(array, lane), gathered[node], row)
+            running = gathered
+        self.results |= running
+
+    def _cleared(self, task: Task, reductions: Sequence[Node]) -> dict[Node, Stream]:
+        arrays = {node: self._array(node) for node in reductions}
+        with self._each_vector(task) as span:
+            for node, array in arrays.items():
+                self.code.memory.store(constant(array.element, identity(node.op), span.width), array, span)
+        return arrays
+
+    def write_rows(self, task: Task, writes: Writes) -> None:
+        streams = self.streams(task.pointers)
+        self.write(self._rows(task), writes, streams, self.results, unroll=not self.reductions)

@@ -1,0 +1,104 @@
+"""Run a program as torch operators, one for each primitive.
+
+This is for tensors that no kernel can take: empty ones, subclasses, those without memory of their
+own, and those of a graph that was traced on one device and moved to one with no back end.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from opcost.compiler.graph import REDUCTIONS, Node, walk
+from opcost.compiler.lowering import lower
+from opcost.compiler.program import Program, Slot
+
+DTYPES = {
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "i32": torch.int32,
+    "i64": torch.int64,
+    "bool": torch.bool,
+}
+Rule = Callable[..., torch.Tensor]
+
+TABLE: dict[str, Rule] = {
+    "add": lambda node, x, y: x + y,
+    "sub": lambda node, x, y: x - y,
+    "mul": lambda node, x, y: x * y,
+    "div": lambda node, x, y: x / y,
+    "fma": lambda node, x, y, z: (x.double() * y.double() + z.double()).to(x.dtype),
+    "neg": lambda node, x: -x,
+    "abs": lambda node, x: x.abs(),
+    "sqrt": lambda node, x: x.sqrt(),
+    "floor": lambda node, x: x.floor(),
+    "lt": lambda node, x, y: x < y,
+    "le": lambda node, x, y: x <= y,
+    "eq": lambda node, x, y: x == y,
+    "ne": lambda node, x, y: x != y,
+    "and": lambda node, x, y: x & y,
+    "or": lambda node, x, y: x | y,
+    "xor": lambda node, x, y: x ^ y,
+    "shl": lambda node, x, y: x << y,
+    "shr": lambda node, x, y: x >> y,
+    "where": lambda node, c, x, y: torch.where(c, x, y),
+    "cast": lambda node, x: x.to(DTYPES[node.kind]),
+    "bitcast": lambda node, x: x.view(DTYPES[node.kind]),
+    "round": lambda node, x: x.to(getattr(torch, node.attr)).to(x.dtype),
+}
+
+
+def _spread(tensor: torch.Tensor, slot: Slot, sizes: Sequence[int]) -> torch.Tensor:
+    """With one dimension for each axis."""
+    axes = [axis for dim in slot.dims for axis in dim]
+    ordered = tensor.reshape([sizes[axis] for axis in axes]).permute(
+        sorted(range(len(axes)), key=axes.__getitem__)
+    )
+    return ordered.reshape([size if axis in axes else 1 for axis, size in enumerate(sizes)])
+
+
+def _collect(value: torch.Tensor, slot: Slot, sizes: Sequence[int]) -> torch.Tensor:
+    """The inverse of `_spread`, as a new tensor that is laid out as the slot says."""
+    axes = [axis for dim in slot.order for axis in slot.dims[dim]]
+    value = value.expand([size if axis in axes else 1 for axis, size in enumerate(sizes)])
+    value = value.reshape([sizes[axis] for axis in sorted(axes)]).permute(
+        [sorted(axes).index(a) for a in axes]
+    )
+    shape = slot.shape(sizes)
+    dense = value.to(getattr(torch, slot.dtype)).reshape([shape[dim] for dim in slot.order])
+    dense = dense.clone(memory_format=torch.contiguous_format)
+    return dense.permute([slot.order.index(dim) for dim in range(len(shape))])
+
+
+def _reduce(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    x = x.expand([size if axis in node.attr else x.shape[axis] for axis, size in enumerate(sizes)])
+    if node.op in ("max", "peak") and x.numel():
+        return x.amax(sorted(node.attr), keepdim=True)
+    x = x.double()
+    return (x * x if node.op == "squares" else x).sum(sorted(node.attr), keepdim=True).to(DTYPES[node.kind])
+
+
+def run(
+    program: Program, sizes: Sequence[int], numbers: Sequence[float], inputs: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    results = lower(program)
+    values: dict[Node, torch.Tensor] = {}
+    for node in walk(results):
+        args = [values[arg] for arg in node.args]
+        if node.op in ("input", "sample"):
+            value = _spread(inputs[node.attr], program.inputs[node.attr], sizes).to(DTYPES[node.kind])
+            for axis in program.row if node.op == "sample" else ():
+                middle = value.shape[axis] // 2
+                value = value.narrow(axis, middle, 1) if sizes[axis] else value.sum(axis, keepdim=True)
+        elif node.op in ("const", "scalar", "size"):
+            number = numbers[node.attr] if node.op == "scalar" else node.attr
+            number = math.prod(sizes[axis] for axis in number) if node.op == "size" else number
+            value = torch.full([1] * len(sizes), number, dtype=DTYPES[node.kind], device=inputs[0].device)
+        elif node.op in (*REDUCTIONS, "total"):
+            value = _reduce(node, args[0], sizes)
+        else:
+            value = TABLE[node.op](node, *args)
+        values[node] = value
+    return [_collect(values[node], slot, sizes) for node, slot in zip(results, program.outputs, strict=True)]

@@ -1,0 +1,83 @@
+"""Turn the sizes and strides of one call into the fewest loops that cover it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opcost.compiler.graph import Node
+from opcost.compiler.program import Program, Slot, dense_slot
+from opcost.compiler.schedule import Binding
+
+# Beyond this many elements, a row's sample isn't its first element. That one is often an outlier
+# (a first token, a constant term), and around an outlier float64 loses log10(n) digits.
+SHORT_ROW = 4096
+GOLDEN_SECTION = 0.381966
+
+
+class Loop(NamedTuple):
+    size: int
+    reduced: bool
+    strides: tuple[int, ...]
+    """In elements, for each operand."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    loops: tuple[Loop, ...]
+    """The fastest first. There is at least one."""
+    offsets: tuple[int, ...]
+    """In elements, for each operand."""
+    totals: dict[int, tuple[int, ...]]
+    """For each total, the axes of its partial sums in memory order. They are dense."""
+
+
+def lay_out(
+    program: Program, binding: Binding, sizes: Sequence[int], input_strides: Sequence[Sequence[int]]
+) -> Layout:
+    slots = program.inputs + program.outputs
+    strides = [*input_strides, *(slot.strides(sizes) for slot in program.outputs)]
+    operands = binding.schedule.operands
+    steps = [slots[at].axis_strides(sizes, strides[at]) for at in binding.positions]
+    real = [step for step, operand in zip(steps, operands, strict=True) if operand.role != "total"]
+    # Memory order follows the largest tensor. An input, which each pass reads again, wins a tie.
+    lead = max(reversed(real or steps), key=lambda s: math.prod(sizes[a] for a in s if s[a]))
+    order = sorted(program.axes, key=lambda axis: (lead.get(axis) or math.inf, -axis))
+
+    offsets, totals = [0] * len(operands), {}
+    long_row = math.prod(sizes[axis] for axis in program.row) > SHORT_ROW
+    for index, operand in enumerate(operands):
+        if operand.role == "total":
+            totals[index] = tuple(axis for axis in reversed(order) if axis in steps[index])
+            partial = dense_slot("float64", totals[index])
+            steps[index] = partial.axis_strides(sizes, partial.strides(sizes))
+        elif operand.role == "sample":
+            along = {axis: steps[index].pop(axis, 0) for axis in program.row}
+            if long_row:
+                offsets[index] = sum(int(sizes[a] * GOLDEN_SECTION) * step for a, step in along.items())
+
+    loops: list[Loop] = []
+    if order and order[0] in program.row and all(sizes[axis] == 1 for axis in program.row):
+        # A row of one element runs the same code as any other.
+        loops.append(Loop(1, True, tuple(int(order[0] in step) for step in steps)))
+    for axis in order:
+        if sizes[axis] != 1:
+            _merge(loops, Loop(sizes[axis], axis in program.row, tuple(s.get(axis, 0) for s in steps)))
+    point = Loop(1, False, tuple(int(bool(step)) for step in steps))
+    return Layout(tuple(loops) or (point,), tuple(offsets), totals)
+
+
+def _merge(loops: list[Loop], outer: Loop) -> None:
+    for index, inner in enumerate(loops):
+        if inner.reduced == outer.reduced and outer.strides == tuple(s * inner.size for s in inner.strides):
+            loops[index] = inner._replace(size=inner.size * outer.size)
+            return
+    loops.append(outer)
+
+
+def summing(output: Slot, axes: Sequence[int], block_axis: int) -> Program:
+    """The program that adds up a total's partial sums, one for each block of work."""
+    partial, row = dense_slot("float64", (block_axis, *axes)), frozenset([block_axis])
+    return Program((partial,), (output,), (Node("sum", (partial.leaf(0),), "f64", row),), row)

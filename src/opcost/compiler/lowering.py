@@ -1,0 +1,101 @@
+"""Rewrite a program's expressions into primitives, choosing the precision of each step."""
+
+from __future__ import annotations
+
+from opcost.compiler.floats import finite_or_zero
+from opcost.compiler.function import inline
+from opcost.compiler.graph import (
+    ARITHMETIC,
+    Axes,
+    Node,
+    at_least,
+    cast,
+    narrow,
+    rewrite,
+    size,
+    substitute,
+    walk,
+)
+from opcost.compiler.program import Program
+from opcost.compiler.statistics import expand_rows
+
+_WIDENED = frozenset((*ARITHMETIC, "where", "call")) - {"floor"}
+
+
+def lower(program: Program) -> tuple[Node, ...]:
+    """The results, in primitives, `sum`, `squares`, `max`, `peak` and `total`.
+
+    A new leaf appears: `sample`, one element of an input's row, the same one for every input.
+    """
+    results = _shift_deviations(expand_rows(program.results), program.row)
+    return rewrite(inline(rewrite(results, _keep_digits)), _strip)
+
+
+def _sample(x: Node, row: Axes) -> Node:
+    swaps = {node: node for node in walk([x]) if not node.axes & row}
+    for node in walk([x], swaps):
+        if node.op == "input":
+            swaps[node] = Node("sample", (), node.kind, node.attr, node.axes - row)
+    return substitute([x], swaps)[0]
+
+
+def _shift_deviations(results: tuple[Node, ...], row: Axes) -> tuple[Node, ...]:
+    """Take the mean and the deviations in one pass, in float64, around one of the row's own values.
+
+    That value lies within sqrt(n) standard deviations of the mean, however large the mean is, so
+    the subtraction cancels only digits that float32 doesn't have.
+    """
+    pending = [node for node in walk(results) if node.op == "deviations"]
+    if not pending:
+        return results
+    x = pending[0].args[0]
+    shift = cast(finite_or_zero(_sample(x, row)), "f64")
+    first, second = (Node(op, (cast(x, "f64") - shift,), "f64", row) for op in ("sum", "squares"))
+    swaps = {
+        pending[0]: at_least(second - first * (first * (1 / size(row))), 0),
+        Node("sum", (cast(x, "f64"),), "f64", row): shift * size(row) + first,
+    }
+    return _shift_deviations(substitute(results, swaps), row)
+
+
+def _wide(x: Node) -> Node:
+    if x.op == "cast" and x.args[0].op == "scalar":
+        return x.args[0]
+    return cast(x, "f64") if x.kind == "f32" else x
+
+
+def _halves(x: Node) -> tuple[Node, ...]:
+    """A statistic as high + low, or nothing for any other node."""
+    if x.op == "narrow":
+        high = cast(x.args[0], x.kind)
+        return high, finite_or_zero(cast(x.args[0] - cast(high, "f64"), x.kind))
+    return x.args if x.op == "pair" else ()
+
+
+def _keep_digits(node: Node) -> Node:
+    """Work on a row's statistics in float64, and add them to its elements in two parts."""
+    if node.op == "cast":
+        return cast(node.args[0], node.kind)
+    statistics = [arg for arg in node.args if arg.op == "narrow"]
+    if node.op in _WIDENED and node.kind == "f32" and any(arg.axes == node.axes for arg in statistics):
+        return narrow(Node(node.op, tuple(map(_wide, node.args)), "f64", node.attr), "f32")
+    if node.op in ("add", "sub"):
+        a, b = node.args
+        if halves := _halves(b):
+            return a + halves[0] + halves[1] if node.op == "add" else a - halves[0] - halves[1]
+        if halves := _halves(a):
+            return (halves[0] + b if node.op == "add" else halves[0] - b) + halves[1]
+    return node
+
+
+def _strip(node: Node) -> Node:
+    """Drop the markers that only gradients and `_keep_digits` read."""
+    if node.op == "narrow":
+        return cast(node.args[0], node.kind)
+    if node.op == "pair":
+        return node.args[0] + node.args[1]
+    if node.op == "detach":
+        return node.args[0]
+    if node.op == "squares":
+        return node.with_args((cast(node.args[0], "f64"),))
+    return node

@@ -1,0 +1,138 @@
+"""Order a program's work into passes over a row.
+
+A schedule says nothing of ranks, sizes or strides, only whether each value varies along the row.
+Programs that differ in no more than those share a schedule, and so share compiled code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from opcost.compiler.graph import NO_AXES, REDUCTIONS, Axes, Node, cast, scalar, size, walk
+from opcost.compiler.lowering import lower
+from opcost.compiler.program import KINDS, Program
+
+ROW: Axes = frozenset([0])
+"""In a schedule, the axes of every node that varies along the row. The others have none."""
+
+
+class Operand(NamedTuple):
+    """A tensor as a kernel sees it."""
+
+    role: Literal["load", "sample", "store", "total"]
+    dtype: str
+    varies: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Its leaves are `const`, `scalar` and `load`, whose `attr` is an index into `operands`."""
+
+    operands: tuple[Operand, ...]
+    passes: tuple[tuple[Node, ...], ...]
+    """The reductions of each pass. They depend only on those of earlier passes."""
+    writes: tuple[tuple[int, Node], ...]
+    """After the passes, each value is stored to its operand, or added to it if that is a total."""
+    stashes: tuple[tuple[int, Node], ...]
+    """Costly values that a pass may park in an output, for later passes to read back."""
+
+    @property
+    def roots(self) -> list[Node]:
+        return [node for _, node in self.writes]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Ties a schedule to one program."""
+
+    schedule: Schedule
+    positions: tuple[int, ...]
+    """For each operand, its position among the program's inputs followed by its outputs."""
+    scalars: tuple[int | Axes, ...]
+    """For each scalar, its position among the call's numbers, or the axes whose size it is."""
+
+    def numbers(self, given: Sequence[float], sizes: Sequence[int]) -> list[float]:
+        """The value of each scalar."""
+        return [given[at] if isinstance(at, int) else math.prod(sizes[a] for a in at) for at in self.scalars]
+
+
+@lru_cache(maxsize=1024)
+def bind(program: Program) -> Binding:
+    results, row = lower(program), program.row
+    written = []
+    for slot, node in zip(program.outputs, results, strict=True):
+        domain = slot.axes | node.axes
+        if node.op == "total":
+            # The kernel visits every point, so also those along axes that this sum lacks.
+            domain |= node.attr
+            repeats = program.axes - domain - (NO_AXES if domain & row else row)
+            value = cast(node.args[0], "f64") / size(repeats)
+            written.append((Operand("total", "float64", bool(domain & row)), value))
+        else:
+            written.append((Operand("store", slot.dtype, bool(domain & row)), cast(node, KINDS[slot.dtype])))
+
+    operands = [operand for operand, _ in written]
+    positions = [len(program.inputs) + index for index in range(len(written))]
+    scalars: list[int | Axes] = []
+    new: dict[Node, Node] = {}
+    for node in walk(value for _, value in written):
+        if node.op in ("input", "sample"):
+            varies = bool(node.axes & row)
+            new[node] = Node("load", (), node.kind, len(operands), ROW if varies else NO_AXES)
+            dtype = program.inputs[node.attr].dtype
+            operands.append(Operand("load" if node.op == "input" else "sample", dtype, varies))
+            positions.append(node.attr)
+        elif node.op in ("scalar", "size"):
+            new[node] = scalar(len(scalars))
+            scalars.append(node.attr)
+        else:
+            attr = ROW if node.op in REDUCTIONS else node.attr
+            new[node] = Node(node.op, tuple(new[arg] for arg in node.args), node.kind, attr)
+
+    writes = tuple((index, new[value]) for index, (_, value) in enumerate(written))
+    passes = _passes(value for _, value in writes)
+    roomy = [
+        index
+        for index, slot in enumerate(program.outputs)
+        if operands[index].role == "store" and slot.axes == program.axes
+    ]
+    stashes = _stashes(passes, writes, {index: operands[index].dtype for index in roomy})
+    return Binding(Schedule(tuple(operands), passes, writes, stashes), tuple(positions), tuple(scalars))
+
+
+def _passes(roots: Iterable[Node]) -> tuple[tuple[Node, ...], ...]:
+    depth: dict[Node, int] = {}
+    for node in walk(roots):
+        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+    return tuple(
+        tuple(node for node in depth if node.op in REDUCTIONS and depth[node] == level)
+        for level in range(1, max(depth.values(), default=0) + 1)
+    )
+
+
+def along_row(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
+    """The nodes that a pass computes at each element to get these."""
+    roots = list(roots)
+    return walk(roots, {*known, *(node for node in walk(roots) if not node.axes)})
+
+
+def _stashes(
+    passes: tuple[tuple[Node, ...], ...], writes: tuple[tuple[int, Node], ...], room: dict[int, str]
+) -> tuple[tuple[int, Node], ...]:
+    """For each output, the costliest value that both the last pass and an earlier one need."""
+    worthwhile = 10  # operations: a store and a load are cheaper than this
+    early = set(along_row(node.args[0] for reductions in passes for node in reductions))
+    stashes: dict[Node, int] = {}
+    for index, dtype in room.items():
+        kind = {"float32": "f32", "float64": "f64"}.get(dtype)
+        late = along_row((node for _, node in writes), stashes)
+        costs = {
+            node: len(along_row([node], stashes)) for node in late if node in early and node.kind == kind
+        }
+        if max(costs.values(), default=0) >= worthwhile:
+            stashes[max(costs, key=costs.__getitem__)] = index
+    return tuple((index, node) for node, index in stashes.items())

@@ -1,0 +1,52 @@
+"""Ready-made kernels, with the names, signatures, defaults and errors of torch's functions."""
+
+from opcost.functional.activations import (
+    geglu,
+    gelu,
+    logsigmoid,
+    mish,
+    quick_gelu,
+    sigmoid,
+    silu,
+    softplus,
+    swiglu,
+    swish,
+    tanh,
+)
+from opcost.functional.normalisations import (
+    add_layer_norm,
+    add_rms_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    log_softmax,
+    rms_norm,
+    softmax,
+)
+from opcost.functional.statistics import std, std_mean, var, var_mean
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "geglu",
+    "gelu",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "log_softmax",
+    "logsigmoid",
+    "mish",
+    "quick_gelu",
+    "rms_norm",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "std",
+    "std_mean",
+    "swiglu",
+    "swish",
+    "tanh",
+    "var",
+    "var_mean",
+]

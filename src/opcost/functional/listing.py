@@ -1,0 +1,46 @@
+"""The code of a ready-made kernel, for a typical call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+
+from opcost import functional
+from opcost.errors import OpcostError
+from opcost.fusion.traced import trace
+from opcost.fusion.tracing import Tree
+
+WIDTH = 768
+
+
+def example(name: str, dtype: torch.dtype = torch.float32) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A function of the library, or "gelu_tanh", with typical arguments on the meta device."""
+    names = [*functional.__all__, "gelu_tanh"]
+    if name not in names:
+        close = get_close_matches(name, names) or names
+        raise OpcostError(f"there is no kernel named {name!r}: try {', '.join(close)}")
+    x, other, weight, bias, image = (
+        torch.empty(shape, dtype=dtype, device="meta")
+        for shape in [(128, WIDTH), (128, WIDTH), (WIDTH,), (WIDTH,), (8, WIDTH, 14, 14)]
+    )
+    arguments = {
+        "gelu_tanh": (x, "tanh"),
+        "swish": (x, weight),
+        "layer_norm": (x, (WIDTH,), weight, bias),
+        "rms_norm": (x, (WIDTH,), weight),
+        "add_layer_norm": (x, other, (WIDTH,), weight, bias),
+        "add_rms_norm": (x, other, (WIDTH,), weight),
+        "group_norm": (image, 32, weight, bias),
+        "instance_norm": (image, None, None, weight, bias),
+        **dict.fromkeys(("swiglu", "geglu"), (x, other)),
+        **dict.fromkeys(("var", "std", "var_mean", "std_mean", "softmax", "log_softmax"), (x, -1)),
+    }
+    return getattr(functional, "gelu" if name == "gelu_tanh" else name), arguments.get(name, (x,))
+
+
+def kernel_code(name: str, emit: str, cpu: str | None = None) -> str:
+    """`cpu` names an instruction set other than this machine's."""
+    return trace(Tree(may_mutate=False), *example(name), {}).code(emit, cpu)

@@ -1,0 +1,90 @@
+"""Work out one iteration space for all the tensors of a traced function.
+
+Each dimension is a tuple of axes. Broadcasting shows that two dimensions are the same axes, and a
+reshape may cut an axis in two, for every tensor that has it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from opcost.compiler.program import Dims
+from opcost.errors import FuseError
+
+Dim = tuple[int, ...]
+
+
+class AxisSolver:
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+        self._became: dict[int, Dim] = {}
+
+    def new(self, size: int) -> int:
+        self.sizes.append(size)
+        return len(self.sizes) - 1
+
+    def fresh(self, shape: Sequence[int]) -> Dims:
+        return tuple((self.new(size),) for size in shape)
+
+    def resolve(self, dim: Iterable[int]) -> Dim:
+        """These axes, as they are known now."""
+        return tuple(
+            part
+            for axis in dim
+            for part in (self.resolve(self._became[axis]) if axis in self._became else [axis])
+        )
+
+    def size(self, dim: Iterable[int]) -> int:
+        return math.prod(self.sizes[axis] for axis in dim)
+
+    def _cut(self, axis: int, outer: int) -> Dim:
+        if not outer or self.sizes[axis] % outer:
+            raise FuseError("it regroups elements in a way that no loop nest follows")
+        self._became[axis] = (self.new(outer), self.new(self.sizes[axis] // outer))
+        return self._became[axis]
+
+    def _unify(self, first: Dim, second: Dim) -> None:
+        """Two dimensions of one size."""
+        while (first := self.resolve(first)) and (second := self.resolve(second)):
+            a, b = first[0], second[0]
+            if self.sizes[a] == self.sizes[b]:
+                if a != b:
+                    self._became[max(a, b)] = (min(a, b),)
+                first, second = first[1:], second[1:]
+            else:
+                small, large = sorted((a, b), key=self.sizes.__getitem__)
+                self._cut(large, self.sizes[small])
+
+    def _drop(self, dim: Dim) -> None:
+        """Nothing varies along a dimension of size 1."""
+        self._became |= dict.fromkeys(self.resolve(dim), ())
+
+    def broadcast(self, *shapes: Dims) -> Dims:
+        result: list[Dim] = []
+        for back in range(max(map(len, shapes), default=0), 0, -1):
+            dims = [self.resolve(shape[-back]) for shape in shapes if len(shape) >= back]
+            lead = max(dims, key=lambda dim: (self.size(dim) != 1, len(dim)))
+            for dim in dims:
+                if self.size(dim) == self.size(lead):
+                    self._unify(lead, dim)
+                else:
+                    self._drop(dim)
+            result.append(lead)
+        return tuple(result)
+
+    def regroup(self, dims: Dims, shape: Sequence[int]) -> Dims:
+        """The same elements, in the same order, under another shape."""
+        axes = self.resolve(axis for dim in dims for axis in dim)
+        self._drop(tuple(axis for axis in axes if self.sizes[axis] == 1))
+        left, result = list(self.resolve(axes)), []
+        for size in shape:
+            dim: Dim = ()
+            while self.size(dim) != size:
+                if not left or not self.size(dim) or size % self.size(dim):
+                    raise FuseError("it regroups elements in a way that no loop nest follows")
+                if self.sizes[left[0]] > size // self.size(dim):
+                    left[:1] = self._cut(left[0], size // self.size(dim))
+                dim += (left.pop(0),)
+            result.append(dim)
+        return tuple(result)

@@ -1,0 +1,63 @@
+"""`@opcost.fuse`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
+
+import torch
+
+from opcost.errors import FuseError
+from opcost.fusion.traced import trace
+from opcost.fusion.tracing import Tree, Unsupported, local
+from opcost.torch_private.kernels import needs_torch_operators
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Fused(Protocol[P, R_co]):
+    """A function whose tensor operations run as one kernel."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def explain(self, *args: Any, emit: str = "graph", **kwargs: Any) -> str:
+        """The kernel for these arguments, as its "graph" or as generated code."""
+
+
+def fuse(function: Callable[P, R_co]) -> Fused[P, R_co]:
+    """Run a function of elementwise operations and reductions as one kernel, and its gradient as another.
+
+    The function is ordinary torch code. Its reductions must all be over the same dimensions. Code
+    that can't be fused, such as a matrix product or a branch on a value, raises `FuseError`.
+    """
+    return fuse_with(function, may_mutate=False)
+
+
+def fuse_with(function: Callable[P, R_co], *, may_mutate: bool) -> Fused[P, R_co]:
+    """`fuse`, and with `may_mutate` also for code that works in place."""
+    if not callable(function):
+        raise TypeError(f"fuse takes a function, not {type(function).__name__}")
+    tree = Tree(may_mutate)
+
+    # A module's attributes aren't the wrapper's.
+    @functools.wraps(function, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        # torch.compile fuses the plain code itself, and knows when it has to trace it again.
+        if torch.compiler.is_compiling() or local.run or needs_torch_operators():
+            return function(*args, **kwargs)
+        try:
+            traced = trace(tree, function, args, kwargs)
+        except Unsupported:
+            traced = None
+        return function(*args, **kwargs) if traced is None else traced.finish()
+
+    def explain(*args: Any, emit: str = "graph", **kwargs: Any) -> str:
+        try:
+            return trace(tree, function, args, kwargs).code(emit)
+        except Unsupported:
+            raise FuseError("no kernel takes these tensors, so the function runs as plain torch") from None
+
+    fused.explain = explain  # type: ignore[attr-defined]
+    return cast("Fused[P, R_co]", fused)

@@ -1,0 +1,250 @@
+"""Elementwise ATen operators as expressions. Each rule mirrors its operator's signature.
+
+Where a function has a kink, the comparisons are chosen so that the gradient there is torch's.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opcost.compiler import activations, elementary
+from opcost.compiler.elementary import exp, expm1, log, maximum, rsqrt, sign
+from opcost.compiler.graph import (
+    Node,
+    at_least,
+    at_most,
+    cast,
+    const,
+    detach,
+    equal,
+    floor,
+    round_to,
+    sqrt,
+    unequal,
+    where,
+)
+from opcost.compiler.program import KINDS
+from opcost.errors import FuseError
+from opcost.fusion.values import Context, Value, dtype_name
+
+Argument = Value | float
+Rule = Callable[..., Node]
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def _unary(formula: Callable[[Node], Node]) -> Rule:
+    return lambda c, x: formula(c(x))
+
+
+def _scaled(c: Context, x: Argument, alpha: float) -> Node:
+    return c(x) if alpha == 1 else c(x) * c(alpha)
+
+
+def _high_and_low(x: Node) -> tuple[Node, Node]:
+    """A Python number keeps the digits that float32 has no room for."""
+    exact = x.op == "cast" and x.args[0].op == "scalar"
+    return x, cast(x.args[0] - cast(x, "f64"), x.kind) if exact else const(0, x.kind)
+
+
+def _multiply(a: Node, b: Node) -> Node:
+    """x sigmoid(x) and x sigmoid(beta x) have algorithms that keep their tails."""
+    for x, gate in ((a, b), (b, a)):
+        if gate.attr is activations.sigmoid:
+            [z] = gate.args
+            if z is x:
+                return activations.silu(x)
+            if z.op == "mul" and x in z.args:
+                return activations.swish(x, *_high_and_low(z.args[1 - z.args.index(x)]))
+    return a * b
+
+
+def _divide(c: Context, x: Argument, y: Argument, rounding_mode: str | None = None) -> Node:
+    if rounding_mode:
+        raise FuseError("it rounds its quotient")
+    return c(x) / c(y)
+
+
+_POWERS: dict[float, Callable[[Node], Node]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: sqrt,
+    -0.5: rsqrt,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+def power(c: Context, x: Node, y: Argument) -> Node:
+    """The exponents that torch treats specially are part of the code."""
+    return _POWERS[y](x) if not isinstance(y, Value) and y in _POWERS else elementary.pow(x, c(y, x.kind))
+
+
+def _comparison(compare: Callable[[Node, Node], Node]) -> Rule:
+    def rule(c: Context, x: Value, y: Argument) -> Node:
+        like = [torch.empty([1] * len(v.dims), dtype=v.dtype) if isinstance(v, Value) else v for v in (x, y)]
+        dtype = torch.result_type(*like)
+        kind = "f32" if dtype == torch.bool else KINDS[dtype_name(dtype)]
+        # Both sides meet in one dtype: in bfloat16, 0.1 equals the nearest value to it.
+        a, b = (
+            round_to(c(v, kind), dtype_name(dtype))
+            if dtype in HALVES and getattr(v, "dtype", None) != dtype
+            else c(v, kind)
+            for v in (x, y)
+        )
+        return compare(a, b)
+
+    return rule
+
+
+def _logical(combine: Callable[..., Node], bitwise: bool = False) -> Rule:
+    def rule(c: Context, *args: Argument) -> Node:
+        if bitwise and c.dtype != torch.bool:
+            raise FuseError("it works on the bits of integers")
+        return combine(*(c(x, "bool") for x in args))
+
+    return rule
+
+
+def _clamp(c: Context, x: Value, min: Argument | None = None, max: Argument | None = None) -> Node:
+    value = c(x)
+    for bound, limit in ((min, at_least), (max, at_most)):
+        if bound is not None:
+            node = c(bound)
+            value = limit(value, node)
+            if isinstance(bound, Value) or math.isnan(bound):
+                value = where(unequal(node, node), node, value)
+    return value
+
+
+def _open_clamp(x: Node, low: Node | float, high: Node | float) -> Node:
+    """A clamp with no gradient at its bounds."""
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+def _elu(c: Context, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
+    negative = expm1(at_most(c(x), 0) * c(input_scale)) * c(alpha * scale)
+    return where(c(x) > 0, _scaled(c, x, scale), negative)
+
+
+def _softplus(c: Context, x: Value, beta: float = 1, threshold: float = 20) -> Node:
+    if beta == 1:
+        return where(c(x) > c(threshold), c(x), activations.softplus(c(x)))
+    high, low = _high_and_low(c(beta))
+    return where(c(x) * high > c(threshold), c(x), activations.scaled_softplus(c(x), high, low))
+
+
+def _softshrink(c: Context, x: Value, lambd: float = 0.5) -> Node:
+    limit = c(lambd)
+    return where(abs(c(x)) <= limit, 0, c(x) - sign(c(x)) * limit)
+
+
+def _lerp(c: Context, start: Value, end: Value, weight: Argument) -> Node:
+    w, step = c(weight), c(end) - c(start)
+    return where(abs(w) < 0.5, c(start) + w * step, c(end) - step * (1 - w))
+
+
+def _nan_to_num(
+    c: Context, x: Value, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Node:
+    value, largest = c(x), torch.finfo(c.dtype).max
+    value = where(equal(c(x), math.inf), c(largest if posinf is None else posinf), value)
+    value = where(equal(c(x), -math.inf), c(-largest if neginf is None else neginf), value)
+    return where(unequal(c(x), c(x)), c(nan or 0), value)
+
+
+def convert(c: Context, x: Value, **_: Any) -> Node:
+    """An explicit cast, which rounds."""
+    if c.dtype == torch.bool:
+        return c(x, "bool")
+    if not c.dtype.is_floating_point and x.dtype.is_floating_point:
+        raise FuseError("it turns floats into integers")
+    return round_to(c(x), dtype_name(c.dtype)) if c.dtype in HALVES and x.dtype != c.dtype else c(x)
+
+
+def _fill(c: Context, value: float) -> Node:
+    return convert(c, Value(c.number(value if c.dtype.is_floating_point else int(value)), (), torch.int64))
+
+
+def _trunc(x: Node) -> Node:
+    return where(x < 0, -floor(-x), floor(x))
+
+
+POINTWISE: dict[str, Rule] = {
+    "add": lambda c, x, y, alpha=1: c(x) + _scaled(c, y, alpha),
+    "sub": lambda c, x, y, alpha=1: c(x) - _scaled(c, y, alpha),
+    "rsub": lambda c, x, y, alpha=1: c(y) - _scaled(c, x, alpha),
+    "mul": lambda c, x, y: _multiply(c(x), c(y)),
+    "div": _divide,
+    "addcmul": lambda c, x, a, b, value=1: c(x) + _scaled(c, a, value) * c(b),
+    "addcdiv": lambda c, x, a, b, value=1: c(x) + _scaled(c, a, value) / c(b),
+    "lerp": _lerp,
+    "pow": lambda c, x, y: power(c, c(x), y),
+    "neg": _unary(operator.neg),
+    "abs": _unary(abs),
+    "sign": _unary(sign),
+    "sgn": _unary(sign),
+    "reciprocal": _unary(lambda x: 1 / x),
+    "sqrt": _unary(sqrt),
+    "floor": _unary(floor),
+    "ceil": _unary(lambda x: -floor(-x)),
+    "trunc": _unary(_trunc),
+    "round.default": _unary(elementary.nearest),
+    "exp2": _unary(lambda x: elementary.pow(2, x)),
+    "log2": _unary(lambda x: log(x) * (1 / math.log(2))),
+    "log10": _unary(lambda x: log(x) * (1 / math.log(10))),
+    "exp": _unary(exp),
+    **{name: _unary(getattr(elementary, name)) for name in ("expm1", "log", "log1p", "tanh", "erf", "rsqrt")},
+    **{name: _unary(getattr(activations, name)) for name in ("sigmoid", "silu", "mish")},
+    "log_sigmoid_forward": _unary(activations.logsigmoid),
+    "gelu": lambda c, x, approximate="none": (
+        activations.gelu_tanh if approximate == "tanh" else activations.gelu
+    )(c(x)),
+    "softplus": _softplus,
+    "relu": _unary(lambda x: where(x <= 0, 0, x)),
+    "leaky_relu": lambda c, x, slope=0.01: where(c(x) > 0, c(x), c(x) * c(slope)),
+    "_prelu_kernel": lambda c, x, slope: where(c(x) > 0, c(x), c(x) * c(slope)),
+    "elu": _elu,
+    "celu": lambda c, x, alpha=1: _elu(c, x, alpha, 1, 1 / alpha),
+    "threshold": lambda c, x, threshold, value: where(c(x) <= c(threshold), c(value), c(x)),
+    "hardtanh": lambda c, x, low=-1, high=1: _open_clamp(c(x), c(low), c(high)),
+    "hardsigmoid": _unary(lambda x: _open_clamp(x + 3, 0, 6) / 6),
+    "hardswish": _unary(lambda x: x * _open_clamp(x + 3, 0, 6) / 6),
+    "hardshrink": lambda c, x, lambd=0.5: where(abs(c(x)) <= c(lambd), 0, c(x)),
+    "softshrink": _softshrink,
+    "maximum": lambda c, x, y: maximum(c(x), c(y)),
+    "minimum": lambda c, x, y: -maximum(-c(x), -c(y)),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda c, x, max: _clamp(c, x, None, max),
+    "where": lambda c, condition, x, y: where(condition.node, c(x), c(y)),
+    "masked_fill": lambda c, x, mask, value: where(mask.node, c(value), c(x)),
+    "nan_to_num": _nan_to_num,
+    **{name: _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
+    "eq": _comparison(equal),
+    "ne": _comparison(unequal),
+    "isnan": lambda c, x: unequal(c(x), c(x)),
+    "isinf": lambda c, x: equal(abs(c(x, "f64" if x.node.kind == "f64" else "f32")), math.inf),
+    **{
+        f"{family}_{name}": _logical(combine, family == "bitwise")
+        for family in ("logical", "bitwise")
+        for name, combine in {
+            "and": operator.and_,
+            "or": operator.or_,
+            "xor": operator.xor,
+            "not": operator.inv,
+        }.items()
+    },
+    "_to_copy": convert,
+    "clone": convert,
+    "detach": lambda c, x: detach(x.node),
+    "zeros_like": lambda c, x, **_: const(0, c.kind),
+    "ones_like": lambda c, x, **_: const(1, c.kind),
+    "full_like": lambda c, x, value, **_: _fill(c, value),
+    "scalar_tensor": lambda c, value, **_: _fill(c, value),
+}

@@ -1,0 +1,179 @@
+"""ATen's reductions and normalisations as expressions. Each rule mirrors its operator's signature."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from opcost.compiler import statistics
+from opcost.compiler.elementary import rsqrt
+from opcost.compiler.graph import Axes, Node, cast, narrow, size, unequal
+from opcost.compiler.program import Dims
+from opcost.compiler.statistics import mean, row_max, row_sum, variance, wide_root
+from opcost.errors import FuseError
+from opcost.fusion.pointwise import convert, power
+from opcost.fusion.values import Context, Value
+
+Result = tuple[Node, Dims]
+Rule = Callable[..., Sequence[Result]]
+Chosen = Sequence[int] | int | None
+
+
+def _over(c: Context, dims: Dims, chosen: Chosen, keepdim: bool = False) -> tuple[Axes, Dims]:
+    """The axes to reduce, and the dimensions that are left. No choice means all of them."""
+    chosen = [chosen] if isinstance(chosen, int) else chosen or range(len(dims))
+    positions = {position % len(dims) for position in chosen} if dims else set()
+    # With an axis of its own, a reduction over nothing is like any other.
+    c.reduced = frozenset(axis for at in positions for axis in dims[at]) or frozenset([c.scope.axes.new(1)])
+    left = tuple(
+        () if at in positions else dim for at, dim in enumerate(dims) if keepdim or at not in positions
+    )
+    return c.reduced, left
+
+
+def _reduction(formula: Callable[[Node, Axes], Node]) -> Rule:
+    def rule(
+        c: Context, x: Value, dim: Chosen = None, keepdim: bool = False, dtype: object = None
+    ) -> list[Result]:
+        axes, dims = _over(c, x.dims, dim, keepdim)
+        return [(formula(convert(c, x), axes), dims)]
+
+    return rule
+
+
+def _row_min(x: Node, axes: Axes) -> Node:
+    return -row_max(-x, axes)
+
+
+def _spread(root: bool, with_mean: bool) -> Rule:
+    def rule(
+        c: Context, x: Value, dim: Chosen = None, correction: float | None = None, keepdim: bool = False
+    ) -> list[Result]:
+        axes, dims = _over(c, x.dims, dim, keepdim)
+        spread = variance(c(x), axes, c.number(1 if correction is None else correction))
+        results = [(wide_root(spread) if root else spread, dims)]
+        return [*results, (mean(c(x), axes), dims)] if with_mean else results
+
+    return rule
+
+
+def _vector_norm(
+    c: Context, x: Value, ord: float = 2, dim: Chosen = None, keepdim: bool = False, dtype: object = None
+) -> list[Result]:
+    axes, dims = _over(c, x.dims, dim, keepdim)
+    value = c(x)
+    if ord == 2:
+        norm = wide_root(row_sum(value * value, axes))
+    elif math.isinf(ord):
+        norm = (row_max if ord > 0 else _row_min)(abs(value), axes)
+    elif ord == 0:
+        norm = row_sum(cast(unequal(value, 0), c.kind), axes)
+    else:
+        norm = statistics.p_root(row_sum(power(c, abs(value), ord), axes), c(1 / ord, "f64"))
+    return [(norm, dims)]
+
+
+def _along(formula: Callable[[Node, Axes], Node]) -> Rule:
+    return lambda c, x, dim, half_to_float=False: [(formula(c(x), _over(c, x.dims, dim)[0]), x.dims)]
+
+
+def _affine(
+    c: Context, normal: Node, dims: Dims, weight: Value | None, bias: Value | None, pad: int = 0
+) -> Node:
+    """`pad` is how many dimensions follow those of the weight and the bias."""
+    for parameter in (weight, bias):
+        if parameter is not None:
+            c.scope.axes.broadcast(dims, parameter.dims + ((),) * pad)
+    scaled = normal if weight is None else normal * c(weight)
+    return scaled if bias is None else scaled + c(bias)
+
+
+def _standardise(c: Context, x: Value, axes: Axes, eps: float) -> tuple[Node, Node, Node]:
+    centre, scale = mean(c(x), axes), rsqrt(variance(c(x), axes, 0) + c(eps))
+    return (c(x) - centre) * scale, centre, scale
+
+
+def _layer_norm(
+    c: Context, x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float
+) -> list[Result]:
+    axes, left = _over(c, x.dims, range(-len(shape), 0), keepdim=True)
+    normal, centre, scale = _standardise(c, x, axes, eps)
+    return [(_affine(c, normal, x.dims, weight, bias), x.dims), (centre, left), (scale, left)]
+
+
+def _rms_norm(
+    c: Context, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None
+) -> list[Result]:
+    axes, left = _over(c, x.dims, range(-len(shape), 0), keepdim=True)
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
+    scale = rsqrt(narrow(cast(row_sum(c(x) * c(x), axes), "f64") / size(axes), c.kind) + c(eps))
+    return [(_affine(c, c(x) * scale, x.dims, weight, None), x.dims), (scale, left)]
+
+
+def _group_norm(
+    c: Context,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    n: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> list[Result]:
+    grouped = c.scope.axes.regroup(x.dims[1:2], (groups, channels // groups))
+    dims = (x.dims[0], *grouped, *x.dims[2:])
+    axes, left = _over(c, dims, range(2, len(dims)))
+    normal, centre, scale = _standardise(c, x, axes, eps)
+    return [
+        (_affine(c, normal, x.dims, weight, bias, len(x.dims) - 2), x.dims),
+        (centre, left),
+        (scale, left),
+    ]
+
+
+def _batch_norm(
+    c: Context,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Result]:
+    pad = len(x.dims) - 2
+    if running_mean is None or running_var is None:
+        axes, _ = _over(c, x.dims, [0, *range(2, len(x.dims))])
+        normal, _, _ = _standardise(c, x, axes, eps)
+        return [(_affine(c, normal, x.dims, weight, bias, pad), x.dims)]
+    if training:
+        raise FuseError("it updates its running statistics in place")
+    c.scope.axes.broadcast(x.dims[1:2], running_mean.dims, running_var.dims)
+    scale = _affine(c, rsqrt(c(running_var) + c(eps)), x.dims, weight, None, pad)
+    return [(_affine(c, (c(x) - c(running_mean)) * scale, x.dims, None, bias, pad), x.dims)]
+
+
+REDUCING: dict[str, Rule] = {
+    "sum": _reduction(row_sum),
+    "mean": _reduction(mean),
+    "amax": _reduction(row_max),
+    "amin": _reduction(_row_min),
+    "max.default": _reduction(row_max),
+    "min.default": _reduction(_row_min),
+    "logsumexp": _reduction(statistics.log_sum_exp),
+    "var": _spread(root=False, with_mean=False),
+    "std": _spread(root=True, with_mean=False),
+    "var_mean": _spread(root=False, with_mean=True),
+    "std_mean": _spread(root=True, with_mean=True),
+    "linalg_vector_norm": _vector_norm,
+    "_softmax": _along(statistics.softmax),
+    "_log_softmax": _along(statistics.log_softmax),
+    "native_layer_norm": _layer_norm,
+    "_fused_rms_norm": _rms_norm,
+    "native_group_norm": _group_norm,
+    "native_batch_norm": _batch_norm,
+}

@@ -1,0 +1,99 @@
+"""The shape, dtype and memory order of an operator's results, by asking torch on tiny tensors.
+
+Meta tensors would tell too, but their first use imports torch's compiler, which takes seconds, and
+their strides and errors aren't always those of the real kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from opcost.fusion.operators import name_of
+from opcost.fusion.views import CUTS, VIEWS
+from opcost.torch_private.dispatch import Args, Kwargs, schema_of
+from opcost.torch_private.kernels import example_value
+
+Resize = Callable[[int], int]
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Spec:
+        return Spec(
+            tuple(map(example_value, tensor.shape)), tuple(map(example_value, tensor.stride())), tensor.dtype
+        )
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The dimensions in memory, the slowest first. Repeated ones count as slowest."""
+        dims = range(len(self.shape))
+        return tuple(sorted(dims, key=lambda at: (-(self.strides[at] or math.inf), self.shape[at] == 1)))
+
+    def resized(self, resize: Resize) -> Spec:
+        """Dense, in the same order, and still repeated along the same dimensions."""
+        shape, strides, step = tuple(map(resize, self.shape)), [0] * len(self.shape), 1
+        for at in reversed(self.order):
+            if self.strides[at]:
+                strides[at] = step
+                step *= max(shape[at], 1)
+        return Spec(shape, tuple(strides), self.dtype)
+
+
+def _run(op: Any, args: Args, kwargs: Kwargs, make: Callable[[torch.Tensor], torch.Tensor]) -> list[Spec]:
+    def made(value: Any) -> Any:
+        return make(value) if isinstance(value, torch.Tensor) else value
+
+    result = op(*map(made, args), **{name: made(value) for name, value in kwargs.items()})
+    return [Spec.of(tensor) for tensor in (result if isinstance(result, Sequence) else [result])]
+
+
+def _zeros(spec: Spec) -> torch.Tensor:
+    count = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
+    return torch.zeros(count, dtype=spec.dtype).as_strided(spec.shape, spec.strides)
+
+
+def _in_miniature(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
+    """Equal sizes stay equal and others apart, so that whatever broadcasts or fails still does."""
+    name, args = name_of(op), list(args)
+    shape_argument = args[1] if name in ("native_layer_norm", "_fused_rms_norm") else []
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    sizes = sorted({0, 1, *shape_argument, *(size for tensor in tensors for size in tensor.shape)})
+    small = sizes.index
+    if shape_argument:
+        args[1] = [small(size) for size in shape_argument]
+    if name == "native_group_norm":
+        batch, channels, *area = map(small, args[0].shape)
+        groups, args[3:7] = args[6], (batch, channels, math.prod(area), 1)
+    if name in ("_softmax", "_log_softmax") and args[2]:  # only CUDA turns half into float here
+        return [spec._replace(dtype=torch.float32) for spec in _in_miniature(op, [*args[:2], False], kwargs)]
+    if kwargs.get("correction"):
+        kwargs = {**kwargs, "correction": 0}
+    results = _run(op, args, kwargs, lambda tensor: _zeros(Spec.of(tensor).resized(small)))
+    specs = [spec.resized(sizes.__getitem__) for spec in results]
+    if name == "native_group_norm":
+        specs[1:] = [Spec((specs[0].shape[0], groups), (groups, 1), spec.dtype) for spec in specs[1:]]
+    return specs
+
+
+def results_of(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
+    """It raises torch's own error for arguments that torch refuses."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "device"}
+    name = name_of(op)
+    if name in VIEWS or name in CUTS:
+        return _run(
+            op, args, kwargs, lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+        )
+    try:
+        specs = _in_miniature(op, args, kwargs)
+    except (RuntimeError, IndexError, ValueError):
+        # Again at full size, for a message that has the caller's own shapes.
+        specs = _run(op, args, kwargs, lambda tensor: _zeros(Spec.of(tensor)))
+    return [Spec.of(args[0])] if schema_of(op).writes else specs

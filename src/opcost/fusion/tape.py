@@ -1,0 +1,132 @@
+"""Record which ATen operators one call of a torch function runs, without running them."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from opcost.compiler.program import KINDS
+from opcost.errors import FuseError
+from opcost.fusion.operators import name_of, supports
+from opcost.fusion.results import Spec, results_of
+from opcost.fusion.values import dtype_name
+from opcost.torch_private.dispatch import Args, Kwargs, Mode, schema_of
+
+_LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (torch.__file__, Path(__file__).parent))
+
+_REASONS = {
+    "_local_scalar_dense": "it needs a tensor's value, which a branch can't have in a kernel (use torch.where)",
+    "max": "it also gives indices (use amax)",
+    "min": "it also gives indices (use amin)",
+    **dict.fromkeys(("mm", "bmm", "addmm", "mv", "dot", "baddbmm"), "it is a matrix product"),
+}
+ESCAPED = "a tensor from inside a fused function was kept and used later: return it instead"
+_MUTATES = "it changes a tensor in place"
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the user's code calls an operation."""
+
+    operation: str
+    file: str
+    line: int
+
+    @staticmethod
+    def here(operation: str) -> Site:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame = frame.f_back
+        assert frame is not None
+        return Site(operation, frame.f_code.co_filename, frame.f_lineno)
+
+    def error(self, reason: object) -> FuseError:
+        text = linecache.getline(self.file, self.line).strip()
+        where = f"{self.file}, line {self.line}" + (f"\n    {text}" if text else "")
+        return FuseError(f"can't fuse `{self.operation}`: {reason}\n  at {where}")
+
+
+@dataclass(frozen=True, eq=False)
+class Ref:
+    """One tensor on a tape."""
+
+    spec: Spec
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One ATen operator. Its tensors, in `args` and `kwargs` too, are `Ref`s."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: Kwargs
+    results: tuple[Ref, ...]
+    site: Site
+    detached: bool
+    """Whether the function had turned gradients off."""
+
+
+@dataclass
+class Recorder(Mode):
+    """`stand_in` makes the tensor for a `Ref`, and `ref_of` finds the `Ref` of one."""
+
+    site: Site
+    detached: bool
+    may_mutate: bool
+    stand_in: Callable[[Ref], torch.Tensor]
+    ref_of: Callable[[torch.Tensor], Ref]
+
+    def __post_init__(self) -> None:
+        Mode.__init__(self)
+        self.entries: list[Entry] = []
+
+    def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        schema, name = schema_of(op), name_of(op)
+        if name == "empty":  # the workspace that batch_norm makes and never reads
+            return op(*args, **kwargs)
+
+        def named(value: Any) -> Any:
+            return self.ref_of(value) if isinstance(value, torch.Tensor) else value
+
+        refs, named_refs = tuple(map(named, args)), {key: named(value) for key, value in kwargs.items()}
+        # A composite operator may work in place on tensors of its own.
+        own = any(ref is result for ref in refs[:1] for entry in self.entries for result in entry.results)
+        if schema.writes and not (supports(op) and not schema.is_view and (own or self.may_mutate)):
+            raise self.site.error(_MUTATES)
+        if not supports(op):
+            raise self.site.error(
+                _REASONS.get(name, f"{schema.name} is no elementwise operation or reduction of ours")
+            )
+        device = self._device([*refs, *named_refs.values()], kwargs.get("device"))
+        results = tuple(Ref(spec, device) for spec in results_of(op, args, kwargs))
+        if dtype_name(results[0].spec.dtype) not in KINDS:
+            raise self.site.error(f"it gives {results[0].spec.dtype}")
+        self.entries.append(Entry(op, refs, named_refs, results, self.site, self.detached))
+        if schema.writes:
+            return args[0]
+        tensors = [self.stand_in(ref) for ref in results]
+        return (
+            tensors
+            if name in ("split", "split_with_sizes", "unbind")
+            else tuple(tensors)
+            if tensors[1:]
+            else tensors[0]
+        )
+
+    def _device(self, args: Sequence[Any], asked: torch.device | None) -> torch.device:
+        refs = [ref for ref in args if isinstance(ref, Ref)]
+        # As in torch, a CPU tensor with no dimensions goes with any device.
+        devices = {ref.device for ref in refs if ref.spec.shape or ref.device.type != "cpu"}
+        devices |= {asked} if asked else set()
+        if len(devices) > 1:
+            raise self.site.error(f"it has tensors on {' and '.join(sorted(map(str, devices)))}")
+        return devices.pop() if devices else torch.device("cpu")

@@ -1,0 +1,58 @@
+"""What the translation of each operator works with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from opcost.compiler.graph import Axes, Kind, Node, cast, scalar
+from opcost.compiler.program import KINDS, Dims
+from opcost.fusion.axes import AxisSolver
+
+
+class Value(NamedTuple):
+    """A tensor of the traced function."""
+
+    node: Node
+    dims: Dims
+    dtype: torch.dtype
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass
+class Scope:
+    """What the operators of one function share."""
+
+    axes: AxisSolver = field(default_factory=AxisSolver)
+    numbers: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Context:
+    """One operator's view of the scope. Calling it turns an argument into a node."""
+
+    scope: Scope
+    dtype: torch.dtype
+    """That of the operator's first result."""
+    shape: tuple[int, ...]
+    reduced: Axes | None = None
+
+    @property
+    def kind(self) -> Kind:
+        """What the operator computes in. Arithmetic on booleans is done on 0 and 1."""
+        return "f32" if self.dtype == torch.bool else KINDS[dtype_name(self.dtype)]
+
+    def number(self, value: float) -> Node:
+        """Numbers are arguments of the kernel, so that a new one compiles nothing."""
+        self.scope.numbers.append(float(value))
+        return scalar(len(self.scope.numbers) - 1)
+
+    def __call__(self, argument: Value | float, kind: Kind | None = None) -> Node:
+        return cast(
+            argument.node if isinstance(argument, Value) else self.number(argument), kind or self.kind
+        )

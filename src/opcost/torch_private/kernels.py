@@ -1,0 +1,90 @@
+"""What tracing and launching kernels need from torch: its hidden state, and ways round it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+from opcost.torch_private.dispatch import unobserved
+
+_C: Any = torch._C
+T = TypeVar("T", bound=torch.Tensor)
+
+TRACING_TYPES = (FakeTensor, FunctionalTensor)
+"""The subclasses that torch.compile and torch.export trace with."""
+
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+"""Whether we are under vmap, func.grad or their like."""
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+"""False in inference mode, and inside the forward of an autograd.Function."""
+empty_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+empty_cpu = _C._dynamo.guards._empty_strided_cpu
+"""`torch.empty_strided` without the dispatcher."""
+flatten = _pytree.tree_flatten
+unflatten = _pytree.tree_unflatten
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def needs_torch_operators() -> bool:
+    """Forward-mode differentiation and `torch.jit.trace` understand only torch's own operators."""
+    return forward_ad._current_level >= 0 or _C._is_tracing()
+
+
+def intercepted() -> bool:
+    """Whether a mode or a transform has to see each operator that runs."""
+    if _C._len_torch_dispatch_stack() or transforms_active():
+        return True
+    modes = torch.overrides._get_current_function_mode_stack() if _C._is_torch_function_mode_enabled() else ()
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether its values are those that its pointer and strides lead to."""
+    return bool(_C._has_storage(tensor)) and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A fast check that tensors are like these, and that torch's modes are as they are now.
+
+    It compares type, dtype, device, shape, strides, `requires_grad` and the dispatch keys in force.
+    """
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    check: Callable[..., bool] = guards.check
+    return check
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = _C._AutoDispatchBelowAutograd()
+    return guard
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Run operators with no mode or transform in the way, and composites taken apart."""
+    with unobserved(), _C.DisableTorchFunction(), _C._DisableFuncTorch(), torch.inference_mode(False):
+        yield
+
+
+def without_data(
+    kind: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> T:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides=strides, dtype=dtype, device=device)
+
+
+def example_value(size: Any) -> int:
+    """A size as an integer. For a symbolic one, the value that it is being traced with."""
+    if isinstance(size, int):
+        return size
+    return 2 if size.node.hint is None else int(size.node.hint)
