@@ -32,8 +32,8 @@ _INPUT = re.compile(
     (?:(?P<name>[A-Za-z_]\w*)\s*=\s*)?
     (?: (?:torch\.Size\(\s*)? [(\[] (?P<listed>[\d\s,{_BY}]*) [)\]] (?(listed)\s*\)?)
       | (?P<crossed>\d+(?:\s*[{_BY}]\s*\d+)+)
-      | (?P<commas>\d+(?:\s*,\s*\d+)+) ,?
-      | (?P<spaces>\d+(?:\s+\d+)*) )
+      | (?P<commas>\d+(?:\s*,\s*\d+)+) (?!\s*,\s*\d)
+      | (?P<spaces>\d+(?:\s+\d+)*) (?!\s*,\s*\d) )
     (?:\s*:\s*(?P<dtype>[A-Za-z][\w.]*))?
     (?=[\s,;]|$) [\s,;]*""",
     re.VERBOSE,

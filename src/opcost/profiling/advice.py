@@ -1,0 +1,135 @@
+"""What to do about a finding. A figure goes into the advice only if a race measured it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from opcost.profiling import snippets
+from opcost.profiling.chains import Chain
+from opcost.profiling.gains import Race, Racer
+from opcost.profiling.observers import Step
+from opcost.reports import units
+from opcost.reports.measurement import Bound, Finding
+
+_WORTH_SAYING = 1.1
+_LAYOUT_SENSITIVE = (
+    "aten.convolution",
+    "aten.max_pool2d",
+    "aten.avg_pool2d",
+    "aten.upsample",
+    "aten._adaptive_avg",
+)
+_COPIES = (
+    "aten.clone",
+    "aten.copy_",
+    "aten._to_copy",
+    "aten.cat",
+    "aten.stack",
+    "aten.repeat",
+    "aten.constant_pad_nd",
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One run of a chain, with the backward work that it caused."""
+
+    chain: Chain
+    seconds: float
+    floor_seconds: float
+    bound: Bound
+
+    @property
+    def has_backward(self) -> bool:
+        return any(step.effects for step in self.chain.steps)
+
+
+@dataclass(frozen=True)
+class _Gain:
+    speedup: float
+    saved_seconds: float
+    has_backward: bool
+
+    def __str__(self) -> str:
+        passes = ", forward and backward" * self.has_backward
+        return f"measured {units.ratio(self.speedup)} faster{passes}, saving {units.duration(self.saved_seconds)}"
+
+
+def advise(finding: Finding, cases: Sequence[Case], position: int, racer: Racer) -> Finding:
+    """The finding with its advice. ``position`` is that of the worst operator in each case's chain."""
+    chain, backward = cases[0].chain, cases[0].has_backward
+    lead = chain.working[position]
+
+    def advised(advice: str, gain: _Gain, replacement: str = "") -> Finding:
+        return replace(
+            finding,
+            advice=advice,
+            replacement=replacement,
+            speedup=gain.speedup,
+            saved_seconds=gain.saved_seconds,
+        )
+
+    def measure(race: Callable[[Case], Race | None], seconds: Callable[[Case], float]) -> _Gain | None:
+        return _gain(((race(case), seconds(case)) for case in cases), backward)
+
+    call = snippets.kernel_call(lead)
+    kernel = measure(
+        lambda case: racer.kernel(case.chain.working[position], case.has_backward),
+        lambda case: _seconds(case.chain.working[position]),
+    )
+    swap = "opcost.accelerate(model, args) makes"
+    if chain.fusable and not (call and len(chain.working) == 1):
+        fused = measure(lambda case: racer.fused(case.chain, case.has_backward), lambda case: case.seconds)
+        if fused and not (kernel and kernel.saved_seconds > fused.saved_seconds):
+            alone = (
+                f" Or call {call} for that operator alone: {units.ratio(kernel.speedup)}." if kernel else ""
+            )
+            if chain.in_small_module:
+                return advised(f"{swap} this one kernel: {fused}.{alone}", fused)
+            advice = f"Replace it with the @opcost.fuse function below: {fused}.{alone}"
+            return advised(advice, fused, snippets.fused_snippet(chain).text)
+    if kernel:
+        also = f" {swap} the swap for you." if chain.in_small_module and len(chain.working) == 1 else ""
+        return advised(f"Call {call}: {kernel}.{also}", kernel)
+    if lead.name.startswith(_LAYOUT_SENSITIVE):
+        if relaid := measure(
+            lambda case: racer.channels_last(case.chain, case.has_backward), lambda case: case.seconds
+        ):
+            advice = f"Move the model and its input .to(memory_format=torch.channels_last): {relaid} in this operator."
+            return advised(advice, relaid)
+    return replace(finding, advice=_general_advice(finding, lead))
+
+
+def _gain(races: Iterable[tuple[Race | None, float]], backward: bool) -> _Gain | None:
+    """The gain over the cases that were raced, each beside its time in the model; None unless it is clear."""
+    raced = [(race, seconds) for race, seconds in races if race]
+    if not any(race.after.beats(race.before) for race, _ in raced):
+        return None
+    speedup = sum(race.before.median for race, _ in raced) / sum(race.after.median for race, _ in raced)
+    # A race can run slower than the model did, and no more can be saved than the model spent.
+    saved = sum(min(race.before.median, seconds) * (1 - 1 / race.speedup) for race, seconds in raced)
+    return _Gain(speedup, saved, backward) if speedup >= _WORTH_SAYING and saved > 0 else None
+
+
+def _seconds(step: Step) -> float:
+    return step.seconds + sum(effect.seconds for effect in step.effects)
+
+
+def _general_advice(finding: Finding, lead: Step) -> str:
+    assert lead.cost is not None  # An operator with no rule has no floor, and so no finding.
+    if finding.bound == "overhead":
+        text = "These calls are too small to outweigh their overhead. Use a larger batch, or fewer and larger calls."
+    elif lead.name in _COPIES:
+        text = "This only copies. Keep the data in one layout and dtype, or write into a tensor made once."
+    elif "random" in lead.cost.special:
+        text = "Drawing random numbers is the cost. Draw fewer, such as one dropout mask for a whole channel."
+    elif "attention" in lead.name:
+        text = "Attention nears the ceiling with wider heads and longer sequences, and with is_causal=True in place of a mask."
+    elif lead.cost.macs and finding.bound == "memory":
+        text = "It does little arithmetic for each byte. Use a larger batch, or a narrower dtype."
+    elif lead.cost.macs:
+        text = "The matrices are too small or thin to fill the processor. Use a larger batch, or merge layers that share an input."
+    else:
+        text = "No kernel of opcost's was faster. Try contiguous inputs, an in-place form, or smaller pieces that stay in cache."
+    return f"{text} No gain was measured."

@@ -1,0 +1,147 @@
+"""The machine's ceilings: the best rates of a few operations that are each limited by one thing.
+
+A ceiling set too low would let operators beat their floors, so each is the best run of the best probe.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+import opcost
+from opcost.profiling import hardware
+from opcost.profiling.timers import compare, timer_for
+from opcost.reports.measurement import Ceilings, MemoryLevel
+
+_MIB = 1 << 20
+_PROBE_SECONDS = 0.04
+_LONG_ENOUGH_SECONDS = 0.003  # A call's own overhead no longer shows in a run this long.
+_LINE = 16  # float32 values in a cache line.
+_CHAINS, _DEGREE = 3, 32
+
+Probe = tuple[Callable[[], object], int]  # A call, and the FLOPs or bytes of it.
+
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    """The ceilings at the current thread count. Each is measured once in a process."""
+    threads = torch.get_num_threads()
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        return Ceilings(
+            device=hardware.device_name(device),
+            dtype=str(dtype).removeprefix("torch."),
+            threads=threads,
+            levels=_levels(device, threads),
+            matrix_flops=_matrix_flops(device, dtype, threads, _matmul_precision(device)),
+            vector_flops=_vector_flops(device, dtype, threads),
+            call_seconds=_call_seconds(device),
+        )
+
+
+def _rate(probe: Probe, device: torch.device) -> float:
+    run, amount = probe
+    (timing,) = compare([run], timer_for(device), budget=_PROBE_SECONDS, min_rounds=3)
+    return amount / timing.best
+
+
+def _best_rate(make: Callable[[int], Probe], sizes: list[int], device: torch.device) -> float:
+    """Try ever larger sizes, and stop at the first that takes a while: a slow dtype must not take minutes."""
+    best = 0.0
+    for size in sizes:
+        probe = make(size)
+        rate = _rate(probe, device)
+        best = max(best, rate)
+        if probe[1] / rate > _LONG_ENOUGH_SECONDS:
+            break
+    return best
+
+
+def _values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Values in [0, 1), drawn without touching the user's random state."""
+    return torch.rand(shape, generator=torch.Generator(device), device=device, dtype=torch.float32).to(dtype)
+
+
+def _matmul_precision(device: torch.device) -> str:
+    return str(torch.backends.cuda.matmul.fp32_precision) if device.type == "cuda" else ""
+
+
+@cache
+def _matrix_flops(device: torch.device, dtype: torch.dtype, threads: int, precision: str) -> float:
+    """Products and convolutions come from different libraries, and either may be the faster."""
+
+    def product(n: int) -> Probe:
+        a, b = _values((2, n, n), dtype, device)
+        return partial(torch.mm, a, b.T, out=torch.empty_like(a)), 2 * n**3
+
+    def convolution(side: int) -> Probe:
+        channels = min(4 * side, 256)
+        image, weight = (
+            _values(shape, dtype, device).contiguous(memory_format=torch.channels_last)
+            for shape in ((1, channels, side + 2, side + 2), (channels, channels, 3, 3))
+        )
+        return partial(torch.conv2d, image, weight), 2 * weight.numel() * side**2
+
+    products = _best_rate(product, [128 << step for step in range(7)], device)
+    return max(products, _best_rate(convolution, [16 << step for step in range(6)], device))
+
+
+def _polynomials(x: Tensor) -> Tensor:
+    """Nothing but multiply-adds, in chains that don't wait for each other."""
+    chains = [x + index for index in range(1, _CHAINS + 1)]
+    for step in range(_DEGREE):
+        chains = [chain * x + 1 / (step + 2) for chain in chains]
+    return sum(chains[1:], chains[0])
+
+
+@cache
+def _vector_flops(device: torch.device, dtype: torch.dtype, threads: int) -> float:
+    """No operator of torch's does enough for each value to outrun memory, so this fuses one that does."""
+    kernel = opcost.fuse(_polynomials)
+
+    def polynomials(length: int) -> Probe:
+        return partial(kernel, _values((length,), dtype, device)), (2 * _CHAINS * (_DEGREE + 1) - 1) * length
+
+    return _best_rate(polynomials, [1 << power for power in (18, 21, 24)], device)
+
+
+@cache
+def _levels(device: torch.device, threads: int) -> tuple[MemoryLevel, ...]:
+    capacities = hardware.caches(device, threads)
+    lanes = threads if device.type == "cpu" else 1
+    beyond = min(max(4 * max(capacities.values()), 128 * _MIB), 512 * _MIB)
+    sizes = [capacity // (2 if capacity < 8 * _MIB * lanes else 4) for capacity in capacities.values()]
+    rates = [_bandwidth(min(size, beyond // 4), lanes, device) for size in sizes] + [
+        _bandwidth(beyond, lanes, device)
+    ]
+    # Data in a nearer level can always move as fast as it would from a farther one.
+    rates = list(accumulate(reversed(rates), max))[::-1]
+    names: dict[str, int | None] = {**capacities, "memory": None}
+    return tuple(
+        MemoryLevel(name, capacity, rate) for (name, capacity), rate in zip(names.items(), rates, strict=True)
+    )
+
+
+def _bandwidth(size: int, lanes: int, device: torch.device) -> float:
+    """The faster of reading, and of rewriting in place, ``size`` bytes shared among the threads.
+
+    One pass over a small cache is over sooner than a call is made. So one call makes many passes, through a
+    view whose rows are all the same window, moved on by a cache line each.
+    """
+    window = size // 4 // lanes
+    passes = max(1, 8 * _MIB * lanes // size)
+    block = window + _LINE * (passes - 1)
+    view = torch.ones(lanes * block, dtype=torch.float32, device=device).as_strided(
+        (lanes, passes, window), (block, _LINE, 1)
+    )
+    reading, rewriting = (partial(view.sum, -1), 4 * view.numel()), (view.neg_, 8 * view.numel())
+    return max(_rate(reading, device), _rate(rewriting, device))
+
+
+@cache
+def _call_seconds(device: torch.device) -> float:
+    one = torch.ones(1, device=device)
+    (timing,) = compare([partial(torch.ops.aten.add.Tensor, one, one)], timer_for(device))
+    return timing.median

@@ -1,0 +1,84 @@
+"""Where time is lost, worst first."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+
+from opcost.costs import Cost
+from opcost.profiling.advice import Case, advise
+from opcost.profiling.chains import Chain
+from opcost.profiling.floors import Floors
+from opcost.profiling.gains import Racer
+from opcost.profiling.observers import Step
+from opcost.reports.measurement import Finding, main_bound
+
+_LEAST_SHARE = 0.01  # Of the operators' time.
+_FAR_FROM_FLOOR = 2.0  # Nearer than this, a library's kernel is about as good as they come.
+_MOST_FINDINGS = 12
+
+
+def find(chains: Iterable[Chain], floors: Floors, racer: Racer, total_seconds: float) -> list[Finding]:
+    """One finding for each line of code and run of operators, however many modules or shapes it serves."""
+    groups: dict[Hashable, list[Case]] = defaultdict(list)
+    for chain in chains:
+        if chain.working[0].cost is not None:
+            case = _case(chain, floors)
+            if chain.fusable or case.seconds > _FAR_FROM_FLOOR * case.floor_seconds:
+                names = tuple(step.name for step in chain.working)
+                groups[names, chain.working[0].source, chain.in_small_module].append(case)
+    findings = []
+    for cases in sorted(groups.values(), key=_lost, reverse=True):
+        if _lost(cases) < _LEAST_SHARE * total_seconds or len(findings) == _MOST_FINDINGS:
+            break
+        finding = _finding(sorted(cases, key=lambda case: -_lost([case])), racer)
+        if finding.speedup or finding.seconds > _FAR_FROM_FLOOR * finding.floor_seconds:
+            findings.append(finding)
+    return findings
+
+
+def _case(chain: Chain, floors: Floors) -> Case:
+    steps = [part for step in chain.steps for part in _with_effects(step)]
+    floor = sum(step.floor_seconds or 0.0 for step in steps)
+    if len(chain.working) > 1:
+        # One kernel would move only what goes in and what comes out. Its gradient needs at least as much.
+        traffic = sum(value.bytes for value in (*chain.inputs, *chain.outputs))
+        cost = replace(Cost.total(step.cost for step in chain.steps if step.cost), bytes=traffic)
+        passes = 2 if len(steps) > len(chain.steps) else 1
+        floor = min(floor, passes * floors.floor(cost, chain.inputs)[0])
+    return Case(chain, sum(step.seconds for step in steps), floor, main_bound(steps) or "memory")
+
+
+def _finding(cases: Sequence[Case], racer: Racer) -> Finding:
+    worst = cases[0].chain
+
+    def lost_at(position: int) -> float:
+        steps = (part for case in cases for part in _with_effects(case.chain.working[position]))
+        return sum(step.seconds - (step.floor_seconds or 0.0) for step in steps)
+
+    position = max(range(len(worst.working)), key=lost_at)
+    lead = worst.working[position]
+    finding = Finding(
+        op=lead.name,
+        module=lead.place.module,
+        seconds=sum(case.seconds for case in cases),
+        floor_seconds=sum(case.floor_seconds for case in cases),
+        advice="",
+        bound=cases[0].bound,
+        calls=len(cases),
+        ops=tuple(step.name for step in worst.working),
+        modules=tuple(dict.fromkeys(case.chain.working[position].place.module for case in cases)),
+        shapes=tuple(map(str, worst.inputs)),
+        source=str(lead.source),
+        code=lead.source.code,
+    )
+    return advise(finding, cases, position, racer)
+
+
+def _with_effects(step: Step) -> list[Step]:
+    return [step, *step.effects]
+
+
+def _lost(cases: Iterable[Case]) -> float:
+    return sum(case.seconds - case.floor_seconds for case in cases)

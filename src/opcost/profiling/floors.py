@@ -1,0 +1,71 @@
+"""The least time that the machine's ceilings allow for some work."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from opcost.costs import Convention, Cost
+from opcost.profiling.observers import Step, Value
+from opcost.reports.measurement import Bound, Ceilings
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+# Setting up a convolution or a product costs many trivial calls. Beyond this, the time went to work.
+_MOST_OVERHEAD_CALLS = 25
+
+
+class Floors:
+    """Floors for the steps of one model, from ``measure``, which gives the ceilings for a dtype."""
+
+    def __init__(
+        self, steps: Sequence[Step], measure: Callable[[torch.dtype], Ceilings], weight_bytes: int
+    ) -> None:
+        work: Counter[torch.dtype] = Counter()
+        for step in steps:
+            if step.cost and (dtype := _dtype(step.inputs)) in _FLOATS:
+                work[dtype] += step.cost.macs + step.cost.ops
+        self.ceilings = measure(max(work, key=work.__getitem__, default=torch.float32))
+        self._measure = measure
+        self._matrix: dict[torch.dtype, float] = {}
+        self._executed = Convention.of("executed")
+        # Weights that are well beyond the caches have been pushed out by the time that they are needed again.
+        self._cold_weights = weight_bytes > 2 * max(level.capacity or 0 for level in self.ceilings.levels)
+
+    def floor(self, cost: Cost, inputs: Sequence[Value]) -> tuple[float, Bound]:
+        """The larger of the compute time and the memory time, and which of them it is."""
+        macs, traffic = cost.macs - cost.masked_macs, cost.bytes or 0
+        compute = max(
+            2 * macs / self._matrix_flops(_dtype(inputs)) if macs else 0.0,
+            (self._executed.flops(cost) - 2 * cost.macs) / self.ceilings.vector_flops,
+        )
+        levels = self.ceilings.levels
+        # An in-place operator moves twice the bytes that it has to hold.
+        nearest = next(level for level in levels if level.capacity is None or traffic <= 2 * level.capacity)
+        weights = sum(value.bytes for value in set(inputs) if value.weight) if self._cold_weights else 0
+        cold = weights if weights <= traffic else 0  # A lookup reads only a little of its table.
+        memory = max(traffic / nearest.bytes_per_second, cold / levels[-1].bytes_per_second)
+        return (compute, "compute") if compute > memory else (memory, "memory")
+
+    def assign(self, step: Step) -> None:
+        """Give a timed step its floor and its bound. With no cost rule it has neither."""
+        if step.cost is not None:
+            step.floor_seconds, step.bound = self.floor(step.cost, step.inputs)
+            call = self.ceilings.call_seconds
+            if step.floor_seconds < call and (step.seconds < _MOST_OVERHEAD_CALLS * call or step.is_free):
+                step.bound = "overhead"
+
+    def _matrix_flops(self, dtype: torch.dtype) -> float:
+        if dtype not in self._matrix:
+            real = dtype.to_real()
+            if real in _FLOATS:
+                self._matrix[dtype] = self._measure(real).matrix_flops
+            else:  # Integers and 8-bit floats have no probe. Each halving of the width can double the rate.
+                self._matrix[dtype] = self.ceilings.matrix_flops * 4
+        return self._matrix[dtype]
+
+
+def _dtype(inputs: Iterable[Value]) -> torch.dtype:
+    largest = max(inputs, key=lambda value: value.bytes, default=None)
+    return largest.dtype if largest else torch.float32

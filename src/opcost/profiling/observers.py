@@ -1,0 +1,194 @@
+"""Two ways to watch a run. A survey notes everything about each call, once; a stopwatch only times them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opcost.costs import Cost
+from opcost.counting.observer import Observer
+from opcost.counting.pricing import Pricer
+from opcost.counting.scopes import Place
+from opcost.counting.tensors import distinct_bytes, is_strided, tensors_in
+from opcost.profiling.source import Source, calling_line
+from opcost.profiling.timers import Timer, Timing
+from opcost.reports.measurement import Bound
+from opcost.torch_private import autograd_graph as graph
+from opcost.torch_private import dispatch
+from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
+from opcost.torch_private.tensor_state import is_view
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor between two writes, without its data."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...] | None  # None for a sparse or nested tensor.
+    dtype: torch.dtype
+    device: torch.device
+    bytes: int
+    requires_grad: bool = False
+    is_view: bool = False
+    weight: str = ""  # The last part of its name, if it is a parameter or buffer, or a view of one.
+    producer: Step | None = None
+    consumers: list[Step] = field(default_factory=list)  # In the forward pass.
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.shape)) or '()'}:{str(self.dtype).removeprefix('torch.')}"
+
+
+@dataclass(eq=False, repr=False)
+class Step:
+    """One call of one operator. Its arguments have a Value in place of each tensor."""
+
+    op: Operator
+    place: Place
+    args: list[Any]
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    cost: Cost | None  # None when it has no rule.
+    source: Source
+    outputs: list[Value] = field(default_factory=list)
+    returns_many: bool = False
+    effects: list[Step] = field(default_factory=list)  # The backward steps that this one caused.
+    samples: list[float] = field(default_factory=list)
+    seconds: float = 0.0  # The median of the samples.
+    floor_seconds: float | None = None
+    bound: Bound | None = None
+    speedup: float | None = None
+
+    @property
+    def name(self) -> str:
+        return schema_of(self.op).name
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it neither computes nor moves anything, as a view."""
+        cost = self.cost
+        return cost is not None and not (cost.bytes or cost.macs or cost.ops or cost.special)
+
+
+class _KernelObserver(Observer):
+    """Sees the operators that have kernels, and gives each call a key that it has in every run."""
+
+    def __init__(self, model: nn.Module | None, pricer: Pricer) -> None:
+        super().__init__(model)
+        self._pricer = pricer
+        self._seen: Counter[Hashable] = Counter()
+
+    def run_kernel(
+        self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+    ) -> Any:
+        raise NotImplementedError
+
+    def observe(self, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
+        # Under inference_mode these arrive whole, and torch would take them apart next.
+        if schema_of(op).is_composite and (kernel := dispatch.composite_kernel(op, inputs)):
+            rule = self._pricer.rule_for(op)
+            if rule is None or rule.is_builtin:
+                with torch.overrides.enable_reentrant_dispatch(), self.pushed():
+                    return kernel(*args, **kwargs)
+        self._seen[place, op] += 1
+        return self.run_kernel((place, op, self._seen[place, op]), place, op, args, kwargs, inputs)
+
+
+class Survey(_KernelObserver):
+    """Notes each call's cost, arguments, source line, and which calls feed and cause which."""
+
+    def __init__(self, model: nn.Module | None, pricer: Pricer) -> None:
+        super().__init__(model, pricer)
+        self.steps: dict[Hashable, Step] = {}
+        self._values = WeakIdKeyDictionary()
+        self._makers: dict[int, Step] = {}  # By the number of the autograd node that each made.
+        self._next_node = graph.next_node_number()
+        named = [*model.named_parameters(), *model.named_buffers()] if model else []
+        self._weights = {id(tensor): name.rpartition(".")[2] for name, tensor in named}
+
+    def run_kernel(
+        self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+    ) -> Any:
+        with dispatch.unobserved():
+            values = [self._value(tensor) for tensor in inputs]
+            arguments = self._template(args), {name: self._template(value) for name, value in kwargs.items()}
+        out = dispatch.run(op, args, kwargs, inputs)
+        cost = self._pricer.price(op, args, kwargs, out)
+        step = self.steps[key] = Step(op, place, *arguments, values, cost, calling_line())
+        step.returns_many = not isinstance(out, Tensor)
+        with dispatch.unobserved():
+            for tensor in tensors_in(out):
+                value = self._values[tensor] = self._describe(tensor)
+                value.producer = step
+                value.weight = value.weight or (values[0].weight if step.is_free and values else "")
+                step.outputs.append(value)
+        self._link(step)
+        return out
+
+    def _link(self, step: Step) -> None:
+        if step.place.phase == "forward":
+            for value in step.inputs:
+                value.consumers.append(step)
+            # Autograd makes an operator's node just before the operator runs.
+            end = graph.next_node_number()
+            self._makers.update(dict.fromkeys(range(self._next_node, end), step))
+            self._next_node = end
+        elif step.place.phase == "backward" and (node := graph.running_node()) is not None:
+            if maker := self._makers.get(graph.node_number(node)):
+                maker.effects.append(step)
+                step.source = maker.source
+
+    def _value(self, tensor: Tensor) -> Value:
+        if tensor not in self._values:
+            self._values[tensor] = self._describe(tensor)
+        value: Value = self._values[tensor]
+        # Autograd sets these on a result only after we have seen it.
+        value.requires_grad, value.is_view = tensor.requires_grad, is_view(tensor)
+        return value
+
+    def _describe(self, tensor: Tensor) -> Value:
+        shape = (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
+        stride = tensor.stride() if is_strided(tensor) else None
+        weight = self._weights.get(id(tensor), "")
+        return Value(shape, stride, tensor.dtype, tensor.device, distinct_bytes(tensor), weight=weight)
+
+    def _template(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._template(item) for item in argument]
+        return self._value(argument) if isinstance(argument, Tensor) else argument
+
+
+class Stopwatch(_KernelObserver):
+    """Times each call. Nothing of ours runs inside a span."""
+
+    def __init__(self, model: nn.Module | None, pricer: Pricer, timer: Timer) -> None:
+        super().__init__(model, pricer)
+        self._timer = timer
+        self._spans: list[tuple[Hashable, Any]] = []
+
+    def run_kernel(
+        self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+    ) -> Any:
+        plain = not any(tensor.dtype.is_complex for tensor in inputs)
+        start = self._timer.start()
+        out = op(*args, **kwargs) if plain else dispatch.run(op, args, kwargs, inputs)
+        span = self._timer.stop(start)
+        self._spans.append((key, span))
+        return out
+
+    def add_samples(self, steps: dict[Hashable, Step]) -> bool:
+        """Give each step its time in this run. Returns whether the run made just the surveyed calls."""
+        times = {key: self._timer.seconds(span) for key, span in self._spans}
+        for key, step in steps.items():
+            step.samples.append(times.get(key, 0.0))
+        return times.keys() == steps.keys()
+
+
+def timing_of(steps: Iterable[Step]) -> Timing:
+    """The time of some steps together, run by run."""
+    return Timing(tuple(map(sum, zip(*(step.samples for step in steps), strict=True))))

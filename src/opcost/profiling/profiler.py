@@ -1,0 +1,206 @@
+"""`profile`."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from opcost import fusion
+from opcost.costs import ConventionLike, Cost
+from opcost.counting import count
+from opcost.counting.call import Backward, Call, state_of
+from opcost.counting.pricing import Pricer
+from opcost.counting.registry import RuleFunction
+from opcost.counting.snapshot import Snapshot
+from opcost.counting.tensors import distinct_bytes, has_values
+from opcost.errors import OpcostError
+from opcost.profiling.ceilings import measure_ceilings
+from opcost.profiling.chains import find_chains
+from opcost.profiling.findings import find
+from opcost.profiling.floors import Floors
+from opcost.profiling.gains import Racer
+from opcost.profiling.observers import Step, Stopwatch, Survey, timing_of
+from opcost.profiling.timers import Timer, Timing, collector_paused, timer_for
+from opcost.reports.measurement import Measurement, main_bound, overall_speedup
+from opcost.reports.report import Entry, Phase, Report
+from opcost.torch_private.compiled import is_compiled
+
+_TIMING_SECONDS = 3.0
+_FEWEST_REPEATS, _MOST_REPEATS = 5, 25
+_SLOW_SECONDS, _SLOW_REPEATS = 20.0, 3  # Once timing has taken this long, this many runs will do.
+
+log = logging.getLogger("opcost")
+
+
+def profile(
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: Backward = False,
+    convention: ConventionLike = "standard",
+    strict: bool = False,
+    rules: Mapping[Any, RuleFunction] | None = None,
+    repeats: int | None = None,
+) -> Report:
+    """Count a model, time each of its operators, and find those that run slower than their cost allows.
+
+    The arguments are those of `count`, and the model and inputs are likewise left as they were.
+
+    Args:
+        repeats: The number of timed runs. By default it is from 3 to 25, and more for a quicker model.
+    """
+    if repeats is not None and (type(repeats) is not int or repeats < 1):
+        raise OpcostError(f"repeats must be a whole number, 1 or more, not {repeats!r}")
+    call = Call.of(model, args, kwargs, backward)
+    state = state_of(call.module)
+    if not all(map(has_values, (*call.inputs, *state))):
+        raise OpcostError(
+            "meta and fake tensors can't be timed; use opcost.count, or real weights and inputs"
+        )
+    counted = count(
+        call.model,
+        call.args,
+        call.kwargs,
+        backward=backward,
+        convention=convention,
+        strict=strict,
+        rules=rules,
+    )
+
+    pricer, snapshot = Pricer(rules), Snapshot(call)
+    survey = Survey(call.module, pricer)
+    with snapshot.watching(), survey.observing():
+        call.run()
+    steps = list(survey.steps.values())
+    device = _device(steps)
+    timer = timer_for(device)
+    try:
+        whole, steady = _time(
+            call, snapshot, timer, partial(Stopwatch, call.module, pricer, timer), survey.steps, repeats
+        )
+    finally:
+        snapshot.restore()
+
+    log.info("measuring the machine's ceilings")
+    floors = Floors(steps, partial(measure_ceilings, device), distinct_bytes(state))
+    for step in steps:
+        step.seconds = timing_of([step]).median
+        floors.assign(step)
+    racer = Racer(timer)
+    named = call.module.named_modules() if call.module else ()
+    chains = find_chains(
+        steps, {name: module for name, module in named if counted.modules[name].calls}, fusion.supports
+    )
+    findings = find(chains, floors, racer, sum(step.seconds for step in steps))
+    for step in sorted(steps, key=lambda step: -step.seconds):
+        if step.place.phase == "forward" and (race := racer.kernel(step)):
+            step.speedup = race.speedup
+    return replace(
+        counted,
+        entries=_entries(steps),
+        uncounted=dict(Counter(step.name for step in steps if step.cost is None)),
+        setup=replace(counted.setup, notes=(*counted.setup.notes, *_notes(call, steady))),
+        measurement=Measurement(
+            whole.median, whole.spread, len(whole.samples), floors.ceilings, tuple(findings)
+        ),
+    )
+
+
+def _device(steps: Sequence[Step]) -> torch.device:
+    """Where the work is. A model on a GPU does a little on the CPU too."""
+    devices = {
+        value.device for step in steps for value in step.outputs if value.device.type not in ("cpu", "meta")
+    }
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise OpcostError(
+            f"the model runs on {names}, and a profile times one device; profile each part on its own"
+        )
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def _time(
+    call: Call,
+    snapshot: Snapshot,
+    timer: Timer,
+    stopwatch: Callable[[], Stopwatch],
+    steps: dict[Hashable, Step],
+    repeats: int | None,
+) -> tuple[Timing, bool]:
+    """Give the steps their samples. Returns the unobserved time, and whether every run made the same calls.
+
+    Observed and unobserved runs alternate, so that a change in the machine's speed falls on both.
+    """
+
+    def run() -> float:
+        start = timer.now()
+        output = call.run()
+        seconds = timer.now() - start
+        del output  # Freeing the result is the caller's cost.
+        return seconds
+
+    def reset() -> None:
+        snapshot.restore()
+        snapshot.clear_gradients()
+
+    reset()
+    run()  # The count and the survey warmed the kernels up, but a compiled model compiles only now.
+    start, steady = timer.now(), True
+    totals: list[float] = []
+    while len(totals) < (repeats or _wanted_repeats(timer.now() - start)):
+        log.info("timing run %d", len(totals) + 1)
+        watch = stopwatch()
+        with collector_paused():
+            reset()
+            with watch.observing():
+                call.run()
+            reset()
+            totals.append(run())
+        steady &= watch.add_samples(steps)
+    return Timing(tuple(totals)), steady
+
+
+def _wanted_repeats(elapsed: float) -> int:
+    if elapsed < _TIMING_SECONDS:
+        return _MOST_REPEATS
+    return _FEWEST_REPEATS if elapsed < _SLOW_SECONDS else _SLOW_REPEATS
+
+
+def _entries(steps: Sequence[Step]) -> tuple[Entry, ...]:
+    groups: dict[tuple[Phase, str, str], list[Step]] = defaultdict(list)
+    for step in steps:
+        groups[step.place.phase, step.place.module, step.name].append(step)
+    entries = []
+    for key, group in groups.items():
+        floors = [step.floor_seconds for step in group if step.floor_seconds is not None]
+        entries.append(
+            Entry(
+                *key,
+                calls=len(group),
+                cost=Cost.total([Cost(bytes=0), *(step.cost for step in group if step.cost)]),
+                seconds=sum(step.seconds for step in group),
+                spread_seconds=timing_of(group).spread,
+                floor_seconds=sum(floors) if floors else None,
+                bound=main_bound(group),
+                speedup=overall_speedup(group),
+            )
+        )
+    return tuple(entries)
+
+
+def _notes(call: Call, steady: bool) -> list[str]:
+    notes = []
+    if not steady:
+        notes.append("The model ran other operators from run to run. The rows are those of its first run.")
+    if is_compiled(call.model):
+        notes.append(
+            "Time is the compiled model's. Its operators were timed uncompiled, so they don't add up to it."
+        )
+    return notes

@@ -1,0 +1,68 @@
+"""The line of the user's code that an operator was called from."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import sysconfig
+from functools import cache
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+import opcost
+
+
+def _folder(*parts: str) -> str:
+    return os.path.join(*parts, "")
+
+
+_TORCH = _folder(os.path.dirname(torch.__file__))
+_OPCOST = _folder(os.path.dirname(opcost.__file__))
+_COMMAND = _folder(_OPCOST, "cli")
+_DEMO = os.path.join(_COMMAND, "models", "demo.py")
+_LAYERS = _folder(_TORCH, "nn", "modules")
+_STANDARD = _folder(sysconfig.get_path("stdlib"))
+
+
+class Source(NamedTuple):
+    """A line in a file."""
+
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else ""
+
+    @property
+    def code(self) -> str:
+        """The line's text."""
+        return linecache.getline(self.file, self.line).strip()
+
+
+def calling_line() -> Source:
+    """The innermost line that isn't torch's, opcost's or Python's own.
+
+    The command line can run a model made of torch's layers alone. Then it is the layer's line.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    layer = Source()
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if _is_users(file):
+            return Source(file, frame.f_lineno)
+        if file.startswith(_COMMAND):
+            break
+        if not layer.file and file.startswith(_LAYERS):
+            layer = Source(file, frame.f_lineno)
+        frame = frame.f_back
+    return layer
+
+
+@cache
+def _is_users(file: str) -> bool:
+    standard = file.startswith(_STANDARD) and "-packages" not in file
+    generated = file.startswith(("<frozen", "<eval_with_key>", "<opcost"))
+    return file == _DEMO or not (standard or generated or file.startswith((_TORCH, _OPCOST)))

@@ -1,0 +1,195 @@
+"""Timing work on the device that does it, and comparing callables fairly."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from opcost.errors import OpcostError
+from opcost.torch_private.cuda_timing import stall_stream
+
+Clock = Callable[[], float]
+
+
+class Timer(Protocol):
+    """Times spans of work. On a device with a queue, a span's length is known only later."""
+
+    def start(self) -> Any:
+        """Begin a span."""
+
+    def stop(self, start: Any) -> Any:
+        """End the span that ``start`` began, and return it."""
+
+    def seconds(self, span: Any) -> float:
+        """How long the device worked in a span. It waits for the work if need be."""
+
+    def now(self) -> float:
+        """The wall clock, once the device is idle."""
+
+
+class HostTimer:
+    """For work that is done when its call returns."""
+
+    def __init__(self, clock: Clock = time.perf_counter) -> None:
+        self._clock = clock
+
+    def start(self) -> float:
+        return self._clock()
+
+    def stop(self, start: float) -> float:
+        return self._clock() - start
+
+    def seconds(self, span: float) -> float:
+        return span
+
+    def now(self) -> float:
+        return self._clock()
+
+
+class CudaQueue:
+    """The current stream of a CUDA device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def record(self) -> Any:
+        """An event that notes when the device reaches this point."""
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def stall(self, cycles: int) -> None:
+        """Keep the device busy."""
+        with torch.cuda.device(self._device):
+            stall_stream(cycles)
+
+    def drain(self) -> None:
+        """Wait for all queued work."""
+        torch.cuda.synchronize(self._device)
+
+
+class EventTimer:
+    """For queued work: the device's time between two events.
+
+    An idle device would pass the first event at once, and the span would hold the wait for the launch. So the
+    device is stalled first, for longer whenever it was seen to get to that event before the launch was over.
+    """
+
+    _FIRST_STALL, _LONGEST_STALL = 1 << 17, 1 << 21  # Cycles: about 0.07 and 1 ms.
+
+    def __init__(self, queue: CudaQueue, clock: Clock = time.perf_counter) -> None:
+        self._queue, self._clock = queue, clock
+        self._stall = self._FIRST_STALL
+
+    def start(self) -> Any:
+        self._queue.stall(self._stall)
+        return self._queue.record()
+
+    def stop(self, start: Any) -> tuple[Any, Any]:
+        end = self._queue.record()
+        if start.query():
+            self._stall = min(2 * self._stall, self._LONGEST_STALL)
+        return start, end
+
+    def seconds(self, span: tuple[Any, Any]) -> float:
+        start, end = span
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    def now(self) -> float:
+        self._queue.drain()
+        return self._clock()
+
+
+def timer_for(device: torch.device) -> Timer:
+    """The timer of a device's work."""
+    if device.type == "cpu":
+        return HostTimer()
+    if device.type == "cuda":
+        return EventTimer(CudaQueue(device))
+    fix = "use opcost.count, or real tensors" if device.type == "meta" else "use the CPU or CUDA"
+    raise OpcostError(f"opcost can't time work on the {device.type} device; {fix}")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Repeated measurements of one thing, in seconds."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        """The usual time."""
+        return statistics.median(self.samples)
+
+    @property
+    def best(self) -> float:
+        """The least disturbed time."""
+        return min(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """Half the range between the quartiles."""
+        if len(self.samples) < 2:
+            return 0.0
+        low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
+        return (high - low) / 2
+
+    def beats(self, other: Timing) -> bool:
+        """Whether this is faster by more than the two spreads."""
+        return self.median + self.spread < other.median - other.spread
+
+
+def compare(
+    contenders: Sequence[Callable[[], object]],
+    timer: Timer,
+    *,
+    budget: float = 0.05,
+    min_rounds: int = 5,
+    max_rounds: int = 200,
+    reset: Callable[[], object] | None = None,
+) -> list[Timing]:
+    """Time one call of each contender, round after round, until ``budget`` seconds are spent.
+
+    Each is warmed up first. They take turns, and the order reverses each round, so that a drift in the machine's
+    speed, or what one leaves in the cache, falls on all alike. ``reset`` runs before each call, untimed.
+    """
+    spans: list[list[Any]] = [[] for _ in contenders]
+    turns = list(zip(contenders, spans, strict=True))
+
+    def play_round() -> None:
+        for contender, taken in turns:
+            if reset:
+                reset()
+            start = timer.start()
+            contender()
+            taken.append(timer.stop(start))
+        turns.reverse()
+
+    with collector_paused():
+        play_round()
+        deadline = timer.now() + budget
+        for rounds in range(1, max_rounds + 1):
+            play_round()
+            if rounds >= min_rounds and timer.now() >= deadline:
+                break
+    return [Timing(tuple(map(timer.seconds, taken[1:]))) for taken in spans]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep Python's garbage collector from landing in some operator's time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
