@@ -8,7 +8,8 @@ step costs one look-up.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -133,6 +134,7 @@ class Run:
         self._positions: dict[int, int] = {}
         self.symbolic = intercepted()
         """Whether sizes may be torch.compile's symbols."""
+        self._inside = False
         self._recording = torch.is_grad_enabled()
         self._forward_grad = forward_grad_enabled()
 
@@ -157,6 +159,8 @@ class Run:
         return (kind, repr(value)) if kind is slice else (kind, value)
 
     def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._inside:  # a torch function that is written in Python, at one of the shortcuts
+            return func(*args, **kwargs)
         known = len(self.tensors)
         key = (
             func,
@@ -208,11 +212,19 @@ class Run:
                 return given[self._positions[id(value)]] if real else value
 
             recorder = Recorder(site, detached, self.tree.may_mutate, stand_in, ref_of)
-            with recorder.pushed():
+            with recorder.pushed(), self._within_a_call():
                 result = func(
                     *swapped(tuple(args)), **{name: swapped(value) for name, value in kwargs.items()}
                 )
         return Step(self.step, result, recorder.entries, fresh)
+
+    @contextmanager
+    def _within_a_call(self) -> Iterator[None]:
+        self._inside = True
+        try:
+            yield
+        finally:
+            self._inside = False
 
 
 def _name_of(func: Any) -> str:

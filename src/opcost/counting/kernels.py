@@ -1,0 +1,32 @@
+"""The cost of our own kernels. Only their bytes differ from those of the code that they replace."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opcost.compiler.program import parse
+from opcost.compiler.work import tally
+from opcost.costs import Cost
+from opcost.counting.pricing import price
+from opcost.counting.registry import formula
+from opcost.fusion.recipe import read
+
+
+@formula(
+    "opcost.fused",
+    "Forward, the work of the operators that the kernel replaces. Backward, that of its gradient's graph.",
+)
+def _(inputs: Any, sizes: Sequence[int], numbers: Any, program: str, recipe: str) -> Cost | None:
+    if not recipe:
+        work = tally(parse(program).results, lambda axes: math.prod(sizes[axis] for axis in axes))
+        return Cost(ops=work.pop("ops", 0), special=work)
+    parts = []
+    for step in read(recipe, sizes):
+        cost = price(step.op, step.args, step.kwargs, step.out)
+        if cost is None:
+            return None
+        parts.append(cost * step.repeats)
+    return replace(Cost.total(parts), bytes=None)
