@@ -131,5 +131,5 @@ def _general_advice(finding: Finding, lead: Step) -> str:
     elif lead.cost.macs:
         text = "The matrices are too small or thin to fill the processor. Use a larger batch, or merge layers that share an input."
     else:
-        text = "No kernel of opcost's was faster. Try contiguous inputs, an in-place form, or smaller pieces that stay in cache."
-    return f"{text} No gain was measured."
+        text = "Try contiguous inputs, an in-place form, or smaller pieces that stay in cache."
+    return f"{text} (Not measured.)"

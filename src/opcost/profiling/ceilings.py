@@ -5,14 +5,16 @@ A ceiling set too low would let operators beat their floors, so each is the best
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
-import opcost
+from opcost.fusion import fuse
 from opcost.profiling import hardware
 from opcost.profiling.timers import compare, timer_for
 from opcost.reports.measurement import Ceilings, MemoryLevel
@@ -21,24 +23,46 @@ _MIB = 1 << 20
 _PROBE_SECONDS = 0.04
 _LONG_ENOUGH_SECONDS = 0.003  # A call's own overhead no longer shows in a run this long.
 _LINE = 16  # float32 values in a cache line.
-_CHAINS, _DEGREE = 3, 32
+_DEGREE = 32
 
 Probe = tuple[Callable[[], object], int]  # A call, and the FLOPs or bytes of it.
 
+_known: dict[Hashable, Ceilings] = {}
 
-def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
-    """The ceilings at the current thread count. Each is measured once in a process."""
-    threads = torch.get_num_threads()
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype, *, again: bool = False) -> Ceilings:
+    """The ceilings at the current thread count.
+
+    Each is measured once in a process. ``again`` measures anew and keeps the better of each rate, for when
+    the machine turns out to have been busy.
+    """
+    threads, precision = torch.get_num_threads(), _matmul_precision(device)
+    key = (device, dtype, threads, precision)
+    if key in _known and not again:
+        return _known[key]
+    if again:
+        for measurement in (_levels, _matrix_flops):
+            measurement.cache_clear()
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        return Ceilings(
+        new = Ceilings(
             device=hardware.device_name(device),
             dtype=str(dtype).removeprefix("torch."),
             threads=threads,
             levels=_levels(device, threads),
-            matrix_flops=_matrix_flops(device, dtype, threads, _matmul_precision(device)),
+            matrix_flops=_matrix_flops(device, dtype, threads, precision),
             vector_flops=_vector_flops(device, dtype, threads),
             call_seconds=_call_seconds(device),
         )
+    old = _known.get(key, new)
+    _known[key] = replace(
+        new,
+        matrix_flops=max(old.matrix_flops, new.matrix_flops),
+        vector_flops=max(old.vector_flops, new.vector_flops),
+        levels=tuple(
+            max(pair, key=attrgetter("bytes_per_second")) for pair in zip(old.levels, new.levels, strict=True)
+        ),
+    )
+    return _known[key]
 
 
 def _rate(probe: Probe, device: torch.device) -> float:
@@ -89,22 +113,25 @@ def _matrix_flops(device: torch.device, dtype: torch.dtype, threads: int, precis
 
 
 def _polynomials(x: Tensor) -> Tensor:
-    """Nothing but multiply-adds, in chains that don't wait for each other."""
-    chains = [x + index for index in range(1, _CHAINS + 1)]
-    for step in range(_DEGREE):
-        chains = [chain * x + 1 / (step + 2) for chain in chains]
-    return sum(chains[1:], chains[0])
+    """Nothing but multiplies and adds, two pairs at a time that don't wait for each other."""
+    a, b = x + 1, x + 2
+    for _ in range(_DEGREE):
+        a, b = a * x + b, b * x + a
+    return a + b
 
 
-@cache
 def _vector_flops(device: torch.device, dtype: torch.dtype, threads: int) -> float:
     """No operator of torch's does enough for each value to outrun memory, so this fuses one that does."""
-    kernel = opcost.fuse(_polynomials)
+    kernel = fuse(_polynomials)
 
     def polynomials(length: int) -> Probe:
-        return partial(kernel, _values((length,), dtype, device)), (2 * _CHAINS * (_DEGREE + 1) - 1) * length
+        return partial(kernel, _values((length,), dtype, device) / 4), (4 * _DEGREE + 3) * length
 
-    return _best_rate(polynomials, [1 << power for power in (18, 21, 24)], device)
+    rate = _best_rate(polynomials, [1 << power for power in (18, 21, 24)], device)
+    if device.type != "cpu":
+        return rate
+    # A CPU's wide floats are multiplied as matrices by these same units, and there with fused multiply-adds.
+    return max(rate, _matrix_flops(device, torch.promote_types(dtype, torch.float32), threads, ""))
 
 
 @cache
@@ -140,7 +167,6 @@ def _bandwidth(size: int, lanes: int, device: torch.device) -> float:
     return max(_rate(reading, device), _rate(rewriting, device))
 
 
-@cache
 def _call_seconds(device: torch.device) -> float:
     one = torch.ones(1, device=device)
     (timing,) = compare([partial(torch.ops.aten.add.Tensor, one, one)], timer_for(device))

@@ -36,21 +36,25 @@ class Chain:
         return [value for value in taken if value.producer not in self.steps]
 
     @cached_property
+    def needed(self) -> list[Step]:
+        """The steps without the copies that autograd made for itself."""
+        return [step for step in self.steps if _is_needed(step)]
+
+    @cached_property
     def outputs(self) -> list[Value]:
-        """What is used outside, and the first result of a step that nothing uses, as the model may return it."""
+        """What is used outside, and the first result of a step that nothing uses, as the model may keep it."""
         found = []
-        for step in self.steps:
-            users = [[user for user in value.consumers if _is_used(user)] for value in step.outputs]
-            leaving = [
-                value for value, by in zip(step.outputs, users, strict=True) if set(by) - set(self.steps)
-            ]
-            found += leaving if any(users) else step.outputs[:1]
+        for step in self.needed:
+            users = [set(filter(_is_needed, value.consumers)) for value in step.outputs]
+            pairs = zip(step.outputs, users, strict=True)
+            leaving = [value for value, by in pairs if value.returned or not by.issubset(self.steps)]
+            found += leaving if leaving or any(users) else step.outputs[:1]
         return found
 
 
-def _is_used(step: Step) -> bool:
-    """Autograd's detached copies of the results that it saves lead nowhere."""
-    return step.name != "aten.detach" or any(value.consumers for value in step.outputs)
+def _is_needed(step: Step) -> bool:
+    saving = step.name in ("aten.detach", "aten.clone")
+    return not saving or any(value.consumers or value.returned for value in step.outputs)
 
 
 def find_chains(

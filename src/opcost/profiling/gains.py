@@ -85,7 +85,7 @@ class Racer:
         key = (original, changed, layouts)
         if key not in self._results and self._spent < _TOTAL_SECONDS:
             start = self._timer.now()
-            log.info("measuring gains: %d so far", len(self._results))
+            log.info("timing replacement %d", len(self._results) + 1)
             try:
                 with torch.set_grad_enabled(backward), torch.autocast(inputs[0].device.type, enabled=False):
                     self._results[key] = self._run((original, changed), (inputs, changed_inputs), backward)

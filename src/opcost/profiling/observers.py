@@ -15,7 +15,7 @@ from opcost.costs import Cost
 from opcost.counting.observer import Observer
 from opcost.counting.pricing import Pricer
 from opcost.counting.scopes import Place
-from opcost.counting.tensors import distinct_bytes, is_strided, tensors_in
+from opcost.counting.tensors import distinct_bytes, is_strided, named_tensors, tensors_in
 from opcost.profiling.source import Source, calling_line
 from opcost.profiling.timers import Timer, Timing
 from opcost.reports.measurement import Bound
@@ -39,9 +39,10 @@ class Value:
     weight: str = ""  # The last part of its name, if it is a parameter or buffer, or a view of one.
     producer: Step | None = None
     consumers: list[Step] = field(default_factory=list)  # In the forward pass.
+    returned: bool = False  # By the model.
 
     def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.shape)) or '()'}:{str(self.dtype).removeprefix('torch.')}"
+        return f"{'x'.join(map(str, self.shape)) or 'scalar'}:{str(self.dtype).removeprefix('torch.')}"
 
 
 @dataclass(eq=False, repr=False)
@@ -129,6 +130,12 @@ class Survey(_KernelObserver):
                 step.outputs.append(value)
         self._link(step)
         return out
+
+    def note_returned(self, output: Any) -> None:
+        """Mark the tensors in the model's output."""
+        for _, tensor in named_tensors(output):
+            if tensor in self._values:
+                self._values[tensor].returned = True
 
     def _link(self, step: Step) -> None:
         if step.place.phase == "forward":

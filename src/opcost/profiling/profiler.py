@@ -6,7 +6,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ def profile(
     pricer, snapshot = Pricer(rules), Snapshot(call)
     survey = Survey(call.module, pricer)
     with snapshot.watching(), survey.observing():
-        call.run()
+        survey.note_returned(call.run())
     steps = list(survey.steps.values())
     device = _device(steps)
     timer = timer_for(device)
@@ -88,11 +88,9 @@ def profile(
     finally:
         snapshot.restore()
 
-    log.info("measuring the machine's ceilings")
-    floors = Floors(steps, partial(measure_ceilings, device), distinct_bytes(state))
     for step in steps:
         step.seconds = timing_of([step]).median
-        floors.assign(step)
+    floors = _assign_floors(steps, device, distinct_bytes(state))
     racer = Racer(timer)
     named = call.module.named_modules() if call.module else ()
     chains = find_chains(
@@ -165,6 +163,18 @@ def _time(
             totals.append(run())
         steady &= watch.add_samples(steps)
     return Timing(tuple(totals)), steady
+
+
+def _assign_floors(steps: Sequence[Step], device: torch.device, weight_bytes: int) -> Floors:
+    """If an operator beats its floor, the machine was busy when it was measured, so it gets one more try."""
+    for again in (False, True):
+        log.info("measuring the machine's ceilings")
+        floors = Floors(steps, cache(partial(measure_ceilings, device, again=again)), weight_bytes)
+        for step in steps:
+            floors.assign(step)
+        if not any(0 < step.seconds < (step.floor_seconds or 0.0) for step in steps):
+            break
+    return floors
 
 
 def _wanted_repeats(elapsed: float) -> int:

@@ -76,7 +76,7 @@ def original_snippet(chain: Chain, in_place: bool, outputs: list[Value] | None =
     """The very ATen calls that ran. Without ``in_place``, writes go to new tensors."""
     names = _input_names(chain)
     lines = [f"def chain({', '.join(names.values())}):"]
-    for index, step in enumerate(chain.steps):
+    for index, step in enumerate(chain.needed):
         name = step.name if in_place else step.name.removesuffix("_")
         call = f"torch.ops.{name}.{schema_of(step.op).overload}({_arguments(step, names)})"
         names.update({value: f"t{index}_{number}" for number, value in enumerate(step.outputs)})
@@ -89,14 +89,14 @@ def fused_snippet(chain: Chain) -> Snippet:
     """The chain in everyday torch under ``@opcost.fuse``, with results that are used once written in place."""
     names = _input_names(chain)
     lines = ["@opcost.fuse", f"def chain({', '.join(names.values())}):"]
-    uses = Counter([*(value for step in chain.steps for value in step.inputs), *chain.outputs])
+    uses = Counter([*(value for step in chain.needed for value in step.inputs), *chain.outputs])
     precedence: dict[Value, int] = {}
-    for step in chain.steps:
+    for step in chain.needed:
         text, binding = _expression(step, names, precedence)
         if (
             not step.returns_many
             and uses[step.outputs[0]] == 1
-            and (len(text) <= _LINE or step is chain.steps[-1])
+            and (len(text) <= _LINE or step is chain.needed[-1])
         ):
             names[step.outputs[0]], precedence[step.outputs[0]] = text, binding
             continue

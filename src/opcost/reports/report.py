@@ -147,8 +147,8 @@ class Row(_Totals):
 
     @property
     def speedup(self) -> float | None:
-        """How much faster opcost's kernels ran those of the operators that have one."""
-        return overall_speedup(self.entries)
+        """How much faster opcost's kernel ran this operator. A row of several operators has no such figure."""
+        return overall_speedup(self.entries) if len({entry.op for entry in self.entries}) == 1 else None
 
     def __repr__(self) -> str:
         return f"Row(macs={self.macs}, flops={self.flops}, bytes={self.bytes}, calls={self.calls})"

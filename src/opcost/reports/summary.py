@@ -84,7 +84,8 @@ def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, s
             f"floor {units.duration(report.floor_seconds or 0)}, lost above it {units.duration(report.lost_seconds or 0)}",
         ),
         ("Ceilings", f"{ceilings.device}, {units.plural(ceilings.threads, 'thread')}, {ceilings.dtype}"),
-        ("", f"matrix {matrix}, vector {vector} GFLOP/s; {bandwidths} GB/s"),
+        ("", f"matrix {matrix}, vector {vector} GFLOP/s"),
+        ("", f"{bandwidths} GB/s"),
     ]
 
 
@@ -108,7 +109,7 @@ def describe(finding: Finding, report: Report) -> FindingText:
     others = len(finding.modules) - 1
     details = [
         f"in {finding.module or 'the model itself'}{f' and {others} more' * (others > 0)}, "
-        f"on {_some(finding.shapes, _MAX_INPUTS) or 'no tensor'}",
+        f"on {_some(_without_dtype(finding.shapes, report), _MAX_INPUTS) or 'no tensor'}",
         f"{units.duration(finding.seconds)} in {units.plural(finding.calls, 'call')}, "
         f"floor {units.duration(finding.floor_seconds)}, {finding.bound}-bound",
     ]
@@ -130,6 +131,11 @@ NO_FINDINGS = "None: no operator loses 1% of the time while far from its floor."
 def short_op(op: str) -> str:
     """An operator's name without ATen's namespace."""
     return op.removeprefix("aten.")
+
+
+def _without_dtype(shapes: tuple[str, ...], report: Report) -> tuple[str, ...]:
+    """The model's own dtype goes without saying."""
+    return tuple(shape.removesuffix(f":{report.setup.dtype}") for shape in shapes)
 
 
 def _short_source(source: str) -> str:

@@ -50,7 +50,7 @@ class Block(nn.Module):
         self.attention = Attention(width, heads)
         self.norm2 = Norm(width)
         self.mlp = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.GELU(approximate="tanh"), nn.Linear(4 * width, width)
+            nn.Linear(width, 2 * width), nn.GELU(approximate="tanh"), nn.Linear(2 * width, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:

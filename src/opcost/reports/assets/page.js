@@ -19,29 +19,23 @@ function addSwitch(id, names, choose) {
 
 function drawRoofline({ points, roofs }) {
   const colours = ["#d1495b", "#2a5d9f", "#edae49", "#00798c", "#7a5195", "#66a182", "#ef7b45", "#8d6a4f", "#9aa5b1"];
+  const dashes = ["solid", "dash", "dot", "dashdot", "longdash"];
+  const flat = (roof) => roof.y[0] === roof.y[1];
   const lines = roofs.map((roof) => ({
-    ...roof, mode: "lines", line: { color: "#7b8794", width: 1 }, showlegend: false, hoverinfo: "name",
-    hoverlabel: { namelength: -1 },
+    ...roof, mode: "lines", hoverinfo: "name", hoverlabel: { namelength: -1 },
+    line: {
+      color: flat(roof) ? "#1d2530" : "#8793a1", width: 1.3,
+      dash: dashes[roofs.filter((other) => flat(other) === flat(roof)).reverse().indexOf(roof) % dashes.length],
+    },
   }));
   const dots = points.map(({ size, ...trace }, index) => ({
     ...trace, mode: "markers", hoverinfo: "text", name: trace.name.length > 24 ? trace.name.slice(0, 23) + "\u2026" : trace.name,
     marker: { size, color: colours[index], opacity: 0.75, line: { color: "white", width: 0.5 } },
   }));
-  // Roofs can lie close together, so each label takes its own place along its line.
-  const annotations = roofs.map((roof, index) => {
-    const flat = roof.y[0] === roof.y[1];
-    const along = flat ? 1 : 0.04 + (0.5 * index) / roofs.length;
-    const at = ([from, to]) => Math.log10(from) + along * Math.log10(to / from);
-    const highest = flat && roofs.every((other) => other.y[1] <= roof.y[1]);
-    return {
-      x: at(roof.x), y: at(roof.y), text: roof.name, showarrow: false, font: { size: 10, color: "#5a6675" },
-      xanchor: flat ? "right" : "left", yanchor: highest ? "bottom" : "top",
-    };
-  });
   const axis = (text) => ({ type: "log", title: { text }, gridcolor: "#eceff2", dtick: 1, exponentformat: "none" });
-  Plotly.newPlot("roofline", [...lines, ...dots], {
-    font, annotations, xaxis: axis("FLOPs per byte"), yaxis: axis("GFLOP/s"), hovermode: "closest",
-    margin: { l: 55, r: 10, t: 10, b: 45 }, legend: { itemsizing: "constant", font: { size: 11 } },
+  Plotly.newPlot("roofline", [...dots, ...lines], {
+    font, xaxis: axis("FLOPs per byte"), yaxis: axis("GFLOP/s"), hovermode: "closest",
+    margin: { l: 55, r: 10, t: 10, b: 45 }, legend: { font: { size: 11 } },
   }, config);
 }
 

@@ -1,0 +1,255 @@
+import io
+import json
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import opcost
+from opcost.cli import main
+from opcost.cli.messages import Progress
+from opcost.cli.options import Sort
+from opcost.reports.tables import SORT_KEYS
+from tests.reports.helpers import AWKWARD_NAMES, counted, named, profiled
+
+NETS = """
+import torch
+from torch import nn
+from widths import WIDTH
+
+class Two(nn.Linear):
+    def __init__(self):
+        super().__init__(4, WIDTH)
+    def forward(self, x, scale=None, *, shift=None):
+        y = super().forward(x)
+        return y if scale is None else y * scale + shift
+
+def linear():
+    return nn.Linear(4, WIDTH)
+
+def with_args():
+    return linear(), torch.ones(5, 4)
+
+def with_kwargs():
+    return Two(), (torch.ones(5, 4), torch.ones(8)), {"shift": torch.ones(8)}
+
+def needs_width(width): ...
+
+def broken():
+    return 1 / 0
+
+def lookup():
+    return nn.Embedding(10, 4)
+
+def branching():
+    return lambda x: x * 2 if x.float().sum() > 0 else x
+
+def by_weight():
+    layer = linear()
+    return lambda x: x * 2 if layer(x).sum() > 0 else x
+
+def unknown():
+    op = torch.library.custom_op("clitest::odd", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor")
+    return lambda x: op(x)
+
+instance = linear()
+"""
+
+
+@pytest.fixture(autouse=True)
+def nets(cli):
+    Path("mine").mkdir()
+    for folder in (Path(), Path("mine")):
+        (folder / "nets.py").write_text(NETS)
+        (folder / "widths.py").write_text("WIDTH = 8")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "nets.py:linear --input 5x4",
+        "mine/nets.py:Two --input 1,5,4",
+        "mine.nets:linear --input 5x4",
+        "nets.py:instance --input 5X4 --device meta",
+        "nets.py:with_args",
+        "nets.py:with_kwargs --dtype bf16",
+        "nets.py:Two --input 5x4 --input 8 --input shift=8",
+    ],
+)
+def test_every_kind_of_factory(cli, model):
+    report = cli.report("count", *model.split())
+    assert (report.macs, report.params, report.setup.mode) == (5 * 4 * 8, 40, "eval")
+
+
+@pytest.mark.parametrize(
+    ("model", "macs"),
+    [
+        ("torchvision:efficientnet_b0 --input 1x3x224x224", 385_814_752),
+        ("timm:resnet50 --batch 2 --device meta", 2 * 4_089_184_256),
+    ],
+)
+def test_model_zoos(cli, model, macs):
+    report = cli.report("count", *model.split())
+    assert (report.macs, report.uncounted) == (macs, {})
+
+
+def test_options_reach_the_count(cli):
+    report = cli.report(
+        "count", "nets.py:with_args", "--backward", "--convention", "matmul", "--dtype", "float64"
+    )
+    assert (report.setup.mode, report.backward.macs, report.flops) == ("train", 160, 4 * 160)
+    assert report.forward.bytes == 8 * (20 + 40 + 40)
+    assert cli.report("count", "nets.py:lookup", "--input", "2x3:int64").setup.inputs == ("2x3:int64",)
+
+
+def test_a_branch_on_an_input_counts_on_meta(cli):
+    assert (
+        cli.report("count", "nets.py:branching", "--input", "5:bool", "--device", "meta")
+        .by_op()["aten.mul"]
+        .calls
+        == 1
+    )
+
+
+def test_an_uncounted_operator_warns_or_fails(cli):
+    arguments = ("count", "nets.py:unknown", "--input", "4")
+    status, out, err = cli(*arguments)
+    assert status == 0 and "Uncounted clitest.odd" in out and "warning: no cost rule for clitest.odd" in err
+    assert "no cost rule for clitest.odd" in cli.error(*arguments, "--strict")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("count torchvision:resnet5", "did you mean resnet50"),
+        ("count timm:resnett18", "did you mean resnet18"),
+        ("count torchvison:resnet50", "did you mean torchvision:"),
+        ("count resnet50", "torchvision:resnet50"),
+        ("count net.py:linear", "did you mean nets.py"),
+        ("count nets.py:liner", "did you mean linear"),
+        ("count nets.py", "nets.py:build"),
+        ("count nets.py:linear", "add --input"),
+        ("count nets.py:needs_width", "from no arguments"),
+        ("count nets.py:broken", "ZeroDivisionError: division by zero (nets.py:"),
+        ("count nets.py:linear --input 5x3", "5x3:float32: RuntimeError: mat1 and mat2 shapes"),
+        ("profile nets.py:lookup --input 5x3", "shapes and dtypes with --input"),
+        ("count nets.py:by_weight --input 5x4 --device meta", "add --device cpu"),
+        ("count nets.py:linear --input 5x4 --batch 2", "disagrees"),
+        ("count nets.py:linear --seq 8", "--seq is for hf: models"),
+        ("count weights.pt", "is a pickle"),
+        ("count missing.pt2", "no file missing.pt2"),
+        ("count demo --dtype int8", "bfloat16"),
+        ("count demo --convention ex=17", "did you mean 'exp'"),
+        ("count demo --device cuda:99", "sees no device cuda:99"),
+        ("profile demo --device meta", "for a count, meta"),
+        ("count demo --json no/r.json", "no folder no"),
+        ("count demo --json r --csv r", "one file"),
+        ("count demo --batch 0", "--batch"),
+        ("count demo --bach 1", "--batch"),
+        ("count", "MODEL"),
+        ("show missing.json", "can't read missing.json"),
+        ("explain sigmod", "sigmoid"),
+        ("explain addmm --emit asm", "addmm"),
+    ],
+)
+def test_a_mistake_gets_one_line(cli, command, message):
+    assert message in cli.error(*command.split())
+
+
+@pytest.mark.parametrize(
+    ("model", "package"), [("hf:a/b", "transformers"), ("timm:a", "timm"), ("torchvision:a", "torchvision")]
+)
+def test_a_missing_package_says_how_to_get_it(cli, monkeypatch, model, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert cli.error("count", model).endswith(f"pip install {package}")
+
+
+@pytest.mark.parametrize("arguments", ["--debug count nets.py:broken", "count nets.py:broken --debug"])
+def test_debug_shows_the_traceback(arguments):
+    with pytest.raises(ZeroDivisionError):
+        main(arguments.split())
+
+
+def test_the_demo_finds_var_mean_first(cli):
+    text = cli.output(
+        "demo", "--threads", "1", "--json", "r.json", "--html", "r.html", "--csv", "r.csv", "--md", "r.md"
+    )
+    report = opcost.load("r.json")
+    first = report.findings[0]
+    assert (first.op, first.calls, report.uncounted) == ("aten.var_mean", 9, {})
+    assert "torch.var_mean" in first.code
+    assert "1. var_mean" in text and "Block x4" in text and "GFLOP/s" in text
+    assert max(map(len, text.splitlines())) <= 80
+    assert all("var" in Path(name).read_text(encoding="utf-8") for name in ("r.html", "r.csv", "r.md"))
+    assert cli.output("show", "r.json") == text
+
+
+def test_explain(cli):
+    assert all(word in cli.output("explain", "sigmoid") for word in ("exp", "standard", "matmul", "executed"))
+    assert "x float>" in cli.output("explain", "silu", "--emit", "llvm")
+
+
+def test_show_steers_reprices_and_converts(cli):
+    profiled().save("r.json")
+    assert "Block" not in cli.output("show", "r.json", "--depth", "1")
+    assert "Module" not in cli.output("show", "r.json", "--by", "op", "--sort", "lost")
+    piped = json.loads(cli.output("show", "r.json", "--convention", "matmul", "--json", "-"))
+    assert piped["totals"]["flops"] == 2 * 62_000_000
+    assert {key.value for key in Sort} == set(SORT_KEYS)
+
+
+def test_a_terminal_gets_colour_and_names_as_text(cli, monkeypatch):
+    named(*AWKWARD_NAMES).save("r.json")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "160")
+    text = cli.output("show", "r.json")
+    assert "\x1b[1m" in text and "[bold red]styled[/]" in text and "\x1b[31mred" not in text
+
+
+def test_diff_is_a_gate(cli):
+    counted().save("a.json")
+    counted(width=1500).save("b.json")  # 12 M more FLOPs on 124.07 M.
+    assert "blocks.*.fc x12" in cli.output("diff", "a.json", "b.json", "--max-flops-increase", "10%")
+    status, _, err = cli("diff", "a.json", "b.json", "--max-flops-increase", "5%")
+    assert status == 1 and "+9.67%, over the limit of 5%" in err
+    assert "No module's counts changed" in cli.output("diff", "a.json", "a.json", "--max-flops-increase", "0")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], [], ["count", "--help"], ["show", "r.json"], ["diff", "r.json", "r.json"]]
+)
+def test_light_commands_load_no_torch_and_suit_an_ascii_pipe(arguments):
+    named(*AWKWARD_NAMES).save("r.json")
+    script = (
+        "import sys; sys.stdout.reconfigure(encoding='ascii'); from opcost.cli import main; "
+        "sys.exit(main() or 'torch' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"") and done.stdout
+
+
+def test_progress_goes_to_stderr_only_for_long_work(capsys, monkeypatch):
+    log, now = logging.getLogger("opcost"), [0.0]
+    with Progress(lambda: now[0]):
+        for now[0] in (1.0, 2.5, 3.0, 5.0):
+            log.debug("loading")
+            log.info("at %s", now[0])
+    assert capsys.readouterr() == ("", "opcost: at 2.5\nopcost: at 5.0\n")
+
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", terminal)
+    with Progress():
+        log.debug("loading")
+    assert terminal.getvalue() == "\rloading...\r\r          \r"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_demo_on_cuda(cli):
+    report = cli.report("demo", "--device", "cuda")
+    assert report.measurement.ceilings.device == torch.cuda.get_device_name(0)
+    assert report.operator_seconds > report.floor_seconds > 0

@@ -1,0 +1,194 @@
+"""On the fake clock, var_mean takes 2 ms, gelu 0.5 ms, one of our kernels 0.05 ms and anything else 0.1 ms."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import opcost
+from opcost.cli.models.demo import Norm
+
+approx = pytest.approx
+
+
+class Inline(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+        self.gain = nn.Parameter(torch.rand(16))
+
+    def forward(self, x):
+        return self.norm(self.fc(x))
+
+    def norm(self, x):
+        var, mean = torch.var_mean(x, dim=-1, keepdim=True, correction=0)
+        return (x - mean) * torch.rsqrt(var + 1e-5) * self.gain
+
+
+def pasted(code):
+    namespace = {"torch": torch, "opcost": opcost}
+    exec(code, namespace)
+    return namespace["chain"]
+
+
+def test_a_norm_over_var_mean_is_one_finding_and_the_first(machine):
+    model = nn.Sequential(Norm(16), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), Norm(16))
+    findings = machine.profile(model, torch.randn(8, 16)).findings
+    first = findings[0]
+    assert [finding.op for finding in findings] == ["aten.var_mean", "aten.gelu", "aten.addmm"]
+    assert (first.module in ("0", "4"), set(first.modules), first.calls, len(first.ops)) == (
+        True,
+        {"0", "4"},
+        2,
+        7,
+    )
+    assert first.shapes == ("8x16:float32", "16:float32", "16:float32")
+    assert "demo.py:" in first.source and "torch.var_mean" in first.code
+    assert (first.seconds, first.speedup, first.saved_seconds) == approx((2 * 2.6e-3, 52, 2 * 2.55e-3))
+    assert (
+        "opcost.accelerate" in first.advice
+        and "52.0x" in first.advice
+        and "opcost.functional.var_mean" in first.advice
+    )
+
+
+def test_a_chains_floor_is_that_of_one_kernel(machine):
+    (finding,) = machine.profile(lambda x: (x + 1).neg().neg(), torch.ones(10**5)).findings
+    assert finding.floor_seconds == approx(2 * 4 * 10**5 / 20e9)
+
+
+def test_inline_code_gets_its_exact_replacement(machine):
+    model, x = Inline(), torch.randn(8, 16)
+    first = machine.profile(model, x).findings[0]
+    assert (first.module, first.source) == ("", f"{__file__}:{Inline.norm.__code__.co_firstlineno + 1}")
+    assert "@opcost.fuse" in first.advice and "accelerate" not in first.advice
+    assert first.replacement.splitlines() == [
+        "@opcost.fuse",
+        "def chain(x, gain):",
+        "    var, mean = torch.var_mean(x, [-1], correction=0, keepdim=True)",
+        "    return (x - mean) * torch.rsqrt(var + 1e-05) * gain",
+    ]
+    torch.testing.assert_close(pasted(first.replacement)(x, model.gain), model.norm(x))
+
+
+def test_backward_work_joins_the_finding_of_the_line_that_caused_it(machine):
+    model = nn.Sequential(nn.Linear(16, 16), Norm(16))
+    report = machine.profile(model, torch.randn(8, 16), backward=True)
+    first, norm = report.findings[0], report.by_module()["1"]
+    assert first.op == "aten.var_mean" and "forward and backward" in first.advice
+    assert first.seconds == approx(norm.seconds) and norm.backward.seconds > 0
+
+
+def in_place(x):
+    y = x * 2
+    y += 1
+    return y.relu_()
+
+
+CHAINS = {
+    "brackets": lambda x: x - (x - 1) / (x * (x + 2)).exp(),
+    "reversed and negative": lambda x: (1 - x) * -2.5 + (x**2).clamp(max=torch.inf),
+    "a value used twice": lambda x: (y := x.tanh() + 1) * y,
+    "two results": lambda x: ((y := x + 1), y * y),
+    "views between": lambda x: x - (x * x).sum(-1).unsqueeze(-1),
+    "activations": lambda x: F.gelu(F.silu(x) * 2, approximate="tanh").softmax(-1),
+    "casts": lambda x: (x.double() + 1).float() * x,
+    "comparison": lambda x: torch.where(x > 0, x, x * 0.1),
+    "in place": in_place,
+}
+
+
+@pytest.mark.parametrize("function", CHAINS.values(), ids=CHAINS)
+def test_a_replacement_computes_what_it_replaces(machine, function):
+    x = torch.randn(4, 8)
+    report = machine.profile(function, x)
+    (finding,) = report.findings
+    assert finding.seconds == approx(report.operator_seconds)
+    expected, actual = function(x), pasted(finding.replacement)(x)
+    torch.testing.assert_close(actual, expected)
+
+
+KERNELS = {
+    "sigmoid": torch.sigmoid,
+    "silu": lambda x: F.silu(x, inplace=True),
+    "tanh": torch.tanh,
+    "mish": F.mish,
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "softplus": lambda x: F.softplus(x, 2, 5),
+    "logsigmoid": F.logsigmoid,
+    "var": lambda x: x.var(0),
+    "std": lambda x: x.std(),
+    "var_mean": lambda x: torch.var_mean(x, (1, 2), correction=0),
+    "std_mean": lambda x: torch.std_mean(x, -1, keepdim=True),
+    "layer_norm": lambda x: F.layer_norm(x, (8,), eps=0.1),
+    "group_norm": lambda x: F.group_norm(x, 2),
+    "softmax": lambda x: x.softmax(1),
+    "log_softmax": lambda x: x.log_softmax(-1),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_an_operator_with_a_kernel_gets_the_call_and_its_measured_ratio(machine, name):
+    x = torch.randn(3, 4, 8)
+    report = machine.profile(KERNELS[name], x)
+    (finding,) = report.findings
+    assert report.by_op()[finding.op].speedup == approx(finding.speedup) == approx(finding.seconds / 50e-6)
+    call = re.search(rf"opcost\.functional\.{name}\(.*\)(?=: measured)", finding.advice)[0]
+    torch.testing.assert_close(eval(call), KERNELS[name](x.clone()))
+
+
+def test_autograds_own_copies_stay_out_of_a_replacement(machine):
+    x = torch.randn(4, 8, requires_grad=True)
+    (finding,) = machine.profile(lambda x: F.silu(x * 2, inplace=True).exp(), x, backward=True).findings
+    assert finding.replacement.endswith(
+        "def chain(x):\n    return torch.exp(torch.nn.functional.silu(x * 2))"
+    )
+
+
+def test_no_gain_is_promised_where_ours_is_slower(machine):
+    machine.seconds["opcost.fused"] = 1e-3
+    report = machine.profile(lambda x: F.gelu(x) * 2, torch.randn(64))
+    (finding,) = report.findings
+    assert (finding.speedup, finding.saved_seconds, finding.replacement) == (None, None, "")
+    assert "Not measured" in finding.advice and "opcost" not in finding.advice
+    assert report.by_op()["aten.gelu"].speedup == approx(0.5)
+
+
+def test_a_chain_that_will_not_fuse_falls_back_on_its_worst_operator(machine):
+    (finding,) = machine.profile(
+        lambda x: torch.var_mean(x.view(4, 4, 4).exp().sum(0), -1), torch.randn(64)
+    ).findings
+    assert finding.advice.startswith("Call opcost.functional.var_mean") and finding.speedup == approx(40)
+
+
+@torch.no_grad()
+def test_chains_stop_at_modules_except_between_neighbours_in_a_sequential(machine):
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(4)
+            self.body = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.SiLU(inplace=True))
+
+        def forward(self, x):
+            return self.norm(x + self.body(x))
+
+    chains = {finding.ops for finding in machine.profile(Residual().eval(), torch.randn(1, 2, 4, 4)).findings}
+    assert chains == {
+        ("aten.convolution",),
+        ("aten.native_batch_norm", "aten.silu_"),
+        ("aten.add",),
+        ("aten.native_layer_norm",),
+    }
+
+
+def test_a_better_layout_is_measured(machine):
+    machine.seconds["aten.max_pool2d_with_indices"] = lambda x, *_: 4e-3 if x.is_contiguous() else 1e-3
+    (finding,) = machine.profile(nn.MaxPool2d(2), torch.randn(1, 3, 8, 8)).findings
+    assert "channels_last" in finding.advice and finding.speedup == approx(4)
+
+
+def test_a_product_near_its_floor_is_no_finding(machine):
+    report = machine.profile(nn.Linear(128, 128), torch.randn(256, 128))
+    assert report.findings == [] and "None: no operator" in str(report)

@@ -1,0 +1,155 @@
+import csv
+import re
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+from rich.cells import cell_len
+
+import opcost
+from opcost.reports import units
+from opcost.reports.tables import View
+from opcost.reports.terminal import report_lines
+from tests.reports.helpers import AWKWARD_NAMES, counted, named, profiled
+
+
+def shown(report, width=80, **view):
+    return "\n".join(line.plain for line in report_lines(report, View(**view), width))
+
+
+def row(text, start):
+    (line,) = (line.strip() for line in text.splitlines() if line.strip().startswith(start))
+    return " ".join(line.split())
+
+
+def test_a_profile_derives_its_figures():
+    report = profiled()
+    assert report.operator_seconds == pytest.approx(12 * 0.004 + 0.001)
+    assert report.overhead_seconds == pytest.approx(0.004)
+    block = report.by_module()["blocks.3"]
+    assert (block.seconds, block.floor_seconds, block.lost_seconds) == pytest.approx((0.004, 0.0015, 0.0025))
+    assert (block.bound, report.by_module()["head"].bound) == ("memory", "compute")
+    assert report.by_op()["aten.var_mean"].speedup == pytest.approx(20)
+    assert (counted().seconds, counted().findings, counted().bound) == (None, [], None)
+
+
+def test_the_headline_comes_first_then_findings_then_the_tree():
+    text = shown(profiled())
+    marks = [
+        "62,000,000",
+        "standard convention",
+        "framework overhead 4.00 ms",
+        "Findings",
+        "net.py:12",
+        "@opcost.fuse",
+        "Module",
+        "Operator",
+    ]
+    assert sorted(marks, key=text.index) == marks
+
+
+def test_repeated_blocks_fold_and_add_up():
+    text = shown(counted())
+    assert row(text, "0-11") == "0-11 Block x12 12.2 k 12.0 M 24.1 M 720 kB 19%"
+    assert row(text, "fc") == "fc Linear 12.0 k 12.0 M 24.0 M 96.0 kB 19%"
+    assert row(text, "(own") == "(own operators) 0 0 12.0 k 144 kB 0.0%"
+
+
+def test_a_block_that_differs_stays_apart():
+    report = counted()
+    entries = tuple(replace(e, cost=e.cost * 2) if e.module == "blocks.4.fc" else e for e in report.entries)
+    text = shown(replace(report, entries=entries), depth=2)
+    assert re.findall(r"\S+ Block(?: x\d+)?", text) == ["0-3 Block x4", "4 Block", "5-11 Block x7"]
+
+
+def test_operators_show_their_rates_and_our_ratio():
+    # 12 calls of 5,010 FLOPs and 40,000 bytes, in 2 ms each.
+    assert (
+        row(shown(profiled(), by="op"), "var_mean") == "var_mean 12 24.0 ms 5% 6.00 ms memory 0.00 0.02 20.0x"
+    )
+
+
+def test_the_view_steers_the_tables():
+    shallow = shown(counted(), depth=1, by="module")
+    assert "Block" not in shallow and "Operator" not in shallow and "4 deeper rows" in shallow
+    assert "Module" not in shown(counted(), by="op")
+    for sort, order in (("flops", ["head", "blocks"]), ("bytes", ["blocks", "head"])):
+        assert re.findall("head|blocks", shown(counted(), sort=sort)) == order
+    assert re.findall("addmm|var_mean", shown(counted(), by="op", sort="bytes")) == ["var_mean", "addmm"]
+    with pytest.raises(opcost.OpcostError, match="no times"):
+        shown(counted(), sort="time")
+
+
+@pytest.mark.parametrize(
+    "report", [counted(), profiled(), named("very_" * 40, *AWKWARD_NAMES), opcost.Report()]
+)
+def test_print_fits_80_columns(report, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert max(map(cell_len, str(report).splitlines())) <= 80
+    assert "\x1b" not in str(report)
+
+
+def test_our_own_text_is_ascii():
+    assert str(profiled()).isascii()
+
+
+def test_an_incomplete_count_says_so_in_every_format(tmp_path):
+    report = replace(counted(), uncounted={"mylib.op": 3})
+    assert "mylib.op (3 calls)" in str(report)
+    for name in ("r.md", "r.html"):
+        report.save(tmp_path / name)
+        assert "mylib.op (3 calls)" in (tmp_path / name).read_text(encoding="utf-8")
+    assert read_csv(report, tmp_path)[0]["uncounted"] == "3"
+
+
+def read_csv(report, folder):
+    report.save(folder / "r.csv")
+    with (folder / "r.csv").open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def test_csv_has_raw_numbers(tmp_path):
+    rows = {(row["kind"], row["name"]): row for row in read_csv(profiled(), tmp_path)}
+    assert rows["module", ""]["macs"] == "62000000"
+    assert (rows["module", "blocks.3.norm"]["flops"], rows["op", "aten.add"]["calls"]) == ("5010", "12")
+    assert float(rows["module", "blocks.3"]["seconds"]) == pytest.approx(0.004)
+
+
+@pytest.mark.parametrize(
+    "name", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "1.10", "007", "1e5", "true", "dec1"]
+)
+def test_names_stay_text_in_a_spreadsheet(name, tmp_path):
+    cell = read_csv(named(name), tmp_path)[1]["name"]
+    assert cell.startswith("'") and cell.replace("'", "") == name
+
+
+def test_names_stay_text_in_markdown(tmp_path):
+    named(*AWKWARD_NAMES).save(tmp_path / "r.md")
+    tokens = MarkdownIt("commonmark").enable("table").parse((tmp_path / "r.md").read_text(encoding="utf-8"))
+    inline = [child for token in tokens for child in token.children or ()]
+    assert {child.type for child in inline} <= {"text", "strong_open", "strong_close"}
+    for name in map(units.printable, AWKWARD_NAMES):
+        assert any(child.content.strip() == f"{name} {name}" for child in inline)
+
+
+def test_a_notebook_gets_tables_and_no_script():
+    html = named(*AWKWARD_NAMES)._repr_html_()
+    assert "Findings" in html and "&lt;/script&gt;&lt;b&gt;bold" in html
+    assert not re.search("<(script|img|style)", html)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (units.quantity(999), "999"),
+        (units.quantity(999_600), "1.00 M"),
+        (units.quantity(4_089_184_256), "4.09 G"),
+        (units.size(99_960), "100 kB"),
+        (units.duration(0.0009999), "1.00 ms"),
+        (units.duration(-1.234e-5), "-12.3 us"),
+        (units.duration(4000), "4000 s"),
+        (units.percent(1, 0), ""),
+    ],
+)
+def test_numbers_round_across_units(text, expected):
+    assert text == expected
