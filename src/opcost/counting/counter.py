@@ -35,11 +35,11 @@ def count(
     strict: bool = False,
     rules: Mapping[Any, RuleFunction] | None = None,
 ) -> Report:
-    """Run a model once and count its MACs, FLOPs, bytes and memory. The model and inputs are left as they were.
+    """Run a model once and count its MACs, FLOPs, bytes and memory, leaving it and its inputs as they were.
 
     Args:
         model: A module, an exported program or any function. It runs in the mode that it is in.
-        args: A tuple of arguments, or one value. A mapping, such as a tokenizer's output, is keyword arguments.
+        args: A tuple of arguments, or one value. A mapping (a tokenizer's output) is keyword arguments.
         kwargs: Keyword arguments.
         backward: Whether to run a backward pass too, from the output's ``loss`` if it has one and else from
             the sum of its floating-point tensors; or a function from the output to the loss.
@@ -61,7 +61,7 @@ def count(
 
 
 class Counter:
-    """Counts whatever this thread runs inside a ``with`` block, such as a training step, and changes none of it.
+    """Counts what this thread runs in a ``with`` block, such as a training step, and changes none of it.
 
     With a ``model``, the report also has its parameters and a row for each of its modules. The options are
     those of `count`. Each ``with`` starts from zero.

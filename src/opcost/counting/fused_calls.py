@@ -99,7 +99,7 @@ class FusedCall:
         return held
 
     def backward(self) -> tuple[Cost, int]:
-        """The cost of the running backward pass through this call, and the bytes of the gradients it makes."""
+        """The cost of the running backward pass through this call, and the bytes of its gradients."""
         needs = self._requires_grad
         if (saved := self._saved()) is not None:
             needs = [need and graph.will_run(edge) for need, edge in zip(needs, saved.edges, strict=True)]
@@ -128,7 +128,7 @@ def _suits_flash_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: An
 
 
 def _flash_on_meta(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **options: Any) -> Tensor:
-    """Results laid out as a fused kernel's are, so that the copies which follow are those of a real device."""
+    """Results laid out as a fused kernel's are, so that later copies are those of a real device."""
     if attn_mask is not None:
         attn_mask = attn_mask.expand(*query.shape[:-1], key.size(-2)).to(query.dtype)
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -76,7 +76,7 @@ class MetaCache:
         return (items[0] if result.container is None else result.container(items)), result.cost
 
     def store(self, key: Hashable, inputs: list[Tensor], out: Any, cost: Cost | None) -> None:
-        """Keep a result made of new meta tensors and inputs that were written in place; not one with views."""
+        """Keep a result made of new meta tensors and of inputs written in place; not one with views."""
         container = type(out) if type(out) in (tuple, list) else None
         taken = {id(tensor.untyped_storage()) for tensor in inputs}
         positions = {id(tensor): index for index, tensor in enumerate(inputs)}
@@ -95,7 +95,7 @@ class MetaCache:
 
 
 def run(op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
-    """Run an operator. torch's shape function for a grouped product takes only 16 bits, though kernels do more."""
+    """Run an operator. The grouped product's shape function takes only 16 bits, though kernels take more."""
     if dispatch.schema_of(op).name == "aten._grouped_mm" and any(
         t.untyped_storage().device == _META for t in inputs
     ):
@@ -122,9 +122,9 @@ def missing_values(error: BaseException, module: str) -> CountError | None:
         return None
     return CountError(
         f"{f'module {module!r}' if module else 'the model'} needs the values of a tensor, and meta and fake "
-        "tensors have none. Count it with real weights and inputs on a device such as the CPU (random weights "
-        "will do, and fewer layers if it is too big), or choose a code path that doesn't depend on values. "
-        f"torch said: {str(error).splitlines()[0][:160]}"
+        "tensors have none. Count it with real weights and inputs on a device such as the CPU (random "
+        "weights will do, and fewer layers if it is too big), or choose a code path that doesn't "
+        f"depend on values. torch said: {str(error).splitlines()[0][:160]}"
     )
 
 

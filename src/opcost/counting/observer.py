@@ -30,7 +30,7 @@ class Observer(Mode):
         self.scopes = Scopes(model, on_node)
 
     def observe(self, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
-        """Run the operator with ``dispatch.run`` and return its result. ``inputs`` are the tensors it takes."""
+        """Run the operator with ``dispatch.run`` and return its result. ``inputs`` are its tensors."""
         raise NotImplementedError
 
     @contextmanager

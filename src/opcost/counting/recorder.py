@@ -104,11 +104,10 @@ class Recorder(Observer):
 
     def _run(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> tuple[Any, Cost | None]:
         rule = self._pricer.rule_for(op)
-        key = None
-        # A mode beneath us has to see the operator itself, and out= may resize its tensor.
-        if inputs and inputs[0].is_meta and rule is not None and rule.by_shape and rule is not VIEW:
-            if not dispatch.any_active_mode() and not (kwargs and schema_of(op).writes):
-                key = self._cache.key(op, args, kwargs)
+        by_shape = rule is not None and rule.by_shape and rule is not VIEW
+        # A mode beneath us has to see the operator itself.
+        may_replay = by_shape and inputs and inputs[0].is_meta and not dispatch.any_active_mode()
+        key = self._cache.key(op, args, kwargs) if may_replay else None
         if key is not None and (known := self._cache.replay(key, inputs)) is not None:
             return known
         out = meta.run(op, args, kwargs, inputs)
@@ -165,7 +164,7 @@ class _Whole:
 
 
 def _run_as_one(op: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Run a composite operator that we fuse or that a user's rule prices, for all of this thread's counters."""
+    """Run a composite operator that we fuse or that a user's rule prices, for this thread's counters."""
     recorders = [mode for mode in dispatch.active_modes() if isinstance(mode, Recorder)]
     fused = bool(recorders) and fused_calls.is_fused(op, tensors_in(*args))
     with ExitStack() as stack:

@@ -55,7 +55,7 @@ class Snapshot:
             self.restore()
 
     def clear_gradients(self) -> None:
-        """Start a backward pass with no ``.grad``, as after ``zero_grad``, so its cost doesn't depend on them."""
+        """Start with no ``.grad``, as after ``zero_grad``, so that a backward pass always costs the same."""
         if self._clears_gradients:
             for state in self._tensors.values():
                 state.clear_gradient()

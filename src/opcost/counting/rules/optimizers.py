@@ -28,8 +28,8 @@ def _step(each: Cost, parameters: Tensors, grads: Tensors, state: Sequence[Tenso
 def _adam(name: str, decay: int) -> None:
     @formula(
         name,
-        "for each parameter: 3 for the mean, 4 for the mean square, a sqrt, 2 for the denominator and 3 for the "
-        f"update; {decay} more with weight decay and 1 with amsgrad",
+        "for each parameter: 3 for the mean, 4 for the mean square, a sqrt, 2 for the denominator and 3 "
+        f"for the update; {decay} more with weight decay and 1 with amsgrad",
     )
     def _(
         parameters: Tensors,

@@ -19,9 +19,10 @@ def _window(kernel: Sequence[int], dims: int) -> int:
 
 
 def _adaptive_taps(x: Tensor, pooled: Tensor) -> int:
-    """The sum of all windows' sizes. Window i of m over n elements runs from floor(i n / m) to ceil((i + 1) n / m).
+    """The sum of all windows' sizes.
 
-    Neighbours share an element unless their boundary is whole, which gcd(n, m) of the m boundaries are.
+    Window i of m over n elements runs from floor(i n / m) to ceil((i + 1) n / m). Neighbours share an
+    element unless their boundary is whole, which gcd(n, m) of the m boundaries are.
     """
     return math.prod(n + m - math.gcd(n, m) if m else 0 for n, m in zip(x.shape, pooled.shape, strict=True))
 

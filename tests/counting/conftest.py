@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+from opcost.counting.registry import REGISTERED
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_with_no_rule_left_over():
+    torch.manual_seed(0)
+    before = dict(REGISTERED)
+    yield
+    REGISTERED.clear()
+    REGISTERED.update(before)

@@ -1,0 +1,118 @@
+"""The counter against operators and models that others wrote."""
+
+import json
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+import transformers
+from torch._subclasses import FakeTensorMode
+
+import opcost
+from opcost.counting.pricing import Pricer
+from opcost.torch_private.dispatch import all_operator_names, overloads_of, schema_of
+from tests.counting import transformer_models
+from tests.counting.helpers import count, meta
+from tests.counting.transformer_models import BATCH, TOKENS
+
+sweep = pytest.mark.sweep
+VISION_MODELS = torchvision.models.list_models(torchvision.models)
+VISION_SAMPLE = ["convnext_tiny", "mobilenet_v3_small", "shufflenet_v2_x0_5", "squeezenet1_1", "swin_v2_t"]
+
+
+def test_every_core_aten_operator_has_a_rule():
+    ops = [op for name in all_operator_names() if name.startswith("aten.") for op in overloads_of(name)]
+    core = [op for op in ops if torch.Tag.core in op.tags]
+    assert len(core) > 150
+    assert [op for op in core if Pricer().rule_for(op) is None and not schema_of(op).is_composite] == []
+
+
+def test_every_foreach_operator_has_a_rule():
+    names = [name for name in all_operator_names() if name.startswith("aten._foreach_")]
+    assert len(names) > 80
+    assert [name for name in names if Pricer().rule_for(overloads_of(name)[0]) is None] == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--every 8 --samples 2",
+        pytest.param("", marks=sweep),
+        pytest.param("--dtype complex64 --samples 3", marks=sweep),
+    ],
+)
+def test_torchs_operator_database(options):
+    command = [sys.executable, "-m", "tests.counting.op_db_sweep", *options.split()]
+    output = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True).stdout
+    summary = json.loads(output)
+    assert summary["failed"] == {}
+    assert summary["entries"] > 80
+    assert len(summary["uncounted"]) <= 0.05 * summary["entries"], summary["uncounted"]
+
+
+def vision_model(name):
+    options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
+    # RegNet works out its widths with tensors.
+    with nullcontext() if name.startswith("regnet") else torch.device("meta"):
+        return torchvision.models.get_model(name, **options).to("meta").eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "macs"),
+    [("resnet50", 4_089_184_256), ("efficientnet_b0", 385_814_752), ("vit_b_16", 17_563_828_224)],
+)
+def test_known_vision_figures(name, macs):
+    model = vision_model(name)
+    assert count(model, meta(1, 3, 224, 224)).macs == macs
+    for tensor in model.to_empty(device="cpu").state_dict().values():
+        tensor.zero_()
+    with torch.inference_mode():
+        assert count(model, torch.zeros(1, 3, 224, 224)).macs == macs
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in VISION_SAMPLE else sweep) for n in VISION_MODELS]
+)
+def test_torchvision_models_match_their_published_figures(name):
+    weights = next(iter(torchvision.models.get_model_weights(name)))
+    side = 224 if name == "vit_h_14" else weights.transforms().crop_size[0]
+    model = vision_model(name)
+    report = count(model, meta(1, 3, side, side))
+    assert report.params == sum(parameter.numel() for parameter in model.parameters())
+    if name != "vit_h_14":  # Its figure is for another image size.
+        assert report.macs / 1e9 == pytest.approx(weights.meta["_ops"], abs=0.0011)
+    assert count(model.train(), meta(2, 3, side, side), backward=True).backward.macs > 0
+
+
+def test_gpt2():
+    with torch.device("meta"):
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).eval()
+    report = count(model, meta(1, 128, dtype=torch.int64))
+    assert (report.macs, report.params) == (16_114_089_984, 124_439_808)
+
+
+@pytest.mark.parametrize("name", transformer_models.BUILDERS)
+def test_transformers_models_count_alike_on_cpu_meta_and_fake_tensors(name):
+    with FakeTensorMode():
+        fake = transformer_models.build(name)
+    builds = transformer_models.build(name), transformer_models.build(name, "meta"), fake
+    real, *others = (opcost.count(*build, backward=True, strict=True) for build in builds)
+    for report in others:
+        assert (report.cost, report.peak_bytes, report.saved_bytes) == (
+            real.cost,
+            real.peak_bytes,
+            real.saved_bytes,
+        )
+
+
+@pytest.mark.parametrize(("name", "experts_used"), [("llama", 1), ("mixtral", 2)])
+def test_decoders_match_the_closed_formula(name, experts_used):
+    report = opcost.count(*transformer_models.build(name, "meta"), backward=True)
+    router = 32 * 4 * (name == "mixtral")
+    layer = 32 * (32 + 16 + 16 + 32) + 2 * TOKENS * 32 + router + experts_used * 3 * 32 * 64
+    assert report.forward.macs == BATCH * TOKENS * (2 * layer + 32 * 96)
+    assert report.backward.macs == 2 * report.forward.macs
