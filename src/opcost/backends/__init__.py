@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -23,9 +23,25 @@ Prepare = Callable[[Program, Sequence[int], Sequence[float], Sequence[Sequence[i
 """From a program, its axes' sizes, its numbers, its inputs' strides and their device."""
 
 
-def backend_for(device: torch.device) -> Prepare | None:
-    if device.type == "cpu":
-        from opcost.backends.cpu.launch import CpuLaunch
+def _on_cpu(*call: Any) -> Launch:
+    """A CPU number beside CUDA tensors asks for a back end too, and shouldn't load LLVM for that."""
+    from opcost.backends.cpu.launch import CpuLaunch
 
-        return CpuLaunch
-    return None
+    return CpuLaunch(*call)
+
+
+def _for_cuda(device: torch.device) -> Prepare | None:
+    from opcost.backends.cuda.launch import CudaLaunch
+    from opcost.backends.cuda.support import usable
+
+    return CudaLaunch if usable(device) else None
+
+
+BACKENDS: dict[str, Callable[[torch.device], Prepare | None]] = {"cpu": lambda _: _on_cpu, "cuda": _for_cuda}
+"""By type of device."""
+
+
+def backend_for(device: torch.device) -> Prepare | None:
+    """Where there is none, callers give torch's result."""
+    find = BACKENDS.get(device.type)
+    return find(device) if find else None

@@ -82,6 +82,14 @@ class Kernel:
         if all(type(t) in PLAIN_TYPES and has_plain_memory(t) for t in tensors):
             if launch := self.launch_for(tensors):
                 return launch(tensors)
+        device = _leading(tensors).device
+        if device.type != "cpu" and any(map(_is_cpu_number, tensors)):
+            # Unlike a copy, filling waits for nothing, and a CUDA graph can capture it.
+            filled = [
+                torch.full((), t.item(), dtype=t.dtype, device=device) if _is_cpu_number(t) else t
+                for t in tensors
+            ]
+            return self.run(filled)
         return reference.run(self.program, self.sizes, self.numbers, tensors)
 
     def batched(self, size: int, dims: Sequence[int | None], tensors: Tensors) -> Tensors:
@@ -101,6 +109,15 @@ def kernel_for(program: Program, sizes: Sequence[int], numbers: Sequence[float],
         return Kernel(program, sizes, numbers, recipe)
     kernel: Kernel = _cached(program, tuple(sizes), tuple(numbers), recipe, repr(numbers))  # -0.0 isn't 0.0
     return kernel
+
+
+def _is_cpu_number(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cpu" and not tensor.dim()
+
+
+def _leading(tensors: Tensors) -> torch.Tensor:
+    """One on the kernel's device. As in torch, a CPU tensor with no dimensions goes with any."""
+    return next((t for t in tensors if not _is_cpu_number(t)), tensors[0])
 
 
 def _needs(tensors: Tensors) -> tuple[bool, ...]:
@@ -191,8 +208,9 @@ def _with_autograd(tensors: Tensors, *description: Any) -> list[torch.Tensor]:
 def _shapes(
     tensors: Tensors, sizes: Sequence[int], numbers: Any, program: str, recipe: str
 ) -> list[torch.Tensor]:
+    like = _leading(tensors)
     return [
-        tensors[0].new_empty_strided(slot.shape(sizes), slot.strides(sizes), dtype=getattr(torch, slot.dtype))
+        like.new_empty_strided(slot.shape(sizes), slot.strides(sizes), dtype=getattr(torch, slot.dtype))
         for slot in parse(program).outputs
     ]
 

@@ -17,7 +17,7 @@ from opcost.fusion.tracing import Run, StandIn, Tree, local
 from opcost.fusion.translation import Translation, translate
 from opcost.torch_private.kernels import flatten, has_plain_memory, intercepted, unflatten
 
-EMITS = ("graph", "llvm", "asm")
+EMITS = ("graph", "llvm", "asm", "triton", "ptx")
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,14 @@ class Traced(NamedTuple):
             raise OpcostError(f"can't emit {emit!r}: choose from {', '.join(EMITS)}")
         if emit == "graph":
             return str(kernel.program)
+        strides = [t.stride() for t in self.operands]
+        if emit in ("triton", "ptx"):
+            from opcost.backends.cuda.launch import listing as cuda_listing
+
+            return cuda_listing(kernel.program, kernel.sizes, kernel.numbers, strides, emit == "ptx")
         from opcost.backends.cpu.launch import listing
 
-        return listing(kernel.program, kernel.sizes, [t.stride() for t in self.operands], emit == "asm", cpu)
+        return listing(kernel.program, kernel.sizes, strides, emit == "asm", cpu)
 
 
 def _can_overwrite(kernel: Kernel, operands: Tensors, targets: Tensors) -> bool:

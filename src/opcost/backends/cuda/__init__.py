@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs, as Triton source. Only toolchain.py needs Triton itself."""

@@ -1,0 +1,156 @@
+"""Divide one call into launches.
+
+Where each row belongs to one program, there is one kernel. Otherwise (a few long rows, or long rows
+with parameter gradients) each pass is a kernel that leaves partial results, a small one merges
+those, and a last one reads the statistics like any other operand. Totals are merged the same way.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opcost.backends.cuda import tiling
+from opcost.backends.cuda.stage import Stage, used
+from opcost.compiler.graph import NO_AXES, Node, substitute
+from opcost.compiler.layout import Loop, lay_out, summing
+from opcost.compiler.program import Program, dense_slot
+from opcost.compiler.schedule import Operand, Schedule, bind
+
+Writes = Sequence[tuple[int, Node]]
+_DTYPES = {"f32": "float32", "f64": "float64"}
+
+
+class Call(NamedTuple):
+    stage: Stage
+    tensors: tuple[int, ...]
+    """For each operand that it uses, a place among the inputs, the outputs and the scratch buffers."""
+    arguments: dict[str, float]
+
+
+class _Work:
+    """A program's operands and loops, to which statistics in memory may be added."""
+
+    def __init__(
+        self,
+        program: Program,
+        sizes: Sequence[int],
+        numbers: Sequence[float],
+        strides: Sequence[Sequence[int]],
+        tensors: Sequence[int],
+    ) -> None:
+        binding = bind(program)
+        layout = lay_out(program, binding, sizes, strides)
+        self.schedule, self.totals = binding.schedule, layout.totals
+        self.operands, self.loops = list(self.schedule.operands), list(layout.loops)
+        self.tensors = {index: tensors[position] for index, position in enumerate(binding.positions)}
+        self.arguments = {f"number{at}": float(x) for at, x in enumerate(binding.numbers(numbers, sizes))}
+        self.arguments |= {f"offset{index}": offset for index, offset in enumerate(layout.offsets)}
+
+    @property
+    def rows(self) -> int:
+        return math.prod(loop.size for loop in self.loops if not loop.reduced)
+
+    def add_statistic(self, operand: Operand) -> int:
+        """An operand with one element for each row."""
+        stride = 1
+        for level, loop in enumerate(self.loops):
+            self.loops[level] = loop._replace(strides=(*loop.strides, 0 if loop.reduced else stride))
+            stride *= 1 if loop.reduced else loop.size
+        self.operands.append(operand)
+        return len(self.operands) - 1
+
+    def call(self, stage: Stage) -> Call:
+        tensors = tuple(self.tensors[index] for index in used(stage.variant.schedule))
+        return Call(stage, tensors, self.arguments | stage.arguments)
+
+
+class Plan:
+    def __init__(
+        self,
+        program: Program,
+        sizes: Sequence[int],
+        numbers: Sequence[float],
+        strides: Sequence[Sequence[int]],
+        limits: tiling.Limits,
+    ) -> None:
+        self.calls: list[Call] = []
+        self.scratch: list[tuple[int, str]] = []
+        """The length and dtype of each buffer that passes between kernels."""
+        self._program, self._sizes, self._limits = program, sizes, limits
+        self._given = len(program.inputs) + len(program.outputs)
+        work = _Work(program, sizes, numbers, strides, range(self._given))
+        if work.schedule.passes and (tile := tiling.whole_rows(work.schedule, work.loops, limits)):
+            self._write(work, Stage(work.schedule, work.loops, tile, limits))
+            return
+        known: dict[Node, Node] = {}
+        for reductions in work.schedule.passes:
+            known |= self._pass(work, reductions, known)
+        writes = [(index, substitute([node], known)[0]) for index, node in work.schedule.writes]
+        for along_row in (True, False):
+            if chosen := [write for write in writes if work.operands[write[0]].varies == along_row]:
+                self._write(work, self._pointwise(work, chosen, along_row))
+
+    def _buffer(self, length: int, dtype: str) -> int:
+        self.scratch.append((length, dtype))
+        return self._given + len(self.scratch) - 1
+
+    def _pointwise(self, work: _Work, writes: Writes, along_row: bool) -> Stage:
+        schedule = Schedule(tuple(work.operands), (), tuple(writes), ())
+        taken = used(schedule)
+        loops = [
+            Loop(loop.size, False, tuple(step * (index in taken) for index, step in enumerate(loop.strides)))
+            for loop in work.loops
+            if along_row or not loop.reduced
+        ] or [Loop(1, False, (0,) * len(work.operands))]
+        return Stage(schedule, loops, tiling.pointwise(schedule, loops, self._limits), self._limits)
+
+    def _write(self, work: _Work, stage: Stage) -> None:
+        """Run a stage that writes outputs, and add up its totals."""
+        totals = [index for index, _ in stage.variant.schedule.writes if index in work.totals]
+        outputs = {index: work.tensors[index] for index in totals}
+        for index in totals:
+            width = math.prod(self._sizes[axis] for axis in work.totals[index])
+            work.tensors[index] = self._buffer(stage.slots(index) * width, "float64")
+        self.calls.append(work.call(stage))
+        for index in totals:
+            adder = summing(self._program.outputs[index], work.totals[index], len(self._sizes))
+            self._merge(adder, self._sizes, stage.slots(index), [work.tensors[index], outputs[index]])
+
+    def _pass(self, work: _Work, reductions: Sequence[Node], known: dict[Node, Node]) -> dict[Node, Node]:
+        """Run one pass over rows that programs share. It returns the loads that stand for its results."""
+        dtypes = [_DTYPES[node.kind] for node in reductions]
+        partials = [work.add_statistic(Operand("total", dtype, True)) for dtype in dtypes]
+        values = [Node("partial", substitute(node.args, known), node.kind, node.op) for node in reductions]
+        stage = self._pointwise(work, list(zip(partials, values, strict=True)), along_row=True)
+        slots = stage.slots(partials[0])
+        results = [work.add_statistic(Operand("load", dtype, False)) for dtype in dtypes]
+        for partial, result, dtype in zip(partials, results, dtypes, strict=True):
+            work.tensors[partial] = self._buffer(slots * work.rows, dtype)
+            work.tensors[result] = self._buffer(work.rows, dtype)
+        self.calls.append(work.call(stage))
+        self._merge(_merging(reductions), [work.rows], slots, [work.tensors[i] for i in partials + results])
+        return {
+            node: Node("load", (), node.kind, index, NO_AXES)
+            for node, index in zip(reductions, results, strict=True)
+        }
+
+    def _merge(self, program: Program, sizes: Sequence[int], slots: int, tensors: Sequence[int]) -> None:
+        """Reduce over one more axis, the slots. One kernel serves any number of them, even 1."""
+        sizes = (*sizes, 2)
+        work = _Work(program, sizes, (), [slot.strides(sizes) for slot in program.inputs], tensors)
+        loops = [loop._replace(size=slots) if loop.reduced else loop for loop in work.loops]
+        tile = tiling.looped(work.schedule, loops, self._limits)
+        self.calls.append(work.call(Stage(work.schedule, loops, tile, self._limits)))
+
+
+def _merging(reductions: Sequence[Node]) -> Program:
+    """From partial results by slot (axis 1) and row (axis 0), to each row's results."""
+    row = frozenset([1])
+    inputs = tuple(dense_slot(_DTYPES[node.kind], (1, 0)) for node in reductions)
+    results = tuple(
+        Node("sum" if node.op == "squares" else node.op, (inputs[index].leaf(index),), node.kind, row)
+        for index, node in enumerate(reductions)
+    )
+    return Program(inputs, tuple(dense_slot(slot.dtype, (0,)) for slot in inputs), results, row)

@@ -1,0 +1,117 @@
+"""The graph's primitives, constants and reductions as Triton expressions.
+
+Triton's defaults trade accuracy for speed: its float32 `/` and `sqrt` are approximate, and it rounds
+a bare Python number to float32. None of those spellings is used here.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from opcost.compiler.graph import Node
+from opcost.compiler.program import KINDS
+
+
+class Storage(NamedTuple):
+    pointer: str
+    """As a kernel's signature spells it."""
+    bytes: int
+
+
+STORAGE = {
+    "float64": Storage("*fp64", 8),
+    "float32": Storage("*fp32", 4),
+    "float16": Storage("*fp16", 2),
+    "bfloat16": Storage("*bf16", 2),
+    "bool": Storage("*i8", 1),
+    "uint8": Storage("*u8", 1),
+    **{f"int{bits}": Storage(f"*i{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+}
+TYPES = {"f32": "tl.float32", "f64": "tl.float64", "i32": "tl.int32", "i64": "tl.int64", "bool": "tl.int1"}
+Rule = Callable[..., str]
+
+
+def _infix(symbol: str) -> Rule:
+    return lambda node, x, y: f"{x} {symbol} {y}"
+
+
+TABLE: dict[str, Rule] = {
+    "add": _infix("+"),
+    "sub": _infix("-"),
+    "mul": _infix("*"),
+    "div": lambda node, x, y: f"tl.div_rn({x}, {y})" if node.kind == "f32" else f"{x} / {y}",
+    "fma": lambda node, x, y, z: f"tl.fma({x}, {y}, {z})",
+    "neg": lambda node, x: f"{x} * -1",  # in Triton 3.6, -x is 0 - x, which loses the sign of a zero
+    "abs": lambda node, x: f"tl.abs({x})",
+    "sqrt": lambda node, x: f"tl.sqrt_rn({x})" if node.kind == "f32" else f"tl.sqrt({x})",
+    "floor": lambda node, x: f"tl.floor({x})",
+    "lt": _infix("<"),
+    "le": _infix("<="),
+    "eq": _infix("=="),
+    "ne": _infix("!="),
+    "and": _infix("&"),
+    "or": _infix("|"),
+    "xor": _infix("^"),
+    "shl": _infix("<<"),
+    "shr": _infix(">>"),
+    "where": lambda node, c, x, y: f"tl.where({c}, {x}, {y})",
+    "cast": lambda node, x: f"{x}.to({TYPES[node.kind]})",
+    "bitcast": lambda node, x: f"{x}.to({TYPES[node.kind]}, bitcast=True)",
+    "round": lambda node, x: f"{x}.to(tl.{node.attr}).to({TYPES[node.kind]})",
+}
+
+
+def _literal(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f'float("{value}")'
+
+
+def constant(node: Node) -> str:
+    value = ctypes.c_float(node.attr).value if node.kind == "f32" else node.attr
+    if repr(value) == "-0.0":  # Triton makes every literal zero positive
+        return f"tl.full([], 0, {TYPES[node.kind]}) * -1"
+    return f"tl.full([], {_literal(bool(value) if node.kind == 'bool' else value)}, {TYPES[node.kind]})"
+
+
+def decode(raw: str, dtype: str) -> str:
+    """From a dtype's storage to the kind that it is computed in."""
+    if dtype == "bool":
+        return f"{raw} != 0"
+    return raw if dtype in ("float32", "float64") else f"{raw}.to({TYPES[KINDS[dtype]]})"
+
+
+def encode(x: str, dtype: str) -> str:
+    """The inverse of `decode`, rounding to nearest."""
+    if dtype == "bool":
+        return f"{x}.to(tl.int8)"
+    if "int" in dtype:
+        return f"{x}.to(tl.int64).to(tl.{dtype})"
+    return x if dtype in ("float32", "float64") else f"{x}.to(tl.{dtype})"
+
+
+def identity(op: str) -> str:
+    return _literal(0.0 if op in ("sum", "squares") else -math.inf)
+
+
+def term(op: str, x: str, kind: str) -> str:
+    """What an element of this kind brings to a reduction."""
+    if op == "squares":
+        return f"{x} * {x}"
+    return f"{x}.to(tl.float64)" if op == "sum" and kind != "f64" else x
+
+
+def combine(op: str, total: str, x: str) -> str:
+    """Join partial results, lane by lane."""
+    if op == "max":
+        return f"tl.where(({x} > {total}) | ({x} != {x}), {x}, {total})"
+    return f"tl.maximum({total}, {x})" if op == "peak" else f"{total} + {x}"
+
+
+def fold(op: str, x: str, dim: int) -> str:
+    """Join the lanes along one dimension of a tile."""
+    along = f"{dim}, keep_dims=True"
+    if op == "max":  # tl.max skips NaN
+        return f'tl.where(tl.max(({x} != {x}).to(tl.int32), {along}) > 0, float("nan"), tl.max({x}, {along}))'
+    return f"tl.{'max' if op == 'peak' else 'sum'}({x}, {along})"

@@ -1,0 +1,135 @@
+"""One launch of one kernel: what its code depends on, its grid and its arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from opcost.backends.cuda.primitives import STORAGE
+from opcost.backends.cuda.tiling import WARP, Limits, Tiling, ceil_div
+from opcost.compiler.graph import walk
+from opcost.compiler.layout import Loop
+from opcost.compiler.schedule import Operand, Schedule
+
+Step = Literal["none", "unit", "aligned", "any"]
+"""What a kernel knows of a stride. An aligned one is a whole number of vectors."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that compiled code depends on, but for the alignment of the tensors."""
+
+    schedule: Schedule
+    tiling: Tiling
+    reduced: tuple[bool, ...]
+    steps: tuple[tuple[Step, ...], ...]
+    """For each operand, along each loop."""
+    vector: int
+    """Elements in one load. The fastest loop's size is a multiple of this."""
+    serial: int | None
+    """The loop along which a program takes several tiles, and keeps running totals."""
+
+    @property
+    def warps(self) -> int:
+        return self.tiling.threads // WARP
+
+
+@lru_cache(maxsize=1024)
+def used(schedule: Schedule) -> tuple[int, ...]:
+    """The operands that a kernel takes."""
+    loads = [node.attr for node in walk(schedule.roots) if node.op == "load"]
+    return (*sorted(loads), *(index for index, _ in schedule.writes))
+
+
+def visited(operand: Operand, reduced: Sequence[bool]) -> list[int]:
+    """The loops along which an operand is written."""
+    return [level for level, flag in enumerate(reduced) if operand.varies or not flag]
+
+
+def _vector(schedule: Schedule, fastest: Loop) -> int:
+    """As many elements as 128 bits hold, or else four, if that divides the loop."""
+    widths = [
+        STORAGE[o.dtype].bytes
+        for o, step in zip(schedule.operands, fastest.strides, strict=True)
+        if step == 1
+    ]
+    full = min(16 // min(widths, default=16), 8)
+    return next(count for count in (full, min(full, 4), 1) if fastest.size % count == 0)
+
+
+def _steps(strides: Sequence[int], vector: int) -> tuple[Step, ...]:
+    def step(stride: int) -> Step:
+        if stride in (0, 1):
+            return "unit" if stride else "none"
+        return "aligned" if vector > 1 and strides[0] == 1 and stride % vector == 0 else "any"
+
+    return tuple(map(step, strides))
+
+
+class Stage:
+    """A total has one slot for each program along the loops that it sums over.
+
+    Every element of every slot is written exactly once, so there are no atomics and nothing to zero.
+    """
+
+    def __init__(self, schedule: Schedule, loops: Sequence[Loop], tiling: Tiling, limits: Limits) -> None:
+        reduced = tuple(loop.reduced for loop in loops)
+        strides = list(zip(*(loop.strides for loop in loops), strict=True))
+        self._summed = {
+            index: [
+                level for level in visited(schedule.operands[index], reduced) if not strides[index][level]
+            ]
+            for index, _ in schedule.writes
+            if schedule.operands[index].role == "total"
+        }
+        self._widths = {
+            index: math.prod(loop.size for loop in loops if loop.strides[index]) for index in self._summed
+        }
+        self._programs = [
+            1 if flag else count for flag, count in zip(reduced, tiling.tiles(loops), strict=True)
+        ]
+        # Programs that hold whole rows use so many registers that fewer of them fill the GPU.
+        wanted = ceil_div(limits.busy * (1 if schedule.passes else 4), tiling.threads)
+        serial, span = self._lengthen(reduced, wanted)
+
+        vector = _vector(schedule, loops[0])
+        steps = tuple(_steps(along, vector) for along in strides)
+        self.variant = Variant(schedule, tiling, reduced, steps, vector, serial)
+        self.grid = math.prod(self._programs)
+        self.arguments: dict[str, float] = {"span": span}
+        """By name, and more than the kernel takes. Multiples of a vector are given in vectors."""
+        for level, loop in enumerate(loops):
+            self.arguments[f"size{level}"] = loop.size // (1 if level else vector)
+            self.arguments[f"programs{level}"] = self._programs[level]
+            for index, stride in enumerate(loop.strides):
+                unit = vector if steps[index][level] == "aligned" else 1
+                self.arguments[f"stride{index}_{level}"] = stride // unit
+        for index, levels in self._summed.items():
+            stride = self._widths[index] // (vector if steps[index][0] == "unit" else 1)
+            for level in levels:
+                self.arguments[f"slot{index}_{level}"] = stride
+                stride *= self._programs[level]
+
+    def slots(self, index: int) -> int:
+        return math.prod(self._programs[level] for level in self._summed[index])
+
+    def _lengthen(self, reduced: Sequence[bool], wanted: int) -> tuple[int | None, int]:
+        """Give each program a span of tiles, along the loop where that saves the most partial sums."""
+        tiles = self._programs
+
+        def saving(level: int) -> float:
+            sums = sum(
+                self._widths[i] * self.slots(i) for i, levels in self._summed.items() if level in levels
+            )
+            return sums * (1 - 1 / tiles[level])
+
+        candidates = {level for levels in self._summed.values() for level in levels if not reduced[level]}
+        if not candidates:
+            return None, 1
+        serial = max(sorted(candidates, reverse=True), key=saving)
+        span = min(ceil_div(math.prod(tiles), wanted), tiles[serial])
+        tiles[serial] = ceil_div(tiles[serial], span)
+        return serial, span
