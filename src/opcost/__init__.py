@@ -8,18 +8,21 @@ from opcost.version import __version__
 
 if TYPE_CHECKING:
     from opcost import functional, nn
+    from opcost.acceleration import Acceleration, accelerate
     from opcost.counting import Cost, Counter, count, rule
     from opcost.fusion import fuse
     from opcost.profiling import profile
     from opcost.reports import Report, load
 
 __all__ = [
+    "Acceleration",
     "Cost",
     "Counter",
     "FuseError",
     "OpcostError",
     "Report",
     "__version__",
+    "accelerate",
     "count",
     "functional",
     "fuse",
@@ -31,9 +34,11 @@ __all__ = [
 
 # Names load on first use, so that `opcost --help` doesn't wait for torch.
 _HOMES = {
+    "Acceleration": "acceleration",
     "Cost": "counting",
     "Counter": "counting",
     "Report": "reports",
+    "accelerate": "acceleration",
     "count": "counting",
     "fuse": "fusion",
     "load": "reports",

@@ -1,0 +1,49 @@
+"""Facts about modules that torch keeps to itself, or gives too slowly to ask on every call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as _module
+
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which DataParallel copies a module for each device."""
+
+
+def with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    found = list(modules)
+    for module in found:
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def global_hooks() -> list[Callable[..., Any]]:
+    """The hooks that run on every module's call."""
+    return [
+        *_module._global_forward_hooks.values(),
+        *_module._global_forward_pre_hooks.values(),
+        *_module._global_backward_hooks.values(),
+        *_module._global_backward_pre_hooks.values(),
+    ]
+
+
+def trainable(module: nn.Module) -> list[bool]:
+    """Whether each of a module's own parameters needs a gradient."""
+    return [parameter is not None and parameter.requires_grad for parameter in module._parameters.values()]
+
+
+def runs_compiled(module: nn.Module) -> bool:
+    """Whether this very module came from torch.compile, or had its ``compile`` method called."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
