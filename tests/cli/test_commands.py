@@ -52,7 +52,9 @@ def by_weight():
     return lambda x: x * 2 if layer(x).sum() > 0 else x
 
 def unknown():
-    op = torch.library.custom_op("clitest::odd", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor")
+    @torch.library.custom_op("clitest::odd", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
     return lambda x: op(x)
 
 instance = linear()
@@ -127,6 +129,7 @@ def test_an_uncounted_operator_warns_or_fails(cli):
         ("count torchvision:resnet5", "did you mean resnet50"),
         ("count timm:resnett18", "did you mean resnet18"),
         ("count torchvison:resnet50", "did you mean torchvision:"),
+        ("count torchvision:squeezenet1_1 --input 1x224x224x3", "its usual --input is 1x3x224x224"),
         ("count resnet50", "torchvision:resnet50"),
         ("count net.py:linear", "did you mean nets.py"),
         ("count nets.py:liner", "did you mean linear"),

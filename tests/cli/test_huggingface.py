@@ -151,7 +151,8 @@ def test_a_repositorys_code_runs_only_when_asked(cli, monkeypatch, tmp_path):
         "import torch, transformers\nopen('mark', 'w').close()\n"
         "class Config(transformers.PretrainedConfig):\n    model_type = 'own'\n    vocab_size = 9\n"
         "class Model(transformers.PreTrainedModel):\n    config_class = Config\n"
-        "    def __init__(self, config):\n        super().__init__(config)\n        self.table = torch.nn.Embedding(9, 4)\n"
+        "    def __init__(self, config):\n        super().__init__(config)\n"
+        "        self.table = torch.nn.Embedding(9, 4)\n"
         "    def forward(self, input_ids):\n        return self.table(input_ids)\n"
     )
     classes = {"AutoConfig": "code.Config", "AutoModel": "code.Model"}
@@ -178,5 +179,11 @@ def test_weights_load_from_safetensors_and_never_from_a_pickle(cli, monkeypatch)
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("unpickled"))
     assert cli.report("count", "hf:gpt2", "--device", "cpu").macs > 0
     assert "won't unpickle" in cli.error("count", "hf:gpt2", "--pretrained")
+    index = Path("gpt2/model.safetensors.index.json")
+    index.write_text(
+        json.dumps({"metadata": {}, "weight_map": dict.fromkeys(model.state_dict(), "pytorch_model.bin")})
+    )
+    assert "won't unpickle" in cli.error("count", "hf:gpt2", "--pretrained")
+    index.unlink()
     model.save_pretrained("gpt2")
     assert "pretrained weights" in cli.output("count", "hf:gpt2", "--pretrained")

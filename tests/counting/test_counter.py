@@ -74,7 +74,7 @@ def test_the_report_records_its_setup():
 )
 def test_where_backward_starts(wrap, backward, macs):
     with torch.no_grad():
-        report = count(lambda x: wrap(x @ R(4), x @ R(4, 8)), leaf(1, 4), backward=backward)
+        report = count(lambda x: wrap(x @ R(4, 1), x @ R(4, 8)), leaf(1, 4), backward=backward)
     assert report.backward.macs == macs
 
 

@@ -53,7 +53,7 @@ def test_a_checkpoint_saves_only_its_input(device, reentrant):
 @pytest.mark.parametrize("name", ["llama", "mamba"])
 def test_saved_memory_is_what_autograds_hooks_see(name):
     model, inputs = transformer_models.build(name)
-    inputs["labels"] = inputs["input_ids"]
+    inputs |= {"labels": inputs["input_ids"], "use_cache": False}
     weights = {t.untyped_storage().data_ptr() for t in [*model.parameters(), *model.buffers()]}
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):

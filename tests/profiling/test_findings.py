@@ -1,4 +1,4 @@
-"""On the fake clock, var_mean takes 2 ms, gelu 0.5 ms, one of our kernels 0.05 ms and anything else 0.1 ms."""
+"""On the fake clock, var_mean takes 2 ms, gelu 0.5 ms, our kernels 0.05 ms and the rest 0.1 ms."""
 
 import re
 

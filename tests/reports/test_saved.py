@@ -76,6 +76,11 @@ def test_windows_encodings_load(tmp_path, mark, encoding, newline):
     assert opcost.load(path) == report
 
 
+def test_sorting_the_keys_keeps_the_order_of_modules(saved):
+    saved.write_text(json.dumps(json.loads(saved.read_text()), sort_keys=True))
+    assert str(opcost.load(saved)) == str(profiled())
+
+
 def test_keys_from_a_later_release_are_skipped(saved):
     document = json.loads(saved.read_text())
     document["energy"] = document["entries"][0]["joules"] = 1.5
@@ -98,7 +103,7 @@ def test_keys_from_a_later_release_are_skipped(saved):
         (lambda d: d["entries"][1].update(calls=1.5), r"entries\[1\].calls should be a whole number"),
         (lambda d: d["entries"][1].update(seconds=float("nan")), r"seconds should be a number"),
         (lambda d: d["entries"][1].update(phase="sideways"), "phase should be one of forward"),
-        (lambda d: d.update(modules=[]), "modules should be an object"),
+        (lambda d: d.update(modules={}), "modules should be a list"),
         (lambda d: d["convention"].update(weights={}), "weights lacks"),
         (lambda d: d["measurement"]["ceilings"].update(levels=[]), "lacks a rate"),
     ],

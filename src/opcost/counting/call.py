@@ -99,7 +99,8 @@ class Call:
                 raise CountError(f"the backward function must return the loss, not {type(loss).__name__}")
         else:
             loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        candidates = named_tensors(output if loss is None else loss)
+        candidates = list(named_tensors(output if loss is None else loss))
+        candidates = candidates or list(named_tensors(getattr(output, "__dict__", None)))
         roots = [tensor for _, tensor in candidates if tensor.requires_grad]
         if not roots:
             raise CountError(

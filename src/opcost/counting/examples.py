@@ -147,7 +147,7 @@ def written_examples() -> dict[str, Example]:
 
 
 def guessed_examples(name: str, *, elementwise: bool) -> Iterator[Example]:
-    """Calls that fit an operator's schema and may or may not run: on meta tensors, so that none can do harm."""
+    """Calls that fit an operator's schema and may not run: on meta tensors, so that none can do harm."""
     for shape in [(1,), *_SHAPES] if elementwise else _SHAPES:
         for op in overloads_of(name):
             required = [parameter for parameter in schema_of(op).parameters if parameter.required]

@@ -25,6 +25,8 @@ from opcost.torch_private.tensor_state import inner_tensors
 ATTENTION = "aten.scaled_dot_product_attention"
 # torch runs a complex convolution as three real ones, where a complex MAC is four.
 CONVOLUTIONS = tuple(f"aten.conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))
+# Under any mode torch finds the vectors too, in case a gradient needs them.
+SPECTRA = ("aten.linalg_svdvals", "aten.linalg_eigvalsh", "aten.linalg_eigvals")
 
 # The cost of the backward pass, from whether each tensor argument needs its gradient.
 Gradient = Callable[[Sequence[bool]], Cost]

@@ -48,7 +48,8 @@ class Recorder(Observer):
             state = state_of(self._model)
             self.memory.add_weights(state)
             self.memory.add([*inputs, *(t.grad for t in state if t.is_leaf and t.grad is not None)])
-        names = [fused_calls.ATTENTION, *fused_calls.CONVOLUTIONS, *self._pricer.users_rules]
+        names = [fused_calls.ATTENTION, *fused_calls.CONVOLUTIONS, *fused_calls.SPECTRA]
+        names += self._pricer.users_rules
         composites = [
             op for name in names for op in dispatch.overloads_of(name) if schema_of(op).is_composite
         ]
@@ -76,9 +77,13 @@ class Recorder(Observer):
             self._follow_memory(place, inputs, out)
         return out
 
-    def takes_whole(self, op: Operator) -> bool:
+    def takes_whole(self, op: Operator, args: Args) -> bool:
+        """Whether a composite operator's forward pass is priced by its own rule, and not by its parts."""
         rule = self._pricer.rule_for(op)
-        return self._whole is None and rule is not None and not rule.is_builtin
+        if rule is not None and not rule.is_builtin:
+            return True
+        is_spectrum = schema_of(op).name in fused_calls.SPECTRA
+        return is_spectrum and not (args[0].requires_grad and torch.is_grad_enabled())
 
     @contextmanager
     def counting_whole(self, op: Operator, args: Args, kwargs: Kwargs, *, fused: bool) -> Iterator[_Whole]:
@@ -171,7 +176,7 @@ def _run_as_one(op: Operator, args: Args, kwargs: Kwargs) -> Any:
         wholes = [
             stack.enter_context(recorder.counting_whole(op, args, kwargs, fused=fused))
             for recorder in recorders
-            if fused or recorder.takes_whole(op)
+            if fused or recorder.takes_whole(op, args)
         ]
         saved: list[Tensor] = []
         if fused:

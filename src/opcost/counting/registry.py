@@ -5,12 +5,20 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, TypeVar
 
 from opcost.costs import Cost
 from opcost.errors import CountError
-from opcost.torch_private.dispatch import Args, Kwargs, Schema, operator_name
+from opcost.torch_private.dispatch import (
+    Args,
+    Kwargs,
+    Schema,
+    all_operator_names,
+    operator_name,
+    overloads_of,
+)
 
 RuleFunction = Callable[..., Cost | None]
 _Function = TypeVar("_Function", bound=RuleFunction)
@@ -125,6 +133,11 @@ def _name_of(op: Any) -> str:
     if name is None:
         raise CountError(
             f"a rule is for an operator, such as torch.ops.aten.sigmoid or 'mylib::my_op', not for {op!r}"
+        )
+    if name.startswith("aten.") and name not in BUILTIN and not overloads_of(name):
+        close = get_close_matches(name, all_operator_names(), n=1)
+        raise CountError(
+            f"torch has no operator {name}" + "".join(f"; did you mean {match}?" for match in close)
         )
     return name
 

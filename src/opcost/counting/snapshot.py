@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from opcost.counting.call import Call
 from opcost.counting.tensors import has_values, is_strided, storages_of, tensors_in
@@ -38,8 +39,9 @@ class Snapshot:
         self._undo: list[Callable[[], object]] = []
         self._tensors: dict[int, _TensorState] = {}
         self._values: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        self._written: set[Hashable] = set()
         with dispatch.unobserved():
-            self._keep_objects([call.model, call.args, call.kwargs, call.backward])
+            self._keep_objects([_reached_by(call.model), _reached_by(call.backward), call.args, call.kwargs])
             self._keep_random_state()
         tensors = [state.tensor for state in self._tensors.values()]
         self._needs_watching = call.module is None or not tensors or any(map(has_values, tensors))
@@ -62,9 +64,11 @@ class Snapshot:
 
     def restore(self) -> None:
         with dispatch.unobserved():
-            for target, values in reversed(self._values.values()):
-                with torch.inference_mode(target.is_inference()), torch.no_grad():
-                    target.copy_(values)
+            for key, (target, values) in reversed(self._values.items()):
+                # Memory that didn't change may be read-only, or in use by another thread.
+                if key in self._written or not torch.equal(_bits(target), _bits(values)):
+                    with torch.inference_mode(target.is_inference()), torch.no_grad():
+                        target.copy_(values)
             for state in self._tensors.values():
                 state.restore()
             for undo in self._undo:
@@ -80,22 +84,29 @@ class Snapshot:
             if self._clears_gradients:
                 self._tensors[id(tensor)].clear_gradient()
 
-    def keep_values(self, tensor: Tensor) -> None:
+    def keep_values(self, tensor: Tensor, *, written: bool) -> None:
+        """Copy a tensor that is about to be ``written``, or else one that might be without our seeing it."""
         if not has_values(tensor) or nn.parameter.is_lazy(tensor):
             return
         if (parts := inner_tensors(tensor)) is not None:
             for part in parts:
-                self.keep_values(part)
+                self.keep_values(part, written=written)
             return
         key: Hashable = id(tensor)
         target = tensor.detach()
-        if is_strided(tensor):
-            key = (id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride())
+        if is_strided(tensor) and not tensor.is_quantized:
+            if not tensor.untyped_storage().nbytes():  # Empty, or freed by a sharding wrapper.
+                return
+            key = _geometry(tensor)
             for dim, stride in enumerate(tensor.stride()):
                 if stride == 0 and tensor.numel():  # Nothing can be copied into a broadcast axis.
                     target = target.narrow(dim, 0, 1)
+        elif not written:
+            return
         if key not in self._values:
             self._values[key] = (target, target.clone())
+        if written:
+            self._written.add(key)
 
     def keep_generator(self, generator: torch.Generator) -> None:
         self._undo.insert(0, partial(generator.set_state, generator.get_state()))  # The earliest state wins.
@@ -110,7 +121,7 @@ class Snapshot:
             if isinstance(value, Tensor):
                 self.keep_tensor(value)
                 if not isinstance(value, nn.Parameter):
-                    self.keep_values(value)
+                    self.keep_values(value, written=False)
             elif isinstance(value, torch.Generator):
                 self.keep_generator(value)
             elif isinstance(value, dict):
@@ -196,23 +207,28 @@ class _Journal(dispatch.Mode):
             written = [bound[p.name] for p in schema.parameters if p.written or p.name.startswith("running_")]
             for tensor in filter(self._is_old, tensors_in(written)):
                 self._snapshot.keep_tensor(tensor)
-                self._snapshot.keep_values(tensor)
+                self._snapshot.keep_values(tensor, written=True)
 
     def _is_old(self, tensor: Tensor) -> bool:
         return not any(storage in self._fresh for storage in storages_of(tensor))
+
+
+def _reached_by(function: Any) -> list[Any]:
+    """The objects whose state a call of ``function`` works on."""
+    if isinstance(function, MethodType):
+        return [function.__self__]
+    if isinstance(function, partial):
+        return [_reached_by(function.func), function.args, function.keywords]
+    if isinstance(function, FunctionType):
+        return [value for value in _referenced_by(function) if isinstance(value, nn.Module | Optimizer)]
+    return [function]
 
 
 def _parts_of(value: Any) -> list[Any]:
     """What else to keep, given an object that isn't a container that can change."""
     if isinstance(value, tuple):
         return list(value)
-    if isinstance(value, MethodType):
-        return [value.__self__]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, FunctionType):
-        return [module for module in _referenced_by(value) if isinstance(module, nn.Module)]
-    # Classes, and the standard library's locks, queues, files and loggers, are no part of a model's state.
+    # Classes, functions, and the standard library's locks, queues, files and loggers aren't a model's state.
     is_standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
     if isinstance(value, type) or (is_standard and not isinstance(value, SimpleNamespace)):
         return []
@@ -244,3 +260,8 @@ def _restore_collection(target: list[Any] | set[Any] | deque[Any], items: list[A
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """Its bytes, which are equal where both have NaN."""
+    return tensor.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)

@@ -53,7 +53,8 @@ class _Gain:
 
     def __str__(self) -> str:
         passes = ", forward and backward" * self.has_backward
-        return f"measured {units.ratio(self.speedup)} faster{passes}, saving {units.duration(self.saved_seconds)}"
+        saved = units.duration(self.saved_seconds)
+        return f"measured {units.ratio(self.speedup)} faster{passes}, saving {saved}"
 
 
 def advise(finding: Finding, cases: Sequence[Case], position: int, racer: Racer) -> Finding:
@@ -93,11 +94,12 @@ def advise(finding: Finding, cases: Sequence[Case], position: int, racer: Racer)
         also = f" {swap} the swap for you." if chain.in_small_module and len(chain.working) == 1 else ""
         return advised(f"Call {call}: {kernel}.{also}", kernel)
     if lead.name.startswith(_LAYOUT_SENSITIVE):
-        if relaid := measure(
+        relaid = measure(
             lambda case: racer.channels_last(case.chain, case.has_backward), lambda case: case.seconds
-        ):
-            advice = f"Move the model and its input .to(memory_format=torch.channels_last): {relaid} in this operator."
-            return advised(advice, relaid)
+        )
+        if relaid:
+            change = "Move the model and its input .to(memory_format=torch.channels_last)"
+            return advised(f"{change}: {relaid} in this operator.", relaid)
     return replace(finding, advice=_general_advice(finding, lead))
 
 
@@ -119,17 +121,17 @@ def _seconds(step: Step) -> float:
 def _general_advice(finding: Finding, lead: Step) -> str:
     assert lead.cost is not None  # An operator with no rule has no floor, and so no finding.
     if finding.bound == "overhead":
-        text = "These calls are too small to outweigh their overhead. Use a larger batch, or fewer and larger calls."
+        text = "These calls are too small for their overhead. Use a larger batch, or fewer, larger calls."
     elif lead.name in _COPIES:
         text = "This only copies. Keep the data in one layout and dtype, or write into a tensor made once."
     elif "random" in lead.cost.special:
         text = "Drawing random numbers is the cost. Draw fewer, such as one dropout mask for a whole channel."
     elif "attention" in lead.name:
-        text = "Attention nears the ceiling with wider heads and longer sequences, and with is_causal=True in place of a mask."
+        text = "Attention does better with wider heads, longer sequences, and is_causal in place of a mask."
     elif lead.cost.macs and finding.bound == "memory":
         text = "It does little arithmetic for each byte. Use a larger batch, or a narrower dtype."
     elif lead.cost.macs:
-        text = "The matrices are too small or thin to fill the processor. Use a larger batch, or merge layers that share an input."
+        text = "The matrices are small or thin. Use a larger batch, or merge layers that share an input."
     else:
         text = "Try contiguous inputs, an in-place form, or smaller pieces that stay in cache."
     return f"{text} (Not measured.)"

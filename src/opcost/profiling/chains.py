@@ -42,7 +42,7 @@ class Chain:
 
     @cached_property
     def outputs(self) -> list[Value]:
-        """What is used outside, and the first result of a step that nothing uses, as the model may keep it."""
+        """What is used outside, and the first result of an unused step, as the model may keep it."""
         found = []
         for step in self.needed:
             users = [set(filter(_is_needed, value.consumers)) for value in step.outputs]

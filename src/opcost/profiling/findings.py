@@ -28,7 +28,7 @@ def find(chains: Iterable[Chain], floors: Floors, racer: Racer, total_seconds: f
             if chain.fusable or case.seconds > _FAR_FROM_FLOOR * case.floor_seconds:
                 names = tuple(step.name for step in chain.working)
                 groups[names, chain.working[0].source, chain.in_small_module].append(case)
-    findings = []
+    findings: list[Finding] = []
     for cases in sorted(groups.values(), key=_lost, reverse=True):
         if _lost(cases) < _LEAST_SHARE * total_seconds or len(findings) == _MOST_FINDINGS:
             break

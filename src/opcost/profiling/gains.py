@@ -37,7 +37,7 @@ class Race:
 
 
 class Racer:
-    """Times changes against the original, each distinct one once. It returns None where it can promise nothing."""
+    """Times changes against the original, each distinct one once. None means no promise."""
 
     def __init__(self, timer: Timer) -> None:
         self._timer = timer
@@ -171,7 +171,7 @@ def _channels_last(value: Value) -> Value:
 
 
 def _agree(expected: Tensor, actual: Tensor) -> bool:
-    """A check that the change computes the same thing. The kernels' own tests hold them to far tighter bounds."""
+    """Whether the change computes the same thing. The kernels' own tests hold far tighter bounds."""
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         return False
     tolerance = 0.1 if expected.element_size() < 4 else 0.01

@@ -109,7 +109,7 @@ class Survey(_KernelObserver):
         self._values = WeakIdKeyDictionary()
         self._makers: dict[int, Step] = {}  # By the number of the autograd node that each made.
         self._next_node = graph.next_node_number()
-        named = [*model.named_parameters(), *model.named_buffers()] if model else []
+        named = [*model.named_parameters(), *model.named_buffers()] if model is not None else []
         self._weights = {id(tensor): name.rpartition(".")[2] for name, tensor in named}
 
     def run_kernel(
@@ -145,10 +145,10 @@ class Survey(_KernelObserver):
             end = graph.next_node_number()
             self._makers.update(dict.fromkeys(range(self._next_node, end), step))
             self._next_node = end
-        elif step.place.phase == "backward" and (node := graph.running_node()) is not None:
-            if maker := self._makers.get(graph.node_number(node)):
+        elif step.place.phase == "backward":
+            node = graph.running_node()
+            if node is not None and (maker := self._makers.get(graph.node_number(node))):
                 maker.effects.append(step)
-                step.source = maker.source
 
     def _value(self, tensor: Tensor) -> Value:
         if tensor not in self._values:

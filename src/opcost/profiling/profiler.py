@@ -92,7 +92,7 @@ def profile(
         step.seconds = timing_of([step]).median
     floors = _assign_floors(steps, device, distinct_bytes(state))
     racer = Racer(timer)
-    named = call.module.named_modules() if call.module else ()
+    named = call.module.named_modules() if call.module is not None else ()
     chains = find_chains(
         steps, {name: module for name, module in named if counted.modules[name].calls}, fusion.supports
     )

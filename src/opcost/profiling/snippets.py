@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 import opcost
-
 from opcost.profiling.chains import Chain
 from opcost.profiling.observers import Step, Value
 from opcost.torch_private.dispatch import schema_of
@@ -86,7 +85,7 @@ def original_snippet(chain: Chain, in_place: bool, outputs: list[Value] | None =
 
 
 def fused_snippet(chain: Chain) -> Snippet:
-    """The chain in everyday torch under ``@opcost.fuse``, with results that are used once written in place."""
+    """The chain in everyday torch under ``@opcost.fuse``, with results that are used once inlined."""
     names = _input_names(chain)
     lines = ["@opcost.fuse", f"def chain({', '.join(names.values())}):"]
     uses = Counter([*(value for step in chain.needed for value in step.inputs), *chain.outputs])

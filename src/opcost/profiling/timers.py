@@ -158,8 +158,9 @@ def compare(
 ) -> list[Timing]:
     """Time one call of each contender, round after round, until ``budget`` seconds are spent.
 
-    Each is warmed up first. They take turns, and the order reverses each round, so that a drift in the machine's
-    speed, or what one leaves in the cache, falls on all alike. ``reset`` runs before each call, untimed.
+    Each is warmed up first. They take turns, and the order reverses each round, so that a drift in the
+    machine's speed, or what one leaves in the cache, falls on all alike. ``reset`` runs before each call,
+    untimed.
     """
     spans: list[list[Any]] = [[] for _ in contenders]
     turns = list(zip(contenders, spans, strict=True))

@@ -34,7 +34,7 @@ class Ceilings:
 
 @dataclass(frozen=True)
 class Finding:
-    """An operator, or a chain that could be one kernel, that loses time. Repeats of one line are one finding."""
+    """An operator that loses time, or a chain that could be one kernel, over all calls from one line."""
 
     op: str  # In a chain, the operator that loses most.
     module: str  # Of all ``modules``, the one that loses most.

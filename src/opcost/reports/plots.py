@@ -42,7 +42,7 @@ def _flame(root: Node, measure: str, text: Callable[[float], str]) -> Trace:
         trace["ids"].append(identity)
         trace["parents"].append(parent)
         trace["labels"].append(_literal(node.label))
-        # plotly adds the children on. Given totals, it draws nothing when rounding puts them over their parent.
+        # plotly adds the children on. Given totals, it draws nothing if rounding puts them over a parent.
         trace["values"].append(float(max(value(row) - sum(value(child.row) for child in node.children), 0)))
         trace["text"].append(f"{text(value(row))}, {units.percent(value(row), value(root.row))}")
         trace["shade"].append((row.lost_seconds or 0.0) / row.seconds if row.seconds else None)

@@ -147,7 +147,7 @@ class Row(_Totals):
 
     @property
     def speedup(self) -> float | None:
-        """How much faster opcost's kernel ran this operator. A row of several operators has no such figure."""
+        """How much faster opcost's kernel ran this operator. A row of several operators has None."""
         return overall_speedup(self.entries) if len({entry.op for entry in self.entries}) == 1 else None
 
     def __repr__(self) -> str:
@@ -220,7 +220,7 @@ class Report(_Totals):
         return replace(self, convention=Convention.of(convention, also_known=self.cost.special))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write ``.json``, ``.html``, ``.csv`` or ``.md``, by the suffix. A failure leaves an old file whole."""
+        """Write ``.json``, ``.html``, ``.csv`` or ``.md``, by the suffix. A failure keeps the old file."""
         _output("files").save(self, path)
 
     def __str__(self) -> str:

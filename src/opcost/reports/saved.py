@@ -26,7 +26,9 @@ def to_json(report: Report) -> str:
     """The text of a saved report. ``totals`` is there for other tools, and as a check on the rest."""
     totals = {name: getattr(report, name) for name in _TOTALS}
     body = _encode(report)
-    long = {key: body.pop(key) for key in ("modules", "entries")}
+    # A list, as tools that sort a file's keys would lose the order of an object.
+    modules = [{"name": name, **module} for name, module in body.pop("modules").items()]
+    long = {"modules": modules, "entries": body.pop("entries")}
     return json.dumps({"format": FORMAT, "totals": totals, **body, **long}, indent=1, allow_nan=False) + "\n"
 
 
@@ -34,7 +36,7 @@ def from_json(data: bytes, name: str) -> Report:
     """Read a saved report, in any of Unicode's encodings. ``name`` is for messages."""
     document = _parse(data, name)
     version = document.get("format") if isinstance(document, dict) else None
-    if type(version) is not int or version < 1:
+    if not isinstance(version, int | float) or not version >= 1:
         raise ReportError(f'{name} is not an opcost report (it has no "format" number); save one with --json')
     if version > FORMAT:
         raise ReportError(
@@ -44,7 +46,7 @@ def from_json(data: bytes, name: str) -> Report:
         for key in ("totals", "convention", "uncounted", "modules", "entries"):
             if key not in document:
                 raise ReportError(f"{key} is missing")
-        report: Report = _decode(document, Report, "")
+        report: Report = _decode({**document, "modules": _by_name(document["modules"])}, Report, "")
         _check(report, _decode(document["totals"], Mapping[str, Any], "totals"))
     except OpcostError as error:
         raise ReportError(f"{name} is damaged: {error}; save the report again") from error
@@ -76,6 +78,14 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ReportError(f"the key {key!r} has two values")
         result[key] = value
     return result
+
+
+def _by_name(modules: Any) -> dict[str, Any]:
+    listed = _decode(modules, tuple[Mapping[str, Any], ...], "modules")
+    return {
+        _decode(module.get("name"), str, f"modules[{index}].name"): module
+        for index, module in enumerate(listed)
+    }
 
 
 def _check(report: Report, totals: Mapping[str, Any]) -> None:

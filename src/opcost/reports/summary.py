@@ -72,17 +72,16 @@ def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, s
         f"{level.name} {units.giga_rate(level.bytes_per_second, 1)}" for level in ceilings.levels
     )
     matrix, vector = units.giga_rate(ceilings.matrix_flops, 1), units.giga_rate(ceilings.vector_flops, 1)
+    spread, runs = (
+        units.percent(measurement.spread_seconds, seconds),
+        units.plural(measurement.repeats, "run"),
+    )
+    rate = units.giga_rate(report.flops, seconds) or 0
+    floor, lost = (units.duration(time or 0) for time in (report.floor_seconds, report.lost_seconds))
     return [
-        (
-            "Time",
-            f"{units.duration(seconds)} +-{units.percent(measurement.spread_seconds, seconds)} "
-            f"over {units.plural(measurement.repeats, 'run')}, {units.giga_rate(report.flops, seconds) or 0} GFLOP/s",
-        ),
+        ("Time", f"{units.duration(seconds)} +-{spread} over {runs}, {rate} GFLOP/s"),
         ("", f"operators {units.duration(report.operator_seconds or 0)}, {rest}"),
-        (
-            "",
-            f"floor {units.duration(report.floor_seconds or 0)}, lost above it {units.duration(report.lost_seconds or 0)}",
-        ),
+        ("", f"floor {floor}, lost above it {lost}"),
         ("Ceilings", f"{ceilings.device}, {units.plural(ceilings.threads, 'thread')}, {ceilings.dtype}"),
         ("", f"matrix {matrix}, vector {vector} GFLOP/s"),
         ("", f"{bandwidths} GB/s"),
@@ -107,8 +106,9 @@ def describe(finding: Finding, report: Report) -> FindingText:
     chain = [short_op(op) for op in finding.ops]
     what = short_op(finding.op) + (f" in a chain of {len(chain)}" if len(chain) > 1 else "")
     others = len(finding.modules) - 1
+    where = f"module {finding.module}" if finding.module else "the model itself"
     details = [
-        f"in {finding.module or 'the model itself'}{f' and {others} more' * (others > 0)}, "
+        f"in {where}{f' and {others} more' * (others > 0)}, "
         f"on {_some(_without_dtype(finding.shapes, report), _MAX_INPUTS) or 'no tensor'}",
         f"{units.duration(finding.seconds)} in {units.plural(finding.calls, 'call')}, "
         f"floor {units.duration(finding.floor_seconds)}, {finding.bound}-bound",

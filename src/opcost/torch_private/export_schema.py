@@ -21,7 +21,7 @@ def decode_enum(kind: str, number: int) -> Any:
 
 
 def registered_operator(namespace: str, name: str, overload: str) -> Callable[..., Any] | None:
-    """An operator of torch's dispatcher. TorchScript's builtins, such as ``aten.save``, are not among them."""
+    """An operator of torch's dispatcher. TorchScript's builtins, such as ``aten.save``, aren't."""
     qualified = f"{namespace}::{name}" + ("" if overload == "default" else f".{overload}")
     if not torch._C._dispatch_has_kernel(qualified):
         return None

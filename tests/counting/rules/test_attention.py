@@ -134,6 +134,7 @@ def test_packed_sequences_of_varying_length():
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
 def test_nested_attention(layout):
     x = torch.nested.nested_tensor([R(2, 3, 8), R(5, 3, 8)], layout=layout).transpose(1, 2)
+    x = x.contiguous() if layout == torch.strided else x
     assert count(attention, x, x, x).macs == 3 * (4 + 25) * 16
 
 

@@ -1,5 +1,8 @@
 """The model behind ``opcost demo``: a narrow transformer with a home-made normalisation."""
 
+# Findings quote these lines, so they are written as a user would write them.
+# mypy: disable-error-code="no-any-return"
+
 from __future__ import annotations
 
 import torch
@@ -37,8 +40,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
-        return result
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
@@ -55,8 +57,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.norm1(x))
-        x = x + self.mlp(self.norm2(x))
-        return x  # noqa: RET504
+        return x + self.mlp(self.norm2(x))
 
 
 class TinyTransformer(nn.Module):
@@ -70,8 +71,7 @@ class TinyTransformer(nn.Module):
         self.head = nn.Linear(width, symbols)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.norm(self.blocks(self.embedding(tokens))))
-        return logits
+        return self.head(self.norm(self.blocks(self.embedding(tokens))))
 
 
 def load(request: Request) -> Workload:

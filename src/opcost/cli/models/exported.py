@@ -1,7 +1,8 @@
 """Models from ``torch.export.save``.
 
-``torch.export.load`` unpickles sample inputs, constants and some weights, evaluates size expressions and guard
-code, and loads compiled libraries. So a file could run any code. This reads only the JSON graph and raw tensors.
+``torch.export.load`` unpickles sample inputs, constants and some weights, evaluates size expressions and
+guard code, and loads compiled libraries. So a file could run any code. This reads only the JSON graph and
+raw tensors.
 """
 
 from __future__ import annotations

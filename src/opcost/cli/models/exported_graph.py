@@ -109,7 +109,8 @@ class Compiler:
     def _node(self, node: Json) -> tuple[Step, set[str]]:
         function = _function(node["target"])
         depth = len(_module_stack(node))
-        args, kwargs = [], {}
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
         for item in node["inputs"]:
             value = self.argument(item["arg"], depth)
             # An argument left at its default is missing, so ATen's later ones have to go by name.

@@ -40,7 +40,8 @@ def load(name: str, request: Request, hint: str) -> Workload:
         raise OpcostError(f"--batch can't resize the inputs that {name} returns; give shapes with --input")
     args, kwargs = examples if len(examples) == 2 else (examples[0], {})
     if isinstance(args, Mapping):
-        args, kwargs = (), {**args, **kwargs}
+        kwargs = {**args, **(kwargs or {})}
+        args = ()
     args = args if isinstance(args, tuple) else (args,)
     return Workload(model, _moved(args, request), _moved(dict(kwargs or {}), request))
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Iterator
 from functools import wraps
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
+from opcost.cli.messages import cause, log
 from opcost.cli.models.huggingface_inputs import add_inputs
 from opcost.cli.models.workload import Request, Workload, require
-from opcost.cli.messages import cause, log
 from opcost.counting import Counter
 from opcost.errors import OpcostError
 
@@ -24,6 +26,8 @@ _TOKENS_A_REPORT = 8
 
 def load(name: str, request: Request) -> Workload:
     """A hub model or local folder. A count needs no values, so it is built on the meta device."""
+    if not request.trust_remote_code:
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Some layers fetch their kernels' code unasked.
     transformers = require("transformers", "hf")
     transformers.logging.set_verbosity_error()
     path = Path(name).expanduser()
@@ -83,10 +87,12 @@ def _build(transformers: ModuleType, source: str, config: Any, request: Request,
         _drop_hub_kernels(config)
     if request.pretrained:
         try:
-            model = factory.from_pretrained(source, config=config, use_safetensors=True, **trust)
+            # An index of safetensors files can still list a pickle among them.
+            with patch("torch.load", side_effect=OSError("a pickle")):
+                model = factory.from_pretrained(source, config=config, use_safetensors=True, **trust)
         except OSError as error:
             raise OpcostError(
-                f"got no safetensors weights for {source}, and opcost won't unpickle others; leave out --pretrained"
+                f"got no safetensors for {source}, and won't unpickle other weights; leave out --pretrained"
             ) from error
         return model.to(device, dtype)
     # Building in the dtype, rather than casting afterwards, keeps float32 buffers such as rotary frequencies.

@@ -33,7 +33,7 @@ def add_inputs(workload: Workload, request: Request, device: torch.device) -> No
     }
     if unknown := sorted(given.keys() - accepted.keys() - shapes.keys()):
         raise OpcostError(
-            f"{type(model).__name__} takes no {unknown[0]}; its inputs include {', '.join(list(accepted)[:4])}"
+            f"{type(model).__name__} takes no {unknown[0]}; it takes {', '.join(list(accepted)[:4])} and more"
         )
     if not shapes and not given:
         raise OpcostError(

@@ -37,7 +37,7 @@ class _KnownValues(dispatch.Mode):
     """Keeps a CPU copy of each meta storage whose contents follow from constants and inputs alone."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._copies: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:

@@ -22,8 +22,7 @@ def load_timm(name: str, request: Request) -> Workload:
         raise OpcostError(f"timm has no model {name!r}; {fix}")
     model = timm.create_model(name, pretrained=False)
     prepare(model, request)
-    shape = (request.batch or 1, *model.pretrained_cfg["input_size"])
-    return with_inputs(model, request.inputs or [InputSpec(shape)], request)
+    return _on_images(model, [model.pretrained_cfg["input_size"]], request)
 
 
 def load_torchvision(name: str, request: Request) -> Workload:
@@ -44,8 +43,17 @@ def load_torchvision(name: str, request: Request) -> Workload:
     model = builder(**options)
     prepare(model, request)
     shapes = _default_shapes(family, models.get_model_weights(name).DEFAULT.transforms())
-    specs = [InputSpec((request.batch or 1, *shape)) for shape in shapes]
-    return with_inputs(model, request.inputs or specs, request)
+    return _on_images(model, shapes, request)
+
+
+def _on_images(model: Any, usual: list[tuple[int, ...]], request: Request) -> Workload:
+    specs = [InputSpec((request.batch or 1, *shape)) for shape in usual]
+    workload = with_inputs(model, request.inputs or specs, request)
+    if request.inputs:
+        workload.advice = (
+            f"its usual --input is {', '.join('x'.join(map(str, spec.shape)) for spec in specs)}"
+        )
+    return workload
 
 
 def _default_shapes(family: str, preset: Any) -> list[tuple[int, ...]]:

@@ -187,8 +187,8 @@ def _flex_scores(named: dict[str, Any], block_mask: Sequence[Any], mask_buffers:
         return scores
     batch, heads, queries, keys = *query.shape[:3], named["key"].size(2)
 
-    def is_seen(*position: Tensor) -> Any:
-        return block_mask[-1](*position, *mask_buffers)
+    def is_seen(sequence: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Any:
+        return block_mask[-1](sequence, head, row, column, *mask_buffers)
 
     seen = create_mask(is_seen, batch, heads, queries, keys, device=query.device)
     # vmap returns axes that the function ignores as broadcast, which needn't be summed in full.

@@ -89,18 +89,18 @@ _factorisation(
 )
 
 
-@formula("_linalg_eigh", "9 n^3 with eigenvectors, 4 n^3 / 3 without, for each matrix")
-def symmetric_eigenproblem(a: Tensor, *, compute_v: bool) -> Cost:
+@formula("_linalg_eigh linalg_eigvalsh", "9 n^3 with eigenvectors, 4 n^3 / 3 without, for each matrix")
+def symmetric_eigenproblem(a: Tensor, *, compute_v: bool = False) -> Cost:
     n = a.size(-1)
     return _each_matrix(a, 9 * n**3 if compute_v else 4 * n**3 // 3)
 
 
 @formula(
-    "_linalg_svd",
+    "_linalg_svd linalg_svdvals",
     "with m >= n, for each matrix: 4 m n^2 - 4 n^3 / 3 for the values, 14 m n^2 + 8 n^3 with thin factors, "
     "4 m^2 n + 8 m n^2 + 9 n^3 with full ones",
 )
-def svd(a: Tensor, full_matrices: bool, compute_uv: bool) -> Cost:
+def svd(a: Tensor, *, full_matrices: bool = False, compute_uv: bool = False) -> Cost:
     m, n = max(a.shape[-2:]), min(a.shape[-2:])
     if not compute_uv:
         return _each_matrix(a, 4 * m * n**2 - 4 * n**3 // 3)

@@ -1,0 +1,1 @@
+"""Timing our kernels against torch's on this machine."""
