@@ -73,7 +73,7 @@ CASES = {
     "softmax_first": _both(lambda f, x: f.softmax(x, 0)),
     "gelu": Case(ours.gelu, F.gelu),
     "layer_norm": _both(lambda f, x, w, b: f.layer_norm(x, x.shape[-1:], w, b), "width", "width"),
-    "group_norm": _both(lambda f, x, w, b: f.group_norm(x, math.gcd(x.shape[1], 32), w, b), "channels", "channels"),
+    "group_norm": _both(lambda f, x, w, b: f.group_norm(x, math.gcd(int(x.shape[1]), 32), w, b), "channels", "channels"),
     "users_norm": Case(fuse(users_norm), users_norm, ("full", "width")),
     "tanh": Case(ours.tanh, torch.tanh),
     "logsigmoid": Case(ours.logsigmoid, F.logsigmoid),

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint sweep bench
+
+demo: .venv/development
+	$(BIN)/opcost demo
+
+test: .venv/development
+	$(BIN)/python -m pytest
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The long checks, of which `make test` runs a sample.
+sweep: .venv/development
+	$(BIN)/python -m pytest -m sweep
+	$(BIN)/python -m tools.sweep_accuracy
+
+# Needs a C++ compiler, for torch.compile, and an otherwise idle machine.
+bench: .venv/benchmarks
+	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/kernel_tables.py
+
+.venv/development: pyproject.toml requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt -e .
+	touch $@
+
+.venv/benchmarks: .venv/development requirements-bench.txt
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-bench.txt
+	touch $@
