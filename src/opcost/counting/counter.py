@@ -158,4 +158,5 @@ def _report(recorder: Recorder, convention: Convention, setup: Setup) -> Report:
         peak_bytes=recorder.memory.peak,
         saved_bytes=recorder.memory.peak_saved,
         setup=setup,
+        collectives=recorder.tally.collectives(),
     )

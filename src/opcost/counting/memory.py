@@ -31,6 +31,7 @@ class Memory:
         self._live = self._saved_total = 0
         self._blocks: dict[int, _Block] = {}
         self._saved: dict[int, int] = {}
+        self._may_have_shrunk = False
 
     def add_weights(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -64,7 +65,17 @@ class Memory:
 
     def borrow(self, size: int) -> None:
         """Allow for memory that is needed at this moment, but that we can't follow."""
+        if self._may_have_shrunk and self._live + size > self.peak:
+            self._may_have_shrunk = False
+            for block in list(self._blocks.values()):
+                if (storage := block.watch()) is not None and (freed := block.size - storage.nbytes()) > 0:
+                    block.size -= freed
+                    self._live -= freed
         self.peak = max(self.peak, self._live + size)
+
+    def expect_shrinking(self) -> None:
+        """Read every storage's size again before the peak next rises."""
+        self._may_have_shrunk = True
 
     def stop(self) -> None:
         self._blocks.clear()
@@ -79,7 +90,7 @@ class Memory:
         if size != block.size:  # New, or resized in place.
             self._live += size - block.size
             block.size = size
-            self.peak = max(self.peak, self._live)
+            self.borrow(0)
         return block
 
     def _free(self, key: int, _: object) -> None:

@@ -16,6 +16,7 @@ from opcost.counting.scopes import Place, Scopes
 from opcost.counting.tensors import tensors_in
 from opcost.torch_private.autograd_graph import Node
 from opcost.torch_private.dispatch import Args, Kwargs, Mode, Operator, schema_of
+from opcost.torch_private.distributed import is_planning_shards
 from opcost.torch_private.tensor_state import inner_tensors
 
 
@@ -28,10 +29,14 @@ class Observer(Mode):
     def __init__(self, model: nn.Module | None, on_node: Callable[[Node], None] | None = None) -> None:
         super().__init__()
         self.scopes = Scopes(model, on_node)
+        self._has_met_wrapper = False
 
     def observe(self, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
         """Run the operator with ``dispatch.run`` and return its result. ``inputs`` are its tensors."""
         raise NotImplementedError
+
+    def left_range(self) -> None:
+        """Called at the end of each named range."""
 
     @contextmanager
     def observing(self) -> Iterator[None]:
@@ -45,12 +50,16 @@ class Observer(Mode):
                 self.scopes.enter_range(args[0])
             elif name == "profiler._record_function_exit":
                 self.scopes.leave_range()
+                self.left_range()
             return op(*args, **kwargs)
         inputs = tensors_in(*args, *kwargs.values())
         if any(inner_tensors(tensor) is not None for tensor in inputs) and not name.startswith(
             "higher_order."
         ):
+            self._has_met_wrapper = True
             return NotImplemented  # The wrapper goes first, and we see the operators that it runs.
+        if self._has_met_wrapper and is_planning_shards():
+            return op(*args, **kwargs)
         return self.observe(self.scopes.locate(inputs), op, args, kwargs, inputs)
 
 

@@ -17,6 +17,7 @@ from opcost.counting.fused_calls import FusedCall
 from opcost.counting.memory import Memory
 from opcost.counting.observer import Observer
 from opcost.counting.pricing import Pricer
+from opcost.counting.rules import collectives
 from opcost.counting.rules.movement import VIEW
 from opcost.counting.scopes import Place
 from opcost.counting.tally import Tally
@@ -73,9 +74,14 @@ class Recorder(Observer):
             self._whole.ran = self._whole.ran or cost is None or cost.macs > 0
         elif place.fused is None:
             self._record(place, schema.name, cost)
+        if not schema.name.startswith("aten."):
+            self._follow_ranks(place, op, args, kwargs)
         if place.fused is None and not (self._whole is not None and self._whole.hides_memory):
             self._follow_memory(place, inputs, out)
         return out
+
+    def left_range(self) -> None:
+        self.memory.expect_shrinking()  # FSDP frees gathered weights inside its ranges, with no operator.
 
     def takes_whole(self, op: Operator, args: Args) -> bool:
         """Whether a composite operator's forward pass is priced by its own rule, and not by its parts."""
@@ -126,6 +132,15 @@ class Recorder(Observer):
             self.uncounted[name] += 1
         else:
             self.tally.add(place.phase, place.module, name, cost)
+
+    def _follow_ranks(self, place: Place, op: Operator, args: Args, kwargs: Kwargs) -> None:
+        schema = schema_of(op)
+        with dispatch.unobserved():
+            if kind := collectives.KINDS.get(schema.name):
+                transfer = collectives.transfer(kind, schema.bind(args, kwargs))
+                self.tally.add_transfer(place.phase, place.module, transfer)
+            elif schema.name == collectives.GATHERED_WEIGHTS:
+                self.memory.add_weights(kwargs["out"])
 
     def _follow_backward(self, place: Place) -> None:
         """Notice a backward pass starting, and its entering and leaving a fused operator's parts."""

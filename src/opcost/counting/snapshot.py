@@ -65,6 +65,8 @@ class Snapshot:
     def restore(self) -> None:
         with dispatch.unobserved():
             for key, (target, values) in reversed(self._values.items()):
+                if is_strided(target) and not target.untyped_storage().nbytes():
+                    continue  # A sharding wrapper has freed it since.
                 # Memory that didn't change may be read-only, or in use by another thread.
                 if key in self._written or not torch.equal(_bits(target), _bits(values)):
                     with torch.inference_mode(target.is_inference()), torch.no_grad():
@@ -202,6 +204,8 @@ class _Journal(dispatch.Mode):
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.Generator):
                 self._snapshot.keep_generator(value)
+        if schema.name.startswith("fsdp."):  # It fills scratch space, which adds up to the whole model.
+            return
         if schema.writes or "_norm" in schema.name:  # Norms update their statistics without declaring it.
             bound = schema.bind(args, kwargs)
             written = [bound[p.name] for p in schema.parameters if p.written or p.name.startswith("running_")]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from opcost.costs import Cost
+from opcost.counting.rules.collectives import Transfer
+from opcost.reports.ranks import Collective
 from opcost.reports.report import Entry, Phase
 
 
@@ -21,6 +23,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._sums: dict[tuple[Phase, str, str], _Sum] = defaultdict(_Sum)
+        self._traffic: dict[tuple[Phase, str, str, int], tuple[int, int, int]] = {}
 
     def add(self, phase: Phase, module: str, op: str, cost: Cost) -> None:
         total = self._sums[phase, module, op]
@@ -31,6 +34,14 @@ class Tally:
         total.masked_macs += cost.masked_macs
         for name, calls in cost.special.items():
             total.special[name] = total.special.get(name, 0) + calls
+
+    def add_transfer(self, phase: Phase, module: str, transfer: Transfer) -> None:
+        key = phase, module, transfer.kind, transfer.group_size
+        calls, whole, sent = self._traffic.get(key, (0, 0, 0))
+        self._traffic[key] = calls + 1, whole + transfer.bytes, sent + transfer.sent_bytes
+
+    def collectives(self) -> tuple[Collective, ...]:
+        return tuple(Collective(*key, *totals) for key, totals in self._traffic.items())
 
     def entries(self) -> tuple[Entry, ...]:
         return tuple(

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from os import PathLike
-from typing import Any, Literal
+from typing import Any
 
 from opcost.costs import Convention, ConventionLike, Cost
 from opcost.reports.measurement import Bound, Finding, Measurement, main_bound, overall_speedup
+from opcost.reports.ranks import Collective, Rank, Traffic
+from opcost.reports.ranks import Phase as Phase
 
-Phase = Literal["forward", "backward", "recompute", "optimizer"]
 PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute", "optimizer")
 
 
@@ -166,6 +167,8 @@ class Report(_Totals):
     saved_bytes: int | None = None  # The most memory held for backward at once, parameters left out.
     setup: Setup = field(default_factory=Setup)
     measurement: Measurement | None = None  # From a profile.
+    collectives: tuple[Collective, ...] = ()
+    ranks: tuple[Rank, ...] = ()  # From `gather`.
 
     @property
     def seconds(self) -> float | None:
@@ -191,6 +194,22 @@ class Report(_Totals):
     def params(self) -> int:
         """The number of parameters. Tied ones count once."""
         return sum(module.params for module in self.modules.values())
+
+    @property
+    def sent_bytes(self) -> int:
+        """Bytes sent to other ranks."""
+        return Traffic.total(self.collectives).sent_bytes
+
+    @property
+    def imbalance(self) -> float | None:
+        """In a gathered report, the busiest rank's FLOPs over the mean: 1.0 is even."""
+        flops = [self.convention.flops(rank.cost) for rank in self.ranks]
+        return max(flops) * len(flops) / sum(flops) if any(flops) else 1.0 if flops else None
+
+    def by_collective(self) -> dict[str, Traffic]:
+        """The calls and bytes of each kind of collective, such as ``"all_reduce"``."""
+        kinds = sorted({collective.kind for collective in self.collectives})
+        return {kind: Traffic.total(c for c in self.collectives if c.kind == kind) for kind in kinds}
 
     def by_module(self) -> dict[str, Row]:
         """A row for each name in ``named_modules()``, children included."""

@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from opcost.reports import units
 from opcost.reports.measurement import Finding, Measurement
+from opcost.reports.ranks import Traffic
 from opcost.reports.report import PHASES, Report
 
 _MAX_INPUTS = 4
@@ -52,6 +53,7 @@ def headline(report: Report) -> list[tuple[str, str]]:
     if report.peak_bytes:
         saved = f", {units.size(report.saved_bytes)} saved for backward" if report.saved_bytes else ""
         lines.append(("Memory", f"{units.size(report.peak_bytes)} at the peak{saved}"))
+    lines += _traffic_lines(report) + _rank_lines(report)
     if report.measurement:
         lines += _timing_lines(report, report.measurement)
     if report.uncounted:
@@ -59,6 +61,36 @@ def headline(report: Report) -> list[tuple[str, str]]:
         lines.append(("Uncounted", f"{listed}. The totals leave these out; price them with @opcost.rule."))
     lines += [("Note", note) for note in report.setup.notes]
     return [(label, units.printable(text)) for label, text in lines]
+
+
+def _traffic_lines(report: Report) -> list[tuple[str, str]]:
+    lines = [("Traffic", f"{units.size(report.sent_bytes)} sent")] if report.collectives else []
+    for kind, ranks in sorted({(c.kind, c.group_size) for c in report.collectives}):
+        total = Traffic.total(c for c in report.collectives if (c.kind, c.group_size) == (kind, ranks))
+        amount = f"{units.size(total.bytes)} in {units.plural(total.calls, 'call')}"
+        over = units.plural(ranks, "rank")
+        lines.append(("", f"{kind} over {over}: {amount}, {units.size(total.sent_bytes)} sent"))
+    return lines
+
+
+def _rank_lines(report: Report) -> list[tuple[str, str]]:
+    if not report.ranks:
+        return []
+    lines = [
+        ("Ranks", f"{len(report.ranks):,} added up; the busiest has {report.imbalance:.2f}x the mean FLOPs")
+    ]
+    for what, amounts, as_text in (
+        ("FLOPs", [report.convention.flops(rank.cost) for rank in report.ranks], units.quantity),
+        ("memory", [rank.peak_bytes or 0 for rank in report.ranks], units.size),
+        ("sent", [rank.sent_bytes for rank in report.ranks], units.size),
+    ):
+        least, most = (
+            f"{as_text(end)} (rank {report.ranks[amounts.index(end)].rank})"
+            for end in (min(amounts), max(amounts))
+        )
+        spread = f"{as_text(amounts[0])} on each" if len(set(amounts)) == 1 else f"from {least} to {most}"
+        lines.append(("", f"{what}: {spread}"))
+    return lines
 
 
 def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, str]]:

@@ -7,6 +7,7 @@ logical operation are plain operations; a selection, like a copy or a sign chang
 from opcost.counting.rules import (
     activations,
     attention,
+    collectives,
     convolution,
     elementwise,
     indexing,
@@ -27,6 +28,7 @@ from opcost.counting.rules import (
 __all__ = [
     "activations",
     "attention",
+    "collectives",
     "convolution",
     "elementwise",
     "indexing",
