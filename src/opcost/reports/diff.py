@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from opcost.reports import summary, units
+from opcost.reports.grid import Table
 from opcost.reports.report import Report, Row
-from opcost.reports.tables import Table
 
 _SCREEN_ROWS = 32
 

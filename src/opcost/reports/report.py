@@ -14,6 +14,7 @@ from opcost.costs import Convention, ConventionLike, Cost
 from opcost.reports.measurement import Bound, Finding, Measurement, main_bound, overall_speedup
 from opcost.reports.ranks import Collective, Rank, Traffic
 from opcost.reports.ranks import Phase as Phase
+from opcost.reports.swaps import Swaps
 
 PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute", "optimizer")
 
@@ -169,6 +170,7 @@ class Report(_Totals):
     measurement: Measurement | None = None  # From a profile.
     collectives: tuple[Collective, ...] = ()
     ranks: tuple[Rank, ...] = ()  # From `gather`.
+    accelerated: Swaps | None = None  # From `opcost profile --accelerate`. The rest is the model before it.
 
     @property
     def seconds(self) -> float | None:

@@ -57,9 +57,8 @@ def _parse(data: bytes, name: str) -> Any:
     if not data.strip():
         raise ReportError(f"{name} is empty; save the report again")
     try:
-        return json.loads(
-            data, object_pairs_hook=_unique_keys
-        )  # It detects the encoding and a byte-order mark.
+        # This detects the encoding and a byte-order mark.
+        return json.loads(data, object_pairs_hook=_unique_keys)
     except json.JSONDecodeError as error:
         if not error.doc.lstrip().startswith("{"):
             raise ReportError(f"{name} is not JSON; only a report saved as .json loads again") from error
@@ -133,8 +132,8 @@ def _decode(value: Any, kind: Any, where: str) -> Any:
         return {key: _decode(item, arguments[1], f"{where}[{key!r}]") for key, item in value.items()}
     elif is_dataclass(kind):
         return _decode_record(value, kind, where)
-    elif kind is str:
-        _expect(isinstance(value, str), value, "text", where)
+    elif kind in (str, bool):
+        _expect(isinstance(value, kind), value, "text" if kind is str else "true or false", where)
     else:
         return _decode_number(value, kind, where)
     return value

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from opcost.errors import ReportError
 from opcost.reports import units
+from opcost.reports.grid import Table as Table
 from opcost.reports.report import Report, Row
 from opcost.reports.summary import short_op
 from opcost.reports.tree import Node, module_tree
@@ -32,15 +33,6 @@ class View:
     by: str | None = None  # "module" or "op".
     depth: int | None = None
     sort: str | None = None  # One of SORT_KEYS.
-
-
-@dataclass(frozen=True)
-class Table:
-    """Rows of text. The first column is a name, indented by its depth; the rest are figures."""
-
-    header: tuple[str, ...]
-    rows: tuple[tuple[int, tuple[str, ...]], ...]
-    caption: str = ""
 
 
 @dataclass(frozen=True)

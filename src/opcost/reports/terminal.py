@@ -9,7 +9,7 @@ from textwrap import wrap
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from opcost.reports import summary
+from opcost.reports import summary, swaps
 from opcost.reports.diff import Diff
 from opcost.reports.report import Report
 from opcost.reports.tables import Table, View, tables
@@ -44,6 +44,21 @@ def report_lines(report: Report, view: View, width: int) -> Iterator[Text]:
     for table in shown:
         yield Text()
         yield from table_lines(table, width)
+    if report.accelerated:
+        yield Text()
+        yield from swap_lines(report.accelerated, width)
+
+
+def swap_lines(result: swaps.Swaps, width: int) -> Iterator[Text]:
+    """The gain of `accelerate`, its swaps by kind, and its reasons for the rest."""
+    yield from paragraph(swaps.headline(result), width, style="bold")
+    if result.swaps:
+        yield Text()
+        yield from table_lines(swaps.table(result), width)
+    if result.left:
+        yield Text("\nLeft as they were", "bold")
+        for text in swaps.reasons(result):
+            yield from paragraph(text, width, "- ")
 
 
 def diff_lines(diff: Diff, title: str, depth: int | None, width: int) -> Iterator[Text]:

@@ -1,0 +1,100 @@
+"""What `accelerate` did to a model, as data and in words."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opcost.reports import units
+from opcost.reports.grid import Table
+
+
+@dataclass(frozen=True)
+class Swap:
+    """One kernel that is now in the model. Its times are for all its calls on the example, measured alone."""
+
+    modules: tuple[str, ...]  # The module that it stands in for, or neighbours in a Sequential.
+    kind: str
+    calls: int
+    seconds_before: float
+    seconds_after: float
+    trains: bool  # Whether it also acts when a gradient is needed.
+
+    @property
+    def module(self) -> str:
+        """The first of its modules."""
+        return self.modules[0]
+
+    @property
+    def speedup(self) -> float:
+        return self.seconds_before / self.seconds_after
+
+
+@dataclass(frozen=True)
+class Left:
+    """A module that stays as it was."""
+
+    module: str
+    kind: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Swaps:
+    """The swaps in a model, and its time before and after them."""
+
+    swaps: tuple[Swap, ...]
+    left: tuple[Left, ...]
+    seconds_before: float | None  # None if nothing was swapped, or the model was too slow to race.
+    seconds_after: float | None
+    backward: bool
+
+    @property
+    def speedup(self) -> float | None:
+        """The whole model's gain, where it was measured."""
+        before, after = self.seconds_before, self.seconds_after
+        return before / after if before and after else None
+
+
+def headline(result: Swaps) -> str:
+    """The gain."""
+    if not result.swaps:
+        return "Swapped nothing"
+    swapped = f"Swapped in {units.plural(len(result.swaps), 'kernel')}"
+    passes = ", forward and backward" * result.backward
+    if result.speedup is None:
+        saved = sum(swap.seconds_before - swap.seconds_after for swap in result.swaps)
+        return f"{swapped}: timed alone, they save {units.duration(saved)}{passes}"
+    before, after = units.duration(result.seconds_before), units.duration(result.seconds_after)
+    return f"{swapped}: the model went from {before} to {after} ({units.ratio(result.speedup)}){passes}"
+
+
+def table(result: Swaps) -> Table:
+    """The swaps by kind, the one that saves most first."""
+    groups: dict[str, list[Swap]] = defaultdict(list)
+    for swap in result.swaps:
+        groups[units.printable(swap.kind) + " *" * (not swap.trains)].append(swap)
+    rows = []
+    for kind, swaps in groups.items():
+        before, after = sum(s.seconds_before for s in swaps), sum(s.seconds_after for s in swaps)
+        gain = units.ratio(before / after if after else None)
+        rows.append(
+            (before - after, (kind, str(len(swaps)), units.duration(before), units.duration(after), gain))
+        )
+    caption = "Each was timed alone, on the example's activations."
+    if not all(swap.trains for swap in result.swaps):
+        caption += " * Acts only when no gradient is needed."
+    header = ("Module", "Swaps", "Before", "After", "Gain")
+    return Table(header, tuple((0, cells) for _, cells in sorted(rows, reverse=True)), caption)
+
+
+def reasons(result: Swaps) -> Iterator[str]:
+    """Why the rest was left, a line for each reason."""
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    for left in result.left:
+        kinds[left.reason][left.kind] += 1
+    # Modules that were never candidates come last.
+    for reason in sorted(kinds, key=lambda reason: reason.startswith("it runs ")):
+        names = (f"{kind} x{count}" if count > 1 else kind for kind, count in kinds[reason].items())
+        yield units.printable(f"{', '.join(names)}: {reason}")
