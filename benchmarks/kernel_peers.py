@@ -87,7 +87,11 @@ def _onnx_nodes(name, shape):
         "sigmoid": lambda: single("Sigmoid"),
         "softplus": lambda: single("Softplus"),
         "silu": lambda: [gate, make_node("Mul", ["x0", "gate"], ["y0"])],
-        "swiglu": lambda: [gate, make_node("Mul", ["x0", "gate"], ["silu"]), make_node("Mul", ["silu", "x1"], ["y0"])],
+        "swiglu": lambda: [
+            gate,
+            make_node("Mul", ["x0", "gate"], ["silu"]),
+            make_node("Mul", ["silu", "x1"], ["y0"]),
+        ],
         "softmax": lambda: single("Softmax", axis=-1),
         "softmax_first": lambda: single("Softmax", axis=0),
         "log_softmax": lambda: single("LogSoftmax", axis=-1),
@@ -107,7 +111,10 @@ def onnx_runtime(cell, operands):
     graph = onnx.helper.make_graph(
         nodes,
         cell.name,
-        [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape) for name, x in feed.items()],
+        [
+            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape)
+            for name, x in feed.items()
+        ],
         [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
     )
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 23)], ir_version=10)

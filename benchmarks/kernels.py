@@ -36,7 +36,10 @@ def measure(cell, huge_pages):
     present = {name: contender for name, contender in contenders.items() if contender}
     row = {}
     for name, timing in race(present, rounds=5, pause=torch.get_num_threads() > 1).items():
-        row |= {f"{name}_us": f"{timing.median * 1e6:.4g}", f"{name}_spread": f"{timing.spread / timing.median:.3f}"}
+        row |= {
+            f"{name}_us": f"{timing.median * 1e6:.4g}",
+            f"{name}_spread": f"{timing.spread / timing.median:.3f}",
+        }
     return row
 
 
@@ -56,7 +59,9 @@ def save(rows, path):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("names", nargs="*", default=NAMES, metavar="NAME")
     parser.add_argument("--shape", nargs="+", default=SHAPES)
     parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
@@ -72,11 +77,17 @@ def main():
         ):
             torch.set_num_threads(int(threads))
             key = (name, shape, dtype, threads, mode)
-            row = measure(Cell(name, tuple(map(int, shape.split("x"))), dtype, mode == "backward"), huge_pages)
+            row = measure(
+                Cell(name, tuple(map(int, shape.split("x"))), dtype, mode == "backward"), huge_pages
+            )
             rows[key] = dict(zip(KEY, key, strict=True)) | row
             save(rows, options.output)
             ours = float(row["opcost_us"])
-            ratios = [f"{peer} {float(row[f'{peer}_us']) / ours:.2f}" for peer in CONTENDERS[1:] if f"{peer}_us" in row]
+            ratios = [
+                f"{peer} {float(row[f'{peer}_us']) / ours:.2f}"
+                for peer in CONTENDERS[1:]
+                if f"{peer}_us" in row
+            ]
             print(*key, f"{ours:g} us:", ", ".join(ratios), flush=True)
 
 

@@ -9,6 +9,7 @@ from opcost.version import __version__
 if TYPE_CHECKING:
     from opcost import functional, nn
     from opcost.acceleration import Acceleration, accelerate
+    from opcost.backends.cpu.buffers import release_memory
     from opcost.counting import Cost, Counter, count, rule
     from opcost.fusion import fuse
     from opcost.profiling import profile
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "nn",
     "profile",
+    "release_memory",
     "rule",
 ]
 
@@ -43,6 +45,7 @@ _HOMES = {
     "fuse": "fusion",
     "load": "reports",
     "profile": "profiling",
+    "release_memory": "backends.cpu.buffers",
     "rule": "counting",
 }
 

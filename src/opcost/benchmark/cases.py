@@ -73,7 +73,9 @@ CASES = {
     "softmax_first": _both(lambda f, x: f.softmax(x, 0)),
     "gelu": Case(ours.gelu, F.gelu),
     "layer_norm": _both(lambda f, x, w, b: f.layer_norm(x, x.shape[-1:], w, b), "width", "width"),
-    "group_norm": _both(lambda f, x, w, b: f.group_norm(x, math.gcd(int(x.shape[1]), 32), w, b), "channels", "channels"),
+    "group_norm": _both(
+        lambda f, x, w, b: f.group_norm(x, math.gcd(int(x.shape[1]), 32), w, b), "channels", "channels"
+    ),
     "users_norm": Case(fuse(users_norm), users_norm, ("full", "width")),
     "tanh": Case(ours.tanh, torch.tanh),
     "logsigmoid": Case(ours.logsigmoid, F.logsigmoid),
@@ -87,7 +89,9 @@ CASES = {
         ("full", "full", "width", "width"),
     ),
     "add_rms_norm": Case(
-        lambda x, r, w: ours.add_rms_norm(x, r, x.shape[-1:], w), _residual(F.rms_norm), ("full", "full", "width")
+        lambda x, r, w: ours.add_rms_norm(x, r, x.shape[-1:], w),
+        _residual(F.rms_norm),
+        ("full", "full", "width"),
     ),
     "instance_norm": _both(lambda f, x, w, b: f.instance_norm(x, weight=w, bias=b), "channels", "channels"),
     "log_softmax": _both(lambda f, x: f.log_softmax(x, -1)),

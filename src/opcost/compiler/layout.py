@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opcost.compiler.graph import Node
+from opcost.compiler.graph import Node, cast
 from opcost.compiler.program import Program, Slot, dense_slot
 from opcost.compiler.schedule import Binding
 
@@ -77,7 +77,7 @@ def _merge(loops: list[Loop], outer: Loop) -> None:
     loops.append(outer)
 
 
-def summing(output: Slot, axes: Sequence[int], block_axis: int) -> Program:
+def summing(output: Slot, axes: Sequence[int], block_axis: int, dtype: str = "float64") -> Program:
     """The program that adds up a total's partial sums, one for each block of work."""
-    partial, row = dense_slot("float64", (block_axis, *axes)), frozenset([block_axis])
-    return Program((partial,), (output,), (Node("sum", (partial.leaf(0),), "f64", row),), row)
+    partial, row = dense_slot(dtype, (block_axis, *axes)), frozenset([block_axis])
+    return Program((partial,), (output,), (Node("sum", (cast(partial.leaf(0), "f64"),), "f64", row),), row)

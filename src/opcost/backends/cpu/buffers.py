@@ -1,22 +1,30 @@
-"""Memory for outputs. For a large one, page faults can cost more than the arithmetic."""
+"""Memory for outputs. For a large one, page faults can cost more than the arithmetic.
+
+So the latest large buffers are kept, and a new output moves into one whose tensors are gone.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import math
 import mmap
+import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
+from opcost.errors import OpcostError
 from opcost.torch_private.kernels import empty_cpu
+from opcost.torch_private.storage import KeptStorage, watched
 
 Allocate = Callable[[], torch.Tensor]
 CPU = torch.device("cpu")
 HUGE_PAGE = 2**21
-LARGE = 2 * HUGE_PAGE
+MOST_BUFFERS = 16
+DEFAULT_POOL_MB = 256
 
 _madvise = None
 if sys.platform == "linux":
@@ -24,17 +32,59 @@ if sys.platform == "linux":
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
+def _pool_limit() -> int:
+    text = os.environ.get("OPCOST_POOL_MB") or str(DEFAULT_POOL_MB)
+    if not text.strip().isdecimal():
+        raise OpcostError(f"OPCOST_POOL_MB is {text!r}: give a whole number of megabytes, or 0 for no pool")
+    return int(text) * 2**20
+
+
+def _fresh(size: int) -> KeptStorage:
+    buffer = KeptStorage(size)
+    start = -(-buffer.address // HUGE_PAGE) * HUGE_PAGE
+    if _madvise and (length := (buffer.address + size - start) // HUGE_PAGE * HUGE_PAGE) > 0:
+        _madvise(start, length, mmap.MADV_HUGEPAGE)
+    return buffer
+
+
+class Pool:
+    """The buffers of the latest outputs, in use or not, the newest first."""
+
+    def __init__(self) -> None:
+        self.buffers: list[KeptStorage] = []
+        self._lock = threading.Lock()
+
+    def storage(self, size: int) -> torch.UntypedStorage:
+        # Never wait: a forked process may have inherited the lock from a thread that it lacks.
+        if watched() or not self._lock.acquire(blocking=False):
+            return _fresh(size).storage
+        try:
+            buffers = self.buffers
+            for index, buffer in enumerate(buffers):
+                if buffer.size == size and buffer.vacant():
+                    buffers.insert(0, buffers.pop(index))
+                    return buffer.storage
+            if (room := _pool_limit() - size) < 0:
+                return _fresh(size).storage
+            while len(buffers) >= MOST_BUFFERS or sum(buffer.size for buffer in buffers) > room:
+                buffers.pop()
+            buffers.insert(0, _fresh(size))
+            return buffers[0].storage
+        finally:
+            self._lock.release()
+
+
+POOL = Pool()
+
+
+def release_memory() -> None:
+    """Give back the memory that is kept for the outputs of CPU kernels. Tensors in use are unaffected."""
+    POOL.buffers = []
+
+
 def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Allocate:
     """A function that makes uninitialised, dense tensors of this layout."""
-    plain = partial(empty_cpu, tuple(shape), tuple(strides), dtype)
-    size = math.prod(shape) * dtype.itemsize
-    if size < LARGE or _madvise is None:
-        return plain
-
-    def with_huge_pages() -> torch.Tensor:
-        tensor = plain()
-        start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
-        _madvise(start, (tensor.data_ptr() + size - start) // HUGE_PAGE * HUGE_PAGE, mmap.MADV_HUGEPAGE)
-        return tensor
-
-    return with_huge_pages
+    shape, strides, size = tuple(shape), tuple(strides), math.prod(shape) * dtype.itemsize
+    if size < HUGE_PAGE:
+        return partial(empty_cpu, shape, strides, dtype)
+    return lambda: empty_cpu((0,), (1,), dtype).set_(POOL.storage(size), 0, shape, strides)

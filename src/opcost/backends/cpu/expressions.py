@@ -37,6 +37,7 @@ class Expressions:
     def __init__(self, builder: Builder, target: Target, variant: Variant) -> None:
         self.b, self.lanes, self.operands = builder, target.lanes, variant.schedule.operands
         self.primitives, self.memory = Primitives(builder, target), Memory(builder, target)
+        self.x86 = target.x86
         self.scalars: ChainMap[Node, Value] = ChainMap()
         self.uniform: set[Node] = set()
         for node in walk(variant.schedule.roots):
@@ -113,7 +114,10 @@ class Expressions:
         bulk = b.and_(length, word(-wide)) if unroll else word(0)
         if unroll:
             with b.loop(0, bulk, wide) as start:
-                body(Span(start, wide))
+                span = Span(start, wide)
+                for stream in streams.values():
+                    self.memory.prefetch(stream, span)
+                body(span)
         with b.loop(bulk, length, self.lanes) as start:
             left = b.sub(length, start)
             mask = b.icmp_signed("<", indices(range(self.lanes)), b.splat(b.trunc(left, I32), self.lanes))

@@ -23,8 +23,8 @@ from opcost.backends.cpu.builder import (
     word,
 )
 from opcost.backends.cpu.expressions import Expressions, Parked, Streams, frontier
-from opcost.backends.cpu.memory import Span, Stream
-from opcost.backends.cpu.plan import ALL_STAGES, COUNTERS, Field, Variant, Word
+from opcost.backends.cpu.memory import LINE, Span, Stream
+from opcost.backends.cpu.plan import ALL_STAGES, COUNTERS, Field, Variant, Word, sweeps
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.backends.cpu.target import Target
 from opcost.compiler.graph import REDUCTIONS, Node, walk
@@ -62,8 +62,10 @@ class Kernel(ABC):
         self.reductions = [node for reductions in self.schedule.passes for node in reductions]
         self.parked: Parked = {}
         self.stashed: dict[Node, int] = {}
+        self.sweeps = sweeps(self.schedule)
         begin, end, context = b.function.args
         pointers = self._read_table(context)
+        self.streamed = self._streamed(pointers)
         totals = [index for index, operand in enumerate(self.schedule.operands) if operand.role == "total"]
         with b.loop(begin, end) if totals else nullcontext() as block:
             if totals:
@@ -77,7 +79,14 @@ class Kernel(ABC):
                 )
             with self._tasks(pointers, begin, end) as task:
                 self._run(task)
+        for streaming in self.streamed.values():
+            with b.if_then(streaming):
+                b.intrinsic("llvm.x86.sse.sfence", VOID)
         b.ret_void()
+
+    @abstractmethod
+    def prefetches(self, index: int, number: int) -> bool:
+        """Whether the sweep with this number prefetches this operand."""
 
     @abstractmethod
     def prepare(self, task: Task, needed: Sequence[Node]) -> None:
@@ -90,6 +99,16 @@ class Kernel(ABC):
     @abstractmethod
     def write_rows(self, task: Task, writes: Writes) -> None:
         """Write the results that have one value for each row."""
+
+    def _streamed(self, pointers: Sequence[Value]) -> dict[int, Value]:
+        """For each output that is written once and never read, whether this call streams it."""
+        b, stashes = self.b, dict(self.schedule.stashes)
+        large = b.less(0, self.head[Word.STREAMING])
+        return {
+            index: b.and_(large, b.same(b.and_(b.ptrtoint(pointers[index], I64), word(LINE - 1)), 0))
+            for index in self.variant.bulky
+            if self.code.x86 and self.schedule.operands[index].role == "store" and index not in stashes
+        }
 
     def _read_table(self, context: Value) -> list[Value]:
         b, operands = self.b, self.schedule.operands
@@ -172,15 +191,26 @@ class Kernel(ABC):
         if along:
             prepare([node for _, node in along])
             with self.outer(task) as streams:
-                self.write(task.lanes, along, streams, self.readable(streams))
+                hinted = self._hinted(streams, len(self.schedule.passes))
+                self.write(task.lanes, along, hinted, self.readable(streams))
 
     def streams(self, pointers: Sequence[Value]) -> Streams:
         return {
-            index: Stream(pointer, STORAGE[operand.dtype], access, fields[Field.LANE_STRIDE])
-            for index, (pointer, operand, access, fields) in enumerate(
-                zip(pointers, self.schedule.operands, self.variant.accesses, self.fields, strict=True)
+            index: Stream(pointer, STORAGE[self.variant.dtype(index)], access, fields[Field.LANE_STRIDE])
+            for index, (pointer, access, fields) in enumerate(
+                zip(pointers, self.variant.accesses, self.fields, strict=True)
             )
         }
+
+    def _hinted(self, streams: Streams, number: int) -> Streams:
+        """The streams as a sweep uses them. The one that writes has the number after the last pass's."""
+        hinted = dict(streams)
+        for index in self.variant.bulky:
+            if index in self.streamed:
+                hinted[index] = hinted[index]._replace(streaming=self.streamed[index])
+            if self.prefetches(index, number):
+                hinted[index] = hinted[index]._replace(ahead=self.fields[index][Field.AHEAD])
+        return hinted
 
     def readable(self, streams: Streams) -> Parked:
         """The values that a sweep reads back, and doesn't compute."""
@@ -210,13 +240,15 @@ class Kernel(ABC):
                 for node, index in stashes.items():
                     self.code.park(values[node], node, streams[index], span)
 
-            self.code.loop(task.lanes, [*roots, *stashes], streams, self.readable(streams), step)
+            hinted = self._hinted(streams, self.schedule.passes.index(tuple(reductions)))
+            self.code.loop(task.lanes, [*roots, *stashes], hinted, self.readable(streams), step)
         self.stashed |= stashes
 
     def write(
         self, length: Value, writes: Writes, streams: Streams, parked: Parked, unroll: bool = True
     ) -> None:
         code, operands = self.code, self.schedule.operands
+        writes = [(i, node.args[0] if i in self.variant.narrow else node) for i, node in writes]
         summed = [i for i, _ in writes if operands[i].role == "total" and streams[i].access == "broadcast"]
         sums = {index: code.accumulator("sum") for index in summed}
 
@@ -240,7 +272,7 @@ class Kernel(ABC):
         operand, code = self.schedule.operands[index], self.code
         if operand.role == "total":
             value = self.b.fadd(code.memory.load(stream, span), value)
-        code.memory.store(code.primitives.encode(value, operand.dtype), stream, span)
+        code.memory.store(code.primitives.encode(value, self.variant.dtype(index)), stream, span)
 
     def staged(self, task: Task, number: int, compute: Emit, save: Exchange, merge: Exchange) -> None:
         """A row that is cut into chunks: at its own stage a pass saves its part, and later ones merge all.

@@ -34,7 +34,10 @@ def plan_for(program: Program, sizes: Sequence[int], strides: Sequence[Sequence[
     binding = bind(program)
     layout = lay_out(program, binding, sizes, strides)
     totals = {index: math.prod(sizes[axis] for axis in axes) for index, axes in layout.totals.items()}
-    return Plan(binding.schedule, layout, totals)
+    slots = program.inputs + program.outputs
+    return Plan(
+        binding.schedule, layout, totals, [slots[at].axes == program.axes for at in binding.positions]
+    )
 
 
 def listing(
@@ -63,7 +66,8 @@ class CpuLaunch:
         self._sums = []
         tensors, count = list(binding.positions), len(program.inputs) + len(program.outputs)
         for index, axes in plan.layout.totals.items():
-            adder, extended = summing(program.outputs[index], axes, len(sizes)), (*sizes, plan.blocks)
+            adder = summing(program.outputs[index], axes, len(sizes), plan.variant.dtype(index))
+            extended = (*sizes, plan.blocks)
             tensors[index] = count + len(self._scratch)
             self._scratch.append(_allocator(adder.inputs[0], extended))
             self._sums.append((index, CpuLaunch(adder, extended, (), [adder.inputs[0].strides(extended)])))

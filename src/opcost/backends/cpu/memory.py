@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Literal, NamedTuple
 
 from opcost.backends.cpu.builder import (
@@ -23,6 +24,7 @@ from opcost.backends.cpu.builder import (
 from opcost.backends.cpu.target import Target
 
 Access = Literal["contiguous", "broadcast", "strided"]
+LINE = 64  # bytes in a cache line
 
 
 class Span(NamedTuple):
@@ -46,6 +48,10 @@ class Stream(NamedTuple):
     """In bytes."""
     padded: bool = False
     """Whether it is the kernel's own array, with room for whole vectors."""
+    ahead: Value | None = None
+    """How far on, in bytes, the loop prefetches it."""
+    streaming: Value | None = None
+    """Whether whole vectors are stored round the caches. They must then be aligned."""
 
 
 class Memory:
@@ -85,6 +91,14 @@ class Memory:
             b.intrinsic(name, VOID, value, places, align, self._mask(span))
             return
         place = b.at(stream.pointer, span.start, stream.element)
+        if span.mask is None and stream.streaming is not None and span.width != SCALAR:
+            with b.if_else(stream.streaming) as (streaming, cached):
+                with streaming:
+                    store = b.store(value, place, align=min(LINE, size * span.width))
+                    store.set_metadata("nontemporal", b.module.add_metadata([constant(I32, 1)]))
+                with cached:
+                    b.store(value, place, align=size)
+            return
         if span.mask is None or stream.padded:
             b.store(value, place, align=size)
             return
@@ -96,6 +110,17 @@ class Memory:
                 b.intrinsic(
                     f"llvm.masked.store.{mangled(value.type)}.p0", VOID, value, place, align, span.mask
                 )
+
+    def prefetch(self, stream: Stream, span: Span) -> None:
+        """A hint, which can't fault, for the lines that lie `stream.ahead` bytes beyond the span."""
+        if stream.ahead is None:
+            return
+        b = self.b
+        first = b.at(b.at(stream.pointer, stream.ahead), span.start, stream.element)
+        hints = [constant(I32, hint) for hint in (0, 2, 1)]  # read, into the second level, as data
+        with nullcontext() if stream.streaming is None else b.if_then(b.not_(stream.streaming)):
+            for offset in range(0, span.width * bits(stream.element) // 8, LINE):
+                b.intrinsic("llvm.prefetch.p0", VOID, b.at(first, offset), *hints)
 
     def _mask(self, span: Span) -> Value:
         return constant(I1, 1, span.width) if span.mask is None else span.mask

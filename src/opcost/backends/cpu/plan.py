@@ -17,9 +17,9 @@ from enum import IntEnum
 from functools import lru_cache
 
 from opcost.backends.cpu.builder import bits
-from opcost.backends.cpu.memory import Access
+from opcost.backends.cpu.memory import LINE, Access
 from opcost.backends.cpu.primitives import STORAGE
-from opcost.compiler.graph import walk
+from opcost.compiler.graph import Node, walk
 from opcost.compiler.layout import Layout, Loop
 from opcost.compiler.schedule import Schedule, along_row
 
@@ -31,6 +31,10 @@ MAX_TASKS = 64  # what chunks, and blocks of partial totals, aim for
 THREAD_WORK = 300_000  # operations that pay for waking a thread
 MEMORY_WORK = 4  # a load or a store, in operations
 ALL_STAGES = -1
+LOOKAHEAD = 2048  # bytes that a stream advances while memory answers a prefetch
+LONGEST_PREFETCH = 2**18  # bytes in a row: a longer one would leave the second-level cache before its turn
+STREAMED = 2**25  # bytes of output that no cache would keep, so that its stores may as well go round them
+FLOAT32_TERMS = 32  # a float32 partial total has fewer than twice this many terms
 
 
 class Word(IntEnum):
@@ -52,6 +56,7 @@ class Word(IntEnum):
     TASK_OUTER = 13
     TASK_LOOPS = 14
     OUTER_LOOPS = 15
+    STREAMING = 16
 
 
 class Field(IntEnum):
@@ -59,6 +64,7 @@ class Field(IntEnum):
     OFFSET = 1
     LANE_STRIDE = 2
     BLOCK_BYTES = 3
+    AHEAD = 4
 
 
 COUNTERS = 3
@@ -75,18 +81,29 @@ class Variant:
     folded: bool
     outer: bool
     """Whether a row has reduced loops besides the lanes."""
+    bulky: tuple[int, ...]
+    """The contiguous operands that span the whole iteration space, and are worth prefetching."""
+    narrow: tuple[int, ...]
+    """The totals whose partial sums are float32."""
+
+    def dtype(self, index: int) -> str:
+        """How an operand lies in memory."""
+        return "float32" if index in self.narrow else self.schedule.operands[index].dtype
+
+
+def sweeps(schedule: Schedule) -> list[list[Node]]:
+    """What each pass computes at every element, and then what the writing does."""
+    if not schedule.passes:
+        return [walk(schedule.roots)]
+    passes = [along_row(node.args[0] for node in reductions) for reductions in schedule.passes]
+    return [*passes, along_row(schedule.roots, (node for _, node in schedule.stashes))]
 
 
 @lru_cache(maxsize=1024)
 def work(schedule: Schedule) -> int:
     """Operations for each element, over all passes."""
-    if not schedule.passes:
-        sweeps = [walk(schedule.roots)]
-    else:
-        sweeps = [along_row(node.args[0] for node in reductions) for reductions in schedule.passes]
-        sweeps.append(along_row(schedule.roots, (node for _, node in schedule.stashes)))
     costs = {"load": MEMORY_WORK, "const": 0, "scalar": 0, "bitcast": 0, "fma": 2}
-    return sum(costs.get(node.op, 1) for sweep in sweeps for node in sweep) + MEMORY_WORK
+    return sum(costs.get(node.op, 1) for sweep in sweeps(schedule) for node in sweep) + MEMORY_WORK
 
 
 def _ceil(a: int, b: int) -> int:
@@ -107,7 +124,10 @@ def _fold(schedule: Schedule, loops: Sequence[Loop]) -> tuple[int, list[Loop]]:
 
 
 class Plan:
-    def __init__(self, schedule: Schedule, layout: Layout, total_sizes: dict[int, int]) -> None:
+    def __init__(
+        self, schedule: Schedule, layout: Layout, total_sizes: dict[int, int], whole: Sequence[bool]
+    ) -> None:
+        """`whole` marks the operands that have every axis."""
         self.schedule, self.layout, self.total_sizes = schedule, layout, total_sizes
         self.fold, (self.lanes, *rest) = _fold(schedule, layout.loops)
         self.kept = [loop for loop in rest if not loop.reduced]
@@ -118,7 +138,14 @@ class Plan:
             "broadcast" if step == 0 else "contiguous" if step == 1 else "strided"
             for step in self.lanes.strides
         ]
-        self.variant = Variant(schedule, tuple(accesses), tiled, self.fold > 1, tiled or bool(self.outer))
+        contiguous = [index for index, access in enumerate(accesses) if access == "contiguous"]
+        bulky = tuple(index for index in contiguous if whole[index] and index not in total_sizes)
+        narrow = tuple(index for index in contiguous if self._one_term_a_row(index))
+        if len(narrow) < len(total_sizes):
+            narrow = ()
+        outer = tiled or bool(self.outer)
+        self.variant = Variant(schedule, tuple(accesses), tiled, self.fold > 1, outer, bulky, narrow)
+        self.widths = [bits(STORAGE[self.variant.dtype(index)]) // 8 for index in range(len(accesses))]
 
         self._cut(tiled)
         self.lane_pieces = _ceil(self.lanes.size, self.task_lanes)
@@ -127,11 +154,37 @@ class Plan:
         self.tasks = math.prod(loop.size for loop in self.kept) * self.lane_pieces * self.outer_pieces
         self.elements = math.prod(loop.size for loop in layout.loops)
         # Each block has its own partial totals, which should stay small beside the data.
-        most = (
-            min(MAX_TASKS, self.elements // (32 * max(total_sizes.values()))) if total_sizes else self.tasks
-        )
+        most = self.elements // (FLOAT32_TERMS * max(total_sizes.values())) if total_sizes else self.tasks
+        if total_sizes and not narrow:
+            most = min(most, MAX_TASKS)
         self.block_tasks = _ceil(self.tasks, max(most, 1))
         self.blocks = _ceil(self.tasks, self.block_tasks)
+
+    def _one_term_a_row(self, index: int) -> bool:
+        """Whether this is a total of float32 values to which each row adds once, as a norm's weight's is."""
+        value = dict(self.schedule.writes)[index] if index in self.total_sizes else None
+        if value is None or value.op != "cast" or self.outer:
+            return False
+        return not any(loop.strides[index] for loop in self.kept)
+
+    def _ahead(self, index: int) -> int:
+        """How far, in bytes, an operand is prefetched: some runs of lanes on, or along a very long one."""
+        run = self.task_lanes * self.widths[index]
+        loops = self.outer if self.variant.tiled else self.kept if self.chunks == 1 else []
+        if not loops or run > LONGEST_PREFETCH:
+            return LOOKAHEAD
+        return loops[0].strides[index] * self.widths[index] * _ceil(LOOKAHEAD, run)
+
+    def _streaming(self) -> bool:
+        """Whether the outputs are large, and every vector of theirs starts a cache line."""
+        stores = [i for i in self.variant.bulky if self.schedule.operands[i].role == "store"]
+        piece = self.task_lanes if self.lane_pieces > 1 else 0
+        aligned = all(
+            step * self.widths[index] % LINE == 0
+            for index in stores
+            for step in (piece, *(loop.strides[index] for loop in self.kept + self.outer))
+        )
+        return aligned and sum(self.widths[index] for index in stores) * self.elements >= STREAMED
 
     def _cut(self, tiled: bool) -> None:
         """Choose how many lanes and outer indices a task takes."""
@@ -152,8 +205,7 @@ class Plan:
 
     def table(self, kernel: int, numbers: Sequence[float], tensors: Sequence[int], count: int) -> array[int]:
         """`tensors` gives each operand's place among the `count` tensors of a call."""
-        operands = self.schedule.operands
-        widths = [bits(STORAGE[operand.dtype]) // 8 for operand in operands]
+        operands, widths = self.schedule.operands, self.widths
 
         def row(size: int, strides: Sequence[int], *counters: int) -> list[int]:
             steps = [stride * width for stride, width in zip(strides, widths, strict=True)]
@@ -189,14 +241,14 @@ class Plan:
             Word.TASK_OUTER: self.task_outer,
             Word.TASK_LOOPS: len(task_loops),
             Word.OUTER_LOOPS: len(outer_loops),
+            Word.STREAMING: self._streaming(),
         }
         table = array("q", (head[word] for word in Word))
         table.frombytes(struct.pack(f"{len(numbers)}d", *numbers))
         for index, width in enumerate(widths):
             offset, stride = self.layout.offsets[index], self.lanes.strides[index]
-            table.extend(
-                (tensors[index], offset * width, stride * width, self.total_sizes.get(index, 0) * width)
-            )
+            block = self.total_sizes.get(index, 0)
+            table.extend((tensors[index], offset * width, stride * width, block * width, self._ahead(index)))
         for loop in task_loops + outer_loops:
             table.extend(loop)
         return table

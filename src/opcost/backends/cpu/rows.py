@@ -12,6 +12,18 @@ from opcost.compiler.graph import Node
 
 
 class RowKernel(Kernel):
+    def prefetches(self, index: int, number: int) -> bool:
+        """Memory would idle while a row is swept again, so a later row is fetched meanwhile.
+
+        Outputs and inputs come in different sweeps, unless one has the arithmetic to hide both.
+        """
+        costs = [len(sweep) for sweep in self.sweeps if sweep]
+        if len(costs) < 2 or self.variant.outer:
+            return False
+        numbers = range(len(costs))
+        candidates = numbers[:-1] if self.schedule.operands[index].role == "store" else numbers[1:]
+        return number == max(candidates, key=costs.__getitem__)
+
     def prepare(self, task: Task, needed: Sequence[Node]) -> None:
         for node in needed:
             if not node.axes:

@@ -23,6 +23,15 @@ class TileKernel(Kernel):
         self.results: dict[Node, Stream] = {}
         super().__init__(variant, target)
 
+    def prefetches(self, index: int, number: int) -> bool:
+        """A tile may outgrow the caches, so each sweep fetches all that it touches."""
+        if not self.schedule.passes:
+            return False
+        if self.schedule.operands[index].role == "store":
+            stash = dict(self.schedule.stashes).get(index)
+            return number == len(self.schedule.passes) or stash in self.sweeps[number]
+        return any(node.op == "load" and node.attr == index for node in self.sweeps[number])
+
     def _array(self, node: Node) -> Stream:
         element = I8 if node.kind == "bool" else TYPES[node.kind]
         return Stream(self.b.array(element, TILE), element, padded=True)
