@@ -12,6 +12,7 @@ import opcost
 from opcost.cli import main
 from opcost.cli.messages import Progress
 from opcost.cli.options import Sort
+from opcost.reports.swaps import Swap, Swaps
 from opcost.reports.tables import SORT_KEYS
 from tests.reports.helpers import AWKWARD_NAMES, counted, named, profiled
 
@@ -116,6 +117,7 @@ def test_a_branch_on_an_input_counts_on_meta(cli):
     )
 
 
+@pytest.mark.filterwarnings("default")
 def test_an_uncounted_operator_warns_or_fails(cli):
     arguments = ("count", "nets.py:unknown", "--input", "4")
     status, out, err = cli(*arguments)
@@ -128,6 +130,8 @@ def test_an_uncounted_operator_warns_or_fails(cli):
     [
         ("count torchvision:resnet5", "did you mean resnet50"),
         ("count timm:resnett18", "did you mean resnet18"),
+        ("count timm:resnet18.a1_1k", "did you mean resnet18.a1_in1k"),
+        ("profile net.pt2 --accelerate", "no modules to swap"),
         ("count torchvison:resnet50", "did you mean torchvision:"),
         ("count torchvision:squeezenet1_1 --input 1x224x224x3", "its usual --input is 1x3x224x224"),
         ("count resnet50", "torchvision:resnet50"),
@@ -176,23 +180,50 @@ def test_debug_shows_the_traceback(arguments):
         main(arguments.split())
 
 
-def test_the_demo_finds_var_mean_first(cli):
+def test_the_demo_profiles_and_accelerates(cli):
     text = cli.output(
         "demo", "--threads", "1", "--json", "r.json", "--html", "r.html", "--csv", "r.csv", "--md", "r.md"
     )
     report = opcost.load("r.json")
-    first = report.findings[0]
-    assert (first.op, first.calls, report.uncounted) == ("aten.var_mean", 9, {})
-    assert "torch.var_mean" in first.code
-    assert "1. var_mean" in text and "Block x4" in text and "GFLOP/s" in text
+    (norm,) = (finding for finding in report.findings if "aten.var_mean" in finding.ops)
+    assert (norm.calls, report.uncounted) == (9, {})
+    tried = {item.module for item in (*report.accelerated.swaps, *report.accelerated.left)}
+    assert tried >= set(norm.modules)
+    assert all(part in text for part in ("Block x4", "GFLOP/s", "Swapped"))
     assert max(map(len, text.splitlines())) <= 80
     assert all("var" in Path(name).read_text(encoding="utf-8") for name in ("r.html", "r.csv", "r.md"))
     assert cli.output("show", "r.json") == text
 
 
+@pytest.mark.parametrize("options", [[], ["--backward"]])
+def test_a_model_too_slow_to_race_still_gets_its_before_and_after(cli, monkeypatch, options):
+    unraced = Swaps((Swap(("",), "Linear", 1, 2.0, 1.0, True),), (), None, None, bool(options))
+    monkeypatch.setattr(opcost, "accelerate", lambda *_, **__: unraced)
+    report = cli.report("profile", "nets.py:with_args", "--accelerate", "--repeats", 1, *options)
+    assert report.accelerated.seconds_before == report.seconds and report.accelerated.seconds_after > 0
+
+
+def test_a_script_sees_no_arguments_and_prints_beside_the_report(cli):
+    Path("train.py").write_text(
+        "import argparse, torch\nparser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--width', default=3)\nprint('starting')\n"
+        "model = torch.nn.Linear(4, parser.parse_args().width)"
+    )
+    status, out, err = cli("count", "train.py:model", "--input", "1x4", "--json", "-")
+    assert (status, json.loads(out)["totals"]["macs"], err) == (0, 12, "starting\n")
+    Path("train.py").write_text("raise SystemExit(0)")
+    assert "train.py exited" in cli.error("count", "train.py:model")
+
+
 def test_explain(cli):
     assert all(word in cli.output("explain", "sigmoid") for word in ("exp", "standard", "matmul", "executed"))
     assert "x float>" in cli.output("explain", "silu", "--emit", "llvm")
+
+
+@pytest.mark.parametrize(("emit", "mark"), [("triton", "@triton.jit"), ("ptx", ".entry")])
+def test_explain_prints_gpu_code_with_no_gpu(cli, emit, mark):
+    pytest.importorskip("triton")
+    assert mark in cli.output("explain", "silu", "--emit", emit)
 
 
 def test_show_steers_reprices_and_converts(cli):

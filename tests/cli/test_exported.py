@@ -73,6 +73,12 @@ def test_it_counts_by_module(cli, exported, options, batch):
     assert (report.params, report.modules["body.1"].type) == (28 + 8 + 72, "BatchNorm1d")
 
 
+def test_a_profile_names_the_line_that_was_exported(exported, machine):
+    workload = load_workload(str(exported[1]), Request())
+    first = machine.profile(workload.model, workload.args).findings[0]
+    assert first.source.startswith(f"{__file__}:") and first.code.startswith("var, mean = torch.var_mean(")
+
+
 def test_it_has_a_backward_pass(cli, exported):
     model, path = exported
     kwargs = {"mask": torch.ones(2, 2, dtype=torch.bool)}

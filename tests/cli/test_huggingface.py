@@ -108,6 +108,16 @@ def test_layerdrop_hides_no_layer(cli):
     assert rows["encoder.layers.0"].macs == rows["encoder.layers.1"].macs > 0
 
 
+def test_decode_after_speech_has_a_prompt_of_seq(cli):
+    short, long = (cli.report("count", folder("whisper"), "--decode", 1, "--seq", n).macs for n in (1, 5))
+    assert long - short == 4 * 2 * 16
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_built(cli):
+    model = folder("llama", vocab_size=10**13)
+    assert "weights take 1.28 PB" in cli.error("profile", model)
+
+
 def test_a_model_too_big_to_load(cli):
     shape = {
         "hidden_size": 8192,

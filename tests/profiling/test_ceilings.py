@@ -31,7 +31,7 @@ def test_rates_are_the_probes_work_over_their_time(monkeypatch):
             slower = ceilings.measure_ceilings(CPU, torch.float32, again=True)
     finally:
         ceilings._levels.cache_clear()
-        ceilings._matrix_flops.cache_clear()
+        ceilings._matrix_rates.cache_clear()
     assert (first.matrix_flops, slower.matrix_flops, first.call_seconds) == pytest.approx((1e9, 1e9, 100e-6))
     assert {level.name: level.bytes_per_second for level in first.levels} == pytest.approx(
         {"L1": 80e9, "memory": 10e9}

@@ -1,6 +1,7 @@
 """On the fake clock, var_mean takes 2 ms, gelu 0.5 ms, our kernels 0.05 ms and the rest 0.1 ms."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import opcost
-from opcost.cli.models.demo import Norm
+from opcost.cli.models.demo import Norm, TinyTransformer
+from opcost.counting.tensors import tensors_in
 
 approx = pytest.approx
 
@@ -52,6 +54,29 @@ def test_a_norm_over_var_mean_is_one_finding_and_the_first(machine):
         and "52.0x" in first.advice
         and "opcost.functional.var_mean" in first.advice
     )
+
+
+def test_the_demo_models_first_finding_is_its_var_mean(machine):
+    first = machine.profile(TinyTransformer(), torch.ones(2, 8, dtype=torch.int64)).findings[0]
+    assert (first.op, first.calls) == ("aten.var_mean", 9)
+
+
+def test_a_swap_promises_only_the_modules_that_it_wins_in(machine):
+    machine.seconds["opcost.fused"] = lambda *args: 1e-3 if tensors_in(*args)[0].size(-1) == 4 else 50e-6
+    model = nn.Sequential(nn.GELU(), nn.Linear(16, 4), nn.GELU())
+    first = machine.profile(model, torch.randn(8, 16)).findings[0]
+    assert (first.calls, first.speedup, first.saved_seconds) == approx((2, 10, 450e-6))
+    assert "in 1 of the calls" in first.advice
+
+
+def test_a_product_is_held_to_what_torchs_library_can_do(machine):
+    model, x = nn.Linear(128, 128), torch.randn(256, 128)  # 84 us at the ceiling.
+    machine.seconds["aten.addmm"] = 300e-6
+    assert "A side of 128" in machine.profile(model, x).findings[0].advice
+    machine.ceilings = replace(machine.ceilings, product_flops=50e9)
+    report = machine.profile(model, x)
+    assert report.findings == [] and "matrix 100 (torch.mm reaches 50.0)" in str(report)
+    assert report.floor_seconds == approx(2 * 256 * 128 * 128 / 100e9)
 
 
 def test_a_chains_floor_is_that_of_one_kernel(machine):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from opcost.costs import Cost
 from opcost.reports.measurement import Ceilings, Finding, Measurement, MemoryLevel
 from opcost.reports.report import Entry, ModuleInfo, Report, Setup
+from opcost.reports.swaps import Left, Swap, Swaps
 
 CEILINGS = Ceilings(
     "Test CPU",
@@ -76,6 +77,13 @@ def profiled(report=None):
     )
     seconds = sum(entry.seconds for entry in entries) + 0.004
     return replace(report, entries=entries, measurement=Measurement(seconds, 0.001, 7, CEILINGS, (finding,)))
+
+
+def accelerated():
+    """A profile after which the model's time was halved."""
+    swap = Swap(("blocks.0.norm",), "Norm", 12, 0.024, 0.001, True)
+    left = Left("head", "Linear", "it runs aten.addmm")
+    return replace(profiled(), accelerated=Swaps((swap,), (left,), 0.053, 0.0265, False))
 
 
 def named(*names):

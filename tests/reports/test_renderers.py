@@ -7,10 +7,12 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 import opcost
+from opcost.costs import Cost
 from opcost.reports import units
+from opcost.reports.report import Entry, ModuleInfo
 from opcost.reports.tables import View
 from opcost.reports.terminal import report_lines
-from tests.reports.helpers import AWKWARD_NAMES, counted, named, profiled
+from tests.reports.helpers import AWKWARD_NAMES, accelerated, counted, named, profiled
 
 
 def shown(report, width=80, **view):
@@ -52,7 +54,7 @@ def test_repeated_blocks_fold_and_add_up():
     text = shown(counted())
     assert row(text, "0-11") == "0-11 Block x12 12.2 k 12.0 M 24.1 M 720 kB 19%"
     assert row(text, "fc") == "fc Linear 12.0 k 12.0 M 24.0 M 96.0 kB 19%"
-    assert row(text, "(own") == "(own operators) 0 0 12.0 k 144 kB 0.0%"
+    assert row(text, "(own") == "(own operators) 0 0 12.0 k 144 kB <0.1%"
 
 
 def test_a_block_that_differs_stays_apart():
@@ -60,6 +62,44 @@ def test_a_block_that_differs_stays_apart():
     entries = tuple(replace(e, cost=e.cost * 2) if e.module == "blocks.4.fc" else e for e in report.entries)
     text = shown(replace(report, entries=entries), depth=2)
     assert re.findall(r"\S+ Block(?: x\d+)?", text) == ["0-3 Block x4", "4 Block", "5-11 Block x7"]
+
+
+def test_blocks_with_the_same_products_fold_though_one_adds_a_little():
+    report = counted()
+    entries = tuple(replace(e, cost=e.cost * 2) if e.module == "blocks.4" else e for e in report.entries)
+    assert row(shown(replace(report, entries=entries)), "(own").split()[4:6] == ["13.0", "k"]
+
+
+def test_the_heaviest_modules_open_first_and_idle_ones_stay_shut():
+    modules, entries = {"": ModuleInfo("Net")}, []
+    for stage, macs in (("idle", 0), ("light", 1), ("heavy", 100)):
+        modules[stage] = ModuleInfo("Stage")
+        for index in range(20):
+            modules[f"{stage}.{index}"] = ModuleInfo(f"In_{stage}", params=1 + index)
+            entries += [Entry("forward", f"{stage}.{index}", "aten.mm", 1, Cost(macs))] * bool(macs)
+    report = opcost.Report(tuple(entries), modules)
+    assert re.findall(r"In_\w+", shown(report)) == ["In_heavy"] * 20
+    assert "In_idle" not in shown(replace(report, entries=report.entries[:1]), sort="macs")
+    assert shown(report, depth=2).count("In_") == 60
+
+
+def test_later_findings_take_a_line_each_unless_they_have_a_measured_gain():
+    report = profiled()
+    findings = tuple(
+        replace(report.findings[0], advice=f"Advice {rank}.", speedup=2.0 if rank == 4 else None)
+        for rank in range(1, 6)
+    )
+    report = replace(report, measurement=replace(report.measurement, findings=findings))
+    assert re.findall(r"Advice (\d)", shown(report)) == ["1", "2", "4"]
+    assert row(shown(report), "5.") == "5. var_mean in a chain of 2 loses 18.0 ms (37%) in blocks.0.norm"
+
+
+@pytest.mark.parametrize("suffix", ["md", "html"])
+def test_before_and_after_show_in_every_readable_format(tmp_path, suffix):
+    report = accelerated()
+    report.save(tmp_path / f"r.{suffix}")
+    for text in (str(report), report._repr_html_(), (tmp_path / f"r.{suffix}").read_text(encoding="utf-8")):
+        assert "from 53.0 ms to 26.5 ms (2.00x)" in text and "24.0x" in text and "it runs aten.addmm" in text
 
 
 def test_operators_show_their_rates_and_our_ratio():

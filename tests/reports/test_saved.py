@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import opcost
-from tests.reports.helpers import AWKWARD_NAMES, counted, named, profiled
+from tests.reports.helpers import AWKWARD_NAMES, accelerated, counted, named, profiled
 
 FORMAT_1 = Path(__file__).with_name("format-1.json")
 
@@ -23,6 +23,7 @@ def saved(tmp_path):
     [
         counted(),
         profiled(),
+        accelerated(),
         profiled().using({"rsqrt": 9}),
         named(*AWKWARD_NAMES),
         counted(width=10**25 + 1),

@@ -50,9 +50,9 @@ def demo(
     markdown: o.Markdown = None,
     debug: o.Debug = False,
 ) -> None:
-    """Profile a small built-in transformer. Needs no download."""
+    """Profile and accelerate a small built-in model. No download."""
     output = Output(by, depth, sort, json, html, csv, markdown)
-    output.write(Job("demo", device=device, backward=backward).profile(threads))
+    output.write(Job("demo", device=device, backward=backward).profile(threads, accelerate=True))
 
 
 @app.command()
@@ -113,6 +113,7 @@ def profile(
     strict: o.Strict = False,
     threads: o.Threads = None,
     repeats: o.Repeats = None,
+    accelerate: o.Accelerate = False,
     by: o.ByOption = None,
     depth: o.Depth = None,
     sort: o.SortOption = None,
@@ -138,7 +139,7 @@ def profile(
         convention,
         strict,
     )
-    output.write(job.profile(threads, repeats))
+    output.write(job.profile(threads, repeats, accelerate))
 
 
 @app.command()

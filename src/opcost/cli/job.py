@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,8 +16,16 @@ from opcost.costs import Convention
 from opcost.errors import OpcostError
 
 if TYPE_CHECKING:
-    from opcost.cli.models import Request
+    from opcost.cli.models import Request, Workload
     from opcost.reports import Report
+    from opcost.reports.swaps import Swaps
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    """Show progress, and keep whatever the model prints out of the report on standard output."""
+    with Progress(), redirect_stdout(sys.stderr):
+        yield
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class Job:
 
     def count(self) -> Report:
         """Count the model."""
-        with Progress():
+        with _working():
             request = self.request(timed=False)
             from opcost.cli.models.known_values import known_values
             from opcost.cli.models.workload import ValuesNeeded
@@ -48,13 +57,19 @@ class Job:
             with known_values():  # Several times slower, so only the second try.
                 return self._run(opcost.count, request)
 
-    def profile(self, threads: int | None = None, repeats: int | None = None) -> Report:
-        """Profile the model."""
-        with Progress():
+    def profile(
+        self, threads: int | None = None, repeats: int | None = None, accelerate: bool = False
+    ) -> Report:
+        """Profile the model, and then accelerate it if asked."""
+        if accelerate and self.model.strip().lower().endswith(".pt2"):
+            raise OpcostError(
+                "an exported graph has no modules to swap; name file.py:factory to --accelerate"
+            )
+        with _working():
             request = self.request(timed=True, threads=threads)
-            return self._run(partial(opcost.profile, repeats=repeats), request)
+            return self._run(partial(opcost.profile, repeats=repeats), request, accelerate)
 
-    def _run(self, verb: Callable[..., Report], request: Request) -> Report:
+    def _run(self, verb: Callable[..., Report], request: Request, accelerate: bool = False) -> Report:
         from opcost.cli.models import load_workload
 
         convention = Convention.of(parse_convention(self.convention or "standard"))
@@ -70,8 +85,28 @@ class Job:
                 convention=convention,
                 strict=self.strict,
             )
+        if accelerate:
+            report = replace(report, accelerated=self._accelerate(workload, report))
         notes = (*workload.notes, *report.setup.notes)
         return replace(report, setup=replace(report.setup, model=self.model, notes=notes))
+
+    def _accelerate(self, workload: Workload, report: Report) -> Swaps:
+        import torch
+
+        from opcost.counting.call import Call
+        from opcost.profiling.profiler import unobserved_seconds
+        from opcost.reports.swaps import Swaps
+
+        log.info("accelerating the model")
+        example = workload.model, workload.args, workload.kwargs
+        result = opcost.accelerate(*example, backward=self.backward)
+        swaps = Swaps(**{field.name: getattr(result, field.name) for field in fields(Swaps)})
+        if swaps.swaps and swaps.speedup is None and report.measurement:  # Too slow for `accelerate` to race.
+            log.info("timing the accelerated model")
+            with torch.set_grad_enabled(self.backward):
+                after = unobserved_seconds(Call.of(*example, self.backward), report.measurement.repeats)
+            return replace(swaps, seconds_before=report.seconds, seconds_after=after)
+        return swaps
 
     def request(self, timed: bool, threads: int | None = None) -> Request:
         """Read the options. What can be checked without torch is checked first."""

@@ -55,7 +55,7 @@ Batch = Annotated[
 ]
 Seq = Annotated[int | None, _option("--seq", "N", "For hf: tokens (128), or samples of audio.", min=1)]
 Decode = Annotated[
-    int | None, _option("--decode", "N", "For hf: generate N tokens against a cache of --seq.", min=1)
+    int | None, _option("--decode", "N", "For hf: generate N tokens after a prompt of --seq.", min=1)
 ]
 Dtype = Annotated[str | None, _option("--dtype", "DTYPE", "float32, bfloat16, float16 or float64.")]
 Device = Annotated[str | None, _option("--device", "DEVICE", "cpu, cuda, cuda:1 or, for a count, meta.")]
@@ -72,6 +72,9 @@ Strict = Annotated[bool, _option("--strict", None, "Fail on an operator that has
 Threads = Annotated[int | None, _option("--threads", "N", "CPU threads; torch's choice if not given.", min=1)]
 Repeats = Annotated[
     int | None, _option("--repeats", "N", "Timed runs; more for a quick model if not given.", min=1)
+]
+Accelerate = Annotated[
+    bool, _option("--accelerate", None, "Then swap in opcost's kernels, and show before and after.")
 ]
 
 ByOption = Annotated[By | None, _option("--by", "module|op", "Show one table only.", case_sensitive=False)]

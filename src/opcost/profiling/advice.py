@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from opcost.profiling import snippets
@@ -13,6 +13,7 @@ from opcost.reports import units
 from opcost.reports.measurement import Bound, Finding
 
 _WORTH_SAYING = 1.1
+_THIN = 256  # A product with a side shorter than this can't reuse what it loads often enough.
 _LAYOUT_SENSITIVE = (
     "aten.convolution",
     "aten.max_pool2d",
@@ -50,11 +51,13 @@ class _Gain:
     speedup: float
     saved_seconds: float
     has_backward: bool
+    calls: int | None = None  # How many calls gain, where it isn't all of them.
 
     def __str__(self) -> str:
         passes = ", forward and backward" * self.has_backward
         saved = units.duration(self.saved_seconds)
-        return f"measured {units.ratio(self.speedup)} faster{passes}, saving {saved}"
+        some = f" in {self.calls:,} of the calls" if self.calls else ""
+        return f"measured {units.ratio(self.speedup)} faster{some}{passes}, saving {saved}"
 
 
 def advise(finding: Finding, cases: Sequence[Case], position: int, racer: Racer) -> Finding:
@@ -72,7 +75,11 @@ def advise(finding: Finding, cases: Sequence[Case], position: int, racer: Racer)
         )
 
     def measure(race: Callable[[Case], Race | None], seconds: Callable[[Case], float]) -> _Gain | None:
-        return _gain(((race(case), seconds(case)) for case in cases), backward)
+        raced = [(result, seconds(case)) for case in cases if (result := race(case))]
+        # Small modules are swapped one by one. Any other change reaches every call, the slower ones too.
+        kept = [pair for pair in raced if pair[0].wins] if chain.in_small_module else raced
+        gain = _gain(kept, backward)
+        return replace(gain, calls=len(kept)) if gain and len(kept) < len(cases) else gain
 
     call = snippets.kernel_call(lead)
     kernel = measure(
@@ -83,9 +90,7 @@ def advise(finding: Finding, cases: Sequence[Case], position: int, racer: Racer)
     if chain.fusable and not (call and len(chain.working) == 1):
         fused = measure(lambda case: racer.fused(case.chain, case.has_backward), lambda case: case.seconds)
         if fused and not (kernel and kernel.saved_seconds > fused.saved_seconds):
-            alone = (
-                f" Or call {call} for that operator alone: {units.ratio(kernel.speedup)}." if kernel else ""
-            )
+            alone = f" Or, for that operator alone, {call}: {units.ratio(kernel.speedup)}." if kernel else ""
             if chain.in_small_module:
                 return advised(f"{swap} this one kernel: {fused}.{alone}", fused)
             advice = f"Replace it with the @opcost.fuse function below: {fused}.{alone}"
@@ -103,10 +108,9 @@ def advise(finding: Finding, cases: Sequence[Case], position: int, racer: Racer)
     return replace(finding, advice=_general_advice(finding, lead))
 
 
-def _gain(races: Iterable[tuple[Race | None, float]], backward: bool) -> _Gain | None:
+def _gain(raced: Sequence[tuple[Race, float]], backward: bool) -> _Gain | None:
     """The gain over the cases that were raced, each beside its time in the model; None unless it is clear."""
-    raced = [(race, seconds) for race, seconds in races if race]
-    if not any(race.after.beats(race.before) for race, _ in raced):
+    if not any(race.wins for race, _ in raced):
         return None
     speedup = sum(race.before.median for race, _ in raced) / sum(race.after.median for race, _ in raced)
     # A race can run slower than the model did, and no more can be saved than the model spent.
@@ -127,11 +131,26 @@ def _general_advice(finding: Finding, lead: Step) -> str:
     elif "random" in lead.cost.special:
         text = "Drawing random numbers is the cost. Draw fewer, such as one dropout mask for a whole channel."
     elif "attention" in lead.name:
-        text = "Attention does better with wider heads, longer sequences, and is_causal in place of a mask."
+        mask = "" if lead.cost.masked_macs else ", and is_causal in place of a causal mask"
+        text = f"Attention does better with wider heads and longer sequences{mask}."
+    elif "conv" in lead.name:
+        text = "Small or depthwise convolutions reuse little of what they load. Use a larger batch."
     elif lead.cost.macs and finding.bound == "memory":
         text = "It does little arithmetic for each byte. Use a larger batch, or a narrower dtype."
+    elif lead.cost.macs and (side := _shortest_side(lead)) < _THIN:
+        text = (
+            f"A side of {side} makes a thin product. Use a larger batch, or merge layers that share an input."
+        )
     elif lead.cost.macs:
-        text = "The matrices are small or thin. Use a larger batch, or merge layers that share an input."
+        text = "The matrices are large enough. Try contiguous operands, or a narrower dtype such as bfloat16."
+    elif len(finding.ops) > 1:
+        text = "Try a larger batch, or torch.compile, which can merge these with their neighbours."
     else:
         text = "Try contiguous inputs, an in-place form, or smaller pieces that stay in cache."
     return f"{text} (Not measured.)"
+
+
+def _shortest_side(step: Step) -> int:
+    return min(
+        (size for value in step.inputs if len(value.shape) > 1 for size in value.shape[-2:]), default=1
+    )

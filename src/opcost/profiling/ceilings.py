@@ -41,22 +41,25 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype, *, again: bool = 
     if key in _known and not again:
         return _known[key]
     if again:
-        for measurement in (_levels, _matrix_flops):
+        for measurement in (_levels, _matrix_rates):
             measurement.cache_clear()
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        products, convolutions = _matrix_rates(device, dtype, threads, precision)
         new = Ceilings(
             device=hardware.device_name(device),
             dtype=str(dtype).removeprefix("torch."),
             threads=threads,
             levels=_levels(device, threads),
-            matrix_flops=_matrix_flops(device, dtype, threads, precision),
+            matrix_flops=max(products, convolutions),
             vector_flops=_vector_flops(device, dtype, threads),
             call_seconds=_call_seconds(device),
+            product_flops=products,
         )
     old = _known.get(key, new)
     _known[key] = replace(
         new,
         matrix_flops=max(old.matrix_flops, new.matrix_flops),
+        product_flops=max(old.product_flops or 0.0, products),
         vector_flops=max(old.vector_flops, new.vector_flops),
         levels=tuple(
             max(pair, key=attrgetter("bytes_per_second")) for pair in zip(old.levels, new.levels, strict=True)
@@ -93,8 +96,10 @@ def _matmul_precision(device: torch.device) -> str:
 
 
 @cache
-def _matrix_flops(device: torch.device, dtype: torch.dtype, threads: int, precision: str) -> float:
-    """Products and convolutions come from different libraries, and either may be the faster."""
+def _matrix_rates(
+    device: torch.device, dtype: torch.dtype, threads: int, precision: str
+) -> tuple[float, float]:
+    """Of products, and of convolutions. They come from different libraries, and either may be the faster."""
 
     def product(n: int) -> Probe:
         a, b = _values((2, n, n), dtype, device)
@@ -109,7 +114,7 @@ def _matrix_flops(device: torch.device, dtype: torch.dtype, threads: int, precis
         return partial(torch.conv2d, image, weight), 2 * weight.numel() * side**2
 
     products = _best_rate(product, [128 << step for step in range(7)], device)
-    return max(products, _best_rate(convolution, [16 << step for step in range(6)], device))
+    return products, _best_rate(convolution, [16 << step for step in range(6)], device)
 
 
 def _polynomials(x: Tensor) -> Tensor:
@@ -131,7 +136,7 @@ def _vector_flops(device: torch.device, dtype: torch.dtype, threads: int) -> flo
     if device.type != "cpu":
         return rate
     # A CPU's wide floats are multiplied as matrices by these same units, and there with fused multiply-adds.
-    return max(rate, _matrix_flops(device, torch.promote_types(dtype, torch.float32), threads, ""))
+    return max(rate, *_matrix_rates(device, torch.promote_types(dtype, torch.float32), threads, ""))
 
 
 @cache
@@ -169,5 +174,5 @@ def _bandwidth(size: int, lanes: int, device: torch.device) -> float:
 
 def _call_seconds(device: torch.device) -> float:
     one = torch.ones(1, device=device)
-    (timing,) = compare([partial(torch.ops.aten.add.Tensor, one, one)], timer_for(device))
+    (timing,) = compare([partial(torch.add, one, one)], timer_for(device))
     return timing.median

@@ -22,12 +22,12 @@ _MOST_FINDINGS = 12
 def find(chains: Iterable[Chain], floors: Floors, racer: Racer, total_seconds: float) -> list[Finding]:
     """One finding for each line of code and run of operators, however many modules or shapes it serves."""
     groups: dict[Hashable, list[Case]] = defaultdict(list)
-    for chain in chains:
-        if chain.working[0].cost is not None:
-            case = _case(chain, floors)
-            if chain.fusable or case.seconds > _FAR_FROM_FLOOR * case.floor_seconds:
-                names = tuple(step.name for step in chain.working)
-                groups[names, chain.working[0].source, chain.in_small_module].append(case)
+    for (line, _), alike in _by_line_and_shapes(chains).items():
+        # Calls on the same shapes are judged together, so that noise doesn't pick some layers out of many.
+        steps = [part for chain in alike for step in chain.steps for part in _with_effects(step)]
+        far = sum(step.seconds for step in steps) > _FAR_FROM_FLOOR * sum(map(floors.within_reach, steps))
+        if far or alike[0].fusable:
+            groups[line] += [_case(chain, floors) for chain in alike]
     findings: list[Finding] = []
     for cases in sorted(groups.values(), key=_lost, reverse=True):
         if _lost(cases) < _LEAST_SHARE * total_seconds or len(findings) == _MOST_FINDINGS:
@@ -36,6 +36,19 @@ def find(chains: Iterable[Chain], floors: Floors, racer: Racer, total_seconds: f
         if finding.speedup or finding.seconds > _FAR_FROM_FLOOR * finding.floor_seconds:
             findings.append(finding)
     return findings
+
+
+def _by_line_and_shapes(chains: Iterable[Chain]) -> dict[tuple[Hashable, Hashable], list[Chain]]:
+    groups: dict[tuple[Hashable, Hashable], list[Chain]] = defaultdict(list)
+    for chain in chains:
+        if chain.working[0].cost is not None:
+            line = (
+                tuple(step.name for step in chain.working),
+                chain.working[0].source,
+                chain.in_small_module,
+            )
+            groups[line, tuple(value.shape for value in chain.inputs)].append(chain)
+    return groups
 
 
 def _case(chain: Chain, floors: Floors) -> Case:

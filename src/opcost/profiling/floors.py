@@ -13,7 +13,9 @@ from opcost.reports.measurement import Bound, Ceilings
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # Setting up a convolution or a product costs many trivial calls. Beyond this, the time went to work.
-_MOST_OVERHEAD_CALLS = 25
+_MOST_OVERHEAD_CALLS = 45
+# The probe multiplies square matrices that are in cache. A model's are oblong, and come from memory.
+_USUAL_SHARE_OF_BEST = 0.75
 
 
 class Floors:
@@ -35,9 +37,9 @@ class Floors:
 
     def floor(self, cost: Cost, inputs: Sequence[Value]) -> tuple[float, Bound]:
         """The larger of the compute time and the memory time, and which of them it is."""
-        macs, traffic = cost.macs - cost.masked_macs, cost.bytes or 0
+        traffic = cost.bytes or 0
         compute = max(
-            2 * macs / self._matrix_flops(_dtype(inputs)) if macs else 0.0,
+            self._matrix_seconds(cost, inputs),
             (self._executed.flops(cost) - 2 * cost.macs) / self.ceilings.vector_flops,
         )
         levels = self.ceilings.levels
@@ -55,6 +57,18 @@ class Floors:
             call = self.ceilings.call_seconds
             if step.floor_seconds < call and (step.seconds < _MOST_OVERHEAD_CALLS * call or step.is_free):
                 step.bound = "overhead"
+
+    def within_reach(self, step: Step) -> float:
+        """The floor, or for a matrix product the time that torch's library usually needs for so many MACs."""
+        floor, best = step.floor_seconds or 0.0, self.ceilings.product_flops
+        if not (best and step.cost) or "conv" in step.name:
+            return floor
+        slack = self.ceilings.matrix_flops / (_USUAL_SHARE_OF_BEST * best)
+        return max(floor, slack * self._matrix_seconds(step.cost, step.inputs))
+
+    def _matrix_seconds(self, cost: Cost, inputs: Sequence[Value]) -> float:
+        macs = cost.macs - cost.masked_macs
+        return 2 * macs / self._matrix_flops(_dtype(inputs)) if macs else 0.0
 
     def _matrix_flops(self, dtype: torch.dtype) -> float:
         if dtype not in self._matrix:

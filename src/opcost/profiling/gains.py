@@ -35,6 +35,11 @@ class Race:
     def speedup(self) -> float:
         return self.before.median / self.after.median
 
+    @property
+    def wins(self) -> bool:
+        """Whether the change is faster by more than the noise."""
+        return self.after.beats(self.before)
+
 
 class Racer:
     """Times changes against the original, each distinct one once. None means no promise."""
@@ -89,9 +94,8 @@ class Racer:
             try:
                 with torch.set_grad_enabled(backward), torch.autocast(inputs[0].device.type, enabled=False):
                     self._results[key] = self._run((original, changed), (inputs, changed_inputs), backward)
-            except (
-                Exception
-            ) as error:  # Code that won't fuse, or no memory for the copies, mustn't end a profile.
+            except Exception as error:
+                # Code that won't fuse, or no memory for the copies, mustn't end a profile.
                 log.debug("no gain measured for\n%s", changed.text, exc_info=error)
                 self._results[key] = None
             self._spent += self._timer.now() - start

@@ -1,4 +1,4 @@
-"""What the operating system says of the processor: its name and its caches."""
+"""What the operating system says of the processor: its name, memory and caches."""
 
 from __future__ import annotations
 
@@ -24,6 +24,15 @@ def device_name(device: torch.device) -> str:
         if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             return match[1].strip()
     return _sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
+
+
+def memory_bytes(device: torch.device) -> int | None:
+    """The device's whole memory, where the system tells."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return None
 
 
 def caches(device: torch.device, threads: int) -> dict[str, int]:

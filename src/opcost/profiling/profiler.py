@@ -26,7 +26,7 @@ from opcost.profiling.findings import find
 from opcost.profiling.floors import Floors
 from opcost.profiling.gains import Racer
 from opcost.profiling.observers import Step, Stopwatch, Survey, timing_of
-from opcost.profiling.timers import Timer, Timing, collector_paused, timer_for
+from opcost.profiling.timers import HostTimer, Timer, Timing, collector_paused, compare, timer_for
 from opcost.reports.measurement import Measurement, main_bound, overall_speedup
 from opcost.reports.report import Entry, Phase, Report
 from opcost.torch_private.compiled import is_compiled
@@ -111,6 +111,22 @@ def profile(
     )
 
 
+def unobserved_seconds(call: Call, repeats: int) -> float:
+    """The median time of a whole model, which is left as it was."""
+    snapshot = Snapshot(call)
+    with snapshot.watching():
+        call.run()
+
+    devices = (tensor.device for tensor in (*call.inputs, *state_of(call.module)) if not tensor.is_cpu)
+    clock = HostTimer(timer_for(next(devices, torch.device("cpu"))).now)
+    try:
+        return compare([call.run], clock, budget=0, min_rounds=repeats, reset=partial(_reset, snapshot))[
+            0
+        ].median
+    finally:
+        snapshot.restore()
+
+
 def _device(steps: Sequence[Step]) -> torch.device:
     """Where the work is. A model on a GPU does a little on the CPU too."""
     devices = {
@@ -144,11 +160,7 @@ def _time(
         del output  # Freeing the result is the caller's cost.
         return seconds
 
-    def reset() -> None:
-        snapshot.restore()
-        snapshot.clear_gradients()
-
-    reset()
+    _reset(snapshot)
     run()  # The count and the survey warmed the kernels up, but a compiled model compiles only now.
     start, steady = timer.now(), True
     totals: list[float] = []
@@ -156,13 +168,18 @@ def _time(
         log.info("timing run %d", len(totals) + 1)
         watch = stopwatch()
         with collector_paused():
-            reset()
+            _reset(snapshot)
             with watch.observing():
                 call.run()
-            reset()
+            _reset(snapshot)
             totals.append(run())
         steady &= watch.add_samples(steps)
     return Timing(tuple(totals)), steady
+
+
+def _reset(snapshot: Snapshot) -> None:
+    snapshot.restore()
+    snapshot.clear_gradients()
 
 
 def _assign_floors(steps: Sequence[Step], device: torch.device, weight_bytes: int) -> Floors:

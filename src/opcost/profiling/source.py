@@ -6,9 +6,10 @@ import linecache
 import os
 import sys
 import sysconfig
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -32,6 +33,7 @@ class Source(NamedTuple):
 
     file: str = ""
     line: int = 0
+    text: str = ""  # Given where the file may no longer hold it.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.file else ""
@@ -39,7 +41,14 @@ class Source(NamedTuple):
     @property
     def code(self) -> str:
         """The line's text."""
-        return linecache.getline(self.file, self.line).strip()
+        return self.text or linecache.getline(self.file, self.line).strip()
+
+
+def call_from(
+    source: Source, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Call a function on behalf of a line that isn't running, as for a node of an exported graph."""
+    return function(*args, **kwargs)
 
 
 def calling_line() -> Source:
@@ -50,6 +59,8 @@ def calling_line() -> Source:
     frame: FrameType | None = sys._getframe(1)
     layer = Source()
     while frame is not None:
+        if frame.f_code is call_from.__code__:
+            return cast(Source, frame.f_locals["source"])
         file = frame.f_code.co_filename
         if _is_users(file):
             return Source(file, frame.f_lineno)

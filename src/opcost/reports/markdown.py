@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from opcost.reports import summary
+from opcost.reports import summary, swaps
 from opcost.reports.report import Report
 from opcost.reports.tables import Table, View, tables
 
@@ -24,6 +24,11 @@ def to_markdown(report: Report) -> str:
         lines += ["", "## Findings", "", *(_findings(report) if report.findings else [summary.NO_FINDINGS])]
     for heading, by in (("Modules", "module"), ("Operators", "op")):
         lines += ["", f"## {heading}", "", *_table(*tables(report, View(by)))]
+    if result := report.accelerated:
+        lines += ["", "## Accelerated", "", swaps.headline(result)]
+        lines += ["", *_table(swaps.table(result))] if result.swaps else []
+        reasons = [f"- {_escape(reason)}" for reason in swaps.reasons(result)]
+        lines += ["", "Left as they were:", "", *reasons] if reasons else []
     return "\n".join(lines) + "\n"
 
 

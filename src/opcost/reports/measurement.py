@@ -30,6 +30,7 @@ class Ceilings:
     vector_flops: float  # Each second, in elementwise multiplies and adds.
     levels: tuple[MemoryLevel, ...]  # Smallest first; the last is main memory.
     call_seconds: float  # The time of an operator that has next to nothing to do.
+    product_flops: float | None = None  # Of torch.mm alone, whose library may not reach ``matrix_flops``.
 
 
 @dataclass(frozen=True)

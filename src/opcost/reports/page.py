@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.resources import files
 from string import Template
 
-from opcost.reports import plots, summary, units
+from opcost.reports import plots, summary, swaps, units
 from opcost.reports.report import Report, Row
 from opcost.reports.tables import OURS, Table, View, columns, tables
 
@@ -25,6 +25,7 @@ def to_html(report: Report) -> str:
         setup=escape(summary.setup_line(report)),
         headline=_headline(report),
         findings=_findings(report),
+        accelerated=_accelerated(report),
         table=_full_table(report),
         caption=OURS if report.measurement else "",
         versions=escape(units.printable(versions)),
@@ -42,6 +43,7 @@ def notebook_html(report: Report) -> str:
         _headline(report),
         _findings(report),
         *map(_plain_table, tables(report, View())),
+        _accelerated(report),
     ]
     return f'<div class="opcost tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
@@ -75,6 +77,17 @@ def _findings(report: Report) -> str:
         )
     body = f"<ol>{''.join(items)}</ol>" if items else f"<p>{summary.NO_FINDINGS}</p>"
     return f'<section id="findings"><h2>Findings</h2>{body}</section>'
+
+
+def _accelerated(report: Report) -> str:
+    if report.accelerated is None:
+        return ""
+    result = report.accelerated
+    table = _plain_table(swaps.table(result)) if result.swaps else ""
+    reasons = "".join(f"<li>{escape(reason)}</li>" for reason in swaps.reasons(result))
+    left = f'<div class="detail">Left as they were:<ul>{reasons}</ul></div>' if reasons else ""
+    body = f'<p class="advice">{swaps.headline(result)}</p><div class="columns">{table}{left}</div>'
+    return f'<section id="accelerated"><h2>Accelerated</h2>{body}</section>'
 
 
 def _plain_table(table: Table) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from opcost.reports import units
 from opcost.reports.measurement import Finding, Measurement
@@ -13,6 +14,7 @@ from opcost.reports.report import PHASES, Report
 
 _MAX_INPUTS = 4
 _MAX_CHAIN = 8
+_WELL_BELOW = 0.8
 
 
 def title(report: Report) -> str:
@@ -109,6 +111,8 @@ def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, s
         units.plural(measurement.repeats, "run"),
     )
     rate = units.giga_rate(report.flops, seconds) or 0
+    if ceilings.product_flops and ceilings.product_flops < _WELL_BELOW * ceilings.matrix_flops:
+        matrix += f" (torch.mm reaches {units.giga_rate(ceilings.product_flops, 1)})"
     floor, lost = (units.duration(time or 0) for time in (report.floor_seconds, report.lost_seconds))
     return [
         ("Time", f"{units.duration(seconds)} +-{spread} over {runs}, {rate} GFLOP/s"),
@@ -125,6 +129,7 @@ class FindingText:
     """A finding in words."""
 
     heading: str
+    brief: str  # The whole finding in a line.
     details: tuple[str, ...]
     source: str
     code: str
@@ -137,18 +142,23 @@ def describe(finding: Finding, report: Report) -> FindingText:
     share = units.percent(finding.lost_seconds, report.operator_seconds)
     chain = [short_op(op) for op in finding.ops]
     what = short_op(finding.op) + (f" in a chain of {len(chain)}" if len(chain) > 1 else "")
+    loss = f"{what} loses {units.duration(finding.lost_seconds)}"
     others = len(finding.modules) - 1
-    where = f"module {finding.module}" if finding.module else "the model itself"
+    place = f"in {finding.module or 'the model itself'}{f' and {others} more' * (others > 0)}"
+    if finding.module[:1].isdigit():
+        place = place.replace("in ", "in module ", 1)
+    # The model's own dtype goes without saying.
+    shapes = tuple(f"[{shape.removesuffix(f':{report.setup.dtype}')}]" for shape in finding.shapes)
     details = [
-        f"in {where}{f' and {others} more' * (others > 0)}, "
-        f"on {_some(_without_dtype(finding.shapes, report), _MAX_INPUTS) or 'no tensor'}",
+        f"{place}, on {_some(shapes, _MAX_INPUTS) or 'no tensor'}",
         f"{units.duration(finding.seconds)} in {units.plural(finding.calls, 'call')}, "
         f"floor {units.duration(finding.floor_seconds)}, {finding.bound}-bound",
     ]
     if len(chain) > 1:
         details.append(f"chain: {_some(tuple(chain), _MAX_CHAIN)}")
     return FindingText(
-        heading=units.printable(f"{what} loses {units.duration(finding.lost_seconds)} ({share} of the time)"),
+        heading=units.printable(f"{loss} ({share} of the time)"),
+        brief=units.printable(f"{loss} ({share}) {place}"),
         details=tuple(map(units.printable, details)),
         source=units.printable(_short_source(finding.source)),
         code=units.printable(finding.code),
@@ -161,19 +171,18 @@ NO_FINDINGS = "None: no operator loses 1% of the time while far from its floor."
 
 
 def short_op(op: str) -> str:
-    """An operator's name without ATen's namespace."""
-    return op.removeprefix("aten.")
-
-
-def _without_dtype(shapes: tuple[str, ...], report: Report) -> tuple[str, ...]:
-    """The model's own dtype goes without saying."""
-    return tuple(shape.removesuffix(f":{report.setup.dtype}") for shape in shapes)
+    """An operator's name without ATen's namespace, or the start that all of attention's kernels share."""
+    return op.removeprefix("aten._scaled_dot_product_").removeprefix("aten.")
 
 
 def _short_source(source: str) -> str:
-    """A path from its package's folder on, or else its last two parts."""
+    """A path from its package's folder on, or from the working folder, so that an editor can open it."""
     inside = re.split(r"(?:site|dist)-packages[\\/]", source)
-    return inside[-1] if len(inside) > 1 else "/".join(PurePath(source).parts[-2:])
+    if len(inside) > 1:
+        return inside[-1]
+    with suppress(ValueError, OSError):
+        return str(PurePath(source).relative_to(Path.cwd()))
+    return source
 
 
 def _exact(value: int, rounded: str) -> str:

@@ -12,7 +12,7 @@ from opcost.reports.report import Report, Row
 from opcost.reports.summary import short_op
 from opcost.reports.tree import Node, module_tree
 
-_SCREEN_ROWS = 32
+_FEW_ROWS, _SCREEN_ROWS = 4, 32
 _SMALL_SHARE = 0.005
 
 SORT_KEYS: dict[str, Callable[[Row], float]] = {
@@ -90,12 +90,11 @@ def _modules(report: Report, view: View) -> Table:
     root = module_tree(report)
     everything = list(_walk(root, view.sort))
     deepest = max(level for level, _ in everything)
-    depth = view.depth
-    if depth is None:
-        fitting = (
-            d for d in range(deepest, 1, -1) if sum(level <= d for level, _ in everything) <= _SCREEN_ROWS
-        )
-        depth = next(fitting, 1)
+    if view.depth is None:
+        opened = _fill_screen(root, SORT_KEYS[view.sort] if view.sort else _weight(report)[0])
+    else:
+        opened = {id(node) for level, node in everything if level < view.depth}
+    visible = list(_walk(root, view.sort, opened))
     titles = ("Params", "MACs", "FLOPs", "Bytes", "Share")
     if report.measurement:
         extra = {"params": "Params", "macs": "MACs", "bytes": "Bytes", "calls": "Calls"}.get(
@@ -103,16 +102,37 @@ def _modules(report: Report, view: View) -> Table:
         )
         titles = (extra, "Time", "Floor", "Lost", "Bound")
     shown = columns(report, *titles)
-    rows = tuple((level, _cells(node.label, node.row, shown)) for level, node in everything if level <= depth)
+    rows = tuple((level, _cells(node.label, node.row, shown)) for level, node in visible)
     hidden = len(everything) - len(rows)
     caption = f"{units.plural(hidden, 'deeper row')} left out; --depth {deepest} shows all." if hidden else ""
     return Table(("Module", *titles), rows, caption)
 
 
-def _walk(node: Node, sort: str | None, level: int = 0) -> Iterator[tuple[int, Node]]:
+def _fill_screen(root: Node, weight: Callable[[Row], float]) -> set[int]:
+    """The identities of the nodes to open: the heaviest first, while the rows fit a screen."""
+    opened, closed, rows = {id(root)}, list(root.children), 1 + len(root.children)
+    while closed:
+        node = closed.pop(max(range(len(closed)), key=lambda index: weight(closed[index].row)))
+        # A lone child says nothing new, so it opens only together with the next level that branches.
+        path = [node]
+        while len(path[-1].children) == 1:
+            path += path[-1].children
+        added = sum(len(step.children) for step in path)
+        idle = weight(root.row) and not (weight(node.row) or node.row.bytes)
+        if not idle and (rows + added <= _SCREEN_ROWS or rows <= _FEW_ROWS):
+            opened.update(map(id, path))
+            closed += path[-1].children
+            rows += added
+    return opened
+
+
+def _walk(
+    node: Node, sort: str | None, opened: set[int] | None = None, level: int = 0
+) -> Iterator[tuple[int, Node]]:
     yield level, node
-    for child in sorted(node.children, key=lambda child: -SORT_KEYS[sort](child.row) if sort else 0):
-        yield from _walk(child, sort, level + 1)
+    if opened is None or id(node) in opened:
+        for child in sorted(node.children, key=lambda child: -SORT_KEYS[sort](child.row) if sort else 0):
+            yield from _walk(child, sort, opened, level + 1)
 
 
 def _operators(report: Report, view: View) -> Table:
@@ -128,9 +148,11 @@ def _operators(report: Report, view: View) -> Table:
             return weight(row) >= _SMALL_SHARE * whole or row.speedup is not None
         return row.flops > _SMALL_SHARE * whole or row.bytes > _SMALL_SHARE * report.bytes
 
+    by_op = report.by_op()
+    folds = view.by != "op" and sum(not matters(row) for row in by_op.values()) > 1
     rows, small = [], []
-    for op, row in sorted(report.by_op().items(), key=lambda item: -key(item[1])):
-        if view.by == "op" or matters(row):
+    for op, row in sorted(by_op.items(), key=lambda item: -key(item[1])):
+        if not folds or matters(row):
             rows.append(_cells(short_op(op), row, shown))
         else:
             small.append(row)
@@ -140,7 +162,7 @@ def _operators(report: Report, view: View) -> Table:
         rest = Row(entries, report.convention, sum(row.calls for row in small))
         rows.append(_cells(f"({len(small)} more)", rest, shown))
         captions.append("--by op lists every operator.")
-    return Table(("Operator", *titles), tuple((0, cells) for cells in rows), " ".join(captions))
+    return Table(("Operator", *titles), tuple((0, cells) for cells in rows), "\n".join(captions))
 
 
 def _weight(report: Report) -> tuple[Callable[[Row], float], float]:

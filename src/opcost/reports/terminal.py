@@ -19,7 +19,8 @@ _PIPE_WIDTH = 80
 _WIDEST_PROSE = 100
 _NARROWEST_NAME = 16
 _LABEL_WIDTH = 10
-_FINDINGS_SHOWN = 5
+_FEW_COLUMNS = 6
+_FIRST_FINDINGS, _MEASURED_FINDINGS = 2, 8  # How far down the ranks a finding is shown in full.
 
 
 def terminal_width() -> int:
@@ -92,32 +93,50 @@ def _finding_lines(report: Report, width: int) -> Iterator[Text]:
     yield Text("Findings", "bold")
     if not report.findings:
         yield from paragraph(summary.NO_FINDINGS, width)
-    indent = " " * 3
-    for rank, finding in enumerate(report.findings[:_FINDINGS_SHOWN], 1):
+    ranked = list(enumerate(report.findings, 1))
+    in_full = {rank for rank, f in ranked if rank <= (_MEASURED_FINDINGS if f.speedup else _FIRST_FINDINGS)}
+    for rank, finding in ranked:
         text = summary.describe(finding, report)
-        if rank > 1:
+        if rank > 1 and in_full & {rank - 1, rank}:
             yield Text()
-        yield from paragraph(text.heading, width, f"{rank}. ", "bold red" if rank == 1 else "bold")
-        for line in text.details:
-            yield from paragraph(line, width, indent)
-        yield from paragraph(text.source, width, indent, "cyan")
-        yield from paragraph(text.code, width, indent + "  ", "dim")
-        yield from paragraph(text.advice, width, indent, "green")
-        for line in text.replacement:
-            yield Text(f"{indent}  {line}")  # Not wrapped, so that it can be pasted.
-    if (rest := len(report.findings) - _FINDINGS_SHOWN) > 0:
-        yield Text(f"\n{rest} more in a saved report.", "dim")
+        if rank in in_full:
+            yield from _whole_finding(text, rank, width)
+        else:
+            yield Text(_cut(f"{rank}. {text.brief}", width))
+    if len(in_full) < len(report.findings):
+        yield from paragraph("--html and --markdown give every finding in full.", width, style="dim")
+
+
+def _whole_finding(text: summary.FindingText, rank: int, width: int) -> Iterator[Text]:
+    indent = " " * 3
+    yield from paragraph(text.heading, width, f"{rank}. ", "bold red" if rank == 1 else "bold")
+    for line in text.details:
+        yield from paragraph(line, width, indent)
+    if text.source:
+        room = width - len(indent)
+        fits = len(text.source) <= room  # If not, the end has the file's name and the line.
+        yield Text(indent + (text.source if fits else f"...{text.source[3 - room :]}"), "cyan")
+    if text.code:
+        yield Text(_cut(f"{indent}  {text.code}", width), "dim")
+    yield from paragraph(text.advice, width, indent, "green")
+    for line in text.replacement:
+        yield Text(f"{indent}  {line}")  # Not wrapped, so that it can be pasted.
+
+
+def _cut(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else f"{set_cell_size(text, width - 3)}..."
 
 
 def table_lines(table: Table, width: int) -> Iterator[Text]:
     """A table whose names give way when it is too wide."""
     rows = [table.header, *(("  " * depth + cells[0], *cells[1:]) for depth, cells in table.rows)]
     widths = [max(cell_len(row[index]) for row in rows) for index in range(len(table.header))]
-    gap = 2 if sum(widths) + 2 * len(widths[1:]) <= width or len(widths) <= 6 else 1
+    gap = 2 if sum(widths) + 2 * len(widths[1:]) <= width or len(widths) <= _FEW_COLUMNS else 1
     widths[0] = min(widths[0], max(width - sum(widths[1:]) - gap * len(widths[1:]), _NARROWEST_NAME))
     for index, row in enumerate(rows if table.rows else ()):
         yield Text(_line(row, widths, gap), "" if index else "bold")
-    yield from paragraph(table.caption, width, style="dim")
+    for caption in table.caption.splitlines():
+        yield from paragraph(caption, width, style="dim")
 
 
 def _line(row: Sequence[str], widths: Sequence[int], gap: int) -> str:

@@ -44,7 +44,9 @@ def module_tree(report: Report) -> Node:
     def shape(name: str) -> Hashable:
         row = rows[name]
         inside = tuple((child.removeprefix(name), shape(child)) for child in children[name])
-        return (report.modules[name].type, row.macs, row.flops, row.bytes, row.params, inside)
+        # A shifted window or a gradient's sum adds a little to some blocks of a stack, and not to the MACs.
+        work = row.macs or (row.forward.flops, row.forward.bytes)
+        return (report.modules[name].type, work, row.params, inside)
 
     def build(label: str, repeats: int, members: list[str]) -> Node:
         first = members[0]

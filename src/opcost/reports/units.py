@@ -38,6 +38,8 @@ def percent(part: float | None, whole: float | None) -> str:
     if part is None or not whole:
         return ""
     share = 100 * part / whole
+    if 0 < share < 0.05:
+        return "<0.1%"
     return f"{share:.0f}%" if abs(share) >= 9.95 or not share else f"{share:.1f}%"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from opcost.errors import OpcostError
+from opcost.profiling.source import Source, call_from
 from opcost.torch_private.export_schema import decode_enum, registered_operator
 
 Json = Mapping[str, Any]
@@ -120,9 +122,10 @@ class Compiler:
             else:
                 kwargs[item["name"]] = value
         outputs = [self.argument(item) for item in node["outputs"]]
+        source = _source(node)
 
         def step(values: Values) -> None:
-            result = function(*_resolve(args, values), **_resolve(kwargs, values))
+            result = call_from(source, function, _resolve(args, values), _resolve(kwargs, values))
             _bind(outputs[0] if len(outputs) == 1 else outputs, result, values)
 
         return step, set(_names([args, list(kwargs.values()), outputs]))
@@ -180,6 +183,13 @@ def _module_stack(node: Json) -> list[tuple[str, str]]:
         for frame in frames
         if len(frame) == 3 and frame[1] and not frame[1].startswith("_empty_nn_module_stack")
     ]
+
+
+def _source(node: Json) -> Source:
+    """The innermost line outside torch that made a node, as the export recorded it."""
+    frames = re.findall(r'File "(.+)", line (\d+), in .*\n +(\S.*)', node["metadata"].get("stack_trace", ""))
+    outside = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]", frame[0])] or frames
+    return Source(outside[-1][0], int(outside[-1][1]), outside[-1][2]) if outside else Source()
 
 
 def _run_and_drop(step: Step, dead: set[str], values: Values) -> None:

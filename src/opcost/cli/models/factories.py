@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -21,11 +21,12 @@ from opcost.errors import OpcostError
 def load(name: str, request: Request, hint: str) -> Workload:
     """Call a factory, which returns a model, ``(model, args)`` or ``(model, args, kwargs)``."""
     source, _, attribute = name.rpartition(":")
-    module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import(source, hint)
-    factory = _find(module, source, attribute.removesuffix("()"))
     on_meta = request.device is not None and request.device.type == "meta"
-    with torch.device("meta") if on_meta else nullcontext():
-        built = factory if isinstance(factory, torch.nn.Module) else _call(factory, name)
+    with _as_script(source):
+        module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import(source, hint)
+        factory = _find(module, source, attribute.removesuffix("()"))
+        with torch.device("meta") if on_meta else nullcontext():
+            built = factory if isinstance(factory, torch.nn.Module) else _call(factory, name)
     model, *examples = built if isinstance(built, (tuple, list)) and built else (built,)
     if not callable(model) or len(examples) > 2:
         raise OpcostError(
@@ -44,6 +45,20 @@ def load(name: str, request: Request, hint: str) -> Workload:
         args = ()
     args = args if isinstance(args, tuple) else (args,)
     return Workload(model, _moved(args, request), _moved(dict(kwargs or {}), request))
+
+
+@contextmanager
+def _as_script(source: str) -> Iterator[None]:
+    """Training scripts often parse their arguments on import. They get none, and so use their defaults."""
+    arguments, sys.argv = sys.argv, [source]
+    try:
+        yield
+    except SystemExit as error:
+        raise OpcostError(
+            f'{source} exited while it was loaded; move its script under `if __name__ == "__main__":`'
+        ) from error
+    finally:
+        sys.argv = arguments
 
 
 def _import_file(path: Path) -> ModuleType:

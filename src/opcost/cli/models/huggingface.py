@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,7 @@ import torch
 
 from opcost.cli.messages import cause, log
 from opcost.cli.models.huggingface_inputs import add_inputs
-from opcost.cli.models.workload import Request, Workload, require
+from opcost.cli.models.workload import Request, Workload, check_room, require
 from opcost.counting import Counter
 from opcost.errors import OpcostError
 
@@ -39,6 +40,11 @@ def load(name: str, request: Request) -> Workload:
         if _keep_every_layer(config) and request.backward
         else []
     )
+    if device.type != "meta":
+        outline = _build(
+            transformers, source, config, replace(request, pretrained=False), torch.device("meta")
+        )
+        check_room(outline, device, request.backward)
     model = _build(transformers, source, config, request, device).train(request.backward)
     weights = "pretrained" if request.pretrained else "no" if device.type == "meta" else "random"
     workload = Workload(model, notes=[f"{type(model).__name__} with {weights} weights.", *notes])

@@ -73,8 +73,9 @@ def _default_shapes(model: Any, request: Request, notes: list[str]) -> dict[str,
         elif name in ("input_values", "input_features"):
             shapes[name] = _audio_shape(getattr(config, "encoder", config), name, length)
     if decodes:
-        # A generation starts from one token, and the encoder's output is its prompt.
-        shapes["decoder_input_ids"] = (1 if request.decode else tokens,)
+        # A generation starts from one token, unless the encoder reads no text that --seq could size.
+        prompt = 1 if "input_ids" in shapes else request.seq or 1
+        shapes["decoder_input_ids"] = (prompt if request.decode else tokens,)
     if request.seq and list(shapes) == ["pixel_values"]:
         raise OpcostError(f"{type(model).__name__} takes images, not a sequence; use --input 1x3x224x224")
     return shapes

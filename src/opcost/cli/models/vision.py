@@ -20,6 +20,9 @@ def load_timm(name: str, request: Request) -> Workload:
     if ":" not in name and not timm.is_model(name):
         fix = suggest(name, timm.list_models(), "timm.list_models() lists them")
         raise OpcostError(f"timm has no model {name!r}; {fix}")
+    architecture, _, tag = name.partition(".")
+    if tag and ":" not in name and name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
+        raise OpcostError(f"timm has no model {name!r}; {suggest(name, tagged, f'use timm:{architecture}')}")
     model = timm.create_model(name, pretrained=False)
     prepare(model, request)
     return _on_images(model, [model.pretrained_cfg["input_size"]], request)

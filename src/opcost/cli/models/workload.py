@@ -18,7 +18,10 @@ from opcost.cli.inputs import InputSpec
 from opcost.cli.messages import cause
 from opcost.counting.meta import missing_values
 from opcost.counting.setup import describe_inputs, describe_setup
+from opcost.counting.tensors import distinct_bytes
 from opcost.errors import OpcostError
+from opcost.profiling.hardware import memory_bytes
+from opcost.reports import units
 
 
 class ValuesNeeded(OpcostError):
@@ -110,6 +113,17 @@ def prepare(model: Callable[..., Any], request: Request) -> None:
         model.train(request.backward)
         if request.device or request.dtype:
             model.to(device=request.device, dtype=request.dtype)
+
+
+def check_room(outline: torch.nn.Module, device: torch.device, backward: bool) -> None:
+    """Refuse a model whose weights can't fit, where the system would end the process without a word."""
+    needed, room = distinct_bytes(list(outline.parameters())) * (1 + backward), memory_bytes(device)
+    if room and needed > room:
+        what = "weights and gradients" if backward else "weights"
+        raise OpcostError(
+            f"the model's {what} take {units.size(needed)}, and {device} has {units.size(room)}; "
+            "`opcost count` on the meta device needs none of that"
+        )
 
 
 def require(package: str, prefix: str) -> ModuleType:
