@@ -37,32 +37,32 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """x sigmoid(x)."""
-    return _silu((input,), inplace)
+    return _silu((input,), (inplace,))
 
 
 def swish(input: Tensor, beta: Tensor | float = 1.0) -> Tensor:
     """x sigmoid(beta x). A tensor `beta` broadcasts, and can be learnt."""
-    return _swish((input, beta)) if isinstance(beta, Tensor) else _swish((input,), beta)
+    return _swish((input, beta)) if isinstance(beta, Tensor) else _swish((input,), (beta,))
 
 
 def quick_gelu(input: Tensor) -> Tensor:
     """x sigmoid(1.702 x)."""
-    return _swish((input,), 1.702)
+    return _swish((input,), (1.702,))
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """x Phi(x), or with `approximate="tanh"` the tanh form of it."""
-    return _gelu((input,), approximate)
+    return _gelu((input,), (approximate,))
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """x tanh(softplus(x))."""
-    return _mish((input,), inplace)
+    return _mish((input,), (inplace,))
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta x)) / beta, and x itself where beta x > threshold."""
-    return _softplus((input,), beta, threshold)
+    return _softplus((input,), (beta, threshold))
 
 
 def swiglu(gate: Tensor, value: Tensor) -> Tensor:
@@ -72,4 +72,4 @@ def swiglu(gate: Tensor, value: Tensor) -> Tensor:
 
 def geglu(gate: Tensor, value: Tensor, approximate: str = "none") -> Tensor:
     """gelu(gate) value."""
-    return _geglu((gate, value), approximate)
+    return _geglu((gate, value), (approximate,))

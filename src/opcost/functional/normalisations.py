@@ -57,14 +57,14 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """(x - mean) / sqrt(var + eps) * weight + bias, over the trailing dimensions."""
-    return _layer_norm((input, weight, bias), _shape(normalized_shape), eps)
+    return _layer_norm((input, weight, bias), (_shape(normalized_shape), eps))
 
 
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight, over the trailing dimensions."""
-    return _rms_norm((input, weight), _shape(normalized_shape), eps)
+    return _rms_norm((input, weight), (_shape(normalized_shape), eps))
 
 
 def add_layer_norm(
@@ -76,7 +76,7 @@ def add_layer_norm(
     eps: float = 1e-5,
 ) -> Pair:
     """`layer_norm(input + residual, ...)`, and that sum, which is the next block's residual."""
-    return _add_layer_norm((input, residual, weight, bias), _shape(normalized_shape), eps)
+    return _add_layer_norm((input, residual, weight, bias), (_shape(normalized_shape), eps))
 
 
 def add_rms_norm(
@@ -87,7 +87,7 @@ def add_rms_norm(
     eps: float | None = None,
 ) -> Pair:
     """`rms_norm(input + residual, ...)`, and that sum."""
-    return _add_rms_norm((input, residual, weight), _shape(normalized_shape), eps)
+    return _add_rms_norm((input, residual, weight), (_shape(normalized_shape), eps))
 
 
 def group_norm(
@@ -98,7 +98,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each group of channels of each sample, then scale and shift each channel."""
-    return _group_norm((input, weight, bias), num_groups, eps)
+    return _group_norm((input, weight, bias), (num_groups, eps))
 
 
 def instance_norm(
@@ -116,8 +116,8 @@ def instance_norm(
     if not tracked and (not use_input_stats or running_mean is not None or running_var is not None):
         return F.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     if not use_input_stats:
-        return _tracked_norm((input, running_mean, running_var, weight, bias), eps)
-    result = _instance_norm((input, weight, bias), eps)
+        return _tracked_norm((input, running_mean, running_var, weight, bias), (eps,))
+    result = _instance_norm((input, weight, bias), (eps,))
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
             var, mean = var_mean(input, tuple(range(2, input.dim())))
@@ -130,11 +130,11 @@ def softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
     """exp(x) / sum(exp(x)) along a dimension."""
-    return _softmax((input,), dim, dtype)
+    return _softmax((input,), (dim, dtype))
 
 
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
     """x - log(sum(exp(x))) along a dimension."""
-    return _log_softmax((input,), dim, dtype)
+    return _log_softmax((input,), (dim, dtype))

@@ -15,23 +15,26 @@ Pair = tuple[Tensor, Tensor]
 
 
 def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
-    def definition(
-        x: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: float | None
-    ) -> Any:
+    kernel = ready_made(
+        function.__name__,
+        lambda x, dim, correction, keepdim: function(x, dim, correction=correction, keepdim=keepdim),
+    )
+
+    def call(x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None) -> Any:
         if unbiased is None and isinstance(dim, bool):  # torch's older form, var(x, unbiased)
             dim, unbiased = None, dim
-        if unbiased is not None and correction is not None:
-            raise TypeError(f"{function.__name__}() takes `correction` or `unbiased`, not both")
-        return function(x, dim, correction=correction if unbiased is None else int(unbiased), keepdim=keepdim)
+        if unbiased is not None:
+            if correction is not None or not isinstance(unbiased, bool):
+                raise TypeError(
+                    f"{function.__name__}() takes a number as `correction` or a bool as `unbiased`"
+                )
+            correction = int(unbiased)
+        return kernel((x,), (tuple(dim) if isinstance(dim, list) else dim, correction, keepdim))
 
-    return ready_made(function.__name__, definition)
+    return call
 
 
 _var, _std, _var_mean, _std_mean = map(_statistic, (torch.var, torch.std, torch.var_mean, torch.std_mean))
-
-
-def _hashable(dim: Dims) -> Dims:
-    return tuple(dim) if isinstance(dim, list) else dim
 
 
 def _into(out: Tensor | None, result: Tensor) -> Tensor:
@@ -52,7 +55,7 @@ def var(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum of squared deviations over `n - correction`. The correction is 1 unless given."""
-    return _into(out, _var((input,), _hashable(dim), unbiased, keepdim, correction))
+    return _into(out, _var(input, dim, unbiased, keepdim, correction))
 
 
 def std(
@@ -65,7 +68,7 @@ def std(
     out: Tensor | None = None,
 ) -> Tensor:
     """The square root of `var`. Where it is 0, so is its gradient."""
-    return _into(out, _std((input,), _hashable(dim), unbiased, keepdim, correction))
+    return _into(out, _std(input, dim, unbiased, keepdim, correction))
 
 
 def var_mean(
@@ -77,7 +80,7 @@ def var_mean(
     correction: float | None = None,
 ) -> Pair:
     """`var` and the mean, from one pass through memory."""
-    pair: Pair = _var_mean((input,), _hashable(dim), unbiased, keepdim, correction)
+    pair: Pair = _var_mean(input, dim, unbiased, keepdim, correction)
     return pair
 
 
@@ -90,5 +93,5 @@ def std_mean(
     correction: float | None = None,
 ) -> Pair:
     """`std` and the mean, from one pass through memory."""
-    pair: Pair = _std_mean((input,), _hashable(dim), unbiased, keepdim, correction)
+    pair: Pair = _std_mean(input, dim, unbiased, keepdim, correction)
     return pair

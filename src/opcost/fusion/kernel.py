@@ -6,9 +6,9 @@ or a tracer is in play, the call goes through the operator `opcost::fused`, whic
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,14 +18,19 @@ from opcost.compiler.training import Training, backward, training
 from opcost.errors import OpcostError
 from opcost.torch_private.kernels import (
     TRACING_TYPES,
+    bare_apply,
     below_autograd,
     has_plain_memory,
     in_forward_mode,
     intercepted,
+    matcher,
+    plain_grad_mode,
     transforms_active,
 )
 
 Tensors = Sequence[torch.Tensor]
+Runner = Callable[[Tensors], Tensors]
+MAX_ROUTES = 8
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 KNOWN_TYPES = PLAIN_TYPES | set(TRACING_TYPES)
 
@@ -34,13 +39,29 @@ class ForwardModeError(OpcostError, NotImplementedError):
     """Forward-mode differentiation reached a compiled kernel."""
 
 
+class Route(NamedTuple):
+    """The short path for one kind of call, with every decision already taken."""
+
+    recording: bool
+    matches: Callable[..., bool]
+    run: Runner
+
+
 class Kernel:
     def __init__(self, program: Program, sizes: Sequence[int], numbers: Sequence[float], recipe: str) -> None:
         self.program, self.sizes, self.numbers, self.recipe = program, tuple(sizes), tuple(numbers), recipe
         self._launches: dict[Any, Launch | None] = {}
         self._trainers: dict[tuple[bool, ...], Trainer] = {}
+        self._routes: tuple[Route, ...] = ()
 
     def __call__(self, tensors: Tensors) -> Tensors:
+        state = plain_grad_mode()
+        for recording, matches, run in self._routes:
+            if state is recording and matches(*tensors):
+                return run(tensors)
+        if route := self.route(tensors):
+            self._routes = (route, *self._routes[: MAX_ROUTES - 1])
+            return route.run(tensors)
         if transforms_active():
             # Under vmap a tensor doesn't say whether the one inside it wants a gradient.
             return self.train(tensors, tuple(t.is_floating_point() for t in tensors), visibly=True)
@@ -50,17 +71,38 @@ class Kernel:
         needs = _needs(tensors)
         return self.train(tensors, needs) if needs else self.run(tensors)
 
+    def route(self, tensors: Tensors) -> Route | None:
+        """For calls like this one, if nothing watches it and a back end takes its tensors."""
+        recording = plain_grad_mode()
+        if recording is None or transforms_active() or len(set(map(id, tensors))) < len(tensors):
+            return None
+        if not all(type(t) in PLAIN_TYPES and has_plain_memory(t) for t in tensors):
+            return None
+        needs = _needs(tensors)
+        launch = (self._trainer(needs).forward if needs else self).launch_for(tensors)
+        if launch is None:
+            return None
+        run: Runner = launch.__call__  # bound, it is quicker to call than the object
+        return Route(recording, matcher(tensors), partial(self._trainer(needs).record, run) if needs else run)
+
     def dispatch(self, tensors: Tensors) -> Tensors:
         outputs: Tensors = torch.ops.opcost.fused.default(
             tensors, self.sizes, self.numbers, self.program.text, self.recipe
         )
         return outputs
 
+    def _trainer(self, needs: tuple[bool, ...]) -> Trainer:
+        return self._trainers.get(needs) or self._trainers.setdefault(needs, Trainer(self, needs))
+
     def train(self, tensors: Tensors, needs: tuple[bool, ...], visibly: bool = False) -> Tensors:
         """Run it and record it for backward; `visibly`, through the operator."""
-        trainer = self._trainers.get(needs) or self._trainers.setdefault(needs, Trainer(self, needs))
-        outputs: Tensors = (_Transformable if visibly else _Direct).apply(trainer, *tensors)
-        return outputs[: len(self.program.outputs)]
+        trainer = self._trainer(needs)
+        outputs: Tensors = (
+            _Transformable.apply(trainer, *tensors)
+            if visibly
+            else _Direct.apply((trainer, trainer.forward.run), *tensors)
+        )
+        return outputs[: trainer.results]
 
     def launch_for(self, tensors: Tensors) -> Launch | None:
         """The back end's code for tensors laid out like these, if there is any."""
@@ -132,29 +174,40 @@ class Trainer:
     def __init__(self, kernel: Kernel, needs: tuple[bool, ...]) -> None:
         self.plan: Training = training(kernel.program, needs)
         self.forward = Kernel(self.plan.forward, kernel.sizes, kernel.numbers, kernel.recipe)
+        self.results = len(kernel.program.outputs)
+        """The outputs after these are statistics for backward."""
+        self._constant = [at for at, flag in enumerate(self.plan.differentiable) if not flag]
         self._backward: dict[Any, tuple[Kernel, tuple[int, ...]]] = {}
 
-    def save(self, ctx: Any, inputs: Tensors, outputs: Tensors) -> None:
-        both = (*inputs, *outputs)
+    def record(self, run: Runner, tensors: Tensors) -> Tensors:
+        outputs: Tensors = _apply_directly((self, run), *tensors)
+        return outputs[: self.results]
+
+    def save(self, ctx: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Tensor, ...]) -> None:
         ctx.trainer = self
-        ctx.save_for_backward(*[both[position] for position in self.plan.saved])
+        ctx.save_for_backward(*map((inputs + outputs).__getitem__, self.plan.saved))
         ctx.set_materialize_grads(False)
-        if False in self.plan.differentiable:
-            flags = self.plan.differentiable
-            ctx.mark_non_differentiable(*(t for t, flag in zip(outputs, flags, strict=True) if not flag))
+        if self._constant:
+            ctx.mark_non_differentiable(*[outputs[at] for at in self._constant])
 
     def gradients(self, ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        key = (ctx.needs_input_grad[1:], tuple([g is not None for g in incoming]))
-        if key not in self._backward:
-            program, positions = backward(self.plan, *key)
-            self._backward[key] = Kernel(program, self.forward.sizes, self.forward.numbers, ""), positions
-        kernel, positions = self._backward[key]
-        result: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
+        needs, present, given = ctx.needs_input_grad, [], []
+        for gradient in incoming:
+            present.append(gradient is not None)
+            if gradient is not None:
+                given.append(gradient)
+        key = (needs, *present)
+        kernel, positions = self._backward.get(key) or self._derive(key)
+        result: list[torch.Tensor | None] = [None] * len(needs)
         if positions:
-            found = kernel([*ctx.saved_tensors, *[g for g in incoming if g is not None]])
-            for position, gradient in zip(positions, found, strict=True):
-                result[1 + position] = gradient
+            for at, gradient in enumerate(kernel((*ctx.saved_tensors, *given))):
+                result[1 + positions[at]] = gradient
         return result
+
+    def _derive(self, key: tuple[Any, ...]) -> tuple[Kernel, tuple[int, ...]]:
+        program, positions = backward(self.plan, key[0][1:], key[1:])
+        kernel = Kernel(program, self.forward.sizes, self.forward.numbers, "")
+        return self._backward.setdefault(key, (kernel, positions))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -169,10 +222,14 @@ class _Differentiable(torch.autograd.Function):
 
 class _Direct(_Differentiable):
     @staticmethod
-    def forward(ctx: Any, trainer: Trainer, *tensors: torch.Tensor) -> Any:
-        outputs = tuple(trainer.forward.run(tensors))
+    def forward(ctx: Any, how: tuple[Trainer, Runner], *tensors: torch.Tensor) -> Any:
+        trainer, run = how
+        outputs = tuple(run(tensors))
         trainer.save(ctx, tensors, outputs)
         return outputs
+
+
+_apply_directly = bare_apply(_Direct)
 
 
 class _Transformable(_Differentiable):
@@ -184,7 +241,7 @@ class _Transformable(_Differentiable):
             return tuple(trainer.forward.dispatch(tensors))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         inputs[0].save(ctx, inputs[1:], output)
 
     @staticmethod

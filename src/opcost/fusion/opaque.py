@@ -10,7 +10,7 @@ from opcost.fusion.ready_made import READY_MADE, Operands
 
 
 def call(name: str, operands: Operands, options: tuple[Any, ...]) -> Any:
-    return READY_MADE[name].run(operands, *options)
+    return READY_MADE[name].run(operands, options)
 
 
 torch.compiler.allow_in_graph(call)

@@ -8,88 +8,86 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from itertools import compress
+from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from opcost.fusion.kernel import PLAIN_TYPES, Kernel, Tensors
+from opcost.errors import FuseError
+from opcost.fusion.kernel import MAX_ROUTES, Route, Runner
 from opcost.fusion.traced import Traced, trace
-from opcost.fusion.tracing import Tree, Unsupported, autocast_state, local
-from opcost.torch_private.kernels import (
-    any_autocast,
-    has_plain_memory,
-    in_forward_mode,
-    intercepted,
-    matcher,
-    needs_torch_operators,
-)
+from opcost.fusion.tracing import Tree, Unsupported, local
+from opcost.torch_private.kernels import needs_torch_operators, plain_grad_mode
 
 MAX_SHORTCUTS = 4096
 R = TypeVar("R")
 Operands = tuple[torch.Tensor | None, ...]
+Options = tuple[Any, ...]
+Shortcut = tuple[Options | None, bool, Callable[..., bool], Runner]
+"""The options of a call that has been seen before, and its route."""
 READY_MADE: dict[str, ReadyMade] = {}
 
 
-class Shortcut(NamedTuple):
-    """A call that has been seen before."""
-
-    matches: Callable[..., bool]
-    autocast: Any
-    needs: tuple[bool, ...]
-    kernel: Kernel
-    launch: Callable[[Tensors], Tensors]
-
-
 class ReadyMade:
+    __slots__ = ("_latest", "_shortcuts", "_tree", "definition", "name")
+
     def __init__(self, name: str, definition: Callable[..., Any]) -> None:
         self.name, self.definition = name, definition
         self._tree = Tree(may_mutate=True)
         self._shortcuts: dict[Any, tuple[Shortcut, ...]] = {}
+        self._latest: Shortcut = (None, False, bool, tuple)
 
-    def run(self, operands: Operands, *options: Any) -> Any:
+    def run(self, operands: Operands, options: Options = ()) -> Any:
         """An operand other than the first may be None."""
         if is_dynamo_compiling():
             from opcost.fusion.opaque import call
 
             return call(self.name, operands, options)
-        if local.run:  # inside a fused function, this becomes part of its kernel
-            return self.definition(*operands, *options)
-        tensors: Any = operands
-        try:
-            key = (tensors[0].shape, options)
-            if len(operands) > 1:
-                tensors = [t for t in operands if t is not None]
-                key += (*[t is None for t in operands],)
-            shortcuts = self._shortcuts.get(key, ())
-        except (AttributeError, TypeError, RuntimeError):  # no tensor, a symbol or a nested tensor
-            key, shortcuts = None, ()
-        for matches, autocast, needs, kernel, launch in shortcuts:
-            if matches(*tensors) and not in_forward_mode() and (not autocast or autocast == autocast_state()):
-                outputs = (
-                    kernel.train(tensors, needs) if needs and torch.is_grad_enabled() else launch(tensors)
-                )
-                return outputs[0] if len(outputs) == 1 else tuple(outputs)
-        return self._run_anew(operands, options, key)
+        wanted, recording, matches, run = self._latest
+        if not (plain_grad_mode() is recording and options == wanted and matches(*operands)):
+            if (found := self._recall(operands, options)) is None:
+                return self._run_anew(operands, options)
+            run = found
+        outputs = run(operands)  # type: ignore[arg-type]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _run_anew(self, operands: Operands, options: tuple[Any, ...], key: Any) -> Any:
+    def _recall(self, operands: Operands, options: Options) -> Runner | None:
+        state = plain_grad_mode()
+        for shortcut in self._shortcuts.get(_key(operands, options), ()):
+            _, recording, matches, run = shortcut
+            if state is recording and matches(*operands):
+                self._latest = shortcut
+                return run
+        return None
+
+    def _run_anew(self, operands: Operands, options: Options) -> Any:
         traced = None
-        if not needs_torch_operators():
-            with suppress(Unsupported):
+        # Inside a fused function, the definition becomes part of that function's kernel.
+        if not (local.run or needs_torch_operators()):
+            with suppress(Unsupported, FuseError):
                 traced = trace(self._tree, self.definition, (*operands, *map(_concrete, options)), {})
         if traced is None:
             return self.definition(*operands, *options)
-        if key is not None and (shortcut := _shortcut(traced, [t for t in operands if t is not None])):
+        if (key := _key(operands, options)) and (route := _route(traced, operands)):
             if len(self._shortcuts) >= MAX_SHORTCUTS:
                 self._shortcuts.clear()
-            self._shortcuts[key] = (shortcut, *self._shortcuts.get(key, ())[:7])
+            self._shortcuts[key] = ((options, *route), *self._shortcuts.get(key, ())[: MAX_ROUTES - 1])
         return traced.finish()
 
 
 def ready_made(name: str, definition: Callable[..., R]) -> Callable[..., R]:
-    """Fuse `definition(*operands, *options)`, to be called as `kernel(operands, *options)`."""
+    """Fuse `definition(*operands, *options)`, to be called as `kernel(operands, options)`."""
     READY_MADE[name] = ReadyMade(name, definition)
     return READY_MADE[name].run
+
+
+def _key(operands: Any, options: Options) -> Any:
+    try:
+        hash(key := (operands[0].shape, options))
+    except (AttributeError, TypeError, RuntimeError):  # no tensor, a symbol or a nested tensor
+        return None
+    return key
 
 
 def _concrete(option: Any) -> Any:
@@ -100,23 +98,26 @@ def _concrete(option: Any) -> Any:
     return option
 
 
-def _shortcut(traced: Traced, tensors: list[torch.Tensor]) -> Shortcut | None:
-    """For a kernel that takes just these tensors, and whose outputs are just what is returned."""
+def _route(traced: Traced, operands: Operands) -> Route | None:
+    """For a kernel that takes just these operands, and whose outputs are just what is returned."""
     translation, kernel = traced.ending.translation, traced.ending.kernel
-    if intercepted() or not all(type(t) in PLAIN_TYPES and has_plain_memory(t) for t in tensors):
-        return None
-    straight = translation.sources == tuple((at, ()) for at in range(len(tensors)))
+    tensors = [t for t in operands if t is not None]
     if (
-        not straight
-        or translation.overwritten
+        translation.sources != tuple((at, ()) for at in range(len(tensors)))
         or translation.returned != tuple(range(len(kernel.program.outputs)))
+        or translation.overwritten
+        # With integers, the result's dtype would follow torch's default, which may change.
+        or not all(isinstance(t, torch.Tensor) and t.is_floating_point() for t in tensors)
     ):
         return None
-    needs = tuple(t.requires_grad for t in tensors)
-    # A call that is recorded for backward runs another kernel, so this one isn't compiled yet.
-    launch = kernel.run if any(needs) and torch.is_grad_enabled() else kernel.launch_for(tensors)
-    if launch is None or tensors[0].is_meta:
-        return None
-    return Shortcut(
-        matcher(tensors), any_autocast() and autocast_state(), needs if any(needs) else (), kernel, launch
-    )
+    route = kernel.route(tensors)
+    return _skipping_absent(route, operands) if route and len(tensors) < len(operands) else route
+
+
+def _skipping_absent(route: Route, operands: Operands) -> Route:
+    present = [t is not None for t in operands]
+
+    def matches(*operands: Any) -> bool:
+        return [t is not None for t in operands] == present and route.matches(*compress(operands, present))
+
+    return Route(route.recording, matches, lambda operands: route.run([*compress(operands, present)]))

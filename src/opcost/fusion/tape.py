@@ -28,7 +28,6 @@ _REASONS = {
     "min": "it also gives indices (use amin)",
     **dict.fromkeys(("mm", "bmm", "addmm", "mv", "dot", "baddbmm"), "it is a matrix product"),
 }
-ESCAPED = "a tensor from inside a fused function was kept and used later: return it instead"
 _MUTATES = "it changes a tensor in place"
 
 
@@ -41,7 +40,11 @@ class Site:
     line: int
 
     @staticmethod
-    def here(operation: str) -> Site:
+    def of(func: Any) -> Site:
+        """That of the call of this torch function which is under way."""
+        operation: str = getattr(func, "__name__", str(func))
+        if operation == "__get__":
+            operation = getattr(func.__self__, "__name__", operation)
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
             frame = frame.f_back
@@ -77,13 +80,12 @@ class Entry:
 
 @dataclass
 class Recorder(Mode):
-    """`stand_in` makes the tensor for a `Ref`, and `ref_of` finds the `Ref` of one."""
+    """`stand_in` makes the tensor for a `Ref`, and gives it that as `ref`."""
 
     site: Site
     detached: bool
     may_mutate: bool
     stand_in: Callable[[Ref], torch.Tensor]
-    ref_of: Callable[[torch.Tensor], Ref]
 
     def __post_init__(self) -> None:
         Mode.__init__(self)
@@ -95,7 +97,9 @@ class Recorder(Mode):
             return op(*args, **kwargs)
 
         def named(value: Any) -> Any:
-            return self.ref_of(value) if isinstance(value, torch.Tensor) else value
+            if isinstance(value, torch.Tensor) and not hasattr(value, "ref"):
+                raise self.site.error("it makes a tensor of its own (make it first, and pass it in)")
+            return value.ref if isinstance(value, torch.Tensor) else value  # type: ignore[attr-defined]
 
         refs, named_refs = tuple(map(named, args)), {key: named(value) for key, value in kwargs.items()}
         # A composite operator may work in place on tensors of its own.

@@ -5,56 +5,66 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import islice
+from operator import itemgetter
+from typing import Any
 
 import torch
 
 from opcost.errors import FuseError, OpcostError
 from opcost.fusion import recipe
 from opcost.fusion.kernel import Kernel, Tensors, kernel_for
-from opcost.fusion.tape import ESCAPED, Ref
-from opcost.fusion.tracing import Run, StandIn, Tree, local
+from opcost.fusion.stand_ins import StandIn, escaped, give_back, local
+from opcost.fusion.tape import Ref, Site
+from opcost.fusion.tracing import Run, Tree
 from opcost.fusion.translation import Translation, translate
 from opcost.torch_private.kernels import flatten, has_plain_memory, intercepted, unflatten
 
 EMITS = ("graph", "llvm", "asm", "triton", "ptx")
+_PENDING = object()
+_ONLY = itemgetter(0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Ending:
     """The end of a path through a function's tree."""
 
     translation: Translation
     kernel: Kernel
+    positions: tuple[int, ...] | None
+    """Those of the kernel's inputs among the run's tensors, if its outputs are all that is returned and done."""
 
 
-class Traced(NamedTuple):
+@dataclass(slots=True)
+class Traced:
     """One call of a function, with its tensor operations still to do."""
 
     ending: Ending
     run: Run
-    result: Any
-    """What the function returned, with stand-ins for tensors."""
+    assemble: Callable[[Tensors], Any]
+    """Makes the function's result from the tensors in it."""
+
+    @property
+    def gives_one_tensor(self) -> bool:
+        return self.assemble is _ONLY
 
     @property
     def operands(self) -> list[torch.Tensor]:
-        tensors = self.run.tensors
-        return [s.fetch(tensors) if s.views else tensors[s.position] for s in self.ending.translation.sources]
+        return [source.fetch(self.run.tensors) for source in self.ending.translation.sources]
 
     def finish(self) -> Any:
         """Run the kernel, and give the function's result."""
-        translation, tensors = self.ending.translation, self.run.tensors
+        ending, tensors = self.ending, self.run.tensors
+        if ending.positions and not self.run.symbolic:
+            return self.assemble(ending.kernel([*map(tensors.__getitem__, ending.positions)]))
+        translation = ending.translation
         outputs = self._outputs() if translation.program.outputs else ()
         for position, index in translation.overwritten:
             if outputs[index] is not tensors[position]:
                 tensors[position].copy_(outputs[index])
-        real = [outputs[at] if isinstance(at, int) else at.fetch(tensors) for at in translation.returned]
-        if type(self.result) is StandIn:
-            return real[0]
-        leaves, structure = _leaves(self.result)
-        pending = iter(real)
-        leaves = [next(pending) if type(leaf) is StandIn else leaf for leaf in leaves]
-        return tuple(leaves) if structure is None else unflatten(leaves, structure)
+        return self.assemble(
+            [outputs[at] if isinstance(at, int) else at.fetch(tensors) for at in translation.returned]
+        )
 
     def _outputs(self) -> Tensors:
         kernel, operands = self.ending.kernel, self.operands
@@ -117,53 +127,72 @@ def _sizes(kernel: Kernel, operands: Tensors) -> list[int]:
     return sizes
 
 
-def _leaves(result: Any) -> tuple[list[Any], Any]:
-    if type(result) is tuple and all(type(item) is StandIn for item in result):
-        return list(result), None
-    return flatten(result)
-
-
-def _arguments(args: tuple[Any, ...], default_dtype: torch.dtype) -> tuple[Any, ...]:
-    """The first step of every path. Being called through a run swaps its tensors for stand-ins."""
-    return args
-
-
 def trace(tree: Tree, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
     """It raises `Unsupported` for tensors that no kernel takes, and `FuseError` for code that none can do."""
     run, outer = Run(tree), local.run
-    values = [*args, *kwargs.values()]
-    places = [at for at, value in enumerate(values) if _holds_tensors(value)]
-    stand_ins = run.call(_arguments, (tuple([values[at] for at in places]), torch.get_default_dtype()), {})
-    for at, stand_in in zip(places, stand_ins, strict=True):
-        values[at] = stand_in
     local.run = run
     try:
-        result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+        returned, assemble = _take_apart(_call(run, function, args, kwargs))
     finally:
         local.run = outer
-    leaves = [result] if type(result) is StandIn else _leaves(result)[0]
-    returned = tuple([leaf.ref for leaf in leaves if type(leaf) is StandIn])
+        give_back(run.lent)
+    run.check_unchanged()
+    ending = run.step.after.get(returned) or tree.grow(run.step, returned, _ending(run, returned))
+    return Traced(ending, run, assemble)
+
+
+def _call(run: Run, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Tensors within other arguments are met later, as those that the function captures are."""
+    values = [*args, *kwargs.values()]
+    single, several, tensors = [], [], []
+    for at, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            single.append(at)
+            tensors.append(value)
+        elif type(value) in (tuple, list) and value and all(isinstance(t, torch.Tensor) for t in value):
+            several.append(at)
+    for at in several:
+        tensors += values[at]
+    stand_ins = iter(run.begin(tensors))
+    for at in single:
+        values[at] = next(stand_ins)
+    for at in several:
+        values[at] = type(values[at])(islice(stand_ins, len(values[at])))
+    if not kwargs:
+        return function(*values)
+    return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+
+def _take_apart(result: Any) -> tuple[tuple[Ref, ...], Callable[[Tensors], Any]]:
+    """The tensors in a function's result, and how to put real ones in their places."""
+    if type(result) is StandIn:
+        return (result.ref,), _ONLY
+    if type(result) is tuple and all(type(item) is StandIn for item in result):
+        return tuple([item.ref for item in result]), tuple
+    leaves, structure = flatten(result)
     for leaf in leaves:
         if any(type(value) is StandIn for value in getattr(leaf, "__dict__", {}).values()):
             raise FuseError(
                 f"a fused function returns tensors, or tuples, lists and dicts of them, not {type(leaf)}"
             )
-    ending = run.step.after.get(returned) or tree.grow(run.step, returned, _ending(run, returned))
-    return Traced(ending, run, result)
+    others = [_PENDING if type(leaf) is StandIn else leaf for leaf in leaves]
 
+    def assemble(tensors: Tensors) -> Any:
+        pending = iter(tensors)
+        return unflatten([next(pending) if leaf is _PENDING else leaf for leaf in others], structure)
 
-def _holds_tensors(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return bool(value) and all(isinstance(item, torch.Tensor) for item in value)
-    return isinstance(value, torch.Tensor)
+    return tuple([leaf.ref for leaf in leaves if type(leaf) is StandIn]), assemble
 
 
 def _ending(run: Run, returned: Sequence[Ref]) -> Ending:
     path = run.step.path()
-    given = [tensor.ref for step in path for tensor in step.given]
+    given = [ref for step in path for ref in step.given]
     entries = [entry for step in path for entry in step.entries]
     if not set(returned) <= {*given, *(ref for entry in entries for ref in entry.results)}:
-        raise FuseError(ESCAPED)
+        raise escaped(Site.of("return"))
     found = translate(given, entries, returned)
     text = recipe.write(entries, found.dims, len(found.sizes))
-    return Ending(found, kernel_for(found.program, found.sizes, found.numbers, text))
+    straight = found.returned == tuple(range(len(found.program.outputs))) and found.returned
+    straight = straight and not found.overwritten and not any(source.views for source in found.sources)
+    positions = tuple(source.position for source in found.sources) if straight else None
+    return Ending(found, kernel_for(found.program, found.sizes, found.numbers, text), positions)

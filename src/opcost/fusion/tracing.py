@@ -7,100 +7,61 @@ step costs one look-up.
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, is_grad_enabled
 
 from opcost.backends import backend_for
 from opcost.compiler.program import KINDS
-from opcost.errors import FuseError
 from opcost.fusion.kernel import KNOWN_TYPES, PLAIN_TYPES
 from opcost.fusion.results import Spec
-from opcost.fusion.tape import ESCAPED, Entry, Recorder, Ref, Site
+from opcost.fusion.stand_ins import StandIn, Stock, escaped, local, stand_in
+from opcost.fusion.tape import Entry, Recorder, Ref, Site
 from opcost.fusion.values import dtype_name
 from opcost.torch_private.kernels import (
     any_autocast,
     forward_grad_enabled,
     intercepted,
+    matcher,
     undisturbed,
-    without_data,
+    version_of,
 )
+
+__all__ = ["Run", "Step", "Tree", "Unsupported", "autocast_state", "local"]
 
 MAX_STEPS = 20_000  # a function whose shapes or numbers never repeat starts its tree again here
 _NEEDS_A_TENSOR = frozenset(
-    (
-        "requires_grad",
-        "requires_grad_",
-        "grad",
-        "grad_fn",
-        "is_leaf",
-        "register_hook",
-        "retain_grad",
-        "backward",
-    )
-) | {"data_ptr", "untyped_storage", "numpy", "tolist", "__array__", "__deepcopy__", "__reduce_ex__"}
-
-
-class _Local(threading.local):
-    run: Run | None = None
-
-
-local = _Local()
-
-
-class StandIn(torch.Tensor):
-    """A tensor with a shape and no values."""
-
-    ref: Ref
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if local.run is None:
-            raise FuseError(ESCAPED)
-        return local.run.call(func, args, kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise FuseError(ESCAPED)
-
-    def __repr__(self, **_: Any) -> str:
-        return f"<{self.ref.spec.dtype} tensor of shape {self.ref.spec.shape}, inside a fused function>"
-
-
-def _shortcut(name: str) -> Callable[..., Any]:
-    """torch would get to `__torch_function__` too, but a microsecond later."""
-    func = getattr(torch.Tensor, name)
-    return lambda *args, **kwargs: StandIn.__torch_function__(func, (), args, kwargs)
-
-
-for _name in ("add", "sub", "mul", "truediv", "pow"):
-    for _spelling in (f"__{_name}__", f"__r{_name}__"):
-        setattr(StandIn, _spelling, _shortcut(_spelling))
-
-
-def _stand_in(ref: Ref) -> StandIn:
-    tensor = without_data(StandIn, *ref.spec, ref.device)
-    tensor.ref = ref
-    return tensor
+    {"requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "register_hook", "retain_grad"}
+    | {"backward", "data_ptr", "untyped_storage", "numpy", "tolist", "__array__", "__deepcopy__"}
+    | {"__reduce_ex__", "__set__"}
+)
 
 
 class Unsupported(Exception):
     """A tensor of a kind that kernels don't take. The function then runs as plain torch."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     """What one call of a torch function added to the tape."""
 
-    before: Step | None
-    result: Any
+    before: Step | None = None
+    site: Site | None = None
     entries: Sequence[Entry] = ()
-    given: Sequence[StandIn] = ()
-    """The stand-ins for real tensors that appear here for the first time."""
+    given: Sequence[Ref] = ()
+    """The real tensors that appear here for the first time."""
+    stocks: Sequence[Stock] = ()
+    """One for each tensor that it hands to the function for the first time."""
+    place: int | None = None
+    """If its result is one tensor, the place of that among all that the function has been handed."""
+    result: Any = None
+    """Otherwise, a tuple of places to be put into `container`, or a value with no tensors."""
+    container: Any = None
+    matches: Callable[..., bool] | None = None
+    """For a first step, a check for arguments that take it."""
     after: dict[Hashable, Any] = field(default_factory=dict)
 
     def path(self) -> list[Step]:
@@ -110,126 +71,189 @@ class Step:
         return steps[::-1]
 
 
+class Opening(NamedTuple):
+    """The first step of a recent call, which a call with like arguments takes without a look-up."""
+
+    situation: tuple[int, torch.dtype]
+    """How many tensors it was given, and torch's default dtype."""
+    matches: Callable[..., bool]
+    step: Step
+
+
 class Tree:
     """The steps that one function has been seen to take."""
 
     def __init__(self, may_mutate: bool) -> None:
         self.may_mutate = may_mutate
-        self.root, self.size = Step(None, None), 0
+        self.root, self.size = Step(), 0
+        self.opening: Opening | None = None
 
     def grow(self, step: Step, key: Hashable, branch: Any) -> Any:
         self.size += 1
         if self.size > MAX_STEPS:
-            self.root, self.size = Step(None, None), 0
+            self.root, self.size, self.opening = Step(), 0, None
         return step.after.setdefault(key, branch)
 
 
 class Run:
     """One call of the function."""
 
+    __slots__ = (
+        *("_forward_grad", "_inside", "_recording", "_versions", "_watched"),
+        *("lent", "step", "symbolic", "tensors", "tree"),
+    )
+
     def __init__(self, tree: Tree) -> None:
         self.tree, self.step = tree, tree.root
-        self.tensors: list[torch.Tensor] = []
+        self.tensors: list[Tensor] = []
         """The real tensors that it has met, as arguments or captured."""
-        self._positions: dict[int, int] = {}
-        self.symbolic = intercepted()
-        """Whether sizes may be torch.compile's symbols."""
+        self.lent: list[StandIn] = []
+        self.symbolic = False
+        """Whether a size is one of torch.compile's symbols."""
+        self._versions: list[int] = []
         self._inside = False
-        self._recording = torch.is_grad_enabled()
+        self._watched = intercepted()
+        self._recording = is_grad_enabled()
         self._forward_grad = forward_grad_enabled()
 
-    def _key(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is StandIn:
-            return value.ref
-        if kind is float:
-            return value.hex()
-        if kind is tuple or kind is list:
-            return kind, *[self._key(item) for item in value]
-        if isinstance(value, torch.Tensor):
-            position = self._positions.setdefault(id(value), len(self.tensors))
-            if position == len(self.tensors):
-                self.tensors.append(value)
-            if value.layout is not torch.strided or value.is_nested:
-                raise Unsupported
-            if self.symbolic or kind not in PLAIN_TYPES:
-                self.symbolic = True
-                return position, kind, Spec.of(value), value.device
-            return position, value.shape, value.stride(), value.dtype, value.device
-        return (kind, repr(value)) if kind is slice else (kind, value)
+    def begin(self, tensors: list[Tensor]) -> Sequence[StandIn]:
+        """The stand-ins for the function's arguments."""
+        opening, situation = self.tree.opening, (len(tensors), torch.get_default_dtype())
+        if opening and not self._watched and situation == opening.situation and opening.matches(*tensors):
+            self.tensors, self.step = tensors, opening.step
+            self._versions = list(map(version_of, tensors))
+            self.lent = list(map(Stock.lend, opening.step.stocks))
+            return self.lent
+        stand_ins: Sequence[StandIn] = self.call(_arguments, (situation[1], *tensors), None)
+        distinct = len(self.tensors) == len(tensors) > 0
+        if distinct and not self._watched and PLAIN_TYPES.issuperset(map(type, tensors)):
+            self.step.matches = self.step.matches or matcher(tensors)
+            self.tree.opening = Opening(situation, self.step.matches, self.step)
+        return stand_ins
 
-    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._inside:  # a torch function that is written in Python, at one of the shortcuts
-            return func(*args, **kwargs)
-        known = len(self.tensors)
-        key = (
-            func,
-            tuple([self._key(value) for value in args]),
-            tuple([(name, self._key(value)) for name, value in kwargs.items()]) if kwargs else None,
-            self._recording and not torch.is_grad_enabled() and (True, forward_grad_enabled()),
-            any_autocast() and autocast_state(),
-        )
+    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+        if self._inside:  # a torch function that is written in Python, at one of the stand-ins' own methods
+            return func(*args, **kwargs or {})
+        parts: list[Any] = [func]
+        for value in args:
+            parts.append(value.ref if type(value) is StandIn else self._key(value))
+        if kwargs:
+            for name, value in kwargs.items():
+                parts += name, self._key(value)
+        if is_grad_enabled() is not self._recording or any_autocast():
+            parts += self._recording, is_grad_enabled(), forward_grad_enabled(), autocast_state()
+        key = tuple(parts)
         try:
             step = self.step.after.get(key)
         except TypeError:
-            raise Site.here(_name_of(func)).error("an argument is no tensor, number or shape") from None
-        self.step = step or self.tree.grow(self.step, key, self._record(func, args, kwargs, known))
-        return self.step.result
+            raise Site.of(func).error("an argument is no tensor, number or shape") from None
+        self.step = step = step or self.tree.grow(self.step, key, self._record(func, args, kwargs or {}))
+        lent = self.lent
+        for stock in step.stocks:
+            lent.append(stock.lend())
+        if step.place is not None:
+            return lent[step.place]
+        return step.container(map(lent.__getitem__, step.result)) if step.container else step.result
 
-    def _record(
-        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], known: int
-    ) -> Step:
-        site = Site.here(_name_of(func))
-        detached = self._recording and not torch.is_grad_enabled()
-        if site.operation in _NEEDS_A_TENSOR or site.operation == "__set__":
+    def _key(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is float:
+            return value if value and value == value else (kind, value.hex())  # -0.0 isn't 0.0
+        if kind is int or kind is bool:
+            return kind, value
+        if kind is StandIn:
+            return value.ref
+        if kind is tuple or kind is list:
+            return kind, *map(self._key, value)
+        if not isinstance(value, Tensor):
+            return (kind, repr(value)) if kind is slice else (kind, value)
+        if value.layout is not torch.strided or value.is_nested:
+            raise Unsupported
+        position = self._position(value)
+        if position == len(self.tensors):
+            self.tensors.append(value)
+            self._versions.append(version_of(value))
+        if kind in PLAIN_TYPES and not self._watched:
+            return position, value.shape, value.stride(), value.dtype, value.device
+        self.symbolic |= not all(type(size) is int for size in value.shape)
+        return position, kind, Spec.of(value), value.device
+
+    def _position(self, tensor: Tensor) -> int:
+        for position, known in enumerate(self.tensors):
+            if known is tensor:
+                return position
+        return len(self.tensors)
+
+    def check_unchanged(self) -> None:
+        """The kernel reads its tensors after the function has returned, not where the code does."""
+        if (versions := list(map(version_of, self.tensors))) != self._versions:
+            sites = [step.site for step in self.step.path() for _ in step.given]
+            for site, now, then in zip(sites, versions, self._versions, strict=False):
+                if site and now != then:
+                    raise site.error("the function goes on to change one of its tensors in place")
+
+    def _record(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
+        site, path = Site.of(func), self.step.path()
+        detached = self._recording and not is_grad_enabled()
+        if site.operation in _NEEDS_A_TENSOR:
             raise site.error("inside a kernel there is no such tensor")
         if detached and self._forward_grad and not forward_grad_enabled():
             raise site.error("it is inside an autograd.Function, whose own backward would be lost")
-        if not all(map(_has_kernels, self.tensors[known:])):
+        known = [ref for step in path for ref in step.given]
+        if not all(map(_has_kernels, self.tensors[len(known) :])):
             raise Unsupported
-        path = self.step.path()
-        specs = [(Spec.of(tensor), tensor.device) for tensor in self.tensors[known:]]
-        with undisturbed():
-            fresh = [_stand_in(Ref(*spec)) for spec in specs]
-            given = [*(tensor for step in path for tensor in step.given), *fresh]
-            live = {tensor.ref for tensor in given} | {r for s in path for e in s.entries for r in e.results}
+        fresh = [Ref(Spec.of(tensor), tensor.device) for tensor in self.tensors[len(known) :]]
+        places = {tensor.ref: place for place, tensor in enumerate(self.lent)}
 
-            def stand_in(ref: Ref) -> StandIn:
-                live.add(ref)
-                return _stand_in(ref)
+        def swapped(value: Any) -> Any:
+            """Stand-ins of this recording's own, since torch may hold on to them."""
+            if type(value) in (tuple, list):
+                return type(value)(map(swapped, value))
+            if isinstance(value, StandIn) and value.ref not in places:
+                raise escaped(site)
+            if isinstance(value, StandIn):
+                return stand_in(value.ref)
+            return stand_in([*known, *fresh][self._position(value)]) if isinstance(value, Tensor) else value
 
-            def ref_of(tensor: torch.Tensor) -> Ref:
-                if not isinstance(tensor, StandIn):
-                    raise site.error("it makes a tensor of its own (make it first, and pass it in)")
-                if tensor.ref not in live:
-                    raise site.error(ESCAPED)
-                return tensor.ref
-
-            def swapped(value: Any) -> Any:
-                if type(value) in (tuple, list):
-                    return type(value)(map(swapped, value))
-                real = isinstance(value, torch.Tensor) and not isinstance(value, StandIn)
-                return given[self._positions[id(value)]] if real else value
-
-            recorder = Recorder(site, detached, self.tree.may_mutate, stand_in, ref_of)
-            with recorder.pushed(), self._within_a_call():
-                result = func(
-                    *swapped(tuple(args)), **{name: swapped(value) for name, value in kwargs.items()}
-                )
-        return Step(self.step, result, recorder.entries, fresh)
-
-    @contextmanager
-    def _within_a_call(self) -> Iterator[None]:
+        recorder = Recorder(site, detached, self.tree.may_mutate, stand_in)
         self._inside = True
         try:
-            yield
+            with undisturbed():
+                args, kwargs = swapped(tuple(args)), {name: swapped(value) for name, value in kwargs.items()}
+                with recorder.pushed():
+                    result = func(*args, **kwargs)
         finally:
             self._inside = False
+        return _handing_out(Step(self.step, site, recorder.entries, fresh), result, places)
 
 
-def _name_of(func: Any) -> str:
-    name: str = getattr(func, "__name__", str(func))
-    return str(func.__self__.__name__) if name == "__get__" else name
+def _arguments(default_dtype: torch.dtype, *tensors: Tensor) -> Sequence[Tensor]:
+    """The first step of every path."""
+    return tensors
+
+
+_arguments.__name__ = "the call"
+
+
+def _handing_out(step: Step, result: Any, places: dict[Ref, int]) -> Step:
+    """Complete a step with the way to give this result again, in other stand-ins."""
+    several = isinstance(result, tuple | list) and any(isinstance(item, Tensor) for item in result)
+    if not (several or isinstance(result, Tensor)):
+        step.result = result
+        return step
+    tensors = result if several else [result]
+    if not all(isinstance(tensor, StandIn) for tensor in tensors):
+        assert step.site is not None
+        raise step.site.error("it gives something that a kernel can't")
+    step.stocks = [Stock(ref) for ref in dict.fromkeys(t.ref for t in tensors) if ref not in places]
+    places = places | {stock.ref: len(places) + at for at, stock in enumerate(step.stocks)}
+    if several:
+        kind = type(result)
+        step.result = tuple(places[tensor.ref] for tensor in tensors)
+        step.container = kind if kind in (tuple, list) else lambda items: kind(tuple(items))
+    else:
+        step.place = places[result.ref]
+    return step
 
 
 def autocast_state() -> tuple[Any, ...]:
@@ -238,7 +262,7 @@ def autocast_state() -> tuple[Any, ...]:
     )
 
 
-def _has_kernels(tensor: torch.Tensor) -> bool:
+def _has_kernels(tensor: Tensor) -> bool:
     known = (
         type(tensor) in KNOWN_TYPES and dtype_name(tensor.dtype) in KINDS and 0 not in Spec.of(tensor).shape
     )

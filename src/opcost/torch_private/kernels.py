@@ -30,6 +30,8 @@ empty_cpu = _C._dynamo.guards._empty_strided_cpu
 """`torch.empty_strided` without the dispatcher."""
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
+_dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._is_torch_function_mode_enabled
+_grad_enabled = torch.is_grad_enabled
 
 
 def in_forward_mode() -> bool:
@@ -43,10 +45,34 @@ def needs_torch_operators() -> bool:
 
 def intercepted() -> bool:
     """Whether a mode or a transform has to see each operator that runs."""
-    if _C._len_torch_dispatch_stack() or transforms_active():
-        return True
-    modes = torch.overrides._get_current_function_mode_stack() if _C._is_torch_function_mode_enabled() else ()
+    return bool(_dispatch_modes() or transforms_active() or (_function_modes() and _watching_functions()))
+
+
+def _watching_functions() -> bool:
+    """The mode behind `torch.set_default_device` only fills in an argument."""
+    modes = torch.overrides._get_current_function_mode_stack()
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
+def plain_grad_mode() -> bool | None:
+    """Whether autograd is recording, or None under a mode or forward-mode differentiation.
+
+    This is the state that a `matcher` doesn't see.
+    """
+    if _dispatch_modes() or forward_ad._current_level >= 0 or (_function_modes() and _watching_functions()):
+        return None
+    return _grad_enabled()
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, without the microseconds of Python that prepare for torch.func."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return apply
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of its changes in place. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
@@ -55,9 +81,10 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
 
 
 def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A fast check that tensors are like these, and that torch's modes are as they are now.
+    """A fast check that tensors are like these, and distinct.
 
-    It compares type, dtype, device, shape, strides, `requires_grad` and the dispatch keys in force.
+    It compares type, dtype, device, shape, strides, `requires_grad` and the dispatch keys in force,
+    which show autocast, inference mode, transforms and `jit.trace`.
     """
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
