@@ -11,15 +11,19 @@ if TYPE_CHECKING:
     from opcost.acceleration import Acceleration, accelerate
     from opcost.backends.cpu.buffers import release_memory
     from opcost.counting import Cost, Counter, count, rule
+    from opcost.distributed import gather
     from opcost.fusion import fuse
+    from opcost.integrations import lightning_callback, transformers_callback
     from opcost.profiling import profile
     from opcost.reports import Report, load
+    from opcost.training import Meter
 
 __all__ = [
     "Acceleration",
     "Cost",
     "Counter",
     "FuseError",
+    "Meter",
     "OpcostError",
     "Report",
     "__version__",
@@ -27,11 +31,14 @@ __all__ = [
     "count",
     "functional",
     "fuse",
+    "gather",
+    "lightning_callback",
     "load",
     "nn",
     "profile",
     "release_memory",
     "rule",
+    "transformers_callback",
 ]
 
 # Names load on first use, so that `opcost --help` doesn't wait for torch.
@@ -39,14 +46,18 @@ _HOMES = {
     "Acceleration": "acceleration",
     "Cost": "counting",
     "Counter": "counting",
+    "Meter": "training",
     "Report": "reports",
     "accelerate": "acceleration",
     "count": "counting",
     "fuse": "fusion",
+    "gather": "distributed",
+    "lightning_callback": "integrations",
     "load": "reports",
     "profile": "profiling",
     "release_memory": "backends.cpu.buffers",
     "rule": "counting",
+    "transformers_callback": "integrations",
 }
 
 

@@ -1,0 +1,57 @@
+"""What the three interfaces share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from opcost.errors import CountError
+
+
+def checked_module(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise CountError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    return model
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put a model in eval mode, and afterwards each of its modules in the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        if modes[model]:
+            model.train()  # Some modules do more than set the flag, such as unmerging an adapter.
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def following(
+    model: nn.Module,
+    enter: Callable[[str, nn.Module], None],
+    leave: Callable[[str, nn.Module, Any, Any], None],
+) -> Iterator[None]:
+    """Call ``enter`` and ``leave``, also after an error, around each module's calls, with its name.
+
+    Like the hooks of the other counters, these keep torch from fusing a transformer layer, whose children
+    would show no work.
+    """
+
+    def hook(name: str, module: nn.Module, hooks: ExitStack) -> None:
+        before = module.register_forward_pre_hook(lambda m, _: enter(name, m), prepend=True)
+        hooks.enter_context(before)
+        after = module.register_forward_hook(lambda m, x, y: leave(name, m, x, y), always_call=True)
+        hooks.enter_context(after)
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # They take no hooks.
+                hook(name, module, hooks)
+        yield

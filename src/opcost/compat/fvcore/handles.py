@@ -1,0 +1,151 @@
+"""One count of a model, with fvcore's operator names and the user's operator handles."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opcost.compat.common import following
+from opcost.costs import Cost
+from opcost.counting import count
+from opcost.counting.pricing import Pricer
+from opcost.counting.registry import RuleFunction, qualified
+from opcost.torch_private.dispatch import overloads_of, unobserved
+
+Handle = Callable[[list[Any], list[Any]], Any]
+
+_FUNCTION = "prim::PythonOp."  # And the name of an autograd.Function.
+_WHOLE = ("linear", "matmul", "einsum")  # fvcore has a key for each, where we would see their parts.
+_NOTHING = Cost(bytes=0)
+
+
+@dataclass(frozen=True)
+class Value:
+    """An operator's argument or result, with the methods of TorchScript's values that handles call."""
+
+    value: Any
+
+    def isCompleteTensor(self) -> bool:
+        return isinstance(self.value, Tensor)
+
+    def type(self) -> Value:
+        return self
+
+    def sizes(self) -> list[int]:
+        return list(self.value.shape)
+
+    def toIValue(self) -> Any:
+        return None if isinstance(self.value, Tensor) else self.value
+
+    def debugName(self) -> str:
+        return type(self.value).__name__
+
+
+class Run:
+    """Each module's own counts and unsupported operators, and the modules that were called."""
+
+    def __init__(
+        self, model: nn.Module, inputs: Any, handles: Mapping[str, Handle | None], builtin: bool
+    ) -> None:
+        self.counts: dict[str, Counter[str]] = defaultdict(Counter)
+        self.unsupported: dict[str, Counter[str]] = defaultdict(Counter)
+        self.called: set[str] = set()
+        self._stack = [""]
+        self._handles = handles
+        report = self._count(model, inputs)
+        if report.uncounted:  # A report doesn't say where they ran, but a handle for each can.
+            self.counts.clear()
+            missing = [name.replace(".", "::", 1) for name in report.uncounted]
+            self._handles = {**handles, **{name: self._noting_unsupported(name) for name in missing}}
+            report = self._count(model, inputs)
+        for entry in report.entries if builtin else ():
+            if entry.cost.macs:
+                key = entry.op.partition(".")[2]
+                self.counts[entry.module]["conv" if key == "convolution" else key] += entry.cost.macs
+
+    def _count(self, model: nn.Module, inputs: Any) -> Any:
+        with ExitStack() as stack:
+            stack.enter_context(following(model, self._enter, self._leave))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "no cost rule")
+            rules = {f"aten.{name}": _as_its_parts(f"aten.{name}") for name in _WHOLE}
+            for name in self._handles:
+                if name.startswith(_FUNCTION):
+                    for function in _functions_named(name.removeprefix(_FUNCTION)):
+                        stack.enter_context(self._handling(function, name))
+                elif overloads_of(op := qualified(name).replace("._convolution", ".convolution")):
+                    rules[op] = self._rule(name)
+                    if overloads_of(f"{op}_"):  # To fvcore, the in-place form is another operator.
+                        rules.setdefault(f"{op}_", _as_its_parts(f"{op}_"))
+            return count(model, inputs if isinstance(inputs, tuple) else (inputs,), rules=rules)
+
+    def _enter(self, name: str, _: nn.Module) -> None:
+        self._stack.append(name)
+        self.called.add(name)
+
+    def _leave(self, *_: Any) -> None:
+        self._stack.pop()
+
+    def _noting_unsupported(self, name: str) -> Handle:
+        return lambda *_: self.unsupported[self._stack[-1]].update([name]) or {}
+
+    def _rule(self, name: str) -> RuleFunction:
+        def rule(*args: Any, out: Any, **kwargs: Any) -> Cost:
+            flags = (
+                [False] * 4 * (name == "aten::_convolution")
+            )  # It has these beyond convolution's arguments.
+            self._apply(name, [*args, *kwargs.values(), *flags], out)
+            return _NOTHING
+
+        return rule
+
+    @contextmanager
+    def _handling(self, function: Any, name: str) -> Iterator[None]:
+        """Count an autograd.Function by its handle. It isn't an operator, so only a wrapper can see it."""
+        original = function.apply
+
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            with unobserved():
+                out = original(*args, **kwargs)
+                self._apply(name, [arg for arg in args if isinstance(arg, Tensor)], out)
+            return out
+
+        function.apply = staticmethod(apply)
+        try:
+            yield
+        finally:
+            del function.apply
+
+    def _apply(self, name: str, inputs: list[Any], out: Any) -> None:
+        if (handle := self._handles[name]) is not None:
+            outputs = out if isinstance(out, tuple) else (out,)
+            result = handle(list(map(Value, inputs)), list(map(Value, outputs)))
+            amounts: Any = {name.partition("::")[2]: result} if isinstance(result, Number) else result
+            self.counts[self._stack[-1]].update(amounts)
+
+
+def _as_its_parts(name: str) -> RuleFunction:
+    """A rule that changes no figure, but has an operator counted under its own name."""
+    pricer = Pricer()
+
+    def rule(*args: Any, out: Any, **kwargs: Any) -> Cost:
+        op = overloads_of(name)[0]
+        cost = pricer.price(op, args, kwargs, out)
+        return count(op, args, kwargs).cost if cost is None else cost  # Sparse operands need their values.
+
+    return rule
+
+
+def _functions_named(name: str) -> list[type]:
+    found: list[type] = [torch.autograd.Function]
+    for kind in found:
+        found += kind.__subclasses__()
+    return [kind for kind in dict.fromkeys(found) if kind.__name__ == name and "apply" not in vars(kind)]

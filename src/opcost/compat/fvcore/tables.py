@@ -1,0 +1,107 @@
+"""Parameter counts, and fvcore's two Markdown tables."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from opcost.compat.fvcore.analysis import FlopCountAnalysis
+from opcost.reports.report import lineage
+
+_Cells = dict[int, str]  # By column. A parameter's row has only the first; an uncalled module's has blanks.
+
+
+def parameter_count(model: nn.Module) -> defaultdict[str, int]:
+    """The elements of each parameter, and of those in each module. "" is the model."""
+    sizes: defaultdict[str, int] = defaultdict(int)
+    for name, parameter in model.named_parameters():
+        for holder in reversed(list(lineage(name))):
+            sizes[holder] += parameter.numel()
+    return sizes
+
+
+def parameter_count_table(model: nn.Module, max_depth: int = 3) -> str:
+    """`parameter_count` as a table, with each parameter's shape."""
+    sizes, shapes = parameter_count(model), _shapes(model)
+    rows = [["model", _rounded(sizes.pop("", 0), 1, largest="G")]]
+    for name, size in sizes.items():
+        if (depth := name.count(".") + 1) <= max_depth:
+            rows.append(
+                [" " * depth + cell for cell in (name, shapes.get(name, _rounded(size, 1, largest="G")))]
+            )
+    return _markdown(["name", "#elements or shape"], rows)
+
+
+def flop_count_table(
+    flops: FlopCountAnalysis, max_depth: int = 3, activations: Any = None, show_param_shapes: bool = True
+) -> str:
+    """Each module's parameters and MACs as a table. ``activations`` is fvcore's ActivationCountAnalysis."""
+    analyses = [flops] if activations is None else [flops, activations]
+    columns = [parameter_count(flops._model), *(analysis.by_module() for analysis in analyses)]
+    blanks = [set(), *(analysis.uncalled_modules() for analysis in analyses)]
+    shapes = _shapes(flops._model)
+    names = dict.fromkeys(name for column in columns for name in column)
+    shown = {holder for name in names if any(c.get(name) for c in columns) for holder in lineage(name)} | {""}
+    cells: dict[str, _Cells] = {}
+    for name in names:
+        if name in shapes and show_param_shapes and name in shown:
+            cells[name] = {0: shapes[name]}
+        elif name in shown and name not in shapes:
+            cells[name] = {
+                index: "" if name in blanks[index] else _rounded(column[name], 3)
+                for index, column in enumerate(columns)
+                if name in column
+            }
+    headings = ["module", "#parameters" + " or shape" * show_param_shapes, "#flops", "#activations"]
+    rows = [
+        [" " * depth + name, *(" " * depth + row[i] if i in row else "" for i in range(len(columns)))]
+        for depth, name, row in _tree(cells, max_depth)
+    ]
+    return _markdown(headings[: len(columns) + 1], rows)
+
+
+def _tree(cells: Mapping[str, _Cells], max_depth: int) -> Iterator[tuple[int, str, _Cells]]:
+    """Each row's depth, name and cells. An only child that says the same as its parent takes its row."""
+    children = defaultdict(list)
+    for name in filter(None, cells):
+        children[name.rpartition(".")[0]].append(name)
+    pending, root = [(0, "")], ""
+    while pending:
+        depth, name = pending.pop()
+        row = cells[name]
+        while len(children[name]) == 1 and _agree(row, child := cells[children[name][0]]):
+            name, row = children[name][0], {index: row[index] or child[index] for index in row}
+        yield depth, name.removeprefix(f"{root}.") or "model", row
+        root = root if depth else name
+        if depth < max_depth:
+            pending += [(depth + 1, child_name) for child_name in reversed(children[name])]
+
+
+def _agree(first: _Cells, second: _Cells) -> bool:
+    return first.keys() == second.keys() and all(len({first[i], second[i]} - {""}) < 2 for i in first)
+
+
+def _shapes(model: nn.Module) -> dict[str, str]:
+    return {name: str(tuple(parameter.shape)) for name, parameter in model.named_parameters()}
+
+
+def _rounded(number: float, decimals: int, largest: str = "P") -> str:
+    """A prefix starts at a tenth of its size: 128 is "0.128K"."""
+    for power in range("KMGTP".index(largest) + 1, 0, -1):
+        if number > 1000**power / 10:
+            digits = f"{number / 1000**power:.{decimals}f}"
+            return (digits.rstrip("0").rstrip(".") if decimals > 1 else digits) + "KMGTP"[power - 1]
+    return str(number)
+
+
+def _markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(len(heading) + 2, *(len(row[i]) for row in rows)) for i, heading in enumerate(headings)]
+
+    def line(cells: Iterable[str]) -> str:
+        return "| " + " | ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)) + " |"
+
+    rule = "|" + "|".join(":".ljust(width + 2, "-") for width in widths) + "|"
+    return "\n".join([line(headings), rule, *map(line, rows)])

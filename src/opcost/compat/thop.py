@@ -1,0 +1,114 @@
+"""thop's interface: ``from opcost.compat.thop import profile``. Its operations are MACs."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opcost.compat.common import checked_module, evaluating, following
+from opcost.counting import count
+from opcost.errors import CountError
+from opcost.reports.report import lineage
+from opcost.torch_private.dispatch import unobserved
+
+__all__ = ["clever_format", "profile"]
+
+Hook = Callable[[Any, Any, Any], object]
+_PREFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "K"))
+
+
+def profile(
+    model: nn.Module,
+    inputs: Iterable[Any],
+    custom_ops: Mapping[type, Hook | None] | None = None,
+    verbose: bool = True,
+    ret_layer_info: bool = False,
+    report_missing: bool = False,
+) -> Any:
+    """The MACs and parameters of ``model(*inputs)`` in eval mode, as floats. The model is left as it was.
+
+    Args:
+        custom_ops: For a module's exact type, ``hook(module, inputs, output)``, which adds to
+            ``module.total_ops``. That replaces our count of the module.
+        verbose, report_missing: No effect: modules need no rules, and an operator that lacks one always warns.
+        ret_layer_info: Also return ``{child: (macs, params, {its children})}``.
+    """
+    custom = _CustomOps(custom_ops or {})
+    with evaluating(checked_module(model)), following(model, custom.enter, custom.leave), torch.no_grad():
+        report = count(model, tuple(inputs))
+    own: Counter[str] = Counter()
+    for entry in report.entries:
+        own[entry.module] += entry.cost.macs
+    macs = dict.fromkeys(report.modules, 0.0)
+    for name, amount in {**own, **{name: float(total) for name, total in custom.totals.items()}}.items():
+        for ancestor in lineage(name):
+            macs[ancestor] += amount
+    rows = report.by_module()
+
+    def figures(module: nn.Module, name: str) -> tuple[float, float, dict[str, Any]]:
+        if name not in rows:  # A shared module's second name.
+            return 0.0, 0.0, {}
+        children = {
+            key: figures(child, f"{name}.{key}".lstrip(".")) for key, child in module.named_children()
+        }
+        return macs[name], float(rows[name].params), children
+
+    return figures(model, "")[: 3 if ret_layer_info else 2]
+
+
+def clever_format(nums: float | Iterable[float], format: str = "%.2f") -> str | tuple[str, ...]:
+    """4.09e9 as "4.09G", and several numbers as a tuple. Up to 1,000, the suffix is "B"."""
+
+    def text(number: float) -> str:
+        size, suffix = next((pair for pair in _PREFIXES if number > pair[0]), (1, "B"))
+        return format % (number / size) + suffix
+
+    texts = tuple(map(text, nums if isinstance(nums, Iterable) else [nums]))
+    return texts[0] if len(texts) == 1 else texts
+
+
+class _CustomOps:
+    """Runs the user's hooks, and hides the modules that have one from the counter."""
+
+    def __init__(self, hooks: Mapping[type, Hook | None]) -> None:
+        for kind, hook in hooks.items():
+            if not (isinstance(kind, type) and (hook is None or callable(hook))):
+                raise CountError(f"custom_ops maps a module's class to a function, not {kind!r} to {hook!r}")
+        self.totals: dict[str, Any] = {}
+        self._hooks = hooks
+        self._hiding: list[ExitStack] = []  # The hidden module's call, then those inside it.
+
+    def enter(self, name: str, module: nn.Module) -> None:
+        # In thop, the children of the model itself and of a Sequential count whatever hook their parent has.
+        is_container = (not name or isinstance(module, nn.Sequential)) and any(
+            True for _ in module.children()
+        )
+        if self._hiding or (self._hooks.get(type(module)) and not is_container):
+            self._hiding.append(ExitStack())
+            self._hiding[-1].enter_context(unobserved())
+
+    def leave(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if self._hiding:
+            self._hiding.pop().close()
+        if type(module) in self._hooks and not self._hiding and not (output is None and sys.exc_info()[1]):
+            with unobserved():
+                total = self.totals.get(name, torch.zeros(1, dtype=torch.float64, device="cpu"))
+                self.totals[name] = self._run_hook(module, total, inputs, output)
+
+    def _run_hook(self, module: nn.Module, total: Tensor, inputs: Any, output: Any) -> Any:
+        with ExitStack() as undo:
+            for name, value in (("total_ops", total), ("total_params", torch.zeros(1, dtype=torch.float64))):
+                if hasattr(module, name):  # thop itself leaves them on some modules.
+                    undo.callback(setattr, module, name, getattr(module, name))
+                else:
+                    undo.callback(delattr, module, name)
+                setattr(module, name, value)
+            if hook := self._hooks[type(module)]:
+                hook(module, inputs, output)
+            return module.total_ops

@@ -1,0 +1,109 @@
+"""Adding up the reports of a process group's ranks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from opcost.errors import CountError
+from opcost.reports.ranks import Collective, Rank
+from opcost.reports.report import Entry, Report
+from opcost.torch_private.dispatch import unobserved
+
+_Item = TypeVar("_Item", Entry, Collective)
+
+
+def gather(report: Report, group: dist.ProcessGroup | None = None) -> Report:
+    """Add up the reports of all ranks. Each rank of ``group`` has to call this, and each gets the total.
+
+    The total has each rank's share in ``ranks``, and ``imbalance``. Its memory is the fullest rank's, and its
+    convention the first rank's. A profile's times are left out. With no process group, there is one rank.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return _checked(_share(report, 0))
+    if dist.get_rank(group) < 0:
+        raise CountError(f"rank {dist.get_rank()} is not in the group that it was asked to gather over")
+    if "fake" in dist.get_backend(group):
+        raise CountError(
+            "a fake process group has no other ranks to gather from; read this rank's own report"
+        )
+    with unobserved():
+        return _checked(_reduce(_share(report, dist.get_rank()), group))
+
+
+def _share(report: Report, rank: int) -> Report | str:
+    """A total over one rank, or else a complaint, which travels so that no rank is left waiting."""
+    if not isinstance(report, Report):
+        return f"rank {rank} gave gather a {type(report).__name__}; pass a report, such as counter.report"
+    if report.ranks:
+        return f"rank {rank} gave gather a report that is already a total over ranks"
+    return replace(
+        report,
+        entries=tuple(Entry(e.phase, e.module, e.op, e.calls, e.cost) for e in report.entries),
+        measurement=None,
+        ranks=(Rank(rank, report.cost, report.sent_bytes, report.peak_bytes),),
+    )
+
+
+def _checked(total: Report | str) -> Report:
+    if isinstance(total, str):
+        raise CountError(total)
+    return total
+
+
+def _reduce(total: Report | str, group: dist.ProcessGroup | None) -> Report | str:
+    """Add in a binary tree: with an all-gather, each of 1,024 ranks would read a gigabyte of reports."""
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    box: list[Any] = [None]
+    for distance in (1 << level for level in range((ranks - 1).bit_length())):
+        if rank & distance:
+            dist.send_object_list([total], group=group, group_dst=rank - distance)
+            break
+        if rank + distance < ranks:
+            dist.recv_object_list(box, group=group, group_src=rank + distance)
+            if not isinstance(total, str):
+                total = box[0] if isinstance(box[0], str) else _add(total, box[0])
+    box = [total]
+    dist.broadcast_object_list(box, group=group, group_src=0)
+    result: Report | str = box[0]
+    return result
+
+
+def _add(first: Report, second: Report) -> Report:
+    modules = dict(first.modules)  # The stages of a pipeline hold different ones.
+    for name, theirs in second.modules.items():
+        ours = modules.get(name, replace(theirs, calls=0))
+        modules[name] = replace(ours, params=max(ours.params, theirs.params), calls=ours.calls + theirs.calls)
+    return replace(
+        first,
+        entries=_merged((*first.entries, *second.entries), ("op",), ("cost",)),
+        collectives=_merged(
+            (*first.collectives, *second.collectives), ("kind", "group_size"), ("bytes", "sent_bytes")
+        ),
+        modules=modules,
+        uncounted=dict(Counter(first.uncounted) + Counter(second.uncounted)),
+        peak_bytes=_most(first.peak_bytes, second.peak_bytes),
+        saved_bytes=_most(first.saved_bytes, second.saved_bytes),
+        ranks=first.ranks + second.ranks,
+    )
+
+
+def _merged(items: Iterable[_Item], keys: tuple[str, ...], amounts: tuple[str, ...]) -> tuple[_Item, ...]:
+    """One item for each phase, module and ``keys``, with the sums of its calls and ``amounts``."""
+    merged: dict[tuple[Any, ...], _Item] = {}
+    for item in items:
+        key = tuple(getattr(item, name) for name in ("phase", "module", *keys))
+        if (old := merged.get(key)) is not None:
+            item = replace(
+                item, **{name: getattr(old, name) + getattr(item, name) for name in ("calls", *amounts)}
+            )
+        merged[key] = item
+    return tuple(merged.values())
+
+
+def _most(*sizes: int | None) -> int | None:
+    return max((size for size in sizes if size is not None), default=None)

@@ -1,0 +1,5 @@
+"""Measuring a training run as it goes."""
+
+from opcost.training.meter import Meter
+
+__all__ = ["Meter"]

@@ -1,0 +1,53 @@
+"""Timing a step without making the host wait for the device."""
+
+from __future__ import annotations
+
+from time import perf_counter
+
+import torch
+
+
+class HostStopwatch:
+    """Runs from when it is made until `stop`."""
+
+    def __init__(self) -> None:
+        self._start = self._end = perf_counter()
+
+    def stop(self) -> None:
+        self._end = perf_counter()
+
+    def is_ready(self) -> bool:
+        return True
+
+    def seconds(self) -> float:
+        return self._end - self._start
+
+
+class DeviceStopwatch:
+    """Puts two events in a device's queue. Only `seconds` waits for them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._end = self._mark()
+
+    def stop(self) -> None:
+        self._end = self._mark()
+
+    def is_ready(self) -> bool:
+        return self._end.query()
+
+    def seconds(self) -> float:
+        self._end.synchronize()
+        return self._start.elapsed_time(self._end) / 1000
+
+    def _mark(self) -> torch.Event:
+        event = torch.Event(self._device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self._device))
+        return event
+
+
+Stopwatch = HostStopwatch | DeviceStopwatch
+
+
+def start_stopwatch(device: torch.device | None) -> Stopwatch:
+    return HostStopwatch() if device is None or device.type in ("cpu", "meta") else DeviceStopwatch(device)
