@@ -47,7 +47,9 @@ class StrictBuilder(InterpreterBuilder):
 
     def create_fma(self, x, y, z):
         """The interpreter's own rounds the product."""
-        return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+        return TensorHandle(
+            (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
 
     def binary_op(self, lhs, rhs, op):
         """Its comparisons keep their operands' type, which spoils them once they are broadcast."""
@@ -74,7 +76,12 @@ def _span(tensor):
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-_defined = cache(define)
+@cache
+def _defined(code):
+    """The interpreter takes over the modules that a kernel can see, and `tl.sum` uses `tl.core`."""
+    function = define(code)
+    function.__globals__["core"] = tl.core
+    return function
 
 
 class InterpretedLaunch(CudaLaunch):

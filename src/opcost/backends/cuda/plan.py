@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from opcost.backends.cuda import tiling
 from opcost.backends.cuda.stage import Stage, used
-from opcost.compiler.graph import NO_AXES, Node, substitute
-from opcost.compiler.layout import Loop, lay_out, summing
-from opcost.compiler.program import Program, dense_slot
+from opcost.compiler.graph import NO_AXES, Node, cast, substitute
+from opcost.compiler.layout import Loop, lay_out
+from opcost.compiler.program import Program, Slot, dense_slot
 from opcost.compiler.schedule import Operand, Schedule, bind
 
 Writes = Sequence[tuple[int, Node]]
@@ -27,6 +29,16 @@ class Call(NamedTuple):
     tensors: tuple[int, ...]
     """For each operand that it uses, a place among the inputs, the outputs and the scratch buffers."""
     arguments: dict[str, float]
+
+
+@lru_cache(maxsize=1024)
+def _with_short_totals(schedule: Schedule) -> Schedule:
+    """Totals of float32 terms start in float32, which halves their registers and their scratch."""
+    operands, writes = list(schedule.operands), dict(schedule.writes)
+    for index, node in schedule.writes:
+        if operands[index].role == "total" and node.op == "cast" and node.args[0].kind == "f32":
+            operands[index], writes[index] = operands[index]._replace(dtype="float32"), node.args[0]
+    return replace(schedule, operands=tuple(operands), writes=tuple(writes.items()))
 
 
 class _Work:
@@ -42,7 +54,7 @@ class _Work:
     ) -> None:
         binding = bind(program)
         layout = lay_out(program, binding, sizes, strides)
-        self.schedule, self.totals = binding.schedule, layout.totals
+        self.schedule, self.totals = _with_short_totals(binding.schedule), layout.totals
         self.operands, self.loops = list(self.schedule.operands), list(layout.loops)
         self.tensors = {index: tensors[position] for index, position in enumerate(binding.positions)}
         self.arguments = {f"number{at}": float(x) for at, x in enumerate(binding.numbers(numbers, sizes))}
@@ -110,13 +122,18 @@ class Plan:
         """Run a stage that writes outputs, and add up its totals."""
         totals = [index for index, _ in stage.variant.schedule.writes if index in work.totals]
         outputs = {index: work.tensors[index] for index in totals}
+        alike: dict[tuple[tuple[int, ...], int], list[int]] = {}
         for index in totals:
             width = math.prod(self._sizes[axis] for axis in work.totals[index])
-            work.tensors[index] = self._buffer(stage.slots(index) * width, "float64")
+            work.tensors[index] = self._buffer(stage.slots(index) * width, work.operands[index].dtype)
+            alike.setdefault((work.totals[index], stage.slots(index)), []).append(index)
         self.calls.append(work.call(stage))
-        for index in totals:
-            adder = summing(self._program.outputs[index], work.totals[index], len(self._sizes))
-            self._merge(adder, self._sizes, stage.slots(index), [work.tensors[index], outputs[index]])
+        for (axes, slots), group in alike.items():
+            partials = [dense_slot(work.operands[i].dtype, (len(self._sizes), *axes)) for i in group]
+            adder = _merging(["sum"] * len(group), partials, [self._program.outputs[i] for i in group])
+            self._merge(
+                adder, self._sizes, slots, [places[i] for places in (work.tensors, outputs) for i in group]
+            )
 
     def _pass(self, work: _Work, reductions: Sequence[Node], known: dict[Node, Node]) -> dict[Node, Node]:
         """Run one pass over rows that programs share. It returns the loads that stand for its results."""
@@ -130,27 +147,30 @@ class Plan:
             work.tensors[partial] = self._buffer(slots * work.rows, dtype)
             work.tensors[result] = self._buffer(work.rows, dtype)
         self.calls.append(work.call(stage))
-        self._merge(_merging(reductions), [work.rows], slots, [work.tensors[i] for i in partials + results])
+        merger = _merging(
+            ["sum" if node.op == "squares" else node.op for node in reductions],
+            [dense_slot(dtype, (1, 0)) for dtype in dtypes],
+            [dense_slot(dtype, (0,)) for dtype in dtypes],
+        )
+        self._merge(merger, [work.rows], slots, [work.tensors[i] for i in partials + results])
         return {
             node: Node("load", (), node.kind, index, NO_AXES)
             for node, index in zip(reductions, results, strict=True)
         }
 
     def _merge(self, program: Program, sizes: Sequence[int], slots: int, tensors: Sequence[int]) -> None:
-        """Reduce over one more axis, the slots. One kernel serves any number of them, even 1."""
+        """Reduce over one more axis, the slots. It is laid out as 2 long, so that even 1 makes a loop."""
         sizes = (*sizes, 2)
         work = _Work(program, sizes, (), [slot.strides(sizes) for slot in program.inputs], tensors)
         loops = [loop._replace(size=slots) if loop.reduced else loop for loop in work.loops]
-        tile = tiling.looped(work.schedule, loops, self._limits)
+        tile = tiling.merging(work.schedule, loops, self._limits)
         self.calls.append(work.call(Stage(work.schedule, loops, tile, self._limits)))
 
 
-def _merging(reductions: Sequence[Node]) -> Program:
-    """From partial results by slot (axis 1) and row (axis 0), to each row's results."""
-    row = frozenset([1])
-    inputs = tuple(dense_slot(_DTYPES[node.kind], (1, 0)) for node in reductions)
-    results = tuple(
-        Node("sum" if node.op == "squares" else node.op, (inputs[index].leaf(index),), node.kind, row)
-        for index, node in enumerate(reductions)
-    )
-    return Program(inputs, tuple(dense_slot(slot.dtype, (0,)) for slot in inputs), results, row)
+def _merging(ops: Sequence[str], partials: Sequence[Slot], outputs: Sequence[Slot]) -> Program:
+    """Reduce each tensor of partial results over its first dimension."""
+    row = frozenset(partials[0].dims[0])
+    leaves = [slot.leaf(index) for index, slot in enumerate(partials)]
+    terms = [cast(leaf, "f64") if op == "sum" else leaf for op, leaf in zip(ops, leaves, strict=True)]
+    results = tuple(Node(op, (term,), term.kind, row) for op, term in zip(ops, terms, strict=True))
+    return Program(tuple(partials), tuple(outputs), results, row)

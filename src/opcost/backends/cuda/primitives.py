@@ -64,6 +64,20 @@ TABLE: dict[str, Rule] = {
 }
 
 
+def bound(node: Node) -> tuple[str, Node, Node] | None:
+    """A float32 `at_least` or `at_most` as Triton's function, its operand and its limit.
+
+    That is one instruction in place of two. A limit of 0 is left out, since -0 would lose its sign.
+    """
+    if node.op != "where" or node.kind != "f32" or node.args[0].op != "lt":
+        return None
+    condition, limit, x = node.args
+    if limit.op != "const" or not abs(limit.attr) > 1e-30:
+        return None
+    name = {(x, limit): "tl.maximum", (limit, x): "tl.minimum"}.get((condition.args[0], condition.args[1]))
+    return (name, x, limit) if name else None
+
+
 def _literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
@@ -93,13 +107,6 @@ def encode(x: str, dtype: str) -> str:
 
 def identity(op: str) -> str:
     return _literal(0.0 if op in ("sum", "squares") else -math.inf)
-
-
-def term(op: str, x: str, kind: str) -> str:
-    """What an element of this kind brings to a reduction."""
-    if op == "squares":
-        return f"{x} * {x}"
-    return f"{x}.to(tl.float64)" if op == "sum" and kind != "f64" else x
 
 
 def combine(op: str, total: str, x: str) -> str:

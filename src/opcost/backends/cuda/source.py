@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opcost.backends.cuda import primitives
-from opcost.backends.cuda.stage import Variant, used, visited
+from opcost.backends.cuda.stage import Variant, changes, used, visited
 from opcost.backends.cuda.tile import Tile
 from opcost.compiler.graph import REDUCTIONS, Node, walk
 
@@ -31,6 +31,8 @@ class _Total(NamedTuple):
     levels: list[int]
     """The loops that it is written along."""
     summed: list[int]
+    short: bool
+    """Whether it runs in float32. Stages keep such a run short."""
 
 
 @lru_cache(maxsize=1024)
@@ -48,13 +50,7 @@ class _Writer:
         self.variant, self.schedule, self.tile = variant, variant.schedule, Tile(variant)
         self.row = [level for level, flag in enumerate(variant.reduced) if flag]
         self.names: dict[Node, str] = {}
-        self.levels: dict[Node, frozenset[int]] = {}
-        """The loops along which each value changes."""
-        for node in walk(self.schedule.roots):
-            levels = frozenset().union(*(self.levels[arg] for arg in node.args))
-            if node.op in REDUCTIONS:
-                levels = levels.difference(self.row)
-            self.levels[node] = self.tile.moves(node.attr) if node.op == "load" else levels
+        self.levels = changes(self.schedule, variant.steps, tuple(self.row))
 
         kept = [level for level, flag in enumerate(variant.reduced) if not flag]
         self.tile.locate(kept)
@@ -76,19 +72,33 @@ class _Writer:
         }
         stores = [(index, node) for index, node in self.schedule.writes if index not in totals]
         running = {
-            index: self._start(total.op, total.value.kind, total.levels)
+            index: self._start(total.op, total.value, total.levels, total.summed, total.short)
             for index, total in totals.items()
             if serial in total.summed
         }
-        roots = [node for _, node in stores] + [total.value for total in totals.values()]
-        with self._along([] if serial is None else [serial], roots):
-            self._store_all(stores)
-            for index, total in totals.items():
-                term = self._term(total.op, total.value, total.summed)
-                if index in running:
-                    self._add(total.op, running[index], term)
-                else:
-                    self._store_total(index, total, term)
+        values = dict(stores) | {index: total.value for index, total in totals.items()}
+
+        def write(index: int) -> None:
+            self._compute([values[index]])
+            if index not in totals:
+                self._store_value(index, values[index])
+                return
+            total = totals[index]
+            term = self._term(total.op, total.value, total.summed, total.short)
+            if index in running:
+                self._add(total.op, running[index], term)
+            else:
+                self._store_total(index, total, term)
+
+        # What needs no reduction goes first, to free its registers before the threads wait for each other.
+        late = [i for i, value in values.items() if any(node.op in REDUCTIONS for node in walk([value]))]
+        with self._along([] if serial is None else [serial], list(values.values())):
+            for index in values:
+                if index not in late:
+                    write(index)
+            self._compute([node for reductions in self.schedule.passes for node in reductions])
+            for index in late:
+                write(index)
         for index, name in running.items():
             self._store_total(index, totals[index], name)
 
@@ -96,8 +106,9 @@ class _Writer:
         """Each pass reads the row again, and keeps a running result in each lane."""
         everywhere = range(len(self.variant.reduced))
         for reductions in self.schedule.passes:
-            running = {node: self._start(node.op, node.kind, everywhere) for node in reductions}
+            running = {node: self._start(node.op, node.args[0], everywhere, self.row) for node in reductions}
             with self._along(self.row, [node.args[0] for node in reductions]):
+                self._compute([node.args[0] for node in reductions])
                 for node, name in running.items():
                     self._add(node.op, name, self._term(node.op, node.args[0], self.row))
             for node, name in running.items():
@@ -105,11 +116,13 @@ class _Writer:
         for varies in (False, True):
             if stores := [w for w in self.schedule.writes if self.schedule.operands[w[0]].varies == varies]:
                 with self._along(self.row if varies else [], [node for _, node in stores]):
-                    self._store_all(stores)
+                    self._compute([node for _, node in stores])
+                    for index, node in stores:
+                        self._store_value(index, node)
 
     @contextmanager
     def _along(self, levels: Sequence[int], roots: Sequence[Node]) -> Iterator[None]:
-        """Walk some loops with the roots computed, having first computed what doesn't change there."""
+        """Walk some loops, having first computed whatever the roots need that doesn't change there."""
         if levels:
             self._compute([node for node in walk(roots, self.names) if self.levels[node].isdisjoint(levels)])
         outside = dict(self.names)
@@ -119,7 +132,8 @@ class _Writer:
             # The loads that go to main memory are all under way before anything waits for one.
             loads = [node for node in walk(roots, self.names) if node.op == "load"]
             widest = max((len(self.levels[node]) for node in loads), default=0)
-            self._compute([*(node for node in loads if len(self.levels[node]) == widest), *roots])
+            self._compute([node for node in loads if len(self.levels[node]) == widest])
+            self._compute([node for node in loads if self.levels[node].isdisjoint(self.tile.dims)])
             yield
         self.names = outside
 
@@ -135,6 +149,9 @@ class _Writer:
                 name = tile.let(primitives.decode(raw, self.schedule.operands[node.attr].dtype))
             elif node.op in REDUCTIONS:
                 name = self._fold(node.op, self._term(node.op, node.args[0], self.row), self.row)
+            elif bound := primitives.bound(node):
+                function, x, limit = bound
+                name = tile.let(f"{function}({self.names[x]}, {self.names[limit]}, tl.PropagateNan.ALL)")
             else:
                 name = tile.let(primitives.TABLE[node.op](node, *(self.names[arg] for arg in node.args)))
             self.names[node] = name
@@ -144,21 +161,37 @@ class _Writer:
         levels = visited(self.schedule.operands[index], self.variant.reduced)
         summed = [level for level in levels if level not in self.tile.moves(index)]
         op, value = (node.attr, node.args[0]) if node.op == "partial" else ("sum", node)
-        return _Total(op, value, levels, summed)
+        return _Total(op, value, levels, summed, node.op != "partial" and node.kind == "f32")
 
-    def _start(self, op: str, kind: str, levels: Collection[int]) -> str:
-        dtype = primitives.TYPES["f64" if op == "sum" else kind]
-        return self.tile.let(
-            f"tl.full({self.tile.shape(levels)}, {primitives.identity(op)}, {dtype})", "running"
-        )
+    def _neighbours(self, op: str, node: Node, summed: Collection[int]) -> int:
+        """How many float32 terms are added before they widen: those that one load brings a thread."""
+        if op != "sum" or node.kind != "f32" or 0 not in summed:
+            return 1
+        return min(self.variant.vector, self.tile.blocks[0])
 
-    def _term(self, op: str, node: Node, levels: Collection[int]) -> str:
-        """Lanes beyond the end hold anything, so they count as the reduction's identity."""
-        name = self.names[node]
-        if mask := self.tile.mask(levels):
-            name = self.tile.let(f"tl.where({mask}, {name}, {primitives.identity(op)})")
-        term = primitives.term(op, name, node.kind)
-        return name if term == name else self.tile.let(term)
+    def _start(
+        self, op: str, node: Node, levels: Collection[int], summed: Collection[int], short: bool = False
+    ) -> str:
+        """A running result, for the terms that `_term` gives."""
+        shape = self.tile.shape(levels)
+        shape[-1] //= self._neighbours(op, node, summed)
+        dtype = primitives.TYPES["f64" if op == "sum" and not short else node.kind]
+        return self.tile.let(f"tl.full({shape}, {primitives.identity(op)}, {dtype})", "running")
+
+    def _term(self, op: str, node: Node, summed: Collection[int], short: bool = False) -> str:
+        """What a tile brings to a reduction. Lanes beyond the end hold anything, so they are left out."""
+        tile, name = self.tile, self.names[node]
+        shape = tile.shape({*self.levels[node], *summed})
+        if any(level in summed and level not in self.levels[node] for level in tile.dims):
+            name = tile.let(f"tl.broadcast_to({name}, {shape})")
+        if mask := tile.mask(summed):
+            name = tile.let(f"tl.where({mask}, {name}, {primitives.identity(op)})")
+        if (count := self._neighbours(op, node, summed)) > 1:
+            groups = [*shape[:-1], shape[-1] // count, count]
+            name = tile.let(f"tl.sum(tl.reshape({name}, {groups}), {len(shape)})")
+        if op == "sum" and node.kind != "f64" and not short:
+            return tile.let(f"{name}.to(tl.float64)")
+        return tile.let(f"{name} * {name}") if op == "squares" else name
 
     def _add(self, op: str, running: str, term: str) -> None:
         self.tile.line(f"{running} = {primitives.combine(op, running, term)}")
@@ -169,17 +202,22 @@ class _Writer:
                 name = self.tile.let(primitives.fold(op, name, dim))
         return name
 
-    def _store_all(self, stores: Sequence[tuple[int, Node]]) -> None:
-        for index, node in stores:
-            self._store(index, self.names[node], self.tile.moves(index) | self.levels[node])
+    def _store_value(self, index: int, node: Node) -> None:
+        self._store(index, self.names[node], self.tile.moves(index) | self.levels[node])
 
     def _store_total(self, index: int, total: _Total, name: str) -> None:
-        self._store(index, self._fold(total.op, name, total.summed), self.tile.moves(index), total.summed)
+        if total.short and any(level in total.summed for level in self.tile.dims):
+            wide = self._fold(total.op, self.tile.let(f"{name}.to(tl.float64)"), total.summed)
+            name = self.tile.let(f"{wide}.to(tl.float32)")
+        else:
+            name = self._fold(total.op, name, total.summed)
+        self._store(index, name, self.tile.moves(index), total.summed)
 
     def _store(self, index: int, name: str, levels: frozenset[int], summed: Sequence[int] = ()) -> None:
         tile = self.tile
         address, mask = tile.address(index, summed), tile.mask(levels)
-        if not mask or mask != tile.mask(tile.moves(index)):  # the pointers need the value's shape
+        spanned = tile.moves(index).intersection(tile.dims)
+        if not spanned or spanned != levels.intersection(tile.dims):  # the pointers need the value's shape
             address += f" + tl.zeros({tile.shape(levels)}, tl.int32)"
         value = primitives.encode(name, self.schedule.operands[index].dtype)
         tile.line(f"tl.store({_arguments(address, value, mask)})")

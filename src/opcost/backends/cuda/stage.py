@@ -10,12 +10,13 @@ from typing import Literal
 
 from opcost.backends.cuda.primitives import STORAGE
 from opcost.backends.cuda.tiling import WARP, Limits, Tiling, ceil_div
-from opcost.compiler.graph import walk
+from opcost.compiler.graph import REDUCTIONS, Node, walk
 from opcost.compiler.layout import Loop
 from opcost.compiler.schedule import Operand, Schedule
 
 Step = Literal["none", "unit", "aligned", "any"]
 """What a kernel knows of a stride. An aligned one is a whole number of vectors."""
+Steps = tuple[tuple[Step, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,14 @@ class Variant:
     schedule: Schedule
     tiling: Tiling
     reduced: tuple[bool, ...]
-    steps: tuple[tuple[Step, ...], ...]
+    ragged: tuple[bool, ...]
+    """Whether the last tile along each loop may hang over its end."""
+    steps: Steps
     """For each operand, along each loop."""
     vector: int
     """Elements in one load. The fastest loop's size is a multiple of this."""
     serial: int | None
-    """The loop along which a program takes several tiles, and keeps running totals."""
+    """The loop along which a program takes a span of several tiles."""
 
     @property
     def warps(self) -> int:
@@ -47,6 +50,28 @@ def used(schedule: Schedule) -> tuple[int, ...]:
 def visited(operand: Operand, reduced: Sequence[bool]) -> list[int]:
     """The loops along which an operand is written."""
     return [level for level, flag in enumerate(reduced) if operand.varies or not flag]
+
+
+@lru_cache(maxsize=1024)
+def changes(schedule: Schedule, steps: Steps, row: tuple[int, ...] = ()) -> dict[Node, frozenset[int]]:
+    """The loops along which each value changes. Reductions are over those of `row`."""
+    levels: dict[Node, frozenset[int]] = {}
+    for node in walk(schedule.roots):
+        moves = (
+            [at for at, step in enumerate(steps[node.attr]) if step != "none"] if node.op == "load" else []
+        )
+        levels[node] = frozenset(moves).union(*(levels[arg] for arg in node.args))
+        if node.op in REDUCTIONS:
+            levels[node] = levels[node].difference(row)
+    return levels
+
+
+def _has_short_totals(schedule: Schedule) -> bool:
+    """Whether it keeps running totals in float32, which mustn't grow long."""
+    return any(
+        schedule.operands[index].role == "total" and node.op != "partial" and node.kind == "f32"
+        for index, node in schedule.writes
+    )
 
 
 def _vector(schedule: Schedule, fastest: Loop) -> int:
@@ -93,11 +118,19 @@ class Stage:
         ]
         # Programs that hold whole rows use so many registers that fewer of them fill the GPU.
         wanted = ceil_div(limits.busy * (1 if schedule.passes else 4), tiling.threads)
-        serial, span = self._lengthen(reduced, wanted)
-
         vector = _vector(schedule, loops[0])
         steps = tuple(_steps(along, vector) for along in strides)
-        self.variant = Variant(schedule, tiling, reduced, steps, vector, serial)
+        span = ceil_div(math.prod(self._programs), wanted)
+        if (serial := self._most_summed(reduced)) is not None:
+            span = min(span, limits.span) if _has_short_totals(schedule) else span
+        elif not schedule.passes:
+            serial, span = self._most_repeated(schedule, steps), min(span, limits.short_loop)
+        if serial is not None:
+            self._programs[serial] = ceil_div(self._programs[serial], span)
+
+        ragged = [bool(loop.size % block) for loop, block in zip(loops, tiling.blocks, strict=True)]
+        ragged[-1] = True  # so that any batch size runs the same code
+        self.variant = Variant(schedule, tiling, reduced, tuple(ragged), steps, vector, serial)
         self.grid = math.prod(self._programs)
         self.arguments: dict[str, float] = {"span": span}
         """By name, and more than the kernel takes. Multiples of a vector are given in vectors."""
@@ -116,20 +149,28 @@ class Stage:
     def slots(self, index: int) -> int:
         return math.prod(self._programs[level] for level in self._summed[index])
 
-    def _lengthen(self, reduced: Sequence[bool], wanted: int) -> tuple[int | None, int]:
-        """Give each program a span of tiles, along the loop where that saves the most partial sums."""
-        tiles = self._programs
+    def _most_summed(self, reduced: Sequence[bool]) -> int | None:
+        """The loop along which running totals save the most partial sums."""
 
         def saving(level: int) -> float:
             sums = sum(
                 self._widths[i] * self.slots(i) for i, levels in self._summed.items() if level in levels
             )
-            return sums * (1 - 1 / tiles[level])
+            return sums * (1 - 1 / self._programs[level])
 
         candidates = {level for levels in self._summed.values() for level in levels if not reduced[level]}
-        if not candidates:
-            return None, 1
-        serial = max(sorted(candidates, reverse=True), key=saving)
-        span = min(ceil_div(math.prod(tiles), wanted), tiles[serial])
-        tiles[serial] = ceil_div(tiles[serial], span)
-        return serial, span
+        return max(sorted(candidates, reverse=True), key=saving, default=None)
+
+    def _most_repeated(self, schedule: Schedule, steps: Steps) -> int | None:
+        """The loop along which tiles would repeat the most float64 divisions and roots of statistics."""
+        costly = [
+            levels
+            for node, levels in changes(schedule, steps).items()
+            if levels and node.kind == "f64" and node.op in ("div", "sqrt")
+        ]
+        repeated = {
+            level: sum(level not in levels for levels in costly)
+            for level, count in enumerate(self._programs)
+            if count > 1
+        }
+        return max(repeated, key=repeated.__getitem__) if any(repeated.values()) else None

@@ -1,7 +1,8 @@
 """The text of a kernel as it grows, and where each lane of its tile lies in memory.
 
-Loops are numbered by level, the fastest 0. Level n has an index `in` and, if it is a dimension of
-the tile, a mask `mn`. Indices and strides are 64-bit.
+Loops are numbered by level, the fastest 0. Along level 0 the tile starts at `start0`. If that level
+is a dimension of the tile, it has `lanes0` and, if they may hang over the end, `inside0`. Starts and
+strides are 64-bit. Lanes are 32-bit and are added last, so that they cost each element nothing.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ class Tile:
         self.parameters: dict[str, str] = {}
         """The type of each number that the kernel takes."""
         self._depth, self._names = 1, 0
+        self._started: set[int] = set()
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
@@ -50,17 +52,18 @@ class Tile:
             self.line(f"place{levels[-1]} = {rest}.to(tl.int64)")
 
     def enter(self, level: int, tile: str | None) -> None:
-        """Define a loop's index and mask, in the tile of this number or else the only one."""
-        if level not in self.dims:
-            self.line(f"i{level} = {tile or 0}")
-            return
+        """Go to the tile of this number along a loop, or else to the only one."""
         block = self.blocks[level]
-        start = f"{tile} * {block} + " if tile else ""
-        spread = ", ".join(":" if dim == level else "None" for dim in self.dims)
-        self.line(
-            f"i{level} = {start}tl.arange(0, {block}).to(tl.int64){f'[{spread}]' * (len(self.dims) > 1)}"
-        )
-        self.line(f"m{level} = i{level} < {self.size(level)}")
+        if tile:
+            self._started.add(level)
+            self.line(f"start{level} = {tile}" + f" * {block}" * (block > 1))
+        if level in self.dims:
+            spread = ", ".join(":" if dim == level else "None" for dim in self.dims)
+            self.line(f"lanes{level} = tl.arange(0, {block})" + f"[{spread}]" * (len(self.dims) > 1))
+        if self.mask([level]):
+            size = self.size(level)
+            left = f"tl.minimum({size} - start{level}, {block})" if tile else size
+            self.line(f"inside{level} = lanes{level} < {left}.to(tl.int32)")
 
     @contextmanager
     def walk(self, level: int) -> Iterator[None]:
@@ -80,8 +83,8 @@ class Tile:
         return [self.blocks[level] if level in levels else 1 for level in self.dims]
 
     def mask(self, levels: Collection[int]) -> str:
-        """The lanes that lie inside these loops. It is empty if none of them is in the tile."""
-        return " & ".join(f"m{level}" for level in self.dims if level in levels)
+        """The lanes that lie inside these loops. It is empty if they all do."""
+        return " & ".join(f"inside{at}" for at in self.dims if at in levels and self.variant.ragged[at])
 
     def moves(self, index: int) -> frozenset[int]:
         """The loops along which an operand's address changes."""
@@ -89,7 +92,7 @@ class Tile:
 
     def address(self, index: int, summed: Sequence[int] = ()) -> str:
         """An operand's pointers. A total's are in this program's slot along the `summed` loops."""
-        steps, terms = self.variant.steps[index], [f"t{index}"]
+        steps, terms, lanes = self.variant.steps[index], [f"t{index}"], []
         if self.variant.schedule.operands[index].role == "sample":
             terms.append(self.parameter(f"offset{index}"))
         for level in summed:
@@ -97,9 +100,11 @@ class Tile:
                 slot = self.parameter(f"slot{index}_{level}", vectors=steps[0] == "unit")
                 terms.append(f"place{level} * {slot}")
         for level in sorted(self.moves(index), reverse=True):
-            if steps[level] == "unit":
-                terms.append(f"i{level}")
-            else:
-                stride = self.parameter(f"stride{index}_{level}", vectors=steps[level] == "aligned")
-                terms.append(f"i{level} * {stride}")
-        return " + ".join(terms)
+            times = ""
+            if steps[level] != "unit":
+                times = " * " + self.parameter(f"stride{index}_{level}", vectors=steps[level] == "aligned")
+            if level in self._started:
+                terms.append(f"start{level}{times}")
+            if level in self.dims:
+                lanes.append(f"lanes{level}{times}")
+        return " + ".join(terms + lanes)

@@ -34,6 +34,8 @@ class Limits:
     """Threads that keep a large GPU busy."""
     short_loop: int = 8
     """Tiles that a program walks in less time than further launches take."""
+    span: int = 32
+    """The most terms in a parameter's running gradient in float32. The rest is added in float64."""
 
 
 class Tiling(NamedTuple):
@@ -74,8 +76,8 @@ def _registers(schedule: Schedule) -> int:
         read = {*late, *(arg for node in along_row(late, early) for arg in node.args)}
         most = max(most, _words(read & early))
     loads = _words(node for node in along_row(schedule.roots) if node.op == "load")
-    totals = sum(operand.role == "total" and operand.varies for operand in schedule.operands)
-    return max(most, loads) + 2 * totals
+    totals = {i for i, operand in enumerate(schedule.operands) if operand.role == "total" and operand.varies}
+    return max(most, loads) + _words(node for index, node in schedule.writes if index in totals)
 
 
 @lru_cache(maxsize=1024)
@@ -117,7 +119,12 @@ def pointwise(schedule: Schedule, loops: Sequence[Loop], limits: Limits) -> Tili
         # A transposed operand has its neighbours along another loop.
         if any(step == 1 and first > 1 for step, first in zip(loop.strides, loops[0].strides, strict=True)):
             _grow(blocks, loops, [level], min(limits.run**2, limits.tile), limits.run)
-    _grow(blocks, loops, range(len(loops)), limits.tile, limits.run)
+    totals = [index for index, _ in schedule.writes if schedule.operands[index].role == "total"]
+    summed = [at for at, loop in enumerate(loops) if not all(loop.strides[index] for index in totals)]
+    if summed and summed[0]:
+        # What a tile adds up by itself needs no scratch memory, so it is no wider than memory likes.
+        _grow(blocks, loops, range(summed[0]), min(4 * limits.run, limits.tile), limits.run)
+    _grow(blocks, loops, [*summed, *range(len(loops))], limits.tile, limits.run)
     return Tiling(tuple(blocks), _threads(blocks, _share(schedule), limits))
 
 
@@ -143,6 +150,16 @@ def looped(schedule: Schedule, loops: Sequence[Loop], limits: Limits) -> Tiling:
     return Tiling(tuple(blocks), _threads(blocks, share, limits), looped=True)
 
 
+def merging(schedule: Schedule, loops: Sequence[Loop], limits: Limits) -> Tiling:
+    """For a loop over partial results. Three depths of tile serve any number of them."""
+    [slots] = (loop.size for loop in loops if loop.reduced)
+    depth = next((d for d in (1, limits.run) if slots <= d * limits.short_loop), limits.threads)
+    blocks = [depth if loop.reduced else 1 for loop in loops]
+    kept = [level for level, loop in enumerate(loops) if not loop.reduced]
+    _grow(blocks, loops, kept, max(limits.tile, depth * 8), limits.run)  # 8 fill a sector of memory
+    return Tiling(tuple(blocks), _threads(blocks, _share(schedule), limits), looped=True)
+
+
 def whole_rows(schedule: Schedule, loops: Sequence[Loop], limits: Limits) -> Tiling | None:
     """A tiling in which no row is shared between programs, if there is a good one."""
     if tiling := resident(schedule, loops, limits):
@@ -153,4 +170,5 @@ def whole_rows(schedule: Schedule, loops: Sequence[Loop], limits: Limits) -> Til
     tiles = tiling.tiles(loops)
     along = math.prod(count for count, loop in zip(tiles, loops, strict=True) if loop.reduced)
     programs = math.prod(tiles) // along
-    return tiling if along <= limits.short_loop or programs * tiling.threads >= limits.busy else None
+    # A program that loops has few loads under way, so it takes more of them to keep memory busy.
+    return tiling if along <= limits.short_loop or programs * tiling.threads >= 4 * limits.busy else None
