@@ -47,6 +47,13 @@ class Memory:
                 if isinstance(tensor, nn.Parameter):
                     block.is_weight = True
 
+    def add_older(self, tensors: Iterable[Tensor]) -> None:
+        """Follow tensors that, if we haven't met them, have been alive since before we began."""
+        for storage in (storage for tensor in tensors for storage in storages_of(tensor)):
+            if id(storage) not in self._blocks:
+                self.peak += storage.nbytes()
+                self._block(storage)
+
     def save(self, tensors: Iterable[Tensor], unless_made_in: object = None) -> None:
         """Note that the coming backward pass holds on to these tensors."""
         for tensor in tensors:

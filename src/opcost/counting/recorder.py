@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from opcost.costs import Cost
-from opcost.counting import fused_calls, meta
+from opcost.counting import fused_calls, gradients, meta
 from opcost.counting.call import state_of
 from opcost.counting.fused_calls import FusedCall
 from opcost.counting.memory import Memory
@@ -20,12 +21,15 @@ from opcost.counting.pricing import Pricer
 from opcost.counting.rules import collectives
 from opcost.counting.rules.movement import VIEW
 from opcost.counting.scopes import Place
+from opcost.counting.shared import Shared
 from opcost.counting.tally import Tally
 from opcost.counting.tensors import tensors_in
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
-from opcost.torch_private.interception import intercepting
+from opcost.torch_private.interception import intercept, intercepting
+
+_interception = Shared(intercepting, per_thread=True)
 
 
 class Recorder(Observer):
@@ -37,6 +41,8 @@ class Recorder(Observer):
         self.uncounted: Counter[str] = Counter()
         self.memory = Memory()
         self._model = model
+        self._parameters_met = WeakIdKeyDictionary()
+        self.params_met = 0  # With no model to ask, the parameters are those that operators take.
         self._pricer = pricer
         self._cache = meta.MetaCache()
         self._in_backward = False
@@ -49,13 +55,11 @@ class Recorder(Observer):
             state = state_of(self._model)
             self.memory.add_weights(state)
             self.memory.add([*inputs, *(t.grad for t in state if t.is_leaf and t.grad is not None)])
-        names = [fused_calls.ATTENTION, *fused_calls.CONVOLUTIONS, *fused_calls.SPECTRA]
-        names += self._pricer.users_rules
-        composites = [
-            op for name in names for op in dispatch.overloads_of(name) if schema_of(op).is_composite
-        ]
+        names = [*fused_calls.FUSED, *fused_calls.WHOLE, *self._pricer.users_rules]
+        overloads = (op for name in names for op in dispatch.overloads_of(name))
+        intercept([op for op in overloads if schema_of(op).is_composite], _run_as_one)
         try:
-            with self.observing(), intercepting(composites, _run_as_one):
+            with self.observing(), _interception.held():
                 yield
         finally:
             self.memory.stop()
@@ -66,12 +70,13 @@ class Recorder(Observer):
             rule = self._pricer.rule_for(op)
             if rule is None or rule.is_builtin:
                 # inference_mode skips autograd, where these are usually taken apart.
-                with torch.overrides.enable_reentrant_dispatch(), self.pushed():
-                    return kernel(*args, **kwargs)
+                return self.run_parts(op, kernel, args, kwargs)
         self._follow_backward(place)
+        if self._model is None:
+            self._meet_parameters(inputs)
         out, cost = self._run(op, args, kwargs, inputs)
         if self._whole is not None:
-            self._whole.ran = self._whole.ran or cost is None or cost.macs > 0
+            self._whole.note(cost)
         elif place.fused is None:
             self._record(place, schema.name, cost)
         if not schema.name.startswith("aten."):
@@ -88,19 +93,19 @@ class Recorder(Observer):
         rule = self._pricer.rule_for(op)
         if rule is not None and not rule.is_builtin:
             return True
-        is_spectrum = schema_of(op).name in fused_calls.SPECTRA
-        return is_spectrum and not (args[0].requires_grad and torch.is_grad_enabled())
+        is_listed = schema_of(op).name in fused_calls.WHOLE
+        return is_listed and not (args[0].requires_grad and torch.is_grad_enabled())
 
     @contextmanager
     def counting_whole(self, op: Operator, args: Args, kwargs: Kwargs, *, fused: bool) -> Iterator[_Whole]:
         """Count one call of ``op`` in place of the operators that run inside."""
         if self._whole is not None:
-            yield _Whole(fused)
+            yield _Whole(op, fused)
             return
         inputs = tensors_in(*args, *kwargs.values())
         place = self.scopes.locate(inputs)
         self._follow_backward(place)
-        whole = self._whole = _Whole(fused)
+        whole = self._whole = _Whole(op, fused)
         try:
             yield whole
         finally:
@@ -118,7 +123,7 @@ class Recorder(Observer):
         by_shape = rule is not None and rule.by_shape and rule is not VIEW
         # A mode beneath us has to see the operator itself.
         may_replay = by_shape and inputs and inputs[0].is_meta and not dispatch.any_active_mode()
-        key = self._cache.key(op, args, kwargs) if may_replay else None
+        key = self._cache.key(op, args, kwargs) if may_replay and not gradients.is_running() else None
         if key is not None and (known := self._cache.replay(key, inputs)) is not None:
             return known
         out = meta.run(op, args, kwargs, inputs)
@@ -142,6 +147,12 @@ class Recorder(Observer):
             elif schema.name == collectives.GATHERED_WEIGHTS:
                 self.memory.add_weights(kwargs["out"])
 
+    def _meet_parameters(self, inputs: list[Tensor]) -> None:
+        for tensor in inputs:
+            if isinstance(tensor, nn.Parameter) and tensor not in self._parameters_met:
+                self._parameters_met[tensor] = None
+                self.params_met += tensor.numel()
+
     def _follow_backward(self, place: Place) -> None:
         """Notice a backward pass starting, and its entering and leaving a fused operator's parts."""
         in_backward = place.phase in ("backward", "recompute")
@@ -162,6 +173,8 @@ class Recorder(Observer):
     def _follow_memory(self, place: Place, inputs: list[Tensor], out: Any) -> None:
         checkpoint = graph.checkpoint_region() if place.phase == "forward" else None
         with dispatch.unobserved():
+            if place.phase == "optimizer":  # Its state from earlier steps. A scalar may be a new literal.
+                self.memory.add_older(tensor for tensor in inputs if tensor.dim())
             self.memory.add(inputs)
             self.memory.add(tensors_in(out), checkpoint)
             if checkpoint is not None:  # It keeps what comes from outside, to run its function again.
@@ -176,11 +189,16 @@ class Recorder(Observer):
 class _Whole:
     """A call that is being counted as one."""
 
-    def __init__(self, hides_memory: bool) -> None:
+    def __init__(self, op: Operator, hides_memory: bool) -> None:
         self.hides_memory = hides_memory
-        self.ran = False  # Whether any product inside reached the recorder.
+        self.ran = False  # Whether its main work reached the recorder.
         self.out: Any = None
         self.saved: list[Tensor] = []
+        self._only_products = schema_of(op).name == fused_calls.ATTENTION
+
+    def note(self, part: Cost | None) -> None:
+        if part is None or part.macs or (not self._only_products and (part.ops or part.special)):
+            self.ran = True
 
 
 def _run_as_one(op: Operator, args: Args, kwargs: Kwargs) -> Any:

@@ -68,6 +68,12 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype, *, again: bool = 
     return _known[key]
 
 
+def matrix_ceiling(device: torch.device, dtype: torch.dtype) -> float:
+    """The ceiling of matrix products and convolutions alone, in FLOPs a second."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        return max(_matrix_rates(device, dtype, torch.get_num_threads(), _matmul_precision(device)))
+
+
 def _rate(probe: Probe, device: torch.device) -> float:
     run, amount = probe
     (timing,) = compare([run], timer_for(device), budget=_PROBE_SECONDS, min_rounds=3)
