@@ -50,6 +50,12 @@ def test_the_headline_comes_first_then_findings_then_the_tree():
     assert sorted(marks, key=text.index) == marks
 
 
+def test_noisy_times_are_called_so():
+    report = profiled()
+    noisy = replace(report, measurement=replace(report.measurement, spread_seconds=0.02))
+    assert "vary a lot" in shown(noisy) and "vary a lot" not in shown(report)
+
+
 def test_repeated_blocks_fold_and_add_up():
     text = shown(counted())
     assert row(text, "0-11") == "0-11 Block x12 12.2 k 12.0 M 24.1 M 720 kB 19%"
@@ -99,7 +105,7 @@ def test_before_and_after_show_in_every_readable_format(tmp_path, suffix):
     report = accelerated()
     report.save(tmp_path / f"r.{suffix}")
     for text in (str(report), report._repr_html_(), (tmp_path / f"r.{suffix}").read_text(encoding="utf-8")):
-        assert "from 53.0 ms to 26.5 ms (2.00x)" in text and "24.0x" in text and "it runs aten.addmm" in text
+        assert "from 53.0 ms to 26.5 ms (2.00x)" in text and "24.0x" in text and "Linear (addmm)" in text
 
 
 def test_operators_show_their_rates_and_our_ratio():

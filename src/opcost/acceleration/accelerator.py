@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from opcost.acceleration.forwards import Forward, installed_on, reinstall
-from opcost.acceleration.result import Acceleration, Left, Swap
+from opcost.acceleration.result import Acceleration
 from opcost.acceleration.search import NO_FASTER, Candidate, Search
 from opcost.acceleration.survey import Survey, name_modules
 from opcost.acceleration.whole_model import WholeModel, forwards_for
@@ -17,6 +17,7 @@ from opcost.counting.call import Backward, Call, state_of
 from opcost.counting.tensors import has_values
 from opcost.errors import OpcostError
 from opcost.profiling.timers import Timing
+from opcost.reports.swaps import RUNS, Left, Swap
 from opcost.torch_private.module_state import runs_compiled
 
 _DISTRIBUTED = frozenset(("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"))
@@ -52,6 +53,8 @@ def accelerate(
                 forward.remove()
             reinstall(earlier)
             raise
+        finally:
+            torch.clear_autocast_cache()  # It would hand our runs' casts of the weights to the caller's.
 
 
 def _check_runnable(model: Any, call: Call) -> None:
@@ -96,6 +99,7 @@ def _accelerate(call: Call, names: Mapping[nn.Module, str], earlier: Sequence[Fo
         seconds_before=times[0].median if times else None,
         seconds_after=times[1].median if times else None,
         backward=bool(call.backward),
+        within_noise=bool(times and not times[1].beats(times[0])),
         _undo=undo,
     )
 
@@ -123,7 +127,7 @@ def _swap(candidate: Candidate, names: Mapping[nn.Module, str]) -> Swap:
         calls=sum(calls for _, calls in wins),
         seconds_before=sum(race.before * calls for race, calls in wins),
         seconds_after=sum(race.after * calls for race, calls in wins),
-        trains=bool(candidate.replacement.licence.gradient_cases),
+        trains=candidate.replacement.licence.trains,
     )
 
 
@@ -141,7 +145,7 @@ def _left(
             reasons[module] = closed[module]
     for module, operator in survey.obstacles.items():
         reasons.setdefault(
-            module, "it is opcost's already" if operator == "opcost.fused" else f"it runs {operator}"
+            module, "it is opcost's already" if operator == "opcost.fused" else RUNS + operator
         )
     # What a module's own trial showed comes last, and so replaces what its run's did.
     for candidate in sorted(tried, key=lambda candidate: -len(candidate.replacement.modules)):

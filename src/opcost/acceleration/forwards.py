@@ -1,11 +1,12 @@
 """Putting replacements into a model, and taking them out.
 
-A swap is an instance attribute named ``forward``. The module keeps its class, parameters and hooks, and a
-copy or a pickle of the model gets swaps that are bound to its own modules.
+A swap is an instance attribute named ``forward``, so the module keeps its class, parameters and hooks. As that
+is bound to one module, a few more attributes keep it from being passed on to copies.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
@@ -14,59 +15,112 @@ import torch
 from torch import nn
 
 from opcost.acceleration.replacement import Replacement
+from opcost.acceleration.shortcut import Transparent
 from opcost.torch_private.module_state import REPLICATE
+from opcost.torch_private.ownership import holds_alone
+
+_OF_A_METHOD = frozenset(
+    f"__{name}__"
+    for name in ("name", "qualname", "code", "globals", "closure", "defaults", "kwdefaults", "func", "self")
+)
 
 
-class Forward:
+class Forward(Transparent):
     """A module's forward, with kernels for all of it or, in a Sequential, for runs of its children."""
 
-    __slots__ = ("module", "replacements")  # See Replacement.
+    __slots__ = ("__weakref__", "_attributes", "module", "replacements")  # See Replacement.
 
     def __init__(self, module: nn.Module, replacements: Iterable[Replacement]) -> None:
         self.module, self.replacements = module, list(replacements)
+        self._attributes = {
+            "forward": self,
+            "__getstate__": self.plain_state,
+            "__deepcopy__": self.deep_copy,
+            REPLICATE: self.replicate,
+        }
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The original, whose signature ``inspect`` then gives."""
         return MethodType(type(self.module).forward, self.module)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """torch.export, TorchScript and others look inside a forward, so it passes for the original method."""
+        return MethodType
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Forward, (self.module, self.replacements)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OF_A_METHOD:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # torch.compile fuses the plain code itself.
-        if torch.compiler.is_compiling() or not self.replacements:
-            return type(self.module).forward(self.module, *args, **kwargs)
-        if self.replacements[0].modules[0] is self.module:
-            return self.replacements[0](*args, **kwargs)
-        return self._in_sequence(*args, **kwargs)
+        if self.replacements and not torch.compiler.is_compiling():
+            first = self.replacements[0]
+            if first.modules[0] is not self.module:
+                return self._in_sequence(*args, **kwargs)
+            if plan := first.plan(args, kwargs):
+                return plan()
+        return type(self.module).forward(self.module, *args, **kwargs)
 
     def _in_sequence(self, input: Any) -> Any:
-        pending = tuple(self.module)  # type: ignore[arg-type, var-annotated]
-        while pending:
+        children: tuple[nn.Module, ...] = tuple(self.module)  # type: ignore[arg-type]
+        starts = {run.modules[:2]: run for run in self.replacements}
+        box, at = [input], 0
+        while at < len(children):
             # Children may have been added, removed or replaced since, so a run is known by its members.
-            run = next((r for r in self.replacements if r.modules == pending[: len(r.modules)]), None)
-            input = (run or pending[0])(input)
-            pending = pending[len(run.modules) if run else 1 :]
-        return input
+            run, plan = starts.get(children[at : at + 2]), None
+            if run and run.modules == children[at : at + len(run.modules)]:
+                plan = run.plan(box, {}, holds_alone(box))
+            box[0] = plan() if plan else children[at](box[0])
+            at += len(run.modules) if run and plan else 1
+        return box[0]
 
     def install(self) -> None:
-        vars(self.module).update({"forward": self, REPLICATE: self.replicate})
+        vars(self.module).update(self._attributes)
 
     def remove(self) -> None:
-        attributes = vars(self.module)
-        if attributes.get("forward") is self:
-            del attributes["forward"]
-        if getattr(attributes.get(REPLICATE), "__self__", None) is self:
-            del attributes[REPLICATE]
+        self._strip(vars(self.module))
 
     def retire(self) -> None:
         """Remove it for good. If another library has wrapped it since, it now passes calls straight on."""
         self.replacements.clear()
         self.remove()
 
+    def _strip(self, attributes: dict[str, Any]) -> None:
+        for name, value in self._attributes.items():
+            if name in attributes and (attributes[name] is value or attributes[name] is None):
+                del attributes[name]
+
+    def plain_state(self) -> Any:
+        """A pickle holds no swap: it loads without opcost, perhaps where the timings don't hold."""
+        state = type(self.module).__getstate__(self.module)
+        if isinstance(state, dict):
+            self._strip(state := dict(state))
+        return state
+
+    def deep_copy(self, memo: dict[int, Any]) -> nn.Module:
+        """A copy with swaps of its own."""
+        module, attributes = self.module, vars(self.module)
+        if own := getattr(type(module), "__deepcopy__", None):
+            return own(module, memo)  # type: ignore[no-any-return]
+        attributes["__deepcopy__"] = None
+        try:
+            twin = copy.deepcopy(module, memo)
+        finally:
+            attributes["__deepcopy__"] = self._attributes["__deepcopy__"]
+        if attributes.get("forward") is self:
+            Forward(twin, copy.deepcopy(self.replacements, memo)).install()
+        return twin
+
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, which would tie each replica to the first device."""
         replica: nn.Module = getattr(type(self.module), REPLICATE)(self.module)
-        for name in ("forward", REPLICATE):
-            del vars(replica)[name]
+        self._strip(vars(replica))
         return replica
 
 

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opcost.reports import terminal
-from opcost.reports.swaps import Left as Left
-from opcost.reports.swaps import Swap as Swap
 from opcost.reports.swaps import Swaps
 
 
@@ -15,7 +13,7 @@ from opcost.reports.swaps import Swaps
 class Acceleration(Swaps):
     """The swaps that `accelerate` made in a model."""
 
-    _undo: Callable[[], None]
+    _undo: Callable[[], None] = field(kw_only=True)
 
     def undo(self) -> None:
         """Take the swaps out of the model. Copies that were made of it keep theirs."""

@@ -6,8 +6,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, update_wrapper
 from itertools import takewhile
+from types import MethodType
 from typing import Any
 
 import torch
@@ -15,12 +15,15 @@ from torch import Tensor, nn
 
 from opcost.acceleration.agreement import is_narrow
 from opcost.acceleration.forwards import is_plain_sequential
+from opcost.acceleration.licence import Case, Licence
 from opcost.acceleration.replacement import Replacement, Unfit, describe_arguments, is_plain_argument
+from opcost.acceleration.shortcut import Transparent
 from opcost.acceleration.survey import Survey
 from opcost.acceleration.trial import Race, Trial
 from opcost.counting.tensors import is_strided, tensors_in
 from opcost.fusion.tracing import local
 from opcost.torch_private.dispatch import Args, Kwargs
+from opcost.torch_private.ownership import holds_alone
 
 NO_FASTER = "the kernel isn't clearly faster"
 _MOST_LAYOUTS = 8  # Generation calls a module on ever new shapes.
@@ -32,7 +35,7 @@ class Candidate:
     """A module, or neighbours in the Sequential ``owner``, with what its trials have shown."""
 
     def __init__(self, owner: nn.Module, modules: Sequence[nn.Module]) -> None:
-        self.owner, self.replacement = owner, Replacement(modules)
+        self.owner, self.replacement = owner, Replacement(modules, Licence())
         self.races: dict[Hashable, Race] = {}
         self.calls: Counter[Hashable] = Counter()
         self.fault = ""
@@ -42,6 +45,14 @@ class Candidate:
     def wins(self) -> list[tuple[Race, int]]:
         """Each race that the kernel won, with the number of such calls."""
         return [(race, self.calls[key]) for key, race in self.races.items() if race.won and not self.fault]
+
+
+class _Spy(Transparent):
+    def __init__(self, spy: Callable[..., Any], module: nn.Module) -> None:
+        self._call, self.__wrapped__ = MethodType(spy, module), module.forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
 
 
 class Search:
@@ -63,7 +74,7 @@ class Search:
         spies: dict[nn.Module, Callable[..., Any]] = dict.fromkeys(self._small & self._working, self._single)
         spies |= dict.fromkeys(self._sequences, self._sequence)
         for module, spy in spies.items():
-            vars(module)["forward"] = update_wrapper(partial(spy, module), module.forward, updated=())
+            vars(module)["forward"] = _Spy(spy, module)
         try:
             yield
         finally:
@@ -85,27 +96,34 @@ class Search:
             return type(module).forward(module, *args, **kwargs)
 
     def _sequence(self, sequential: nn.Sequential, input: Any) -> Any:
-        pending = tuple(sequential)
+        pending, box = tuple(sequential), [input]
         while pending:
-            fused = 0 if self._paused or local.run else self._longest_run(sequential, pending, input)
+            fused = 0 if self._paused or local.run else self._longest_run(sequential, pending, box)
             with self._pausing(bool(fused)):
                 for module in pending[: fused or 1]:
-                    input = module(input)
+                    box[0] = module(box[0])
             pending = pending[fused or 1 :]
-        return input
+        return box[0]
 
-    def _longest_run(self, sequential: nn.Sequential, pending: Sequence[nn.Module], x: Any) -> int:
+    def _longest_run(self, sequential: nn.Sequential, pending: Sequence[nn.Module], box: list[Any]) -> int:
         """How many of the next modules win as one kernel."""
-        run = tuple(takewhile(self._small.__contains__, pending))
+        run, spare = tuple(takewhile(self._small.__contains__, pending)), holds_alone(box)
         for end in range(len(run), 1, -1):
             # An idle module at either end, such as dropout in eval mode, could only get in the way later.
             if run[0] in self._working and run[end - 1] in self._working:
-                candidate = self._try(sequential, run[:end], (x,), {})
+                candidate = self._try(sequential, run[:end], box, {}, spare)
                 if not candidate.fault:
                     return end if candidate.wins else 0
         return 0
 
-    def _try(self, owner: nn.Module, modules: tuple[nn.Module, ...], args: Args, kwargs: Kwargs) -> Candidate:
+    def _try(
+        self,
+        owner: nn.Module,
+        modules: tuple[nn.Module, ...],
+        args: Args,
+        kwargs: Kwargs,
+        spare: bool = False,
+    ) -> Candidate:
         if (key := (owner, *modules)) not in self.candidates:
             log.info("trying kernels: %d so far", len(self.candidates))
             self.candidates[key] = Candidate(owner, modules)
@@ -115,7 +133,7 @@ class Search:
         if not (candidate.fault or layout in candidate.races or len(candidate.races) >= _MOST_LAYOUTS):
             try:
                 with self._pausing():
-                    candidate.races[layout] = self._judge(candidate, args, kwargs)
+                    candidate.races[layout] = self._judge(candidate, args, kwargs, spare)
             except Unfit as reason:
                 candidate.fault = str(reason)
             except Exception as error:  # The model runs without this kernel, so its failure ends nothing.
@@ -123,10 +141,11 @@ class Search:
                 candidate.fault = f"its trial raised {one_line(error)}"
         return candidate
 
-    def _judge(self, candidate: Candidate, args: Args, kwargs: Kwargs) -> Race:
+    def _judge(self, candidate: Candidate, args: Args, kwargs: Kwargs, spare: bool) -> Race:
         """Check and time one call, and extend the kernel's licence to calls like it if it wins."""
         x = _first_tensor((*args, *kwargs.values()))
-        licence, trial = candidate.replacement.licence, Trial(candidate.replacement, args, kwargs)
+        licence = candidate.replacement.licence
+        trial = Trial(candidate.replacement.modules, args, kwargs, spare=spare)
         trial.check_traceable()
         if trial.key not in self._races:
             self._races[trial.key] = trial.race()
@@ -138,8 +157,9 @@ class Search:
         licence.formats.add((x.device.type, x.dtype))
         licence.fewest_elements = min(licence.fewest_elements, race.break_even * x.numel())
         candidate.device, candidate.narrow = x.device, candidate.narrow or is_narrow([x])
-        if self._backward and trial.gradient_case:  # The whole backward pass will be run to make sure.
-            licence.gradient_cases.add(trial.gradient_case)
+        licence.cases.add(Case(trial.case.operators))
+        if self._backward and trial.case.needs:  # The whole backward pass will be run to make sure.
+            licence.cases.add(trial.case)
         else:
             self._license_safe_training(candidate.replacement, args, kwargs)
         return race
@@ -148,8 +168,8 @@ class Search:
         """With no backward pass to run, a kernel may train only if it saves nothing that the original doesn't."""
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                trial = Trial(replacement, args, kwargs, all_need_grad=True)
-                key, case = trial.key, trial.gradient_case
+                trial = Trial(replacement.modules, args, kwargs, all_need_grad=True)
+                key, case = trial.key, trial.case
                 if key not in self._trains:
                     self._trains[key] = False
                     if trial.saves_nothing_new():
@@ -158,8 +178,8 @@ class Search:
         except Exception as error:  # Code that was never meant to train may fail in any way.
             log.debug("a kernel can't train", exc_info=error)
         else:
-            if case and self._trains[key]:
-                replacement.licence.gradient_cases.add(case)
+            if self._trains[key]:
+                replacement.licence.cases.add(case)
 
 
 def _first_tensor(values: Sequence[Any]) -> Tensor:

@@ -62,7 +62,7 @@ class Survey(dispatch.Mode):
             with self.pushed():
                 return parts(*args, **kwargs)
         # Constants that a module makes for itself never meet the tracer.
-        if self._stack and not schema.is_view and any(tensor.dim() for tensor in inputs):
+        if self._stack and (schema.writes or not schema.is_view) and any(tensor.dim() for tensor in inputs):
             self.working.update(self._stack)
             if not fusion.supports(op):
                 self.large.update(self._stack)

@@ -9,25 +9,18 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opcost.acceleration import agreement
-from opcost.acceleration.effects import ModuleState, keeps_tensors
-from opcost.acceleration.replacement import (
-    CHANGES_STATE,
-    GradientCase,
-    Replacement,
-    Unfit,
-    describe_arguments,
-    gradient_case,
-)
+from opcost.acceleration.effects import Family, Values, keeps_tensors
+from opcost.acceleration.licence import Case, Unlimited
+from opcost.acceleration.replacement import CHANGES_STATE, Replacement, Unfit, describe_arguments
 from opcost.counting.tensors import named_tensors, storages_of, tensors_in
 from opcost.fusion.traced import Traced
 from opcost.profiling.timers import HostTimer, Timing, compare, timer_for
 from opcost.torch_private.autograd_graph import checkpoint_region
 from opcost.torch_private.dispatch import Args, Kwargs
 from opcost.torch_private.kernels import flatten, unflatten
-from opcost.torch_private.module_state import with_descendants
 
 _RACE_SECONDS = 0.02
 _LEAST_GAIN = 0.05
@@ -43,7 +36,7 @@ class Race:
     before: float
     after: float
     overhead: float
-    """The host's time for following the modules' Python, whatever the tensors' size."""
+    """The host's time for finding the kernel, whatever the tensors' size."""
 
     @property
     def saving(self) -> float:
@@ -85,9 +78,16 @@ class Trial:
     """Every run is on fresh copies of the arguments, since a module may work in place."""
 
     def __init__(
-        self, replacement: Replacement, args: Args, kwargs: Kwargs, all_need_grad: bool = False
+        self,
+        modules: Sequence[nn.Module],
+        args: Args,
+        kwargs: Kwargs,
+        *,
+        spare: bool = False,
+        all_need_grad: bool = False,
     ) -> None:
-        self._replacement = replacement
+        self._replacement = replacement = Replacement(modules, Unlimited())
+        self._spare = spare
         self._values, self._structure = flatten((tuple(args), kwargs))
         self._leaves = {
             id(t): _leaf(t, t.requires_grad or (all_need_grad and t.is_floating_point()))
@@ -95,7 +95,7 @@ class Trial:
         }
         self._sides: tuple[Side, Side] = (
             lambda args, kwargs: replacement.original(*args, **kwargs),
-            lambda args, kwargs: replacement.trace(args, kwargs).finish(),
+            partial(_run_kernel, replacement, False),
         )
 
     @cached_property
@@ -103,27 +103,27 @@ class Trial:
         return self._replacement.trace_watched(*self._arguments())
 
     @property
-    def gradient_case(self) -> GradientCase | None:
-        return gradient_case(self._traced)
+    def case(self) -> Case:
+        return Case.of(self._traced)
 
     @property
     def key(self) -> Hashable:
         """Equal for trials that would take the same time and save the same tensors."""
         kinds = tuple(type(module) for module in self._replacement.modules)
         kernel, tensors = self._traced.ending.kernel, self._traced.run.tensors
-        return kinds, kernel, self.gradient_case, describe_arguments(tensors, {}), tensors[0].device
+        return kinds, kernel, self.case, self._spare, describe_arguments(tensors, {}), tensors[0].device
 
     def check_traceable(self) -> None:
         """Raise ``Unfit`` unless the code is one kernel's work and nothing else."""
-        family = with_descendants(self._replacement.modules)
-        if self._replacement.hides_hooks(family):
+        if self._replacement.hides_hooks():
             raise Unfit("a hook needs a tensor that would exist only inside the kernel")
         # Real tensors go first, so that no stand-in is ever left where we can't take it back.
-        state = ModuleState(family)
+        family = Family(self._replacement.modules)
+        values = Values(family)
         try:
             keeps = keeps_tensors(lambda: self._sides[0](*self._arguments()))
         finally:
-            changed = state.put_back()
+            changed = family.put_back() | values.put_back()
         if changed or keeps:
             raise Unfit(CHANGES_STATE if changed else "it keeps a tensor for later")
         if not self._traced.ending.kernel.program.outputs:
@@ -139,6 +139,10 @@ class Trial:
                 raise Unfit("the kernel's result differs")
             if original.form != fused.form:
                 raise Unfit("the kernel's result is laid out differently")
+            if self._spare:
+                reused = _tensors_of(_run_kernel(self._replacement, True, *self._arguments()))
+                if not agreement.values_agree(original.outputs, reused, narrow):
+                    raise Unfit("the kernel's result differs")
             incoming = agreement.random_like(_roots(original))
             gradients = [self._backward(outcome, incoming) for outcome in (original, fused)]
         if not agreement.gradients_agree(gradients[0], gradients[1], narrow):
@@ -165,10 +169,11 @@ class Trial:
 
         with _outside_checkpoint():
             incoming = agreement.random_like(_roots(self._run(self._sides[0], arguments)))
-            contenders = [partial(run, side) for side in self._sides]
+            sides = self._sides[0], partial(_run_kernel, self._replacement, self._spare)
+            contenders = [partial(run, side) for side in sides]
             before, after = compare(contenders, timer, budget=_RACE_SECONDS, min_rounds=7, reset=reset)
-        (tracing,) = compare([lambda: self._replacement.trace(*arguments)], HostTimer(timer.now), budget=0)
-        return Race(*map(_undisturbed, (before, after, tracing)))
+        (finding,) = compare([lambda: self._replacement.plan(*arguments)], HostTimer(timer.now), budget=0)
+        return Race(*map(_undisturbed, (before, after, finding)))
 
     def _arguments(self) -> tuple[Args, Kwargs]:
         copies = {key: _copy(leaf) for key, leaf in self._leaves.items()}
@@ -202,6 +207,14 @@ class Trial:
         return {
             at for at, tensor in enumerate(reachable) if any(s is tensor.untyped_storage() for s in saved)
         }
+
+
+def _run_kernel(replacement: Replacement, spare: bool, args: Args, kwargs: Kwargs) -> Any:
+    """By the path that the model's calls will take."""
+    plan = replacement.plan(args, kwargs, spare)
+    if plan is None:
+        raise Unfit("its code doesn't do the same on every call")
+    return plan()
 
 
 def _undisturbed(timing: Timing) -> float:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from opcost.reports import units
 from opcost.reports.grid import Table
 
+RUNS = "it runs "  # Starts the reason of a module that was never a candidate.
+
 
 @dataclass(frozen=True)
 class Swap:
@@ -49,6 +51,7 @@ class Swaps:
     seconds_before: float | None  # None if nothing was swapped, or the model was too slow to race.
     seconds_after: float | None
     backward: bool
+    within_noise: bool = False  # Whether the model's time varied between runs by more than the gain.
 
     @property
     def speedup(self) -> float | None:
@@ -67,7 +70,8 @@ def headline(result: Swaps) -> str:
         saved = sum(swap.seconds_before - swap.seconds_after for swap in result.swaps)
         return f"{swapped}: timed alone, they save {units.duration(saved)}{passes}"
     before, after = units.duration(result.seconds_before), units.duration(result.seconds_after)
-    return f"{swapped}: the model went from {before} to {after} ({units.ratio(result.speedup)}){passes}"
+    gain = units.ratio(result.speedup) + ", within the noise" * result.within_noise
+    return f"{swapped}: the model went from {before} to {after} ({gain}){passes}"
 
 
 def table(result: Swaps) -> Table:
@@ -94,7 +98,12 @@ def reasons(result: Swaps) -> Iterator[str]:
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     for left in result.left:
         kinds[left.reason][left.kind] += 1
-    # Modules that were never candidates come last.
-    for reason in sorted(kinds, key=lambda reason: reason.startswith("it runs ")):
-        names = (f"{kind} x{count}" if count > 1 else kind for kind, count in kinds[reason].items())
-        yield units.printable(f"{', '.join(names)}: {reason}")
+    large = []
+    for reason, counts in kinds.items():
+        names = ", ".join(f"{kind} x{count}" if count > 1 else kind for kind, count in counts.items())
+        if reason.startswith(RUNS):
+            large.append(f"{names} ({reason.removeprefix(RUNS).removeprefix('aten.').strip('_')})")
+        else:
+            yield units.printable(f"{names}: {reason}")
+    if large:
+        yield units.printable(f"No kernel can hold the operators of {'; '.join(large)}")

@@ -11,6 +11,9 @@ from torch.nn.modules import module as _module
 REPLICATE = "_replicate_for_data_parallel"
 """The method by which DataParallel copies a module for each device."""
 
+HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+"""The attributes in which a module keeps its hooks."""
+
 
 def with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
     found = list(modules)
@@ -37,11 +40,6 @@ def global_hooks() -> list[Callable[..., Any]]:
         *_module._global_backward_hooks.values(),
         *_module._global_backward_pre_hooks.values(),
     ]
-
-
-def trainable(module: nn.Module) -> list[bool]:
-    """Whether each of a module's own parameters needs a gradient."""
-    return [parameter is not None and parameter.requires_grad for parameter in module._parameters.values()]
 
 
 def runs_compiled(module: nn.Module) -> bool:

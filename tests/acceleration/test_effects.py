@@ -1,0 +1,230 @@
+"""Hooks, in-place work, and modules that do more than compute."""
+
+import copy
+import random
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import opcost
+from tests.acceleration.helpers import (
+    Lambda,
+    accelerated,
+    assert_close,
+    assert_same_output,
+    between,
+    convnet,
+    mlp,
+    reasons,
+    swapped,
+)
+
+
+@pytest.mark.parametrize("make", [mlp, convnet])
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("at", [0, 1, 2, 3])
+def test_hooks_see_and_change_the_same_tensors(make, when, at):
+    (model, x), seen = make(), []
+
+    def register(target):
+        target[at].register_forward_pre_hook(lambda module, args: args[0] + 1)
+        target[at].register_forward_hook(lambda module, args, out: seen.append(out) or None)
+
+    if when == "before":
+        register(model)
+    result, plain = accelerated(model, x)
+    assert result.swaps
+    assert_same_output(model, plain, x)
+    if when == "after":
+        register(model), register(plain)
+    seen.clear()
+    assert_same_output(model, plain, x)
+    assert len(seen) == 4
+    assert_close(seen[::2], seen[1::2])
+
+
+@torch.no_grad()
+def test_a_global_hook_sees_every_module():
+    (model, x), seen = convnet(), []
+    opcost.accelerate(model, x)
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        model(x)
+    assert seen == [*model, model]
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        nn.SiLU(inplace=True),
+        nn.Sequential(nn.ReLU(inplace=True), nn.Sigmoid()),
+        nn.Sequential(nn.Hardswish(inplace=True), nn.ReLU(inplace=True)),
+        Lambda(lambda self, x: x.mul_(2).tanh()),
+        nn.Sequential(nn.GELU(), nn.SiLU(inplace=True)),
+    ],
+)
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, ::2], lambda x: x.T])
+def test_the_input_is_overwritten_exactly_if_it_was(machine, module, view):
+    model, x = copy.deepcopy(module), torch.randn(8, 16)
+    opcost.accelerate(model, view(x))
+    for _ in range(2):
+        bases = x.clone(), x.clone()
+        ours, theirs = map(view, bases)
+        (out, kernels), expected = machine.run(model, ours), module(theirs)
+        assert kernels and (out is ours) == (expected is theirs) and out.stride() == expected.stride()
+        assert bool(ours._version) == bool(theirs._version)
+        assert_close((out, bases[0]), (expected, bases[1]))
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        None,
+        lambda t: t,
+        torch.Tensor.detach,
+        lambda t: t[0],
+        torch.Tensor.numpy,
+        torch.utils.dlpack.to_dlpack,
+    ],
+)
+@torch.no_grad()
+def test_a_kernel_reuses_its_inputs_memory_only_if_nobody_else_has_it(keep):
+    (model, x), kept, addresses = convnet(), [], []
+    opcost.accelerate(model, x)
+    model[0].register_forward_hook(lambda module, args, out: addresses.append(out.data_ptr()))
+    model[0].register_forward_hook(lambda module, args, out: keep and kept.append(keep(out)))
+    model[3].register_forward_pre_hook(lambda module, args: addresses.append(args[0].data_ptr()))
+    model(x)
+    assert (addresses[0] == addresses[1]) == (keep is None)
+
+
+@torch.no_grad()
+def test_memory_that_torch_does_not_own_is_never_reused():
+    (model, x), array = convnet(), np.ones((2, 4, 6, 6), dtype=np.float32)
+    opcost.accelerate(model, x)
+    model[0] = Lambda(lambda self, x: torch.from_numpy(array))
+    model(x), model(x)
+    assert (array == 1).all()
+
+
+def counts(self, x):
+    self.calls += 1
+    return x.tanh() * self.calls
+
+
+def remembers(self, x):
+    self.last = x.tanh()
+    return self.last * 2
+
+
+def logs(self, x):
+    self.log.append(x.mean())
+    return x.tanh()
+
+
+def logs_deep(self, x):
+    self.store.log.append(x)
+    return x.tanh()
+
+
+def averages(self, x):
+    self.mean.lerp_(x.mean(0), 0.1)
+    return x - self.mean
+
+
+def decays_after_use(self, x):
+    y = x * self.scale
+    self.scale.data.mul_(0.9)
+    return y
+
+
+ODD = {
+    "counts": lambda: Lambda(counts, calls=0),
+    "remembers": lambda: Lambda(remembers),
+    "logs": lambda: Lambda(logs, log=[]),
+    "logs deep": lambda: Lambda(logs_deep, store=SimpleNamespace(log=[])),
+    "averages": lambda: Lambda(averages, mean=nn.Buffer(torch.zeros(16))),
+    "decays": lambda: Lambda(decays_after_use, scale=nn.Parameter(torch.ones(16))),
+    "torch noise": lambda: Lambda(lambda self, x: x + torch.randn(16)),
+    "noise like": lambda: Lambda(lambda self, x: x + torch.randn_like(x)),
+    "python noise": lambda: Lambda(lambda self, x: x * random.random()),
+    "numpy noise": lambda: Lambda(lambda self, x: x * np.random.rand()),
+    "branches": lambda: Lambda(lambda self, x: x.tanh() if x.sum() > 0 else x.sigmoid()),
+    "batch norm": lambda: nn.BatchNorm1d(16),
+    "dropout": nn.Dropout,
+    "rrelu": nn.RReLU,
+}
+
+
+def assert_same_steps(model, plain):
+    for x in torch.randn(3, 8, 16):
+        outputs = []
+        for side in (model, plain):
+            random.seed(0), np.random.seed(0), torch.manual_seed(0)
+            with torch.no_grad():
+                outputs.append((side(x), random.random(), np.random.rand(), torch.rand(())))
+        assert_close(*outputs)
+    assert_close(model.state_dict(), plain.state_dict())
+    for name in ("calls", "last", "log"):
+        assert_close(getattr(model[1], name, None), getattr(plain[1], name, None))
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_a_module_with_state_or_randomness_is_left_with_a_reason(name):
+    model = between(ODD[name]()).train()
+    result, plain = accelerated(model, torch.randn(8, 16))
+    assert not result.swaps and "raised" not in reasons(result)["1"]
+    assert_same_steps(model, plain)
+
+
+@pytest.mark.parametrize("name", [name for name in ODD if name != "logs deep"])
+def test_effects_that_begin_only_in_train_mode_are_kept(name):
+    module = Lambda(lambda self, x: (self.odd(x) if self.training else x).tanh(), odd=ODD[name]())
+    model = between(module)
+    result, plain = accelerated(model, torch.randn(8, 16))
+    assert swapped(result) == [("1",)]
+    assert_same_steps(model, plain)
+    assert_same_steps(model.train(), plain.train())
+
+
+@pytest.mark.parametrize("effect", [remembers, logs])
+@torch.no_grad()
+def test_an_effect_that_a_global_turns_on_gets_real_tensors(effect):
+    debugging = []
+    model, x = Lambda(lambda self, x: effect(self, x) if debugging else x.tanh(), log=[]), torch.randn(8, 16)
+    assert opcost.accelerate(model, x).swaps
+    model(x)
+    debugging.append(True)
+    model(x)
+    assert_close(model.log or model.last, [x.mean()] if effect is logs else x.tanh())
+
+
+@torch.no_grad()
+def test_a_modules_python_runs_once_for_each_call():
+    model, x = Lambda(lambda self, x: warnings.warn("old", stacklevel=1) or x.tanh()), torch.randn(8, 16)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert opcost.accelerate(model, x).swaps
+        caught.clear()
+        model(x), model(x), model(x[:4])
+    assert len(caught) == 3
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: (x + 12582912.0) - 12582912.0,
+        lambda self, x: x - x.bfloat16().float(),
+        lambda self, x: (x * 4).to(torch.int32) / 4,
+        lambda self, x: x.log(),
+        lambda self, x: x.masked_fill(x < 0, -torch.inf).softmax(-1),
+    ],
+)
+def test_code_that_relies_on_rounding_or_special_values(function):
+    model, x = Lambda(function), torch.randn(8, 16)
+    opcost.accelerate(model, x)
+    x = 3 * torch.randn(8, 16)
+    torch.testing.assert_close(model(x), function(None, x), equal_nan=True)

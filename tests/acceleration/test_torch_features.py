@@ -1,0 +1,157 @@
+"""An accelerated model in the rest of torch and opcost."""
+
+import copy
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+import opcost
+from tests.acceleration.helpers import (
+    accelerated,
+    assert_close,
+    assert_same_output,
+    attribute_names,
+    convnet,
+    mlp,
+    swapped,
+)
+
+
+@pytest.fixture(params=[mlp, convnet])
+def models(request):
+    model, x = request.param()
+    result, plain = accelerated(model, x)
+    assert result.swaps
+    assert_same_output(model, plain, x)
+    return model, plain, x
+
+
+@torch.no_grad()
+def test_a_deep_copy_has_swaps_of_its_own(machine, models):
+    model, plain, x = models
+    twin, changed = copy.deepcopy(copy.deepcopy(model)), copy.deepcopy(plain)
+    for side in (twin, changed):
+        side[1].weight.mul_(3)
+    assert_same_output(twin, changed, x)
+    assert_same_output(model, plain, x)
+    assert machine.run(twin, x)[1] == machine.run(model, x)[1] > 0
+
+
+def test_a_deep_copy_of_a_parametrized_module(models):
+    model, plain, x = models
+    for side in (model, plain):
+        parametrize.register_parametrization(side[1], "weight", nn.Tanh())
+    twin = copy.deepcopy(model)
+    model[1].eps = 9.0
+    assert_same_output(twin, plain, x)
+
+
+@torch.no_grad()
+def test_a_shallow_copy_follows_its_own_attributes():
+    model, x = nn.LayerNorm(16), torch.randn(8, 16)
+    opcost.accelerate(model, x)
+    for twin in (copy.copy(model), model._replicate_for_data_parallel()):
+        twin.eps, twin.weight, twin.bias = 9.0, model.weight, model.bias
+        assert_close(twin(x), nn.functional.layer_norm(x, (16,), eps=9.0))
+
+
+def test_a_saved_model_needs_no_opcost(models):
+    (model, plain, x), file = models, io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    assert b"opcost" not in file.getvalue()
+    for loaded in (torch.load(file, weights_only=False), pickle.loads(pickle.dumps(model))):
+        assert attribute_names(loaded) == attribute_names(plain)
+        assert_same_output(loaded, plain, x)
+
+
+TOOLS = {
+    "compile": lambda model, x: torch.compile(model, backend="eager", fullgraph=True),
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+    "fx": lambda model, x: torch.fx.symbolic_trace(model),
+    "jit.trace": lambda model, x: torch.jit.trace(model, x),
+    "jit.script": lambda model, x: torch.jit.script(model),
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+@torch.no_grad()
+def test_torchs_tracers_see_the_plain_model(models, tool):
+    model, plain, x = models
+    converted = TOOLS[tool](model, x)
+    assert_close(converted(2 * x), plain(2 * x))
+    assert "opcost" not in str(getattr(converted, "graph", ""))
+    assert_same_output(model, plain, x)
+
+
+def test_function_transforms(models):
+    model, plain, x = models
+    doubled = {name: 2 * parameter.detach() for name, parameter in plain.named_parameters()}
+
+    @torch.no_grad()
+    def results(side):
+        return (
+            torch.func.functional_call(side, doubled, x),
+            side(x),
+            torch.func.vmap(side)(torch.stack([x, -x])),
+            torch.func.grad(lambda x: side(x).sin().sum())(x),
+            torch.func.jvp(side, (x,), (x,)),
+        )
+
+    assert_close(results(model), results(plain))
+
+
+@torch.no_grad()
+def test_a_function_mode_still_sees_torchs_functions():
+    class Swap(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return args[0].tanh() if func is nn.functional.gelu else func(*args, **kwargs or {})
+
+    model, x = nn.GELU(), torch.randn(8, 16)
+    opcost.accelerate(model, x)
+    model(x)
+    with Swap():
+        assert_close(model(x), x.tanh())
+
+
+def test_threads(models):
+    model, plain, x = models
+    inputs = [torch.cat([x * at] * (1 + at % 3)) for at in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(torch.no_grad()(model), inputs))
+    assert_close(outputs, list(map(torch.no_grad()(plain), inputs)))
+
+
+@pytest.mark.parametrize("make", [mlp, convnet])
+@pytest.mark.parametrize("backward", [False, True])
+def test_counts_stay_the_same(machine, make, backward):
+    model, x = make()
+    with torch.set_grad_enabled(backward):
+        before = opcost.count(model, x, backward=backward)
+        opcost.accelerate(model, x, backward=backward)
+        after, kernels = machine.run(opcost.count, model, x, backward=backward)
+    assert kernels and not after.uncounted
+    assert (after.macs, after.params, after.forward.flops) == (
+        before.macs,
+        before.params,
+        before.forward.flops,
+    )
+
+
+@torch.no_grad()
+def test_the_transformer_encoder_keeps_its_fast_path():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2, norm=nn.LayerNorm(16)).eval(), torch.randn(2, 4, 16)
+    result, plain = accelerated(model, x)
+    assert swapped(result) == [("norm",)]
+    with torch.profiler.profile() as profile:
+        assert_same_output(model, plain, x)
+    assert [event.name for event in profile.events()].count("aten::_transformer_encoder_layer_fwd") == 8
+    padding = torch.tensor([[False] * 4, [False, False, True, True]])
+    assert_close(model(x, src_key_padding_mask=padding), plain(x, src_key_padding_mask=padding))

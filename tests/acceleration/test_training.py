@@ -1,0 +1,157 @@
+"""Gradients, with and without ``backward=True``."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import opcost
+from tests.acceleration.helpers import (
+    Lambda,
+    Norm,
+    accelerated,
+    assert_close,
+    between,
+    convnet,
+    gradients,
+    mlp,
+    reasons,
+    swapped,
+)
+
+
+@pytest.mark.parametrize("make", [mlp, convnet])
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_the_model_trains_as_before(make, backward, training):
+    model, x = make()
+    result, plain = accelerated(model, x, backward=backward)
+    assert result.swaps
+    for side in (model, plain):
+        optimizer = torch.optim.SGD(side.train(training).parameters(), 0.01)
+        for _ in range(3):
+            gradients(side, x)
+            optimizer.step()
+    assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_with_backward_the_kernels_train_and_infer(machine):
+    model, x = mlp()
+    result = opcost.accelerate(model, x, backward=lambda y: y.square().mean())
+    assert all(swap.trains for swap in result.swaps) and "forward and backward" in " ".join(
+        str(result).split()
+    )
+    assert machine.run(model, x)[1] == machine.run(torch.no_grad()(model), x)[1] == 3
+
+
+def overwrites_after_sigmoid():
+    """torch's sigmoid saves its output, so its input may change. The kernel saves the input."""
+
+    def forward(self, x):
+        h = self.linear(x)
+        y = self.gate(h)
+        h += 1
+        return self.norm(y + h)
+
+    return Lambda(forward, linear=nn.Linear(16, 16), gate=nn.Sigmoid(), norm=Norm()), torch.randn(8, 16)
+
+
+def test_with_backward_a_swap_that_breaks_it_is_dropped():
+    model, x = overwrites_after_sigmoid()
+    result, plain = accelerated(model, x, backward=True)
+    assert swapped(result) == [("norm",)] and "backward pass raises" in reasons(result)["gate"]
+    assert_close(gradients(model, x), gradients(plain, x))
+
+
+def test_without_backward_a_swap_that_saves_other_tensors_acts_only_without_gradients(machine):
+    model, x = overwrites_after_sigmoid()
+    result, plain = accelerated(model, x)
+    assert {swap.module: swap.trains for swap in result.swaps} == {"gate": False, "norm": True}
+    assert "Sigmoid *" in str(result)
+    assert (machine.run(model, x)[1], machine.run(torch.no_grad()(model), x)[1]) == (1, 2)
+    assert_close(gradients(model, x), gradients(plain, x))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.SiLU(inplace=True),
+        lambda: nn.ReLU(inplace=True),
+        lambda: Lambda(lambda self, x: x + (x.round() - x).detach()),
+        lambda: Lambda(lambda self, x: x / torch.no_grad()(x.abs().amax)(-1, keepdim=True)),
+        lambda: Lambda(lambda self, x: x.tanh() * (1 + self.weight), weight=nn.Parameter(torch.randn(16))),
+    ],
+)
+def test_gradients_of_awkward_code(make, backward):
+    model, x = between(make()), torch.randn(8, 16)
+    result, plain = accelerated(model, x, backward=backward)
+    assert result.swaps
+    for _ in range(2):
+        assert_close(gradients(model, x), gradients(plain, x))
+
+
+class RoundThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, g: g)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_modules_own_backward_is_kept(backward):
+    model, x = between(Lambda(lambda self, x: RoundThrough.apply(x) * 2)), torch.randn(8, 16)
+    result, plain = accelerated(model, x, backward=backward)
+    assert not any(swap.trains for swap in result.swaps)
+    assert_close(gradients(model, x), gradients(plain, x))
+
+
+def test_freezing_and_thawing_parameters():
+    model, x = mlp()
+    _, plain = accelerated(model, x, backward=True)
+    for at, wanted in [(5, False), (1, False), (0, False), (5, True), (1, True)]:
+        for side in (model, plain):
+            side[at].requires_grad_(wanted)
+        assert_close(gradients(model, x), gradients(plain, x))
+
+
+def test_second_derivatives():
+    model, x = mlp()
+    _, plain = accelerated(model, x.requires_grad_(), backward=True)
+    found = []
+    for side in (model, plain):
+        (slope,) = torch.autograd.grad(side(x).sin().sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(slope.square().sum(), x))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3 * float(found[1][0].abs().max()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    inner, x = mlp()
+    model = Lambda(lambda self, x: checkpoint(self.inner, x, use_reentrant=reentrant), inner=inner)
+    result, plain = accelerated(model, x.requires_grad_(), backward=True)
+    assert len(result.swaps) == 3
+    assert_close(gradients(model, x), gradients(plain, x))
+
+
+def test_backward_hooks_still_run():
+    (model, x), seen = convnet(), []
+    opcost.accelerate(model, x, backward=True)
+    model[1].register_full_backward_pre_hook(lambda module, grads: seen.append(grads[0].shape))
+    model[2].inplace = False
+    gradients(model, x)
+    assert seen == [(2, 4, 6, 6)]
+
+
+def test_accelerating_in_inference_mode_leaves_a_model_that_trains():
+    (model, x), plain = mlp(), mlp()[0]
+    plain.load_state_dict(model.state_dict())
+    with torch.inference_mode():
+        assert len(opcost.accelerate(model, x).swaps) == 3
+        model(x)
+    assert_close(gradients(model, x), gradients(plain, x))
+
+
+def test_accelerating_under_autocast_leaves_a_model_that_trains():
+    model, x = mlp()
+    with torch.autocast("cpu"):
+        opcost.accelerate(model, x)
+        assert all(gradient is not None for gradient in gradients(model, x))
