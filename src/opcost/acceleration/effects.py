@@ -24,8 +24,8 @@ from opcost.torch_private.module_state import HOOK_TABLES, with_descendants
 class Family:
     """Some modules and their descendants, with the objects that their attributes were at one moment.
 
-    It is taken in the middle of a user's run, where a ``Snapshot`` would follow hooks to the whole model and to
-    a sharding wrapper's freed memory. So it looks only one container deep.
+    It is taken in the middle of a user's run, where a ``Snapshot`` would follow hooks to the whole model
+    and to a sharding wrapper's freed memory. So it looks only one container deep.
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:

@@ -1,7 +1,7 @@
 """Putting replacements into a model, and taking them out.
 
-A swap is an instance attribute named ``forward``, so the module keeps its class, parameters and hooks. As that
-is bound to one module, a few more attributes keep it from being passed on to copies.
+A swap is an instance attribute named ``forward``, so the module keeps its class, parameters and hooks. As
+that is bound to one module, a few more attributes keep it from being passed on to copies.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Forward(Transparent):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """torch.export, TorchScript and others look inside a forward, so it passes for the original method."""
+        """torch.export, TorchScript and others look inside a forward, so it passes for the original."""
         return MethodType
 
     def __reduce__(self) -> tuple[Any, ...]:

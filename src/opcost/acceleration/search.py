@@ -70,7 +70,7 @@ class Search:
 
     @contextmanager
     def trying(self) -> Iterator[None]:
-        """Run the model inside. A hook wouldn't do: it would turn off fast paths, and miss later hooks' changes."""
+        """Run the model inside. A hook would turn off fast paths, and miss what later hooks change."""
         spies: dict[nn.Module, Callable[..., Any]] = dict.fromkeys(self._small & self._working, self._single)
         spies |= dict.fromkeys(self._sequences, self._sequence)
         for module, spy in spies.items():
@@ -165,7 +165,7 @@ class Search:
         return race
 
     def _license_safe_training(self, replacement: Replacement, args: Args, kwargs: Kwargs) -> None:
-        """With no backward pass to run, a kernel may train only if it saves nothing that the original doesn't."""
+        """With no backward pass to run, a kernel may train only if it saves no more than the original."""
         try:
             with torch.inference_mode(False), torch.enable_grad():
                 trial = Trial(replacement.modules, args, kwargs, all_need_grad=True)

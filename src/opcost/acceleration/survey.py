@@ -71,7 +71,7 @@ class Survey(dispatch.Mode):
 
 
 def name_modules(call: Call) -> dict[nn.Module, str]:
-    """The model's modules. A function is run to find those that it calls, which are named for their classes."""
+    """The model's modules. A function is run to find those that it calls, named for their classes."""
     if call.module is not None:
         return {module: name for name, module in call.module.named_modules()}
     survey = Survey()

@@ -218,7 +218,7 @@ def _run_kernel(replacement: Replacement, spare: bool, args: Args, kwargs: Kwarg
 
 
 def _undisturbed(timing: Timing) -> float:
-    """The lower quartile. Other work on the machine only ever adds time, and may do so to most of a short race."""
+    """The lower quartile. Other work on the machine only adds time, and may do so to most of a race."""
     return sorted(timing.samples)[len(timing.samples) // 4]
 
 

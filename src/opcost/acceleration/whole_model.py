@@ -40,7 +40,7 @@ def forwards_for(candidates: Sequence[Candidate]) -> list[Forward]:
 
 
 class WholeModel:
-    """A model's runs, each of which leaves no trace. Making one surveys the original and keeps its results."""
+    """A model's runs, which leave no trace. Making one surveys the original and keeps its results."""
 
     def __init__(self, call: Call, parameters: Sequence[Tensor]) -> None:
         self._call, self._snapshot = call, Snapshot(call)

@@ -1,8 +1,8 @@
 """What `accelerate` gains on whole float32 models, beside torch.compile. Run it on an idle machine.
 
-python benchmarks/accelerate.py                     # the three models with targets
-python benchmarks/accelerate.py resnet50 bert       # others
-python benchmarks/accelerate.py gpt2 --compile      # set TORCHINDUCTOR_CACHE_DIR to a new folder for a cold start
+python benchmarks/acceleration.py                     # the three models with targets
+python benchmarks/acceleration.py resnet50 bert       # others
+python benchmarks/acceleration.py gpt2 --compile      # cold if TORCHINDUCTOR_CACHE_DIR is a new folder
 
 It exits with 1 if a model misses its target. Weights are random, so nothing is downloaded.
 """
@@ -104,14 +104,13 @@ def measure(name: str, with_compile: bool, seconds: float) -> bool:
     target = TARGETS.get(name, NEVER_SLOWER)
     met = speedup >= target and setup < MOST_SECONDS
     print(
-        f"{name}: {1000 * eager.median:.1f} ms eager, {products:.0%} in products; {len(eager.samples)} rounds\n"
+        f"{name}: {1000 * eager.median:.1f} ms eager, {products:.0%} in products\n"
         f"  accelerate     {text}, {(1 - 1 / speedup) / (1 - products):.0%} of the rest removed, "
         f"{len(results[0].swaps)} swaps in {setup:.1f} s; target {target}x {'met' if met else 'MISSED'}"
     )
     for timing in compiled:
-        print(
-            f"  torch.compile  {gain(eager, timing)[1]}, first call {compile_wall:.0f} s ({compile_cpu:.0f} s of CPU)"
-        )
+        first = f"{compile_wall:.0f} s ({compile_cpu:.0f} s of CPU)"
+        print(f"  torch.compile  {gain(eager, timing)[1]}, first call {first}")
     return met
 
 
