@@ -1,5 +1,6 @@
 """On the fake clock, var_mean takes 2 ms, gelu 0.5 ms, our kernels 0.05 ms and the rest 0.1 ms."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -77,6 +78,13 @@ def test_a_product_is_held_to_what_torchs_library_can_do(machine):
     report = machine.profile(model, x)
     assert report.findings == [] and "matrix 100 (torch.mm reaches 50.0)" in str(report)
     assert report.floor_seconds == approx(2 * 256 * 128 * 128 / 100e9)
+
+
+def test_a_product_that_was_only_disturbed_is_no_finding(machine):
+    times = itertools.cycle([100e-6, 900e-6, 900e-6])
+    machine.seconds["aten.addmm"] = lambda *_: next(times)
+    report = machine.profile(nn.Linear(128, 128), torch.randn(256, 128), repeats=3)
+    assert report.operator_seconds == approx(900e-6) and report.findings == []
 
 
 def test_a_chains_floor_is_that_of_one_kernel(machine):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import opcost
 from opcost.cli.models.demo import Norm
@@ -126,6 +127,29 @@ def test_it_leaves_no_trace_and_each_run_starts_alike(fails_at):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (x.sum(), cache, model[0].weight.grad, model[0].bias.grad.tolist()) == (12, [], None, [7] * 4)
     assert torch.equal(random, torch.get_rng_state())
+
+
+def test_a_lazy_model_is_profiled_and_stays_lazy(machine):
+    model, x = nn.Sequential(nn.ReLU(inplace=True), nn.LazyLinear(8)), -torch.ones(3, 4)
+    random = torch.get_rng_state()
+    assert machine.profile(model, x).macs == 3 * 4 * 8
+    assert model[1].has_uninitialized_params() and x.sum() == -12
+    assert torch.equal(random, torch.get_rng_state())
+
+
+def test_control_flow_shows_the_branch_that_ran():
+    def branching(x):
+        return torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x.cos(), (x,))
+
+    report = opcost.profile(branching, torch.ones(4, 4), repeats=1)
+    assert (report.macs, report.uncounted) == (64, {})
+
+
+def test_reentrant_checkpointing_runs_alike_each_time():
+    layer, x = nn.Linear(4, 4), torch.ones(3, 4, requires_grad=True)
+    report = opcost.profile(lambda x: checkpoint(layer, x, use_reentrant=True), x, backward=True, repeats=1)
+    assert (report.recompute.macs, report.setup.notes) == (48, ())
+    assert all(entry.seconds > 0 for entry in report.entries)
 
 
 def test_a_model_that_varies_or_is_compiled_gets_a_note():

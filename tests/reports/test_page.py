@@ -75,8 +75,8 @@ def test_a_profile_plots_sorts_and_searches(tmp_path):
     )
     assert seen["points"] == 3 * 12 + 1
     assert seen["roofs"] == ["L1 200 GB/s", "memory 20.0 GB/s", "matrix 100 GFLOP/s", "vector 50.0 GFLOP/s"]
-    assert "0-11 Block x1248.0 ms, 98%" in seen["byTime"]
-    assert "head Linear100 M, 81%" in seen["byFlops"]
+    assert "0-11 Block x1248.0 ms" in seen["byTime"]
+    assert "head Linear100 M" in seen["byFlops"]
     assert (seen["sorted"], seen["reversed"]) == (["(model)", "blocks", "blocks.0"], "(model)")
     assert (seen["found"], seen["operators"]) == (["blocks.11.norm"], ["aten.add", "aten.addmm"])
 

@@ -126,6 +126,8 @@ def _general_advice(finding: Finding, lead: Step) -> str:
     assert lead.cost is not None  # An operator with no rule has no floor, and so no finding.
     if finding.bound == "overhead":
         text = "These calls are too small for their overhead. Use a larger batch, or fewer, larger calls."
+    elif len(finding.ops) > 1:
+        text = "Try a larger batch, or torch.compile, which can merge these with their neighbours."
     elif lead.name in _COPIES:
         text = "This only copies. Keep the data in one layout and dtype, or write into a tensor made once."
     elif "random" in lead.cost.special:
@@ -135,22 +137,18 @@ def _general_advice(finding: Finding, lead: Step) -> str:
         text = f"Attention does better with wider heads and longer sequences{mask}."
     elif "conv" in lead.name:
         text = "Small or depthwise convolutions reuse little of what they load. Use a larger batch."
-    elif lead.cost.macs and finding.bound == "memory":
-        text = "It does little arithmetic for each byte. Use a larger batch, or a narrower dtype."
-    elif lead.cost.macs and (side := _shortest_side(lead)) < _THIN:
-        text = (
-            f"A side of {side} makes a thin product. Use a larger batch, or merge layers that share an input."
-        )
     elif lead.cost.macs:
-        text = "The matrices are large enough. Try contiguous operands, or a narrower dtype such as bfloat16."
-    elif len(finding.ops) > 1:
-        text = "Try a larger batch, or torch.compile, which can merge these with their neighbours."
+        text = _product_advice(finding, lead)
     else:
         text = "Try contiguous inputs, an in-place form, or smaller pieces that stay in cache."
     return f"{text} (Not measured.)"
 
 
-def _shortest_side(step: Step) -> int:
-    return min(
-        (size for value in step.inputs if len(value.shape) > 1 for size in value.shape[-2:]), default=1
-    )
+def _product_advice(finding: Finding, lead: Step) -> str:
+    narrower = ", or a narrower dtype" * any(value.dtype.itemsize > 2 for value in lead.inputs)
+    sides = [size for value in lead.inputs if len(value.shape) > 1 for size in value.shape[-2:]]
+    if finding.bound == "memory":
+        return f"It does little arithmetic for each byte. Use a larger batch{narrower}."
+    if sides and min(sides) < _THIN:
+        return f"A side of {min(sides)} makes a thin product. Use a larger batch, or fewer, wider layers."
+    return f"The matrices are large enough. Try contiguous operands with sides in multiples of 64{narrower}."

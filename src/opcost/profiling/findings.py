@@ -11,7 +11,7 @@ from opcost.profiling.advice import Case, advise
 from opcost.profiling.chains import Chain
 from opcost.profiling.floors import Floors
 from opcost.profiling.gains import Racer
-from opcost.profiling.observers import Step
+from opcost.profiling.observers import Step, timing_of
 from opcost.reports.measurement import Finding, main_bound
 
 _LEAST_SHARE = 0.01  # Of the operators' time.
@@ -25,7 +25,8 @@ def find(chains: Iterable[Chain], floors: Floors, racer: Racer, total_seconds: f
     for (line, _), alike in _by_line_and_shapes(chains).items():
         # Calls on the same shapes are judged together, so that noise doesn't pick some layers out of many.
         steps = [part for chain in alike for step in chain.steps for part in _with_effects(step)]
-        far = sum(step.seconds for step in steps) > _FAR_FROM_FLOOR * sum(map(floors.within_reach, steps))
+        # Even the best run has to be slow, as other work on the machine lands mostly in long operators.
+        far = timing_of(steps).best > _FAR_FROM_FLOOR * sum(map(floors.within_reach, steps))
         if far or alike[0].fusable:
             groups[line] += [_case(chain, floors) for chain in alike]
     findings: list[Finding] = []

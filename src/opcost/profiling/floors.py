@@ -14,6 +14,7 @@ from opcost.reports.measurement import Bound, Ceilings
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # Setting up a convolution or a product costs many trivial calls. Beyond this, the time went to work.
 _MOST_OVERHEAD_CALLS = 45
+_TRIVIAL_CALLS = 0.1  # With a floor under this share of a call, there is no work to speak of.
 # The probe multiplies square matrices that are in cache. A model's are oblong, and come from memory.
 _USUAL_SHARE_OF_BEST = 0.75
 
@@ -54,8 +55,8 @@ class Floors:
         """Give a timed step its floor and its bound. With no cost rule it has neither."""
         if step.cost is not None:
             step.floor_seconds, step.bound = self.floor(step.cost, step.inputs)
-            call = self.ceilings.call_seconds
-            if step.floor_seconds < call and (step.seconds < _MOST_OVERHEAD_CALLS * call or step.is_free):
+            work, time = (part / self.ceilings.call_seconds for part in (step.floor_seconds, step.seconds))
+            if work < _TRIVIAL_CALLS or (work < 1 and time < _MOST_OVERHEAD_CALLS):
                 step.bound = "overhead"
 
     def within_reach(self, step: Step) -> float:

@@ -20,6 +20,7 @@ from opcost.profiling.timers import Timer, Timing, compare
 
 _RACE_SECONDS = 0.04
 _TOTAL_SECONDS = 12.0
+_PROMISING = 1.25
 
 log = logging.getLogger("opcost")
 
@@ -126,7 +127,10 @@ class Racer:
             for operand, data in written:
                 _fill(operand, data)
 
-        return Race(*compare(calls, self._timer, budget=_RACE_SECONDS, reset=reset))
+        race = Race(*compare(calls, self._timer, budget=_RACE_SECONDS, reset=reset))
+        if not race.wins and race.before.best > _PROMISING * race.after.best:  # Noise may be hiding a gain.
+            race = Race(*compare(calls, self._timer, budget=_RACE_SECONDS, min_rounds=25, reset=reset))
+        return race
 
 
 def _with_backward(call: partial[Any], gradients: list[Tensor]) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from opcost.reports.measurement import Bound
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
+from opcost.torch_private.interception import intercepting
 from opcost.torch_private.tensor_state import is_view
 
 
@@ -84,6 +86,11 @@ class _KernelObserver(Observer):
         self._pricer = pricer
         self._seen: Counter[Hashable] = Counter()
 
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        with super().observing(), intercepting():  # So that torch.cond and its like show what they run.
+            yield
+
     def run_kernel(
         self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> Any:
@@ -94,8 +101,7 @@ class _KernelObserver(Observer):
         if schema_of(op).is_composite and (kernel := dispatch.composite_kernel(op, inputs)):
             rule = self._pricer.rule_for(op)
             if rule is None or rule.is_builtin:
-                with torch.overrides.enable_reentrant_dispatch(), self.pushed():
-                    return kernel(*args, **kwargs)
+                return self.run_parts(op, kernel, args, kwargs)
         self._seen[place, op] += 1
         return self.run_kernel((place, op, self._seen[place, op]), place, op, args, kwargs, inputs)
 
@@ -176,7 +182,7 @@ class Stopwatch(_KernelObserver):
     def __init__(self, model: nn.Module | None, pricer: Pricer, timer: Timer) -> None:
         super().__init__(model, pricer)
         self._timer = timer
-        self._spans: list[tuple[Hashable, Any]] = []
+        self._spans: list[tuple[Any, Any]] = []
 
     def run_kernel(
         self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
@@ -188,12 +194,13 @@ class Stopwatch(_KernelObserver):
         self._spans.append((key, span))
         return out
 
-    def add_samples(self, steps: dict[Hashable, Step]) -> bool:
+    def add_samples(self, steps: dict[Any, Step]) -> bool:
         """Give each step its time in this run. Returns whether the run made just the surveyed calls."""
         times = {key: self._timer.seconds(span) for key, span in self._spans}
         for key, step in steps.items():
             step.samples.append(times.get(key, 0.0))
-        return times.keys() == steps.keys()
+        # Whether autograd copies a gradient or takes it over hangs on who holds it, which a survey changes.
+        return all(key[0].phase == "backward" for key in times.keys() ^ steps.keys())
 
 
 def timing_of(steps: Iterable[Step]) -> Timing:

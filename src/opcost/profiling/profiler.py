@@ -59,6 +59,7 @@ def profile(
     if repeats is not None and (type(repeats) is not int or repeats < 1):
         raise OpcostError(f"repeats must be a whole number, 1 or more, not {repeats!r}")
     call = Call.of(model, args, kwargs, backward)
+    _settle_lazy_modules(call)
     state = state_of(call.module)
     if not all(map(has_values, (*call.inputs, *state))):
         raise OpcostError(
@@ -88,6 +89,7 @@ def profile(
     finally:
         snapshot.restore()
 
+    steps = [step for step in steps if step.place.phase != "backward" or any(step.samples)]
     for step in steps:
         step.seconds = timing_of([step]).median
     floors = _assign_floors(steps, device, distinct_bytes(state))
@@ -125,6 +127,13 @@ def unobserved_seconds(call: Call, repeats: int) -> float:
         ].median
     finally:
         snapshot.restore()
+
+
+def _settle_lazy_modules(call: Call) -> None:
+    """Give them their weights. The call holds a copy of such a model, so only its inputs need keeping."""
+    if any(map(torch.nn.parameter.is_lazy, state_of(call.module))):
+        with Snapshot(replace(call, model=torch.nn.Identity())).watching():
+            call.forward()
 
 
 def _device(steps: Sequence[Step]) -> torch.device:

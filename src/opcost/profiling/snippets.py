@@ -118,6 +118,10 @@ def _expression(step: Step, names: Mapping[Value, str], precedence: Mapping[Valu
             for operand, needed in zip(step.args, (binding, binding + 1), strict=True)
         )
         return f"{left} {symbol} {right}", binding
+    if name == "_to_copy" and step.kwargs.keys() == {"dtype"}:
+        source = _literal(step.args[0], names)
+        atom = precedence.get(step.args[0], _ATOM) == _ATOM
+        return f"{source if atom else f'({source})'}.to({step.kwargs['dtype']})", _ATOM
     home = "torch.ops.aten"
     if not name.startswith("_"):
         home = "torch" if hasattr(torch, name) else "torch.nn.functional" if name in _IN_FUNCTIONAL else home

@@ -44,8 +44,11 @@ def _flame(root: Node, measure: str, text: Callable[[float], str]) -> Trace:
         trace["labels"].append(_literal(node.label))
         # plotly adds the children on. Given totals, it draws nothing if rounding puts them over a parent.
         trace["values"].append(float(max(value(row) - sum(value(child.row) for child in node.children), 0)))
-        trace["text"].append(f"{text(value(row))}, {units.percent(value(row), value(root.row))}")
-        trace["shade"].append((row.lost_seconds or 0.0) / row.seconds if row.seconds else None)
+        trace["text"].append(text(value(row)))
+        over = row.seconds / row.floor_seconds if row.seconds and row.floor_seconds else None
+        share = f"{text(value(row))}, {units.percent(value(row), value(root.row))}"
+        trace["hovertext"].append(_literal(f"{share}, {units.ratio(over)} its floor" if over else share))
+        trace["shade"].append(over)
         for child in node.children:
             if value(child.row):
                 add(child, identity)

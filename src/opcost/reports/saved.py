@@ -61,7 +61,10 @@ def _parse(data: bytes, name: str) -> Any:
         return json.loads(data, object_pairs_hook=_unique_keys)
     except json.JSONDecodeError as error:
         if not error.doc.lstrip().startswith("{"):
-            raise ReportError(f"{name} is not JSON; only a report saved as .json loads again") from error
+            start = f"it starts with {error.doc.lstrip()[:12]!r}"
+            raise ReportError(
+                f"{name} is not JSON ({start}); only a report saved as .json loads again"
+            ) from error
         problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
     except UnicodeDecodeError:
         problem = "it is not text in UTF-8 or UTF-16"

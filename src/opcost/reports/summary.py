@@ -15,6 +15,7 @@ from opcost.reports.report import PHASES, Report
 _MAX_INPUTS = 4
 _MAX_CHAIN = 8
 _WELL_BELOW = 0.8
+_NOISY = 0.15
 
 
 def title(report: Report) -> str:
@@ -114,10 +115,12 @@ def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, s
     if ceilings.product_flops and ceilings.product_flops < _WELL_BELOW * ceilings.matrix_flops:
         matrix += f" (torch.mm reaches {units.giga_rate(ceilings.product_flops, 1)})"
     floor, lost = (units.duration(time or 0) for time in (report.floor_seconds, report.lost_seconds))
+    noisy = measurement.spread_seconds > _NOISY * seconds
     return [
         ("Time", f"{units.duration(seconds)} +-{spread} over {runs}, {rate} GFLOP/s"),
         ("", f"operators {units.duration(report.operator_seconds or 0)}, {rest}"),
         ("", f"floor {floor}, lost above it {lost}"),
+        *[("", "the runs vary a lot: is other work using this machine?")] * noisy,
         ("Ceilings", f"{ceilings.device}, {units.plural(ceilings.threads, 'thread')}, {ceilings.dtype}"),
         ("", f"matrix {matrix}, vector {vector} GFLOP/s"),
         ("", f"{bandwidths} GB/s"),

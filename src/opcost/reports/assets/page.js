@@ -43,12 +43,12 @@ function drawMap(measure) {
   const { shade, ...nodes } = data.map[measure];
   const timed = shade[0] !== null;
   byId("shade-hint").hidden = !timed;
-  const colorscale = [[0, "#dbe8f6"], [0.5, "#fbf0d9"], [1, "#ee8f7f"]];
+  const colorscale = [[0, "#bcd5ee"], [0.25, "#e3edf7"], [0.5, "#fbf0d9"], [1, "#ee8f7f"]];
   Plotly.react("map", [{
     ...nodes, type: "icicle", tiling: { orientation: "v", pad: 1 }, sort: false, maxdepth: 6,
     textinfo: "label+text", hoverinfo: "label+text", textposition: "middle center", leaf: { opacity: 1 },
-    marker: { colors: shade.map((share) => share ?? 0), colorscale, cmin: 0, cmax: 1 },
-  }], { font, margin: { l: 0, r: 0, t: 24, b: 0 }, uniformtext: { minsize: 10, mode: "hide" } }, config);
+    marker: { colors: shade.map((times) => Math.log2(times ?? 1)), colorscale, cmin: 0, cmax: 5 },
+  }], { font, margin: { l: 0, r: 0, t: 24, b: 0 }, uniformtext: { minsize: 9, mode: "hide" } }, config);
 }
 
 function setUpTable() {
