@@ -1,10 +1,13 @@
 from collections import UserDict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch._subclasses import FakeTensorMode
 
 import opcost
@@ -93,6 +96,9 @@ def test_where_backward_starts(wrap, backward, macs):
         (lambda: opcost.count(torch.exp, R(2), rules={aten.exp: 3}), "must be a function"),
         (lambda: opcost.count(torch.exp, R(2), rules={aten.exp: lambda: 3}), "must return"),
         (lambda: opcost.count(torch.exp, R(2), rules={aten.exp: lambda a, b: Cost()}), "rule for aten.exp"),
+        (lambda: opcost.count(nn.Linear(4, 8), (3, 4)), r"not their shape.*randn\(3, 4\)"),
+        (lambda: opcost.count(nn.Linear(4, 8), [3, 4]), "not their shape"),
+        (lambda: opcost.count(nn.Linear(4, 8, device="meta"), R(3, 4)), r"on meta.*to\('meta'\)"),
         (lambda: opcost.Counter().report, "hasn't counted"),
         (lambda: opcost.Counter(torch.exp), "takes a module"),
     ],
@@ -270,3 +276,68 @@ def test_a_model_that_needs_values_is_told_what_to_do(function, fake):
 def test_a_models_own_error_is_left_alone():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         count(nn.Linear(4, 8), R(3, 5))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    "view", [lambda w: w.chunk(2)[0], lambda w: w.narrow(0, 0, 2), lambda w: w.tensor_split(2)[1]]
+)
+def test_views_of_a_weight_under_inference_mode(view, device):
+    weight, x = R(4, 3, device=device), R(3, 5, device=device)
+    with torch.inference_mode():
+        assert count(lambda: view(weight) @ x).macs == 30
+
+
+def test_counters_that_overlap_without_nesting():
+    first, second, q = opcost.Counter(), opcost.Counter(), meta(1, 2, 8, 4)
+    first.__enter__()
+    second.__enter__()
+    q + q
+    first.__exit__(None, None, None)
+    F.scaled_dot_product_attention(q, q, q)
+    second.__exit__(None, None, None)
+    assert list(first.report.by_op()) == ["aten.add"]
+    assert list(second.report.by_op()) == ["aten.scaled_dot_product_attention", "aten.add"]
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_a_function_has_the_parameters_that_it_uses():
+    model, x = nn.Sequential(nn.Linear(4, 4)), R(3, 4)
+    assert count(lambda x: model(model(x)), x).params == 20
+    assert count(torch.exp, x).params == 0
+    assert count(partial(model, x)).by_module()["0"].macs == 48
+
+
+def test_a_convention_can_weigh_the_special_function_of_a_users_rule():
+    rules = {scale: lambda x: Cost(special={"lookup": x.numel()})}
+    assert count(scale, R(5), rules=rules, convention={"lookup": 3}).flops == 15
+    with pytest.raises(OpcostError, match="did you mean 'lookup'"):
+        count(scale, R(5), rules=rules, convention={"lokup": 3})
+
+
+def test_an_exported_program_keeps_its_modules():
+    model, x = nn.Sequential(Attends(), nn.GELU(), nn.Linear(4, 2)), R(1, 2, 8, 4)
+    exported, eager = (count(m, x, backward=True) for m in (torch.export.export(model, (x,)), model))
+    for name, row in eager.by_module().items():
+        assert (exported.by_module()[name].flops, exported.by_module()[name].params) == (
+            row.flops,
+            row.params,
+        )
+
+
+def test_scan_and_map_count_each_step():
+    def products(xs):
+        return scan(lambda total, x: (total @ x, total + x), torch.eye(4), xs)
+
+    xs = R(3, 4, 4)
+    with opcost.Counter(strict=True) as counter:
+        last, sums = products(xs)
+        squares = map_rows(lambda x: x @ x, xs)
+    assert counter.report.macs == 6 * 64
+    torch.testing.assert_close(
+        (last, sums[2], squares), (xs[0] @ xs[1] @ xs[2], xs[0] @ xs[1] + xs[2], xs @ xs)
+    )
+
+
+def test_forward_mode_derivatives():
+    assert count(lambda x: torch.func.jvp(lambda x: x.sin() + torch.ones(5), (x,), (x,)), R(5)).flops == 20

@@ -1,5 +1,7 @@
 import gc
+import sys
 import tracemalloc
+import weakref
 from functools import partial
 
 import pytest
@@ -43,6 +45,18 @@ def test_memory_of_a_small_network(device):
 
 
 @DEVICES
+def test_a_result_that_only_its_own_node_saves(device):
+    class Model(nn.Module):
+        def forward(self, x):
+            return {"out": (-x.exp()).tanh()}
+
+    model, x = Model(), torch.ones(100, device=device, requires_grad=True)
+    with opcost.Counter(model) as counter:
+        model(x)
+    assert counter.report.saved_bytes == count(model, x).saved_bytes == 800
+
+
+@DEVICES
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_saves_only_its_input(device, reentrant):
     block = nn.Sequential(nn.Linear(10, 50), nn.Tanh(), nn.Linear(50, 10)).to(device)
@@ -55,17 +69,23 @@ def test_saved_memory_is_what_autograds_hooks_see(name):
     model, inputs = transformer_models.build(name)
     inputs |= {"labels": inputs["input_ids"], "use_cache": False}
     weights = {t.untyped_storage().data_ptr() for t in [*model.parameters(), *model.buffers()]}
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        model(**inputs)
-    sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+    saved = weakref.WeakSet()  # What a discarded branch of the graph saved doesn't count.
+
+    def pack(tensor):
+        saved.add(box := partial(tensor.detach().untyped_storage))
+        return box
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda box: None):
+        loss = model(**inputs).loss
+    sizes = {box().data_ptr(): box().nbytes() for box in saved}
+    del loss
     expected = sum(size for address, size in sizes.items() if address not in weights)
     # The hooks don't see the Python numbers that a product saves as tensors of 8 bytes.
     assert 0 <= opcost.count(model, inputs, backward=True).saved_bytes - expected <= 8 * 8
 
 
-@DEVICES
-def test_a_counter_left_on_does_not_grow(device):
+@pytest.mark.parametrize(("device", "steps"), [("cpu", 1000), ("meta", 300)])
+def test_a_counter_left_on_does_not_grow(device, steps):
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1)).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
@@ -75,15 +95,18 @@ def test_a_counter_left_on_does_not_grow(device):
             model(torch.ones(2, 4, device=device)).sum().backward()
             optimizer.step()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], counter.report
+        sys._clear_type_cache()  # It holds up to 4,096 of the attribute names that torch's C++ makes.
+        return tracemalloc.get_traced_memory()[0]
 
     with opcost.Counter(model) as counter:
-        train(700)
+        train(steps - 150)
+        early = counter.report
         tracemalloc.start()
         try:
-            (before, early), (after, late) = train(100), train(200)
+            before, after = train(50), train(100)
         finally:
             tracemalloc.stop()
-    assert after - before < 20_000  # The early report takes most of that.
+    late = counter.report
+    assert after - before < 28 * 100  # Less than one Python integer for each step.
     assert (late.peak_bytes, late.saved_bytes) == (early.peak_bytes, early.saved_bytes)
-    assert late.by_module()["2"].backward.macs == 1000 * 16
+    assert late.by_module()["2"].backward.macs == steps * 16

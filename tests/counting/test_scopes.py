@@ -205,3 +205,12 @@ def test_threads_sharing_a_model_do_not_disturb_each_other():
     for thread in threads:
         thread.join()
     assert found == {rows: ({"": 16 * rows, "a": 16 * rows}, 1) for rows in (1, 5)}
+
+
+def test_an_operator_that_a_users_rule_prices_whole_is_recomputed_too():
+    def block(x):
+        return F.layer_norm(x, [4]).tanh()
+
+    rules = {"layer_norm": lambda: opcost.Cost(ops=1000)}
+    report = count(partial(checkpoint, block, use_reentrant=False), leaf(3, 4), backward=True, rules=rules)
+    assert report.recompute.flops == report.forward.flops == 1012

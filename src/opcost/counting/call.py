@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +38,7 @@ class Call:
     ) -> Call:
         """Accept ``args`` as a tuple, one value, or a mapping of keyword arguments."""
         if isinstance(model, torch.export.ExportedProgram):
-            model = model.module()
+            model = _with_its_modules(model)
         if isinstance(model, type) and issubclass(model, nn.Module):
             raise CountError(
                 f"the model is the class {model.__name__}; pass an instance, {model.__name__}(...)"
@@ -63,8 +65,9 @@ class Call:
 
     @property
     def module(self) -> nn.Module | None:
-        """The model if it is a module, or the module whose method it is."""
-        owner = getattr(self.model, "__self__", self.model)
+        """The model if it is a module, or the module whose method or partial application it is."""
+        function = self.model.func if isinstance(self.model, partial) else self.model
+        owner = getattr(function, "__self__", function)
         return owner if isinstance(owner, nn.Module) else None
 
     @property
@@ -110,6 +113,22 @@ class Call:
         with unobserved():
             return roots, [torch.ones_like(root) for root in roots]
 
+    def mistake(self, error: Exception) -> CountError | None:
+        """A clearer error than the model's own, if the inputs can't be what it takes."""
+        shape = self.args[0] if len(self.args) == 1 else self.args
+        is_shape = isinstance(shape, list | tuple) and len(shape) > 1 and all(type(n) is int for n in shape)
+        if is_shape and not self.kwargs and isinstance(error, TypeError | AttributeError):
+            return CountError(
+                f"args must hold the inputs, not their shape: pass a tensor such as torch.randn{tuple(shape)}"
+            )
+        weights, inputs = ({t.device.type for t in ts} for ts in (state_of(self.module), self.inputs))
+        if weights and inputs - weights and "meta" in weights | inputs and "device" in str(error):
+            return CountError(
+                f"the model is on {' and '.join(sorted(weights))} and an input is on "
+                f"{min(inputs - weights)}; move the inputs with .to({min(weights)!r})"
+            )
+        return None
+
     def setup(self) -> Setup:
         model = self.model if self.module is None else self.module
         return describe_setup(model, describe_inputs(self.args, self.kwargs))
@@ -118,6 +137,16 @@ class Call:
 def state_of(module: nn.Module | None) -> list[Tensor]:
     """A module's parameters and buffers."""
     return [] if module is None else list(itertools.chain(module.parameters(), module.buffers()))
+
+
+def _with_its_modules(program: torch.export.ExportedProgram) -> nn.Module:
+    """An exported program as the modules that it came from, or as one flat graph if torch can't split it."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.export.unflatten(program)
+    except Exception:
+        return program.module()
 
 
 def _without_history(value: Any, copies: dict[int, Tensor]) -> Any:

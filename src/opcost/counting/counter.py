@@ -21,7 +21,7 @@ from opcost.counting.setup import describe_setup
 from opcost.counting.snapshot import Snapshot
 from opcost.counting.tensors import named_tensors
 from opcost.errors import CountError
-from opcost.reports.report import Report, Setup
+from opcost.reports.report import ModuleInfo, Report, Setup
 from opcost.torch_private.tensor_state import fake_mode_of
 
 
@@ -47,15 +47,16 @@ def count(
         strict: Raise, and don't just warn, if an operator has no rule.
         rules: A mapping from operator to rule, as `rule` takes them, for this count alone.
     """
-    chosen = Convention.of(convention)
+    pricer = Pricer(rules)
+    _check_convention(convention, pricer)
     call = Call.of(model, args, kwargs, backward)
     setup = call.setup()
-    recorder = Recorder(call.module, Pricer(rules))
+    recorder = Recorder(call.module, pricer)
     fake_mode = fake_mode_of([*call.inputs, *state_of(call.module)])
     with Snapshot(call).watching():
         with fake_mode, _recording(recorder, call.inputs), call.grad_mode():
             _run(call, recorder)
-        report = _report(recorder, chosen, setup)
+        report = _report(recorder, convention, setup)
     check_complete(report.uncounted, strict)
     return report
 
@@ -63,8 +64,8 @@ def count(
 class Counter:
     """Counts what this thread runs in a ``with`` block, such as a training step, and changes none of it.
 
-    With a ``model``, the report also has its parameters and a row for each of its modules. The options are
-    those of `count`. Each ``with`` starts from zero.
+    With a ``model``, the report has a row for each of its modules. The options are those of `count`.
+    Each ``with`` starts from zero.
     """
 
     def __init__(
@@ -78,7 +79,8 @@ class Counter:
         if not (model is None or isinstance(model, nn.Module)):
             raise CountError(f"Counter takes a module or nothing, not {type(model).__name__}")
         self._model = model
-        self._convention = Convention.of(convention)
+        _check_convention(convention, Pricer(rules))
+        self._convention = convention
         self._strict = strict
         self._rules = rules
         self._recorder: Recorder | None = None
@@ -113,8 +115,10 @@ class Counter:
         try:
             self._block.__exit__(kind, error, traceback)
         finally:
-            self._finished = self.report
-            self._recorder = self._block = None
+            try:
+                self._finished = self.report
+            finally:
+                self._recorder = self._block = None
         if error is None:
             check_complete(self._finished.uncounted, self._strict)
 
@@ -130,6 +134,11 @@ def check_complete(uncounted: Mapping[str, int], strict: bool) -> None:
     warnings.warn(message, stacklevel=3)
 
 
+def _check_convention(convention: ConventionLike, pricer: Pricer) -> None:
+    """Fail before the run, unless an unknown name may be a special function that a user's rule brings in."""
+    Convention.of(convention, convention if pricer.users_rules and isinstance(convention, Mapping) else ())
+
+
 @contextmanager
 def _recording(recorder: Recorder, inputs: Iterable[Tensor] = ()) -> Iterator[None]:
     try:
@@ -143,18 +152,24 @@ def _recording(recorder: Recorder, inputs: Iterable[Tensor] = ()) -> Iterator[No
 
 
 def _run(call: Call, recorder: Recorder) -> None:
-    output = call.forward()
+    try:
+        output = call.forward()
+    except (RuntimeError, TypeError, AttributeError) as error:
+        if (clearer := call.mistake(error)) is None:
+            raise
+        raise clearer from error
     recorder.scopes.stamp(tensor for _, tensor in named_tensors(output))
     if call.backward:
         torch.autograd.backward(*call.roots(output))
 
 
-def _report(recorder: Recorder, convention: Convention, setup: Setup) -> Report:
+def _report(recorder: Recorder, convention: ConventionLike, setup: Setup) -> Report:
+    entries = recorder.tally.entries()
     return Report(
-        entries=recorder.tally.entries(),
-        modules=recorder.scopes.modules(),
+        entries=entries,
+        modules=recorder.scopes.modules() or {"": ModuleInfo("", recorder.params_met)},
         uncounted=dict(recorder.uncounted),
-        convention=convention,
+        convention=Convention.of(convention, (name for entry in entries for name in entry.cost.special)),
         peak_bytes=recorder.memory.peak,
         saved_bytes=recorder.memory.peak_saved,
         setup=setup,

@@ -16,6 +16,7 @@ from torch import Tensor
 from opcost.costs import Cost
 from opcost.counting.rules.attention import attention_gradient
 from opcost.counting.rules.convolution import convolution_gradient
+from opcost.counting.rules.products import dot_products_gradient
 from opcost.counting.tensors import is_strided, storages_of, tensors_in
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
@@ -25,8 +26,12 @@ from opcost.torch_private.tensor_state import inner_tensors
 ATTENTION = "aten.scaled_dot_product_attention"
 # torch runs a complex convolution as three real ones, where a complex MAC is four.
 CONVOLUTIONS = tuple(f"aten.conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))
-# Under any mode torch finds the vectors too, in case a gradient needs them.
-SPECTRA = ("aten.linalg_svdvals", "aten.linalg_eigvalsh", "aten.linalg_eigvals")
+# torch runs it as a product and a sum, neither of which has MACs.
+DOT_PRODUCTS = "aten.linalg_vecdot"
+FUSED = (ATTENTION, DOT_PRODUCTS, *CONVOLUTIONS)
+# These count as one where no gradient is wanted. Under any mode torch finds a spectrum's vectors too, and
+# it makes one-hot rows in another way on each device.
+WHOLE = ("aten.linalg_svdvals", "aten.linalg_eigvalsh", "aten.linalg_eigvals", "aten.one_hot")
 
 # The cost of the backward pass, from whether each tensor argument needs its gradient.
 Gradient = Callable[[Sequence[bool]], Cost]
@@ -35,7 +40,7 @@ Gradient = Callable[[Sequence[bool]], Cost]
 def is_fused(op: Operator, inputs: list[Tensor]) -> bool:
     """Whether this call counts as one operator, forward and backward."""
     name = schema_of(op).name
-    wanted = name == ATTENTION or (name in CONVOLUTIONS and inputs[0].is_complex())
+    wanted = name in FUSED and (name not in CONVOLUTIONS or inputs[0].is_complex())
     return (
         wanted
         and all(is_strided(t) and inner_tensors(t) is None for t in inputs)
@@ -86,11 +91,10 @@ class FusedCall:
         held = inputs[:2]
         if self.name == ATTENTION:
             self._gradient = attention_gradient(bound)
-            held = [
-                *inputs,
-                out,
-                torch.empty(out.shape[:-1], dtype=torch.float32, device="meta"),
-            ]  # logsumexp
+            logsumexp = torch.empty(out.shape[:-1], dtype=torch.float32, device="meta")
+            held = [*inputs, out, logsumexp]
+        elif self.name == DOT_PRODUCTS:
+            self._gradient = dot_products_gradient(inputs, out)
         else:
             self._gradient = convolution_gradient(inputs, out, transposed="transpose" in self.name)
         if graph.checkpoint_region() is not None:

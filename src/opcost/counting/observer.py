@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opcost.counting.scopes import Place, Scopes
+from opcost.counting.shared import Shared
 from opcost.counting.tensors import tensors_in
 from opcost.torch_private.autograd_graph import Node
 from opcost.torch_private.dispatch import Args, Kwargs, Mode, Operator, schema_of
@@ -40,7 +40,7 @@ class Observer(Mode):
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        with _eager.everywhere(), self.scopes.tracking(), self.pushed():
+        with _eager.held(), _own_backward.held(), self.scopes.tracking(), self.pushed():
             yield
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -60,44 +60,28 @@ class Observer(Mode):
             return NotImplemented  # The wrapper goes first, and we see the operators that it runs.
         if self._has_met_wrapper and is_planning_shards():
             return op(*args, **kwargs)
-        return self.observe(self.scopes.locate(inputs), op, args, kwargs, inputs)
+        # Autograd detaches a result to save it, when its node is too young to be asked what it holds.
+        place = self.scopes.locate(() if name == "aten.detach" else inputs)
+        return self.observe(place, op, args, kwargs, inputs)
 
 
-class _EagerStance:
-    """Runs compiled code eagerly while any thread observes.
-
-    Left alone, the compiler would mark for good each function that it meets under a mode as not compilable.
-    """
-
-    # Our hooks expect the extra call that torch warns of.
-    _HOOK_WARNING = re.escape("Using `torch.compile(module)` when there are global hooks")
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._undo = ExitStack()
-
-    @contextmanager
-    def everywhere(self) -> Iterator[None]:
-        with self._lock:
-            if self._users == 0:
-                self._undo.enter_context(torch.compiler.set_stance("force_eager"))
-                warnings.filterwarnings("ignore", self._HOOK_WARNING)
-                self._undo.callback(_remove_filter, warnings.filters[0])
-            self._users += 1
+@contextmanager
+def _compiled_code_running_eagerly() -> Iterator[None]:
+    """Left alone, the compiler marks for good each function that it meets under a mode as not compilable."""
+    with torch.compiler.set_stance("force_eager"):
+        # Our hooks expect the extra call that torch warns of.
+        warnings.filterwarnings(
+            "ignore", re.escape("Using `torch.compile(module)` when there are global hooks")
+        )
+        filters: Any = warnings.filters
+        ours = filters[0]
         try:
             yield
         finally:
-            with self._lock:
-                self._users -= 1
-                if self._users == 0:
-                    self._undo.close()
+            if ours in filters:
+                filters.remove(ours)
 
 
-def _remove_filter(entry: object) -> None:
-    filters: Any = warnings.filters
-    if entry in filters:
-        filters.remove(entry)
-
-
-_eager = _EagerStance()
+_eager = Shared(_compiled_code_running_eagerly, per_thread=False)
+# Keeps a GPU's backward pass in this thread.
+_own_backward = Shared(lambda: torch.autograd.set_multithreading_enabled(False), per_thread=True)

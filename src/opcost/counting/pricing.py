@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opcost.costs import Cost
-from opcost.counting import meta
+from opcost.counting import gradients, meta
 from opcost.counting.registry import BUILTIN, Rule, RuleFunction, forms_of, users_rules
 from opcost.counting.rules.movement import NOTHING, VIEW
 from opcost.counting.tensors import distinct_bytes, is_strided, tensors_in
@@ -46,6 +46,8 @@ class Pricer:
             if rule is None:
                 return self._price_parts(op, args, kwargs) if schema.is_composite else None
             cost = _apply(rule, schema, args, kwargs, out)
+            if cost is not None and rule.is_builtin and gradients.is_running():
+                cost = gradients.as_product(schema.name, args, out, cost)
             if cost is None or cost.bytes is not None:
                 return cost
             return replace(cost, bytes=_traffic(schema, args, kwargs, out))

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from opcost.counting.setup import InputInfo, describe_inputs
-from opcost.counting.tensors import tensors_in
+from opcost.counting.tensors import named_tensors
+from opcost.fusion.tracing import local
 from opcost.reports.report import ModuleInfo, Phase
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private.autograd_graph import NO_BACKWARD, Node
@@ -66,9 +67,7 @@ class Scopes:
         self._makers: deque[tuple[int, _Origin]] = deque(maxlen=64 + 16 * len(self._modules))
         self._first_node = self._claimed = 0
         self._thread: int | None = None
-        self._failure: tuple[int, str] | None = (
-            None  # The id of the last error, and the module that raised it.
-        )
+        self._failure: tuple[int, str] | None = None  # The last error's id, and the module that raised it.
         self.first_inputs: list[InputInfo] = []  # The tensors in the model's first call.
 
     @contextmanager
@@ -79,7 +78,6 @@ class Scopes:
         with (
             nn.modules.module.register_module_forward_pre_hook(self._enter_module),
             nn.modules.module.register_module_forward_hook(self._leave_module, always_call=True),
-            torch.autograd.set_multithreading_enabled(False),  # Keeps a GPU's backward pass in this thread.
         ):
             yield
 
@@ -122,13 +120,12 @@ class Scopes:
 
     def modules(self) -> dict[str, ModuleInfo]:
         """The model's modules, with their parameters and the calls seen so far."""
-        infos = {
+        return {
             name: ModuleInfo(
                 type(self._modules[name]).__name__, sum(map(_numel, parameters)), self._calls[name]
             )
             for name, parameters in self._own_parameters()
         }
-        return infos or {"": ModuleInfo("")}
 
     def _own_parameters(self) -> Iterator[tuple[str, list[nn.Parameter]]]:
         """Each module's parameters, with a tied one under its first owner."""
@@ -215,8 +212,8 @@ class Scopes:
         if self._follows(module) and self._stack[-1].module is module:
             origin = self._stack.pop().origin
             self._claim_new_nodes(origin)
-            if torch.is_grad_enabled():
-                self.stamp(tensors_in(output))
+            if torch.is_grad_enabled() and not local.run:  # A module inside a kernel gives no real tensor.
+                self.stamp(tensor for _, tensor in named_tensors(output))
             error = sys.exc_info()[1]
             if error is not None and (self._failure is None or self._failure[0] != id(error)):
                 self._failure = (id(error), origin.module)

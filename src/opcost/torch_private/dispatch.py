@@ -37,7 +37,18 @@ class Mode(_python_dispatch.TorchDispatchMode):
         try:
             yield
         finally:
-            _python_dispatch._pop_mode()
+            later = list(iter(_python_dispatch._pop_mode, self))  # Modes that outlast this one.
+            for mode in reversed(later):
+                _python_dispatch._push_mode(mode)
+
+    def run_parts(self, op: Operator, kernel: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Run the ``composite_kernel`` of the operator being dispatched, and see those that it calls."""
+        with torch.overrides.enable_reentrant_dispatch(), self.pushed():
+            if not _has_kernel(op, DispatchKey.ADInplaceOrView):
+                return kernel(*args, **kwargs)
+            # The caller marks the results as views, as chunk's does, and a tensor can be marked only once.
+            with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(DispatchKey.ADInplaceOrView)):
+                return kernel(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         return self.dispatch(func, args, kwargs or {})

@@ -1,6 +1,7 @@
 import itertools
 import random
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -43,6 +44,41 @@ def test_linear():
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_dense_products(function, shapes, macs, device):
     assert count(function, *(R(shape, device=device) for shape in shapes)).macs == macs
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "macs"),
+    [
+        (torch.dot, [(5,), (5,)], 5),
+        (torch.vdot, [(5,), (5,)], 5),
+        (torch.matmul, [(3, 5), (5,)], 15),
+        (torch.matmul, [(2, 3, 5), (5,)], 30),
+        (lambda a, b: torch.addmv(b[:3], a, b, beta=2, alpha=3), [(3, 5), (5,)], 15),
+        (lambda a, b: torch.tensordot(a, b, 2), [(3, 5), (3, 5)], 15),
+        (torch.linalg.vecdot, [(3, 5), (2, 1, 5)], 30),
+    ],
+)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_each_gradient_of_a_vector_product_costs_the_product(function, shapes, macs, device):
+    for needs in [(True, False), (False, True), (True, True)]:
+        a, b = (R(s, device=device, requires_grad=need) for s, need in zip(shapes, needs, strict=True))
+        report = count(function, a, b, backward=True)
+        assert (report.forward.macs, report.backward.macs) == (macs, sum(needs) * macs)
+
+
+def test_a_sparse_operands_gradient_counts_its_stored_values():
+    report = count(torch.sparse.mm, torch.eye(8).to_sparse().requires_grad_(), leaf(8, 4), backward=True)
+    assert (report.forward.macs, report.backward.macs) == (32, 64)
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks it")
+def test_a_chunked_linear_loss_costs_what_its_parts_do():
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+    inputs = leaf(6, 4), leaf(5, 4), torch.arange(6) % 5
+    chunked = partial(F.linear_cross_entropy, options=options)
+    assert count(chunked, *inputs, backward=True).macs == 3 * 120
+    frozen = [tensor.detach() for tensor in inputs]
+    assert count(chunked, *frozen).flops == count(F.linear_cross_entropy, *frozen).flops
 
 
 def test_a_complex_mac_is_four():

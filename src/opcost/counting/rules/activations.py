@@ -115,7 +115,7 @@ def softmax_gradient_of(values: int, rows: int) -> Cost:
 
 
 @formula(
-    "_softmax _safe_softmax _sparse_softmax",
+    "softmax _softmax _safe_softmax _sparse_softmax",
     "for each row of n: n - 1 comparisons for its maximum, n subtractions, n exp, n - 1 additions, n "
     "divisions",
 )
@@ -129,7 +129,7 @@ def masked_softmax(x: Tensor, *, dim: int | None = None) -> Cost:
 
 
 @formula(
-    "_log_softmax _sparse_log_softmax",
+    "log_softmax _log_softmax _sparse_log_softmax",
     "for each row of n: n - 1 comparisons for its maximum, 2n subtractions, n exp, n - 1 additions, one log",
 )
 def log_softmax(x: Tensor, dim: int) -> Cost:

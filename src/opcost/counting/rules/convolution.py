@@ -54,6 +54,16 @@ def convolution_relu(x: Tensor, weight: Tensor, *, z: Any = None, bias: Any, out
     return convolution(x, weight, bias=bias, out=out) + work(size(out) * (1 + given(z)))
 
 
+@formula(
+    "mkldnn._convolution_pointwise mkldnn._convolution_pointwise_",
+    "a convolution, and one operation for each element for a residual and for an activation",
+)
+def onednn_convolution(*, arguments: dict[str, Any], out: Tensor) -> Cost:
+    x, weight, activation = arguments["X"], arguments["W"], arguments.get("attr", arguments.get("unary_attr"))
+    after = given(arguments.get("other")) + (activation not in (None, "none"))
+    return convolution(x, weight, bias=arguments["B"], out=out) + work(size(out) * after)
+
+
 @formula("conv_tbc", _WORDS)
 def time_batch_channel(x: Tensor, weight: Tensor, bias: Tensor, *, out: Tensor) -> Cost:
     return convolution_of(x, weight.shape[::-1], out, transposed=False, bias=bias)
@@ -74,6 +84,13 @@ def convolution_backward(
     reads = [grad, weight if output_mask[0] else None, x if output_mask[1] else None]
     writes = [gradient for gradient, needed in zip(out, output_mask, strict=True) if needed]
     return moving(_gradients(forward, size(grad), grad.size(1), output_mask), reads=reads, writes=writes)
+
+
+@formula("_slow_conv2d_backward", "as convolution_backward")
+def slow_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, *, output_mask: Any = (True,) * 3, out: Any
+) -> Cost:
+    return convolution_backward(grad, x, weight, transposed=False, output_mask=output_mask, out=out)
 
 
 def convolution_gradient(

@@ -44,21 +44,8 @@ per_input("equal", "one comparison", work(1))
 
 for _name in (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "gcd"),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("erf", "erfc", "erfinv", "lgamma", "digamma", "polygamma", "igamma", "igammac"),
 ):
     per_element(_name, f"one {_name}", work(**{_name: 1}))
@@ -87,6 +74,14 @@ per_element(
 def add(a: Any, b: Any, *, alpha: Any = 1, out: Tensor) -> Cost:
     touched = size(b) if isinstance(b, Tensor) and is_sparse(b) and not is_sparse(out) else size(out)
     return work(touched * (1 + (isinstance(b, Tensor) and differs(alpha, 1, -1))))
+
+
+@formula(
+    "prims.add prims.mul prims.div",
+    "one operation for each element; free on meta tensors, where forward-mode autograd only asks for a shape",
+)
+def primitive(*, out: Tensor) -> Cost:
+    return Cost(bytes=0) if out.is_meta else work(size(out))
 
 
 @formula("div", "one division for each element, and a rounding if asked for")

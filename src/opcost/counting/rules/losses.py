@@ -10,11 +10,11 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.activations import SIGMOID
+from opcost.counting.rules.activations import SIGMOID, softmax_of
 from opcost.counting.rules.common import first, folds, given, moving, work
 from opcost.counting.tensors import has_values, size
 
-_NONE, _MEAN = 0, 1  # torch's numbers for a reduction; 2 is a sum.
+_NONE, _MEAN, _SUM = range(3)  # torch's numbers for a reduction.
 
 
 def _reduced(values: int, reduction: int) -> Cost:
@@ -64,6 +64,26 @@ def nll_loss_backward(
 ) -> Cost:
     cost = work(size(target) * ((reduction == _MEAN) + given(weight)))
     return moving(cost, reads=[grad, target, weight], writes=out)
+
+
+@formula(
+    "torch_nn._linear_cross_entropy_batch_chunked torch_nn._linear_cross_entropy_batch_chunked_no_reduction",
+    "a linear layer, log_softmax and nll_loss; and those gradients that it makes in the same pass",
+)
+def linear_cross_entropy(x: Tensor, weight: Tensor, *, arguments: dict[str, Any]) -> Cost:
+    rows, classes = x.size(0), weight.size(0)
+    logits, product = rows * classes, Cost(macs=rows * size(weight))
+    cost = (
+        product + work(logits * given(arguments["linear_bias"])) + softmax_of(logits, rows) + work(log=rows)
+    )
+    cost += work(2 * rows * given(arguments["weight"]))
+    cost += _reduced(rows, {"mean": _MEAN, "sum": _SUM}.get(arguments.get("reduction", ""), _NONE))
+    to_input, to_weight, to_bias = (
+        arguments.get(f"compute_{name}_grad", False) for name in ("input", "linear_weight", "linear_bias")
+    )
+    if to_input or to_weight or to_bias:  # The logits' gradient is (softmax - one_hot) * scale.
+        cost += work(logits + rows + folds(logits, classes) * to_bias) + product * (to_input + to_weight)
+    return cost
 
 
 def _samples(x: Tensor) -> int:
@@ -124,6 +144,5 @@ formula(
 def ctc_loss_backward(
     grad: Tensor, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
 ) -> Cost:
-    return _ctc_recursion(log_probs, targets, input_lengths, target_lengths) + work(4, exp=2) * size(
-        log_probs
-    )
+    recursion = _ctc_recursion(log_probs, targets, input_lengths, target_lengths)
+    return recursion + work(4, exp=2) * size(log_probs)

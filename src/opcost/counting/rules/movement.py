@@ -87,6 +87,11 @@ def copy_of_part(*, out: Tensor) -> Cost:
     return Cost(bytes=2 * distinct_bytes(out))
 
 
+@formula("one_hot", "free: it writes zeros and ones")
+def one_hot() -> Cost:
+    return work()
+
+
 @formula("copy", "free: it reads the source and writes the destination")
 def copy(destination: Tensor, source: Any) -> Cost:
     return moving(work(), reads=source, writes=destination)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from opcost.counting.registry import formula
 from opcost.counting.rules.activations import gelu_of
 from opcost.counting.rules.common import differs, first, folds, given, moving, power, work
 from opcost.counting.rules.reductions import norm_of
-from opcost.counting.tensors import is_sparse, size
+from opcost.counting.tensors import distinct_bytes, is_sparse, size
 from opcost.torch_private.tensor_state import nested_shapes, sparse_parts
 
 _PRODUCT = "m n k MACs for (m, k) times (k, n)"
@@ -56,6 +56,17 @@ def _component_shapes(x: Tensor, other: Tensor) -> Sequence[Sequence[int]]:
 def _stored_along(matrix: Tensor, dim: int) -> Tensor:
     """How many values a sparse matrix stores at each index of ``dim``."""
     return torch.bincount(sparse_parts(matrix.to_sparse_coo())[1][dim], minlength=matrix.size(dim))
+
+
+@formula("linalg_vecdot", "n MACs for each pair of vectors of n")
+def dot_products(a: Tensor, b: Tensor) -> Cost:
+    return macs(math.prod(torch.broadcast_shapes(a.shape, b.shape)), a)
+
+
+def dot_products_gradient(inputs: list[Tensor], out: Tensor) -> Callable[[Sequence[bool]], Cost]:
+    """Their backward cost, from which factors need a gradient. Each reads the other and writes its own."""
+    each = dot_products(*inputs) + Cost(bytes=sum(map(distinct_bytes, (*inputs, out))))
+    return lambda needs: each * sum(needs)
 
 
 def _accumulating(results: int, beta: Any, alpha: Any) -> Cost:
@@ -134,9 +145,8 @@ def scaled_product(a: Tensor, b: Tensor, *, bias: Any, out: Any) -> Cost:
 @formula("_grouped_mm", f"{_PRODUCT}, where each row or column goes to one group only; and the bias")
 def grouped_product(a: Tensor, b: Tensor, *, bias: Any, out: Tensor) -> Cost:
     groups = a.size(0) if a.dim() == b.dim() == 3 else 1
-    return macs(groups * a.size(-2) * a.size(-1) * b.size(-1), a) * _unpacked(a) + work(
-        size(out) * given(bias)
-    )
+    products = macs(groups * a.size(-2) * a.size(-1) * b.size(-1), a) * _unpacked(a)
+    return products + work(size(out) * given(bias))
 
 
 @formula("_scaled_grouped_mm _scaled_grouped_mm_v2", "a grouped product, and two scalings for each result")

@@ -128,6 +128,23 @@ def library_rnn_backward(
     return moving(cost, reads=[x, weights, hx, output, grad_output], writes=out)
 
 
+@formula("lstm_mps_backward", _BACKWARD, by_shape=False)
+def mps_lstm_backward(*, arguments: dict[str, Any], out: Any) -> Cost:
+    x, state, weights = arguments["input"], arguments["hx"], arguments["params"]
+    return library_rnn_backward(
+        x,
+        weights,
+        4 if arguments["has_biases"] else 2,
+        hx=state[0],
+        output=arguments["layersOutputs"],
+        grad_output=arguments["grad_y"],
+        mode=LSTM,
+        bidirectional=arguments["bidirectional"],
+        output_mask=[*needing_gradient([x, *state]), True],
+        out=out,
+    )
+
+
 def _cell(name: str, gradient_name: str, mode: int) -> None:
     @formula(name, "for each hidden unit: its gates, and an addition for each bias")
     def _(*, input_bias: Any, hidden_bias: Any, out: Any) -> Cost:
