@@ -22,7 +22,7 @@ sweep: .venv/development
 
 # Needs a C++ compiler, for torch.compile, and an otherwise idle machine.
 bench: .venv/benchmarks
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/kernel_speed.py
 	$(BIN)/python benchmarks/kernel_tables.py
 
 .venv/development: pyproject.toml requirements-dev.txt

@@ -1,4 +1,4 @@
-"""The peers that kernels.py times beside eager torch. Each gives a `Contender`, or None if it has no such kernel."""
+"""The peers that kernel_speed.py times beside eager torch. Each gives a `Contender`, or None if it has no such kernel."""
 
 import math
 import multiprocessing

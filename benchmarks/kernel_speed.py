@@ -1,6 +1,6 @@
 """Time the CPU kernels against eager torch, torch.compile, ONNX Runtime and torch on huge pages.
 
-    python benchmarks/kernels.py [NAME ...] [--shape 512x3072] [--dtype float32] [--threads 1]
+    python benchmarks/kernel_speed.py [NAME ...] [--shape 512x3072] [--dtype float32] [--threads 1]
 
 Each cell goes into benchmarks/results/kernels.csv as it is measured, replacing its older figures.
 benchmarks/kernel_tables.py turns that file into the tables and the chart of docs/benchmarks.md.
