@@ -1,7 +1,7 @@
 """How quick and how trustworthy a profile is. Run it on an idle machine.
 
-python benchmarks/profiler.py                                      # start-up, ceilings and every model
-python benchmarks/profiler.py "timm:convnext_tiny --batch 4" ...   # the given models alone
+python -m benchmarks.profiler                                   # start-up, ceilings and every model
+python -m benchmarks.profiler "timm:convnext_tiny --batch 4"    # the given models alone
 """
 
 import argparse

@@ -81,7 +81,7 @@ def test_a_product_is_held_to_what_torchs_library_can_do(machine):
 
 
 def test_a_product_that_was_only_disturbed_is_no_finding(machine):
-    times = itertools.cycle([100e-6, 900e-6, 900e-6])
+    times = iter([100e-6] * 5 + [900e-6] * 4)  # Three runs of warming up, then three pairs.
     machine.seconds["aten.addmm"] = lambda *_: next(times)
     report = machine.profile(nn.Linear(128, 128), torch.randn(256, 128), repeats=3)
     assert report.operator_seconds == approx(900e-6) and report.findings == []

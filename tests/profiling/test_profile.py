@@ -64,7 +64,20 @@ def test_the_spread_is_over_repeats_after_warming_up(machine):
     assert (row.seconds, row.spread_seconds) == (report.seconds, report.measurement.spread_seconds) == (3, 1)
 
 
-@pytest.mark.parametrize(("seconds", "repeats"), [(1e-3, 25), (0.5, 5), (30, 3)])
+def test_a_cost_that_falls_on_another_call_in_every_run_is_kept(machine):
+    runs = itertools.count()
+
+    def three_calls(x):
+        unlucky = next(runs) // 2 % 3
+        for index in range(3):
+            machine.seconds["aten.cumsum"] = 4.0 if index == unlucky else 1.0
+            x.cumsum(0)
+
+    report = machine.profile(three_calls, torch.ones(4), repeats=6)
+    assert report.operator_seconds == report.seconds == 6
+
+
+@pytest.mark.parametrize(("seconds", "repeats"), [(1e-3, 25), (0.25, 11), (1, 5), (30, 3)])
 def test_a_slower_model_gets_fewer_repeats(machine, seconds, repeats):
     machine.seconds["aten.cumsum"] = seconds
     assert machine.profile(lambda x: x.cumsum(0), torch.ones(4), repeats=None).measurement.repeats == repeats

@@ -130,6 +130,8 @@ def _general_advice(finding: Finding, lead: Step) -> str:
         text = "Try a larger batch, or torch.compile, which can merge these with their neighbours."
     elif lead.name in _COPIES:
         text = "This only copies. Keep the data in one layout and dtype, or write into a tensor made once."
+    elif lead.name == "aten.embedding" and lead.effects:
+        text = "Its gradient fills the whole table. Make it sparse=True, freeze it, or use a larger batch."
     elif "random" in lead.cost.special:
         text = "Drawing random numbers is the cost. Draw fewer, such as one dropout mask for a whole channel."
     elif "attention" in lead.name:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -62,7 +62,7 @@ class Step:
     returns_many: bool = False
     effects: list[Step] = field(default_factory=list)  # The backward steps that this one caused.
     samples: list[float] = field(default_factory=list)
-    seconds: float = 0.0  # The median of the samples.
+    seconds: float = 0.0  # From `settle_times`.
     floor_seconds: float | None = None
     bound: Bound | None = None
     speedup: float | None = None
@@ -201,6 +201,22 @@ class Stopwatch(_KernelObserver):
             step.samples.append(times.get(key, 0.0))
         # Whether autograd copies a gradient or takes it over hangs on who holds it, which a survey changes.
         return all(key[0].phase == "backward" for key in times.keys() ^ steps.keys())
+
+
+def settle_times(steps: Iterable[Step]) -> None:
+    """Give each step its median, scaled so that the calls of one operator add up to their joint median.
+
+    Page faults fall on other calls in every run. Each call's own median would leave them out.
+    """
+    groups: dict[Hashable, list[Step]] = defaultdict(list)
+    for step in steps:
+        step.seconds = timing_of([step]).median
+        groups[step.place.phase, step.name].append(step)
+    for group in groups.values():
+        if apart := sum(step.seconds for step in group):
+            scale = timing_of(group).median / apart
+            for step in group:
+                step.seconds *= scale
 
 
 def timing_of(steps: Iterable[Step]) -> Timing:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -25,15 +26,14 @@ from opcost.profiling.chains import find_chains
 from opcost.profiling.findings import find
 from opcost.profiling.floors import Floors
 from opcost.profiling.gains import Racer
-from opcost.profiling.observers import Step, Stopwatch, Survey, timing_of
+from opcost.profiling.observers import Step, Stopwatch, Survey, settle_times, timing_of
 from opcost.profiling.timers import HostTimer, Timer, Timing, collector_paused, compare, timer_for
 from opcost.reports.measurement import Measurement, main_bound, overall_speedup
 from opcost.reports.report import Entry, Phase, Report
 from opcost.torch_private.compiled import is_compiled
 
-_TIMING_SECONDS = 3.0
-_FEWEST_REPEATS, _MOST_REPEATS = 5, 25
-_SLOW_SECONDS, _SLOW_REPEATS = 20.0, 3  # Once timing has taken this long, this many runs will do.
+# Until timing has taken so many seconds, so many runs are wanted.
+_REPEATS = ((3.0, 25), (8.0, 11), (20.0, 5), (math.inf, 3))
 
 log = logging.getLogger("opcost")
 
@@ -90,8 +90,7 @@ def profile(
         snapshot.restore()
 
     steps = [step for step in steps if step.place.phase != "backward" or any(step.samples)]
-    for step in steps:
-        step.seconds = timing_of([step]).median
+    settle_times(steps)
     floors = _assign_floors(steps, device, distinct_bytes(state))
     racer = Racer(timer)
     named = call.module.named_modules() if call.module is not None else ()
@@ -159,31 +158,35 @@ def _time(
 ) -> tuple[Timing, bool]:
     """Give the steps their samples. Returns the unobserved time, and whether every run made the same calls.
 
-    Observed and unobserved runs alternate, so that a change in the machine's speed falls on both.
+    Observed and unobserved runs take turns, in both orders, so that a change in the machine's speed, or what
+    one run leaves in the allocator, falls on both.
     """
+    totals: list[float] = []
+    alike: list[bool] = []
 
-    def run() -> float:
+    def unobserved() -> None:
         start = timer.now()
         output = call.run()
-        seconds = timer.now() - start
+        totals.append(timer.now() - start)
         del output  # Freeing the result is the caller's cost.
-        return seconds
+
+    def observed() -> None:
+        watch = stopwatch()
+        with watch.observing():
+            call.run()
+        alike.append(watch.add_samples(steps))
 
     _reset(snapshot)
-    run()  # The count and the survey warmed the kernels up, but a compiled model compiles only now.
-    start, steady = timer.now(), True
-    totals: list[float] = []
+    call.run()  # The count and the survey warmed the kernels up, but a compiled model compiles only now.
+    start, turns = timer.now(), [observed, unobserved]
     while len(totals) < (repeats or _wanted_repeats(timer.now() - start)):
         log.info("timing run %d", len(totals) + 1)
-        watch = stopwatch()
         with collector_paused():
-            _reset(snapshot)
-            with watch.observing():
-                call.run()
-            _reset(snapshot)
-            totals.append(run())
-        steady &= watch.add_samples(steps)
-    return Timing(tuple(totals)), steady
+            for run in turns:
+                _reset(snapshot)
+                run()
+        turns.reverse()
+    return Timing(tuple(totals)), all(alike)
 
 
 def _reset(snapshot: Snapshot) -> None:
@@ -204,9 +207,7 @@ def _assign_floors(steps: Sequence[Step], device: torch.device, weight_bytes: in
 
 
 def _wanted_repeats(elapsed: float) -> int:
-    if elapsed < _TIMING_SECONDS:
-        return _MOST_REPEATS
-    return _FEWEST_REPEATS if elapsed < _SLOW_SECONDS else _SLOW_REPEATS
+    return next(repeats for seconds, repeats in _REPEATS if elapsed < seconds)
 
 
 def _entries(steps: Sequence[Step]) -> tuple[Entry, ...]:
