@@ -58,7 +58,7 @@ class FlopsProfiler:
         self._running: ExitStack | None = None
 
     def start_profile(self, ignore_list: Collection[type] | None = None) -> None:
-        """Start from zero. Modules of the types in ``ignore_list`` get no row: their work is their parents'."""
+        """Start from zero. Modules of a type in ``ignore_list`` get no row, but their work still counts."""
         self.stop_profile()
         holder = nn.ModuleDict({_ROOT: self.model})
         counter, clock = Counter(holder), _Clock(holder)

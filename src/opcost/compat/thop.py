@@ -36,7 +36,7 @@ def profile(
     Args:
         custom_ops: For a module's exact type, ``hook(module, inputs, output)``, which adds to
             ``module.total_ops``. That replaces our count of the module.
-        verbose, report_missing: No effect: modules need no rules, and an operator that lacks one always warns.
+        verbose, report_missing: No effect: an operator that has no cost rule always warns.
         ret_layer_info: Also return ``{child: (macs, params, {its children})}``.
     """
     custom = _CustomOps(custom_ops or {})

@@ -30,7 +30,7 @@ class Products(dispatch.Mode):
         inputs = tensors_in(*args, *kwargs.values())
         if _PRODUCT.match(dispatch.schema_of(op).name):
             for tensor in inputs:
-                # 8-bit products have no probe of their own, and DTensor plans with tensors that have no values.
+                # 8-bit products have no probe, and DTensor plans with tensors that have no values.
                 if tensor.is_floating_point() and tensor.element_size() > 1 and has_values(tensor):
                     self._products[tensor.device, tensor.dtype] += tensor.numel()
         return dispatch.run(op, args, kwargs, inputs)

@@ -13,7 +13,7 @@ _DEEPEST = 8  # An object may refer to itself.
 
 
 def shapes_in(value: Any, depth: int = 0) -> Hashable:
-    """The shapes and dtypes of the arrays in containers and objects. Other values, such as names, are None."""
+    """The shapes and dtypes of the arrays in containers and objects. Any other value is None."""
     if isinstance(value, Tensor):
         if value.is_nested:
             return tuple(part.shape for part in value.unbind()), value.dtype

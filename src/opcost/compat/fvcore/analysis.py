@@ -19,7 +19,7 @@ _log = logging.getLogger(__package__)
 
 
 class FlopCountAnalysis:
-    """The MACs of ``model(*inputs)``, by module and operator. It runs when first asked, and leaves no trace."""
+    """The MACs of ``model(*inputs)``, by module and operator. The model runs when first needed."""
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
         self._model = checked_module(model)

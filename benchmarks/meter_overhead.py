@@ -1,0 +1,64 @@
+"""What `opcost.Meter` adds to a training step, when it is read after every step.
+
+"Own time" is the time in the meter's calls over the time between them, in the running loop. "Whole step" is
+the ratio of a metered step to a plain one beside it, which would show any indirect cost, and is noisier.
+"""
+
+import argparse
+from statistics import median, quantiles
+from time import perf_counter
+
+import torch
+import torchvision
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import opcost
+
+
+def workloads():
+    layers = nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
+    yield "MLP 784-1024-1024-10, batch 128", nn.Sequential(*layers), torch.randn(128, 784)
+    config = GPT2Config(vocab_size=1000, n_embd=128, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
+    yield "GPT-2, 4 layers of 128, 4x64 tokens", GPT2LMHeadModel(config), torch.randint(1000, (4, 64))
+    yield "ResNet-18, 4x3x64x64", torchvision.models.resnet18(), torch.randn(4, 3, 64, 64)
+
+
+def measure(model, batch, rounds):
+    optimizer, meter = torch.optim.AdamW(model.parameters(), lr=1e-5), opcost.Meter(model, peak_flops=1e12)
+
+    def plain():
+        start = perf_counter()
+        output = model(batch)
+        getattr(output, "logits", output).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return perf_counter() - start
+
+    def metered(key=None):
+        start = perf_counter()
+        with meter.step(batch, key=key):
+            inside = plain()
+        meter.metrics()
+        return perf_counter() - start, inside
+
+    plain(), metered()
+    counted = median(metered(key)[0] for key in range(3))
+    pairs = []
+    for index in range(rounds):  # Each goes first in turn.
+        times = {run: run() for run in (plain, metered)[:: 1 if index % 2 else -1]}
+        pairs.append((times[plain], *times[metered]))
+    step = median(alone for alone, _, _ in pairs)
+    own = median(whole - inside for _, whole, inside in pairs)
+    low, middle, high = quantiles((whole / alone for alone, whole, _ in pairs), n=4)
+    ratios = f"{middle:.3f}x ({low:.3f} to {high:.3f})"
+    return f"{step * 1e3:.1f} ms | {own * 1e6:.0f} us, {own / step:.2%} | {ratios} | {counted / step:.1f}x"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=100)
+    rounds = parser.parse_args().rounds
+    print("| Model | Step | Own time | Whole step (quartiles) | A counted step |\n|---|---|---|---|---|")
+    for name, model, batch in workloads():
+        print(f"| {name} | {measure(model, batch, rounds)} |", flush=True)
