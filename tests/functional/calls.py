@@ -2,8 +2,16 @@
 
 import torch
 
-from opcost.benchmark.cases import CASES
+from opcost import functional as ours
+from opcost.benchmark import cases
 
+CASES = cases.CASES | {
+    "group_norm": cases.Case(
+        lambda x, w, b: ours.group_norm(x, 2, w, b),
+        lambda x, w, b: torch.nn.functional.group_norm(x, 2, w, b),
+        ("full", "channels", "channels"),
+    )
+}
 SHAPE = (3, 4, 10)
 NAMES = [name for name in CASES if name != "users_norm"]
 FAMILIES = ["gelu", "swish", "var_mean", "layer_norm", "group_norm", "softmax", "add_rms_norm"]

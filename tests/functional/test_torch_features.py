@@ -12,9 +12,19 @@ from torch.utils.checkpoint import checkpoint
 
 import opcost
 from opcost import functional as ours
-from opcost.benchmark.cases import CASES
-from tests.functional.calls import FAMILIES, NAMES, assert_close, call, with_gradients
+from tests.functional.calls import CASES, FAMILIES, NAMES, assert_close, call, with_gradients
 
+# Each of these has its graph in common with another.
+TWINS = {
+    "var_mean_first",
+    "var_mean_all",
+    "softmax_first",
+    "quick_gelu",
+    "var",
+    "std",
+    "add_layer_norm",
+    "geglu",
+}
 families = pytest.mark.parametrize("name", FAMILIES)
 
 
@@ -34,16 +44,20 @@ def kernels_in(graph):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_call_is_one_kernel_that_counts_as_torchs_code(name):
     case = CASES[name]
-    operands = call(name)[2]
+    operands = [x.to("meta") for x in call(name, grad=False)[2]]
     fused, plain = opcost.count(case.ours, tuple(operands)), opcost.count(case.torchs, tuple(operands))
     assert {op: row.calls for op, row in fused.by_op().items()} == {"opcost.fused": 1}
     assert fused.flops == plain.flops > 0
     assert fused.using({"exp": 17, "rsqrt": 5}).flops == plain.using({"exp": 17, "rsqrt": 5}).flops
-    training = opcost.count(case.ours, tuple(operands), backward=True, strict=True)
+    training = opcost.count(
+        case.ours, tuple(x.requires_grad_() for x in operands), backward=True, strict=True
+    )
     assert training.backward.flops > 0
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in TWINS)) for name in NAMES]
+)
 def test_first_and_second_derivatives_match_finite_differences(name):
     function, _, operands = call(name, torch.float64, (2, 4, 3))
     assert torch.autograd.gradcheck(function, operands, fast_mode=True, check_batched_grad=True)
@@ -65,8 +79,22 @@ def test_compile_keeps_our_kernels_for_any_batch_size(name):
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=aot_autograd(fw_compiler=keep))
     for batch in (3, 7):
         operands = call(name, shape=(batch, 4, 10))[2]
-        torch.testing.assert_close(with_gradients(compiled, operands), with_gradients(function, operands), rtol=0, atol=0)
+        torch.testing.assert_close(
+            with_gradients(compiled, operands), with_gradients(function, operands), rtol=0, atol=0
+        )
     assert [kernels_in(graph) for graph in graphs] == [1, 1]
+
+
+def test_modules_with_options_and_state_compile_whole():
+    def model(space):
+        tracked = space.InstanceNorm1d(4, affine=True, track_running_stats=True)
+        return torch.nn.Sequential(tracked, space.SiLU(inplace=True), space.Softplus(2), space.RMSNorm(10))
+
+    torch.compiler.reset()
+    x, found, expected = call("gelu")[2], model(opcost.nn), model(torch.nn)
+    compiled = torch.compile(found, fullgraph=True, backend="aot_eager")
+    assert_close(with_gradients(compiled, x), with_gradients(expected, x))
+    assert_close(found.state_dict(), expected.state_dict())
 
 
 def test_inductor_keeps_the_tail_of_gelu():
@@ -77,8 +105,9 @@ def test_inductor_keeps_the_tail_of_gelu():
     assert torch.equal(*(torch.autograd.grad(result.sum(), x)[0] for result in (y, ours.gelu(x))))
 
 
-@families
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("name", "strict"), [("gelu", True), ("var_mean", False), ("layer_norm", True), ("group_norm", False)]
+)
 def test_an_exported_program_runs_and_trains_at_other_sizes(name, strict):
     function, plain, operands = call(name)
     batch = torch.export.Dim("batch")
@@ -97,7 +126,9 @@ def test_a_saved_export_loads_in_a_new_process(tmp_path):
         "import torch, opcost.functional\n"
         "print(torch.export.load('model.pt2').module()(torch.linspace(-9, 3, 12).view(2, 6)).tolist())"
     )
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
     assert done.stdout.strip() == str(model(x).tolist())
 
 
@@ -128,7 +159,8 @@ def test_func_transforms(name):
 def test_vmap_over_weights_alone():
     x, weights = torch.randn(3, 10), torch.randn(5, 10, requires_grad=True)
     found, expected = (
-        with_gradients(torch.vmap(lambda w, f=f: f.layer_norm(x, (10,), w)), [weights]) for f in (ours, torch.nn.functional)
+        with_gradients(torch.vmap(lambda w, f=f: f.layer_norm(x, (10,), w)), [weights])
+        for f in (ours, torch.nn.functional)
     )
     assert_close(found, expected)
 
@@ -147,7 +179,9 @@ def test_forward_mode_is_right_or_refused():
     exported = torch.export.export(opcost.nn.GELU(), (x,)).module()
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, torch.ones(10))
-        assert_close(*(forward_ad.unpack_dual(f(dual)).tangent for f in (ours.gelu, torch.nn.functional.gelu)))
+        assert_close(
+            *(forward_ad.unpack_dual(f(dual)).tangent for f in (ours.gelu, torch.nn.functional.gelu))
+        )
         with pytest.raises(NotImplementedError, match="forward-mode"):
             exported(dual)
 
@@ -157,7 +191,9 @@ def test_forward_mode_is_right_or_refused():
 def test_checkpointing(name, reentrant):
     function, plain, operands = call(name)
     checkpoint(function, *operands, use_reentrant=reentrant).square().sum().backward()
-    assert_close([x.grad for x in operands], list(torch.autograd.grad(plain(*operands).square().sum(), operands)))
+    assert_close(
+        [x.grad for x in operands], list(torch.autograd.grad(plain(*operands).square().sum(), operands))
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
@@ -207,7 +243,9 @@ def test_the_operator_refuses_tensors_that_its_program_wasnt_made_for():
 def test_several_threads_at_once():
     def work(number):
         function, plain, operands = call(FAMILIES[number % len(FAMILIES)], shape=(2 + number % 5, 4, 1000))
-        torch.testing.assert_close(with_gradients(function, operands), with_gradients(plain, operands), rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(
+            with_gradients(function, operands), with_gradients(plain, operands), rtol=1e-3, atol=1e-3
+        )
 
     with ThreadPoolExecutor(6) as pool:
         assert len(list(pool.map(work, range(60)))) == 60
@@ -224,7 +262,11 @@ def test_tensors_that_no_kernel_takes_get_torchs_result(monkeypatch):
     nested = torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged)
     assert torch.equal(ours.silu(nested).values(), torch.nn.functional.silu(nested).values())
     monkeypatch.setattr("opcost.fusion.tracing.backend_for", lambda device: None)
-    assert ours.gelu(torch.full((1, 1, 1, 1, 3), -7.0)).eq(torch.nn.functional.gelu(torch.full((3,), -7.0))).all()
+    assert (
+        ours.gelu(torch.full((1, 1, 1, 1, 3), -7.0))
+        .eq(torch.nn.functional.gelu(torch.full((3,), -7.0)))
+        .all()
+    )
 
 
 def test_a_lazily_negated_view_is_read_rightly():

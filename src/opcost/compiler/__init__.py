@@ -1,4 +1,5 @@
 """The expression graph, and everything derived from it that needs neither torch nor a back end."""
 
-# Importing the activations enters every function in `function.FUNCTIONS`.
+# Importing these enters every function in `function.FUNCTIONS`.
 from opcost.compiler import activations as activations
+from opcost.compiler import trigonometry as trigonometry

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from opcost.functional.out import into
 from opcost.fusion.ready_made import ready_made
 
 _sigmoid = ready_made("sigmoid", torch.sigmoid)
@@ -20,14 +23,16 @@ _swiglu = ready_made("swiglu", lambda gate, value: F.silu(gate) * value)
 _geglu = ready_made("geglu", lambda gate, value, approximate: F.gelu(gate, approximate=approximate) * value)
 
 
-def sigmoid(input: Tensor) -> Tensor:
+def sigmoid(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """1 / (1 + exp(-x))."""
-    return _sigmoid((input,))
+    result = _sigmoid((input,))
+    return result if out is None else into(out, result, partial(torch.sigmoid, input))
 
 
-def tanh(input: Tensor) -> Tensor:
+def tanh(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The hyperbolic tangent."""
-    return _tanh((input,))
+    result = _tanh((input,))
+    return result if out is None else into(out, result, partial(torch.tanh, input))
 
 
 def logsigmoid(input: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from opcost.functional.statistics import Pair, var_mean
+from opcost.functional.statistics import Pair
 from opcost.fusion.ready_made import ready_made
 
 
@@ -29,6 +29,12 @@ def _plain_rms_norm(x: Tensor, weight: Any, shape: list[int], eps: float | None)
     return F.rms_norm(x, shape, weight, eps)
 
 
+def _instance_norm_and_statistics(x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+    normal = F.instance_norm(x, None, None, weight, bias, eps=eps)
+    wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+    return normal, *torch.var_mean(wide, tuple(range(2, x.dim())))
+
+
 _layer_norm = ready_made("layer_norm", _plain_layer_norm)
 _rms_norm = ready_made("rms_norm", _plain_rms_norm)
 _add_layer_norm = ready_made("add_layer_norm", _add_then(_plain_layer_norm))
@@ -37,6 +43,7 @@ _group_norm = ready_made("group_norm", lambda x, w, b, groups, eps: F.group_norm
 _instance_norm = ready_made(
     "instance_norm", lambda x, w, b, eps: F.instance_norm(x, None, None, w, b, eps=eps)
 )
+_tracking_norm = ready_made("tracking_norm", _instance_norm_and_statistics)
 _tracked_norm = ready_made(
     "tracked_norm", lambda x, mean, var, w, b, eps: F.batch_norm(x, mean, var, w, b, eps=eps).contiguous()
 )
@@ -112,17 +119,19 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each channel of each sample, by its own statistics or by the running ones."""
-    tracked = running_mean is not None and running_var is not None
-    if not tracked and (not use_input_stats or running_mean is not None or running_var is not None):
+    if running_mean is None and running_var is None and use_input_stats:
+        return _instance_norm((input, weight, bias), (eps,))
+    if (
+        running_mean is None
+        or running_var is None
+        or not (input.numel() and running_mean.shape == running_var.shape == input.shape[1:2])
+    ):
         return F.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     if not use_input_stats:
         return _tracked_norm((input, running_mean, running_var, weight, bias), (eps,))
-    result = _instance_norm((input, weight, bias), (eps,))
-    if running_mean is not None and running_var is not None:
-        with torch.no_grad():
-            var, mean = var_mean(input, tuple(range(2, input.dim())))
-            running_mean.lerp_(mean.mean(0, dtype=running_mean.dtype), momentum)
-            running_var.lerp_(var.mean(0, dtype=running_var.dtype), momentum)
+    result, var, mean = _tracking_norm((input, weight, bias), (eps,))
+    for running, latest in ((running_mean, mean), (running_var, var)):
+        running.detach().lerp_(latest.mean(0).to(running.dtype), momentum)
     return result
 
 

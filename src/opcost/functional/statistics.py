@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opcost.functional.out import into
 from opcost.fusion.ready_made import ready_made
 
 Dims = int | Sequence[int] | None
@@ -15,34 +17,40 @@ Pair = tuple[Tensor, Tensor]
 
 
 def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
-    kernel = ready_made(
-        function.__name__,
-        lambda x, dim, correction, keepdim: function(x, dim, correction=correction, keepdim=keepdim),
-    )
+    name = function.__name__
 
-    def call(x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None) -> Any:
+    def definition(x: Tensor, dim: Any, correction: float | None, keepdim: bool, **out: Tensor) -> Any:
+        return function(x, dim, correction=correction, keepdim=keepdim, **out)
+
+    kernel = ready_made(name, definition)
+
+    def call(
+        x: Tensor,
+        dim: Dims,
+        unbiased: bool | None,
+        keepdim: bool,
+        correction: float | None,
+        aliases: dict[str, Any],
+        out: Tensor | None = None,
+    ) -> Any:
+        if aliases:  # torch takes NumPy's names too
+            if unknown := [key for key in aliases if key not in ("axis", "keepdims")]:
+                raise TypeError(f"{name}() got an unexpected keyword argument {unknown[0]!r}")
+            dim, keepdim = aliases.get("axis", dim), aliases.get("keepdims", keepdim)
         if unbiased is None and isinstance(dim, bool):  # torch's older form, var(x, unbiased)
             dim, unbiased = None, dim
         if unbiased is not None:
             if correction is not None or not isinstance(unbiased, bool):
-                raise TypeError(
-                    f"{function.__name__}() takes a number as `correction` or a bool as `unbiased`"
-                )
+                raise TypeError(f"{name}() takes a number as `correction` or a bool as `unbiased`")
             correction = int(unbiased)
-        return kernel((x,), (tuple(dim) if isinstance(dim, list) else dim, correction, keepdim))
+        options = (tuple(dim) if isinstance(dim, list) else dim, correction, keepdim)
+        result = kernel((x,), options)
+        return result if out is None else into(out, result, partial(definition, x, *options))
 
     return call
 
 
 _var, _std, _var_mean, _std_mean = map(_statistic, (torch.var, torch.std, torch.var_mean, torch.std_mean))
-
-
-def _into(out: Tensor | None, result: Tensor) -> Tensor:
-    if out is None:
-        return result
-    if result.requires_grad:
-        raise RuntimeError("functions with out=... arguments don't support automatic differentiation")
-    return out.resize_(result.shape).copy_(result)
 
 
 def var(
@@ -53,9 +61,11 @@ def var(
     *,
     correction: float | None = None,
     out: Tensor | None = None,
+    **aliases: Any,
 ) -> Tensor:
     """The sum of squared deviations over `n - correction`. The correction is 1 unless given."""
-    return _into(out, _var(input, dim, unbiased, keepdim, correction))
+    result: Tensor = _var(input, dim, unbiased, keepdim, correction, aliases, out)
+    return result
 
 
 def std(
@@ -66,9 +76,11 @@ def std(
     *,
     correction: float | None = None,
     out: Tensor | None = None,
+    **aliases: Any,
 ) -> Tensor:
     """The square root of `var`. Where it is 0, so is its gradient."""
-    return _into(out, _std(input, dim, unbiased, keepdim, correction))
+    result: Tensor = _std(input, dim, unbiased, keepdim, correction, aliases, out)
+    return result
 
 
 def var_mean(
@@ -78,10 +90,11 @@ def var_mean(
     keepdim: bool = False,
     *,
     correction: float | None = None,
+    **aliases: Any,
 ) -> Pair:
     """`var` and the mean, from one pass through memory."""
-    pair: Pair = _var_mean(input, dim, unbiased, keepdim, correction)
-    return pair
+    result: Pair = _var_mean(input, dim, unbiased, keepdim, correction, aliases)
+    return result
 
 
 def std_mean(
@@ -91,7 +104,8 @@ def std_mean(
     keepdim: bool = False,
     *,
     correction: float | None = None,
+    **aliases: Any,
 ) -> Pair:
     """`std` and the mean, from one pass through memory."""
-    pair: Pair = _std_mean(input, dim, unbiased, keepdim, correction)
-    return pair
+    result: Pair = _std_mean(input, dim, unbiased, keepdim, correction, aliases)
+    return result

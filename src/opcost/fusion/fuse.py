@@ -51,7 +51,8 @@ def fuse_with(function: Callable[P, R_co], *, may_mutate: bool) -> Fused[P, R_co
             traced = trace(tree, function, args, kwargs)
         except Unsupported:
             traced = None
-        return function(*args, **kwargs) if traced is None else traced.finish()
+        # With symbolic sizes, a number that the function takes from a shape would be frozen.
+        return function(*args, **kwargs) if traced is None or traced.run.symbolic else traced.finish()
 
     def explain(*args: Any, emit: str = "graph", **kwargs: Any) -> str:
         try:

@@ -22,5 +22,5 @@ def name_of(op: Any) -> str:
 def supports(op: Any) -> bool:
     """Whether an ATen overload can be part of a kernel."""
     name = name_of(op)
-    known = name in POINTWISE or name in REDUCING or name in VIEWS or name in CUTS
+    known = name in POINTWISE or name in REDUCING or name in VIEWS or name in CUTS or name == "glu"
     return known and not any(p.written and p.keyword_only for p in schema_of(op).parameters)

@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,6 +31,7 @@ from opcost.compiler.graph import (
     where,
 )
 from opcost.compiler.program import KINDS
+from opcost.compiler.trigonometry import cos, sin
 from opcost.errors import FuseError
 from opcost.fusion.values import Context, Value, dtype_name
 
@@ -111,14 +114,31 @@ def _logical(combine: Callable[..., Node], bitwise: bool = False) -> Rule:
     return rule
 
 
+@cache
+def _clamp_passes_ties() -> bool:
+    """Whether an input at its bound gets the whole gradient, which differs between torch's releases."""
+
+    def ask() -> bool:
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+    with ThreadPoolExecutor(1) as fresh:  # a new thread has none of this one's modes and hooks
+        return fresh.submit(ask).result()
+
+
 def _clamp(c: Context, x: Value, min: Argument | None = None, max: Argument | None = None) -> Node:
     value = c(x)
-    for bound, limit in ((min, at_least), (max, at_most)):
-        if bound is not None:
-            node = c(bound)
-            value = limit(value, node)
-            if isinstance(bound, Value) or math.isnan(bound):
-                value = where(unequal(node, node), node, value)
+    for bound, upper in ((min, False), (max, True)):
+        if bound is None:
+            continue
+        limit, may_be_nan = c(bound), isinstance(bound, Value) or math.isnan(bound)
+        if _clamp_passes_ties():
+            value = (at_most if upper else at_least)(value, limit)
+            value = where(unequal(limit, limit), limit, value) if may_be_nan else value
+        elif may_be_nan:
+            value = -maximum(-value, -limit) if upper else maximum(value, limit)
+        else:
+            value = where(value >= limit if upper else value <= limit, limit, value)
     return value
 
 
@@ -147,6 +167,13 @@ def _softshrink(c: Context, x: Value, lambd: float = 0.5) -> Node:
 def _lerp(c: Context, start: Value, end: Value, weight: Argument) -> Node:
     w, step = c(weight), c(end) - c(start)
     return where(abs(w) < 0.5, c(start) + w * step, c(end) - step * (1 - w))
+
+
+def _logaddexp(c: Context, x: Value, y: Value) -> Node:
+    larger = c(x) > c(y)
+    high, low = where(larger, c(x), c(y)), where(larger, c(y), c(x))
+    both_infinite = equal(high, low) & equal(abs(high), math.inf)
+    return high + activations.softplus(where(both_infinite, 0, low - high))
 
 
 def _nan_to_num(
@@ -184,6 +211,7 @@ POINTWISE: dict[str, Rule] = {
     "addcmul": lambda c, x, a, b, value=1: c(x) + _scaled(c, a, value) * c(b),
     "addcdiv": lambda c, x, a, b, value=1: c(x) + _scaled(c, a, value) / c(b),
     "lerp": _lerp,
+    "logaddexp": _logaddexp,
     "pow": lambda c, x, y: power(c, c(x), y),
     "neg": _unary(operator.neg),
     "abs": _unary(abs),
@@ -199,6 +227,8 @@ POINTWISE: dict[str, Rule] = {
     "log2": _unary(lambda x: log(x) * (1 / math.log(2))),
     "log10": _unary(lambda x: log(x) * (1 / math.log(10))),
     "exp": _unary(exp),
+    "sin": _unary(sin),
+    "cos": _unary(cos),
     **{name: _unary(getattr(elementary, name)) for name in ("expm1", "log", "log1p", "tanh", "erf", "rsqrt")},
     **{name: _unary(getattr(activations, name)) for name in ("sigmoid", "silu", "mish")},
     "log_sigmoid_forward": _unary(activations.logsigmoid),

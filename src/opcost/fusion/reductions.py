@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 
 from opcost.compiler import statistics
 from opcost.compiler.elementary import rsqrt
-from opcost.compiler.graph import Axes, Node, cast, narrow, size, unequal
+from opcost.compiler.function import function
+from opcost.compiler.graph import Axes, Node, cast, const, detach, equal, narrow, size, unequal, where
 from opcost.compiler.program import Dims
 from opcost.compiler.statistics import mean, row_max, row_sum, variance, wide_root
 from opcost.errors import FuseError
@@ -47,12 +49,46 @@ def _row_min(x: Node, axes: Axes) -> Node:
     return -row_max(-x, axes)
 
 
+@function(
+    lambda value, _: const(0, value.kind),
+    lambda _, twin: const(1, twin.kind),
+    textbook=lambda value, _: value,
+)
+def with_gradient_of(value: Node, twin: Node) -> Node:
+    """The first of two equal values. Only a gradient sees the second, so forward doesn't compute it."""
+    return value
+
+
+def _first_extreme(extreme: Callable[[Node, Axes], Node]) -> Rule:
+    """Values and indices. Unlike `amax`, this gives the whole gradient to the first of a tie."""
+
+    def rule(c: Context, x: Value, dim: int, keepdim: bool = False) -> list[Result]:
+        axes, dims = _over(c, x.dims, dim, keepdim)
+        value, places = c(x), c.scope.positions(x.dims[dim] if x.dims else (), c.device)
+        best = extreme(detach(value), axes)
+        first = _row_min(where(equal(value, best) | unequal(value, value), places, math.inf), axes)
+        twin = cast(Node("sum", (where(equal(places, first), value, 0),), "f64", axes), value.kind)
+        return [(with_gradient_of(best, twin), dims), (first, dims)]
+
+    return rule
+
+
+def _both_extremes(c: Context, x: Value, dim: Chosen = None, keepdim: bool = False) -> list[Result]:
+    axes, dims = _over(c, x.dims, dim, keepdim)
+    return [(_row_min(c(x), axes), dims), (row_max(c(x), axes), dims)]
+
+
 def _spread(root: bool, with_mean: bool) -> Rule:
     def rule(
         c: Context, x: Value, dim: Chosen = None, correction: float | None = None, keepdim: bool = False
     ) -> list[Result]:
         axes, dims = _over(c, x.dims, dim, keepdim)
-        spread = variance(c(x), axes, c.number(1 if correction is None else correction))
+        correction = 1 if correction is None else correction
+        if (count := c.scope.axes.size(axes)) <= correction:
+            name = ("std" if root else "var") + "_mean" * with_mean
+            reason = f"{count} values with a correction of {correction}"
+            warnings.warn(f"{name}(): degrees of freedom is <= 0, for {reason}", stacklevel=1)
+        spread = variance(c(x), axes, c.number(correction))
         results = [(wide_root(spread) if root else spread, dims)]
         return [*results, (mean(c(x), axes), dims)] if with_mean else results
 
@@ -164,6 +200,9 @@ REDUCING: dict[str, Rule] = {
     "amin": _reduction(_row_min),
     "max.default": _reduction(row_max),
     "min.default": _reduction(_row_min),
+    "max.dim": _first_extreme(row_max),
+    "min.dim": _first_extreme(_row_min),
+    "aminmax": _both_extremes,
     "logsumexp": _reduction(statistics.log_sum_exp),
     "var": _spread(root=False, with_mean=False),
     "std": _spread(root=True, with_mean=False),

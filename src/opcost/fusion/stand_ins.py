@@ -71,6 +71,20 @@ for _name in (
     setattr(StandIn, _name, _method(getattr(torch.Tensor, _name)))
 
 
+def _factory(name: str) -> Callable[..., Any]:
+    """These take only a dtype and a device from their tensor, so they can make a real one."""
+
+    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
+        like = torch.empty(0, dtype=self.ref.spec.dtype, device=self.ref.device)
+        return getattr(like, name)(*args, **kwargs)
+
+    return method
+
+
+for _name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
+    setattr(StandIn, _name, _factory(_name))
+
+
 def stand_in(ref: Ref) -> StandIn:
     tensor = without_data(StandIn, *ref.spec, ref.device)
     tensor.ref = ref

@@ -24,8 +24,6 @@ _LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (torch.__file__, 
 
 _REASONS = {
     "_local_scalar_dense": "it needs a tensor's value, which a branch can't have in a kernel (use torch.where)",
-    "max": "it also gives indices (use amax)",
-    "min": "it also gives indices (use amin)",
     **dict.fromkeys(("mm", "bmm", "addmm", "mv", "dot", "baddbmm"), "it is a matrix product"),
 }
 _MUTATES = "it changes a tensor in place"
@@ -78,6 +76,14 @@ class Entry:
     """Whether the function had turned gradients off."""
 
 
+def _glu(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    if not x.dim() or x.shape[dim] % 2:
+        raise RuntimeError(f"glu halves dimension {dim}, which must be even, of shape {tuple(x.shape)}")
+    value, gate = torch.ops.aten.split.Tensor(x, x.shape[dim] // 2, dim)
+    product: torch.Tensor = torch.ops.aten.mul.Tensor(value, torch.ops.aten.sigmoid.default(gate))
+    return product
+
+
 @dataclass
 class Recorder(Mode):
     """`stand_in` makes the tensor for a `Ref`, and gives it that as `ref`."""
@@ -94,7 +100,12 @@ class Recorder(Mode):
     def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         schema, name = schema_of(op), name_of(op)
         if name == "empty":  # the workspace that batch_norm makes and never reads
-            return op(*args, **kwargs)
+            return op(*args, **{**kwargs, "device": "cpu"})
+        if name == "cudnn_batch_norm":  # CUDA's spelling, with that workspace as one more result
+            return *self.dispatch(torch.ops.aten.native_batch_norm.default, args, kwargs), torch.empty(0)
+        if name == "glu" and not schema.writes:
+            with self.pushed():
+                return _glu(*args, **kwargs)
 
         def named(value: Any) -> Any:
             if isinstance(value, torch.Tensor) and not hasattr(value, "ref"):

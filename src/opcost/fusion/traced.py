@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,11 +15,12 @@ import torch
 from opcost.errors import FuseError, OpcostError
 from opcost.fusion import recipe
 from opcost.fusion.kernel import Kernel, Tensors, kernel_for
+from opcost.fusion.sources import fetch
 from opcost.fusion.stand_ins import StandIn, escaped, give_back, local
 from opcost.fusion.tape import Ref, Site
 from opcost.fusion.tracing import Run, Tree
 from opcost.fusion.translation import Translation, translate
-from opcost.torch_private.kernels import flatten, has_plain_memory, intercepted, unflatten
+from opcost.torch_private.kernels import flatten, has_plain_memory, intercepted, undisturbed, unflatten
 
 EMITS = ("graph", "llvm", "asm", "triton", "ptx")
 _PENDING = object()
@@ -50,7 +52,7 @@ class Traced:
 
     @property
     def operands(self) -> list[torch.Tensor]:
-        return [source.fetch(self.run.tensors) for source in self.ending.translation.sources]
+        return fetch(self.ending.translation.sources, self.run.tensors)
 
     def finish(self) -> Any:
         """Run the kernel, and give the function's result."""
@@ -63,7 +65,7 @@ class Traced:
             if outputs[index] is not tensors[position]:
                 tensors[position].copy_(outputs[index])
         return self.assemble(
-            [outputs[at] if isinstance(at, int) else at.fetch(tensors) for at in translation.returned]
+            [outputs[at] if isinstance(at, int) else fetch([at], tensors)[0] for at in translation.returned]
         )
 
     def _outputs(self) -> Tensors:
@@ -171,7 +173,8 @@ def _take_apart(result: Any) -> tuple[tuple[Ref, ...], Callable[[Tensors], Any]]
         return tuple([item.ref for item in result]), tuple
     leaves, structure = flatten(result)
     for leaf in leaves:
-        if any(type(value) is StandIn for value in getattr(leaf, "__dict__", {}).values()):
+        attributes = [*getattr(leaf, "__dict__", {}).values(), *gc.get_referents(leaf)]
+        if type(leaf) is not StandIn and StandIn in map(type, attributes):
             raise FuseError(
                 f"a fused function returns tensors, or tuples, lists and dicts of them, not {type(leaf)}"
             )
@@ -190,7 +193,8 @@ def _ending(run: Run, returned: Sequence[Ref]) -> Ending:
     entries = [entry for step in path for entry in step.entries]
     if not set(returned) <= {*given, *(ref for entry in entries for ref in entry.results)}:
         raise escaped(Site.of("return"))
-    found = translate(given, entries, returned)
+    with undisturbed():
+        found = translate(given, entries, returned)
     text = recipe.write(entries, found.dims, len(found.sizes))
     straight = found.returned == tuple(range(len(found.program.outputs))) and found.returned
     straight = straight and not found.overwritten and not any(source.views for source in found.sources)

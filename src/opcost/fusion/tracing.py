@@ -7,8 +7,9 @@ step costs one look-up.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -205,26 +206,30 @@ class Run:
         fresh = [Ref(Spec.of(tensor), tensor.device) for tensor in self.tensors[len(known) :]]
         places = {tensor.ref: place for place, tensor in enumerate(self.lent)}
 
-        def swapped(value: Any) -> Any:
-            """Stand-ins of this recording's own, since torch may hold on to them."""
-            if type(value) in (tuple, list):
-                return type(value)(map(swapped, value))
-            if isinstance(value, StandIn) and value.ref not in places:
-                raise escaped(site)
-            if isinstance(value, StandIn):
-                return stand_in(value.ref)
-            return stand_in([*known, *fresh][self._position(value)]) if isinstance(value, Tensor) else value
-
+        swapped = partial(self._swapped, site, [*known, *fresh], places)
         recorder = Recorder(site, detached, self.tree.may_mutate, stand_in)
         self._inside = True
         try:
             with undisturbed():
-                args, kwargs = swapped(tuple(args)), {name: swapped(value) for name, value in kwargs.items()}
+                args, kwargs = (
+                    swapped(tuple(args)),
+                    dict(zip(kwargs, map(swapped, kwargs.values()), strict=True)),
+                )
                 with recorder.pushed():
                     result = func(*args, **kwargs)
         finally:
             self._inside = False
         return _handing_out(Step(self.step, site, recorder.entries, fresh), result, places)
+
+    def _swapped(self, site: Site, given: Sequence[Ref], live: Container[Ref], value: Any) -> Any:
+        """An argument with stand-ins of this recording's own, since torch may hold on to them."""
+        if type(value) in (tuple, list):
+            return type(value)(self._swapped(site, given, live, item) for item in value)
+        if not isinstance(value, StandIn):
+            return stand_in(given[self._position(value)]) if isinstance(value, Tensor) else value
+        if value.ref not in live:
+            raise escaped(site)
+        return stand_in(value.ref)
 
 
 def _arguments(default_dtype: torch.dtype, *tensors: Tensor) -> Sequence[Tensor]:

@@ -6,16 +6,19 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from opcost.compiler.graph import NO_AXES, Axes, Node, cast, detach, rewrite, tensor, walk
+from opcost.compiler.graph import NO_AXES, Axes, Node, cast, detach, rewrite, walk
 from opcost.compiler.program import KINDS, Dims, Program, Slot
 from opcost.errors import FuseError
+from opcost.fusion.axes import AxisSolver
 from opcost.fusion.operators import name_of
 from opcost.fusion.pointwise import POINTWISE
+from opcost.fusion.reading import Leaf, Reader
 from opcost.fusion.reductions import REDUCING
+from opcost.fusion.sources import Source, View
 from opcost.fusion.tape import Entry, Ref, Site
 from opcost.fusion.values import Context, Scope, Value, dtype_name
 from opcost.fusion.views import CUTS, VIEWS
@@ -23,34 +26,9 @@ from opcost.torch_private.dispatch import schema_of
 
 # Integers are held as float64, which is exact for these as long as they stay under 2^53.
 _INTEGER_WORK = frozenset(
-    (
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "sum",
-        "clamp",
-        "clamp_min",
-        "clamp_max",
-        "where",
-        "_to_copy",
-        "scalar_tensor",
-    )
+    {"add", "sub", "rsub", "mul", "neg", "abs", "sum", "clamp", "clamp_min", "clamp_max", "where"}
+    | {"_to_copy", "clone", "scalar_tensor"}
 )
-
-
-class Source(NamedTuple):
-    """One of the function's tensors, or a view of it that torch can take."""
-
-    position: int
-    views: tuple[tuple[Entry, int], ...] = ()
-
-    def fetch(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        value = tensors[self.position]
-        for entry, index in self.views:
-            result = entry.op(value, *entry.args[1:], **entry.kwargs)
-            value = result if isinstance(result, torch.Tensor) else result[index]
-        return value
 
 
 @dataclass(frozen=True)
@@ -77,10 +55,11 @@ def _blaming(site: Site) -> Iterator[None]:
 
 class _Translator:
     def __init__(self, given: Sequence[Ref]) -> None:
-        self.scope, self.axes = (scope := Scope()), scope.axes
+        self.axes = AxisSolver()
+        self.reader = Reader(self.axes)
+        self.scope = Scope(self.axes, self.reader.positions)
         self.values: dict[Ref, Value] = {}
         self.sources = {ref: Source(position) for position, ref in enumerate(given)}
-        self.leaves: list[Ref] = []
         self.reductions: list[tuple[Axes, Site]] = []
         self.viewed: set[Ref] = set()
         self.changed: dict[Ref, Site] = {}
@@ -89,15 +68,13 @@ class _Translator:
 
     def _read(self, ref: Ref) -> None:
         dims = self.axes.fresh(ref.spec.shape)
-        leaf = tensor(len(self.leaves), KINDS[dtype_name(ref.spec.dtype)], (dim[0] for dim in dims))
-        self.values[ref] = Value(leaf, dims, ref.spec.dtype)
-        self.leaves.append(ref)
+        self.values[ref] = self.reader.read(Leaf(self.sources[ref], dims, ref.spec.dtype, ref.spec.order))
 
     def add(self, entry: Entry) -> None:
         name, spec = name_of(entry.op), entry.results[0].spec
         args = [self._value(arg) for arg in entry.args]
         kwargs = {key: self._value(value) for key, value in entry.kwargs.items()}
-        c = Context(self.scope, spec.dtype, spec.shape)
+        c = Context(self.scope, spec.dtype, spec.shape, entry.results[0].device)
         if name in VIEWS or name in CUTS:
             self._view(entry, name, c, args, kwargs)
             return
@@ -132,22 +109,29 @@ class _Translator:
     def _view(self, entry: Entry, name: str, c: Context, args: list[Any], kwargs: dict[str, Any]) -> None:
         base, x = entry.args[0], args[0]
         self.viewed |= {base, *entry.results}
+        view = View(entry.op, entry.args[1:], entry.kwargs)
         for index, ref in enumerate(entry.results):
             if base in self.sources and not entry.detached:
-                position, views = self.sources[base]
-                self.sources[ref] = Source(position, (*views, (entry, index)))
-            if name in VIEWS or ref.spec.shape == base.spec.shape:
-                dims = VIEWS[name](c, *args, **kwargs) if name in VIEWS else x.dims
-                self.values[ref] = Value(detach(x.node) if entry.detached else x.node, dims, x.dtype)
+                self.sources[ref] = self.sources[base].then(view, index)
+            if name in VIEWS:
+                value = x._replace(dims=VIEWS[name](c, *args, **kwargs))
+            elif ref.spec.shape == base.spec.shape:
+                value = x
             elif ref in self.sources:
                 self._read(ref)
+                continue
             else:
-                raise FuseError("it takes part of a computed tensor (slice the argument first)")
+                value = self.reader.cut(x, entry, index)
+            self.values[ref] = value._replace(node=detach(value.node)) if entry.detached else value
 
     def check_distinct(self, dims: Dims) -> None:
         axes = self.axes.resolve(axis for dim in dims for axis in dim)
         if len(set(axes)) < len(axes):
             raise FuseError("it pairs two different dimensions of one tensor (is keepdim=True missing?)")
+
+    def keep_reductions_in(self, nodes: Sequence[Node]) -> None:
+        used = {node.attr for node in nodes if isinstance(node.attr, frozenset)}
+        self.reductions = [(axes, site) for axes, site in self.reductions if axes in used]
 
     def row(self) -> Axes:
         """The axes that all the reductions share."""
@@ -161,22 +145,21 @@ class _Translator:
                 raise site.error(f"it reduces other dimensions than `{first.operation}` on line {first.line}")
         return frozenset(axis for axes in sets for axis in axes) or frozenset([self.axes.new(1)])
 
-    def share_loops(self, refs: Sequence[Ref]) -> bool:
+    def _axes_of(self, *shapes: Dims) -> set[int]:
+        return set(self.axes.resolve(axis for dims in shapes for dim in dims for axis in dim))
+
+    def share_loops(self, shapes: Sequence[Dims]) -> bool:
         """Give tensors that never meet the same axes, where they broadcast. False if loops would multiply."""
-        largest = max(
-            (v.dims for v in self.values.values()), key=lambda dims: math.prod(map(self.axes.size, dims))
-        )
-
-        def axes_of(dims: Dims) -> set[int]:
-            return set(self.axes.resolve(axis for dim in dims for axis in dim))
-
-        for dims in sorted((self.values[ref].dims for ref in refs), key=len, reverse=True):
-            pairs = zip(
-                map(self.axes.size, reversed(dims)), map(self.axes.size, reversed(largest)), strict=False
-            )
-            if not axes_of(dims) & axes_of(largest) and all(a in (1, b) for a, b in pairs):
-                self.axes.broadcast(largest, dims)
-        return all(self.axes.size(axes_of(self.values[ref].dims) - axes_of(largest)) == 1 for ref in refs)
+        needed = self._axes_of(*shapes, tuple(tuple(axes) for axes, _ in self.reductions))
+        candidates = [*shapes, *(v.dims for v in self.values.values() if self._axes_of(v.dims) <= needed)]
+        largest = max(candidates, key=lambda dims: math.prod(map(self.axes.size, dims)))
+        for dims in sorted(shapes, key=len, reverse=True):
+            for own, other in zip(reversed(dims), reversed(largest), strict=False):
+                met = self._axes_of((own,)) & self._axes_of(largest)
+                if not (met or self._axes_of((other,)) & self._axes_of(dims)):
+                    if self.axes.size(own) == self.axes.size(other):
+                        self.axes.broadcast((other,), (own,))
+        return self.axes.size(set(self.axes.resolve(needed)) - self._axes_of(largest)) == 1
 
 
 def translate(given: Sequence[Ref], entries: Sequence[Entry], returned: Sequence[Ref]) -> Translation:
@@ -191,10 +174,12 @@ def translate(given: Sequence[Ref], entries: Sequence[Entry], returned: Sequence
     for entry in entries:
         if unknown := [ref for ref in entry.results if ref in written and ref not in t.values]:
             raise entry.site.error(f"its result {entry.results.index(unknown[0])} isn't computed")
-    used = sorted({n.attr for n in walk(t.values[ref].node for ref in written) if n.op == "input"})
+    nodes = walk(t.values[ref].node for ref in written)
+    t.keep_reductions_in(nodes)
+    used = sorted({node.attr for node in nodes if node.op == "input"})
     # A kernel learns its device from an input, even one that it doesn't read.
-    read = [t.leaves[index] for index in used or range(len(given[:1]))]
-    if written and not t.share_loops([*read, *written]):
+    read = [t.reader.leaves[index] for index in used or range(len(given[:1]))]
+    if written and not t.share_loops([*(leaf.dims for leaf in read), *(t.values[r].dims for r in written)]):
         raise entries[-1].site.error("the function works on tensors whose shapes have no loops in common")
     for entry in entries:
         with _blaming(entry.site):
@@ -202,16 +187,16 @@ def translate(given: Sequence[Ref], entries: Sequence[Entry], returned: Sequence
                 t.check_distinct(t.values[ref].dims if ref in t.values else ())
 
     row = t.row()
-    live = t.axes.resolve(axis for value in t.values.values() for dim in value.dims for axis in dim)
+    shapes = [*(value.dims for value in t.values.values()), *(leaf.dims for leaf in read)]
+    live = t.axes.resolve(axis for dims in shapes for dim in dims for axis in dim)
     number = {axis: index for index, axis in enumerate(dict.fromkeys([*live, *row]))}
-    dims = {
-        ref: tuple(tuple(number[axis] for axis in t.axes.resolve(dim)) for dim in value.dims)
-        for ref, value in t.values.items()
-    }
-    inputs, outputs = (
-        tuple(Slot(dtype_name(ref.spec.dtype), dims[ref], ref.spec.order) for ref in refs)
-        for refs in (read, written)
-    )
+
+    def numbered(dims: Dims) -> Dims:
+        return tuple(tuple(number[axis] for axis in t.axes.resolve(dim)) for dim in dims)
+
+    dims = {ref: numbered(value.dims) for ref, value in t.values.items()}
+    inputs = tuple(Slot(dtype_name(leaf.dtype), numbered(leaf.dims), leaf.order) for leaf in read)
+    outputs = tuple(Slot(dtype_name(ref.spec.dtype), dims[ref], ref.spec.order) for ref in written)
     row = frozenset(number[axis] for axis in row)
 
     def settle(node: Node) -> Node:
@@ -223,7 +208,7 @@ def translate(given: Sequence[Ref], entries: Sequence[Entry], returned: Sequence
         Program(inputs, outputs, rewrite((t.values[ref].node for ref in written), settle), row),
         tuple(t.axes.sizes[axis] for axis in number),
         tuple(t.scope.numbers),
-        tuple(t.sources[ref] for ref in read),
+        tuple(leaf.source for leaf in read),
         tuple(t.sources[ref] if ref in t.sources else written.index(ref) for ref in returned),
         tuple((t.sources[ref].position, written.index(ref)) for ref in changed),
         dims,

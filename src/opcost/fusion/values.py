@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 
 from opcost.compiler.graph import Axes, Kind, Node, cast, scalar
 from opcost.compiler.program import KINDS, Dims
-from opcost.fusion.axes import AxisSolver
+from opcost.fusion.axes import AxisSolver, Dim
 
 
 class Value(NamedTuple):
@@ -28,7 +29,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Scope:
     """What the operators of one function share."""
 
-    axes: AxisSolver = field(default_factory=AxisSolver)
+    axes: AxisSolver
+    positions: Callable[[Dim, torch.device], Node]
+    """Gives 0, 1, 2... along a dimension."""
     numbers: list[float] = field(default_factory=list)
 
 
@@ -40,6 +43,7 @@ class Context:
     dtype: torch.dtype
     """That of the operator's first result."""
     shape: tuple[int, ...]
+    device: torch.device
     reduced: Axes | None = None
 
     @property

@@ -39,8 +39,13 @@ def in_forward_mode() -> bool:
 
 
 def needs_torch_operators() -> bool:
-    """Forward-mode differentiation and `torch.jit.trace` understand only torch's own operators."""
-    return forward_ad._current_level >= 0 or _C._is_tracing()
+    """Forward-mode differentiation, `jit.trace` and `functionalize` understand only torch's own operators."""
+    return forward_ad._current_level >= 0 or _C._is_tracing() or (transforms_active() and _functionalizing())
+
+
+def _functionalizing() -> bool:
+    transforms = _C._functorch.get_interpreter_stack() or ()
+    return any(transform.key() == _C._functorch.TransformType.Functionalize for transform in transforms)
 
 
 def intercepted() -> bool:

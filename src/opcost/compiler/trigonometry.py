@@ -1,0 +1,62 @@
+"""Sine and cosine, with a range reduction that is exact for every float32.
+
+A float64 angle gets an absolute error near 1e-14. Beyond float32's range it gives NaN.
+"""
+
+from __future__ import annotations
+
+import math
+
+from opcost.compiler.floats import horner, with_sign
+from opcost.compiler.function import function
+from opcost.compiler.graph import Node, at_most, bitcast, cast, floor, where
+
+_PLACES = 320
+_PIECE_BITS = 26  # a piece times 27 bits of an angle is exact in float64
+_PIECES = {"f32": 7, "f64": 8}
+_TERMS = {"f32": 7, "f64": 11}
+
+
+def _arccot(n: int) -> int:
+    """With `_PLACES` binary places, by its series."""
+    return sum((-1) ** k * ((1 << _PLACES) // (n ** (2 * k + 1) * (2 * k + 1))) for k in range(_PLACES // 4))
+
+
+_INVERSE_TURN = (1 << 2 * _PLACES) // (32 * _arccot(5) - 8 * _arccot(239))  # 1 / (2 pi), by Machin's formula
+
+
+def _piece(number: int) -> float:
+    end = (number + 1) * _PIECE_BITS
+    return math.ldexp((_INVERSE_TURN >> (_PLACES - end)) % 2**_PIECE_BITS, -end)
+
+
+def _fraction(x: Node) -> Node:
+    return x - floor(x + 0.5)
+
+
+def _turns(x: Node) -> Node:
+    """x / (2 pi), less the nearest whole number. Each product drops its whole part before they are added."""
+    parts = [wide := cast(x, "f64")]
+    if x.kind == "f64":
+        high = where(abs(wide) < 2.0**128, bitcast(bitcast(wide) & -(2**_PIECE_BITS)), math.nan)
+        parts = [high, wide - high]
+    terms = [_fraction(part * _piece(number)) for number in range(_PIECES[x.kind]) for part in parts]
+    return _fraction(sum(terms[1:], terms[0]))
+
+
+def _sine_of(turns: Node, like: Node) -> Node:
+    """For at most a quarter of a turn, by Taylor's series."""
+    angle = turns * (2 * math.pi)
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(_TERMS[like.kind])]
+    return cast(angle * horner(angle * angle, series), like.kind)
+
+
+@function(lambda x: cos(x))
+def sin(x: Node) -> Node:
+    turns = _turns(x)
+    return _sine_of(with_sign(at_most(abs(turns), 0.5 - abs(turns)), turns), x)
+
+
+@function(lambda x: -sin(x))
+def cos(x: Node) -> Node:
+    return _sine_of(0.25 - abs(_turns(x)), x)
