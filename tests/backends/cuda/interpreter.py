@@ -6,8 +6,10 @@ a tensor raises, and masked lanes and new buffers hold NaN.
 
 import dataclasses
 import inspect
+import warnings
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache
+from typing import ClassVar
 from unittest import mock
 
 import numpy as np
@@ -85,6 +87,13 @@ def _defined(code):
 
 
 class InterpretedLaunch(CudaLaunch):
+    limits = LIMITS
+    variants: ClassVar[list] = []
+    """Those that have run."""
+
+    def __init__(self, *call):
+        super().__init__(*call, self.limits)
+
     def _allocator(self, shape, strides, dtype):
         allocate = super()._allocator(shape, strides, dtype)
         return lambda: allocate().fill_(torch.nan if "float" in dtype else 1)
@@ -96,17 +105,33 @@ class InterpretedLaunch(CudaLaunch):
 
     def _run(self, tensors):
         builder = StrictBuilder([_span(tensor) for tensor in tensors])
-        with ExitStack() as patches, np.errstate(all="ignore"):
+        with ExitStack() as patches, np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN")
             semantic = interpreter.TritonSemantic(builder)
             for name, value in (("interpreter_builder", builder), ("interpreter_semantic", semantic)):
                 patches.enter_context(mock.patch.object(interpreter, name, value, create=True))
-            # TRITON_INTERPRET would do this, but for the whole process, which could then compile nothing.
+            # TRITON_INTERPRET would do this, but only if it is set before Triton is imported.
             for name in ("sum", "max", "zeros"):
                 patches.enter_context(mock.patch.object(tl, name, getattr(tl, name).fn))
             for kernel in self._kernels:
+                self.variants.append(kernel._call.stage.variant)
                 kernel([tensor.data_ptr() for tensor in tensors])
 
 
-def take_over_the_cpu(limits=LIMITS):
-    """For a process of its own, since fusion remembers the launches that it has prepared."""
-    backends.BACKENDS["cpu"] = lambda device: partial(InterpretedLaunch, limits=limits)
+def interpret(limits, check, *args):
+    """Run a check in a process that is given over to this, since fusion remembers its launches.
+
+    It returns the kinds of kernel that ran.
+    """
+    torch.set_num_threads(1)
+    backends.BACKENDS["cpu"] = lambda device: InterpretedLaunch
+    InterpretedLaunch.limits, InterpretedLaunch.variants = limits, []
+    check(*args)
+    return {kind for variant in InterpretedLaunch.variants for kind in _kinds(variant)}
+
+
+def _kinds(variant):
+    passes, shared = variant.schedule.passes, any(node.op == "partial" for node in variant.schedule.roots)
+    yield "shared" if shared else "looped" if variant.tiling.looped else "resident" if passes else "pointwise"
+    if variant.serial is not None:
+        yield "serial"
