@@ -138,6 +138,8 @@ def trace(tree: Tree, function: Callable[..., Any], args: Sequence[Any], kwargs:
     finally:
         local.run = outer
         give_back(run.lent)
+    if run.refusal:
+        raise run.refusal
     run.check_unchanged()
     ending = run.step.after.get(returned) or tree.grow(run.step, returned, _ending(run, returned))
     return Traced(ending, run, assemble)

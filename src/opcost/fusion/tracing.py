@@ -7,6 +7,7 @@ step costs one look-up.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +18,7 @@ from torch import Tensor, is_grad_enabled
 
 from opcost.backends import backend_for
 from opcost.compiler.program import KINDS
+from opcost.errors import FuseError
 from opcost.fusion.kernel import KNOWN_TYPES, PLAIN_TYPES
 from opcost.fusion.results import Spec
 from opcost.fusion.stand_ins import StandIn, Stock, escaped, local, stand_in
@@ -101,7 +103,7 @@ class Run:
 
     __slots__ = (
         *("_forward_grad", "_inside", "_recording", "_versions", "_watched"),
-        *("lent", "step", "symbolic", "tensors", "tree"),
+        *("lent", "refusal", "step", "symbolic", "tensors", "tree"),
     )
 
     def __init__(self, tree: Tree) -> None:
@@ -111,6 +113,8 @@ class Run:
         self.lent: list[StandIn] = []
         self.symbolic = False
         """Whether a size is one of torch.compile's symbols."""
+        self.refusal: Exception | None = None
+        """Kept, since the function may catch it and go on down a path that real tensors don't take."""
         self._versions: list[int] = []
         self._inside = False
         self._watched = intercepted()
@@ -148,7 +152,11 @@ class Run:
             step = self.step.after.get(key)
         except TypeError:
             raise Site.of(func).error("an argument is no tensor, number or shape") from None
-        self.step = step = step or self.tree.grow(self.step, key, self._record(func, args, kwargs or {}))
+        try:
+            self.step = step = step or self.tree.grow(self.step, key, self._record(func, args, kwargs or {}))
+        except (FuseError, Unsupported) as error:
+            self.refusal = copy.copy(error)  # Without the traceback, which holds the stand-ins.
+            raise
         lent = self.lent
         for stock in step.stocks:
             lent.append(stock.lend())
