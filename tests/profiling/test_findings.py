@@ -140,7 +140,13 @@ def test_a_replacement_computes_what_it_replaces(machine, function):
     (finding,) = report.findings
     assert finding.seconds == approx(report.operator_seconds)
     expected, actual = function(x), pasted(finding.replacement)(x)
-    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(actual, expected, check_stride=True)
+
+
+def test_a_replacement_keeps_a_change_of_layout(machine):
+    x = torch.randn(4, 8).t()
+    (finding,) = machine.profile(lambda x: (x + 1).contiguous(), x).findings
+    assert pasted(finding.replacement)(x).is_contiguous()
 
 
 KERNELS = {

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from opcost import OpcostError
+from opcost.profiling.gains import Race
 from opcost.profiling.timers import EventTimer, HostTimer, Timing, compare, timer_for
 
 
@@ -115,6 +116,11 @@ def test_an_outlier_moves_neither_median_nor_spread():
     timing = Timing((1, 2, 3, 4, 1000))
     assert (timing.best, timing.median, timing.spread, Timing((1,)).spread) == (1, 3, 1, 0)
     assert not timing.beats(Timing((2, 3, 4, 5, 6)))
+
+
+def test_interruptions_of_the_slower_one_do_not_hide_a_gain():
+    race = Race(Timing((20, 260, 20, 20, 260, 260, 20)), Timing((1, 2, 1, 2, 1, 2, 1)))
+    assert race.wins and race.speedup == 20
 
 
 def test_each_device_gets_its_timer():

@@ -89,10 +89,10 @@ def test_the_heaviest_modules_open_first_and_idle_ones_stay_shut():
     assert shown(report, depth=2).count("In_") == 60
 
 
-def test_later_findings_take_a_line_each_unless_they_have_a_measured_gain():
+def test_later_findings_take_a_line_each_unless_they_bring_a_new_measured_remedy():
     report = profiled()
     findings = tuple(
-        replace(report.findings[0], advice=f"Advice {rank}.", speedup=2.0 if rank == 4 else None)
+        replace(report.findings[0], advice=f"Fuse: Advice {rank}.", speedup=2.0 if rank >= 4 else None)
         for rank in range(1, 6)
     )
     report = replace(report, measurement=replace(report.measurement, findings=findings))
@@ -133,6 +133,12 @@ def test_print_fits_80_columns(report, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     assert max(map(cell_len, str(report).splitlines())) <= 80
     assert "\x1b" not in str(report)
+
+
+def test_a_long_type_gives_way_to_the_name_and_the_repeats():
+    report = counted()
+    modules = {name: replace(info, type=info.type * 20) for name, info in report.modules.items()}
+    assert re.search(r" 0-11 Block\w+\.\. x12 ", shown(replace(report, modules=modules)))
 
 
 def test_our_own_text_is_ascii():

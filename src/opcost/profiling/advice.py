@@ -112,9 +112,9 @@ def _gain(raced: Sequence[tuple[Race, float]], backward: bool) -> _Gain | None:
     """The gain over the cases that were raced, each beside its time in the model; None unless it is clear."""
     if not any(race.wins for race, _ in raced):
         return None
-    speedup = sum(race.before.median for race, _ in raced) / sum(race.after.median for race, _ in raced)
+    speedup = sum(race.seconds[0] for race, _ in raced) / sum(race.seconds[1] for race, _ in raced)
     # A race can run slower than the model did, and no more can be saved than the model spent.
-    saved = sum(min(race.before.median, seconds) * (1 - 1 / race.speedup) for race, seconds in raced)
+    saved = sum(min(race.seconds[0], seconds) * (1 - 1 / race.speedup) for race, seconds in raced)
     return _Gain(speedup, saved, backward) if speedup >= _WORTH_SAYING and saved > 0 else None
 
 

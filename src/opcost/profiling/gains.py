@@ -33,8 +33,13 @@ class Race:
     after: Timing
 
     @property
+    def seconds(self) -> tuple[float, float]:
+        """Before and after. An interruption is likelier in the slower one, and would inflate its median."""
+        return self.before.quartiles[0], self.after.quartiles[0]
+
+    @property
     def speedup(self) -> float:
-        return self.before.median / self.after.median
+        return self.seconds[0] / self.seconds[1]
 
     @property
     def wins(self) -> bool:

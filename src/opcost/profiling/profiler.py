@@ -74,6 +74,11 @@ def profile(
         strict=strict,
         rules=rules,
     )
+    if any(collective.group_size > 1 for collective in counted.collectives):
+        # Each rank would run it as often as its own timings ask, and wait for the others for ever.
+        raise OpcostError(
+            "the model talks to other ranks; profile it before you shard or wrap it, or count it"
+        )
 
     pricer, snapshot = Pricer(rules), Snapshot(call)
     survey = Survey(call.module, pricer)

@@ -135,16 +135,22 @@ class Timing:
         return min(self.samples)
 
     @property
+    def quartiles(self) -> tuple[float, float]:
+        """The lower and the upper. Other work only ever adds time, so the lower is the steadier."""
+        if len(self.samples) < 2:
+            return self.median, self.median
+        low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
+        return low, high
+
+    @property
     def spread(self) -> float:
         """Half the range between the quartiles."""
-        if len(self.samples) < 2:
-            return 0.0
-        low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
+        low, high = self.quartiles
         return (high - low) / 2
 
     def beats(self, other: Timing) -> bool:
-        """Whether this is faster by more than the two spreads."""
-        return self.median + self.spread < other.median - other.spread
+        """Whether the middle halves of the two don't overlap, and this one is the faster."""
+        return self.quartiles[1] < other.quartiles[0]
 
 
 def compare(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from textwrap import wrap
@@ -94,7 +95,12 @@ def _finding_lines(report: Report, width: int) -> Iterator[Text]:
     if not report.findings:
         yield from paragraph(summary.NO_FINDINGS, width)
     ranked = list(enumerate(report.findings, 1))
-    in_full = {rank for rank, f in ranked if rank <= (_MEASURED_FINDINGS if f.speedup else _FIRST_FINDINGS)}
+    # One change can mend several findings, and is spelt out for the first of them.
+    remedies = {
+        (f.op, f.advice.partition(":")[0], f.replacement): rank for rank, f in ranked[::-1] if f.speedup
+    }
+    in_full = {rank for rank, _ in ranked[:_FIRST_FINDINGS]}
+    in_full |= {rank for rank in remedies.values() if rank <= _MEASURED_FINDINGS}
     for rank, finding in ranked:
         text = summary.describe(finding, report)
         if rank > 1 and in_full & {rank - 1, rank}:
@@ -140,10 +146,15 @@ def table_lines(table: Table, width: int) -> Iterator[Text]:
 
 
 def _line(row: Sequence[str], widths: Sequence[int], gap: int) -> str:
-    name = row[0]
-    if cell_len(name) > widths[0]:
-        # The end of a name tells it from its neighbours, and holds the count of repeats.
-        end = name[-(widths[0] // 3) :]
-        name = f"{set_cell_size(name, max(widths[0] - cell_len(end) - 2, 0))}..{end}"
     figures = (cell.rjust(width + gap) for cell, width in zip(row[1:], widths[1:], strict=True))
-    return (set_cell_size(name, widths[0]) + "".join(figures)).rstrip()
+    return (set_cell_size(_shortened(row[0], widths[0]), widths[0]) + "".join(figures)).rstrip()
+
+
+def _shortened(name: str, width: int) -> str:
+    """A module's type gives way first. A name keeps its end, which tells it from its neighbours."""
+    if cell_len(name) <= width:
+        return name
+    typed = re.fullmatch(r"( *\S+ )\S+?( x\d+)?", name)
+    fits = typed and cell_len(typed[1] + (typed[2] or "")) + 2 <= width
+    end = (typed[2] or "") if typed and fits else name[-(width // 3) :]
+    return f"{set_cell_size(name, max(width - cell_len(end) - 2, 0))}..{end}"
