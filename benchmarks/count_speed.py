@@ -1,6 +1,6 @@
 """Time counting a Llama of 70B shape at 4,096 tokens on meta tensors, against torch's FlopCounterMode.
 
-    python benchmarks/count_speed.py
+    python -m benchmarks.count_speed
 
 Exits with 1 unless opcost is at least 3 times faster, forward and with backward, in under 1 GB above the
 imports, and its time grows linearly with the number of layers. Memory is measured on Linux and macOS.
@@ -16,7 +16,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import opcost
 
-TOKENS, LAYERS, REPEATS = 4096, 80, 3
+TOKENS, LAYERS, REPEATS = 4096, 80, 5
+PASSES = {"forward, no_grad": (False, False), "forward": (True, False), "with backward": (True, True)}
 
 
 def llama(layers):
@@ -46,13 +47,15 @@ def with_torch(model, ids, backward):
     return counter.get_total_flops()
 
 
-def best_time(function):
-    times = []
+def race(*functions):
+    """Each one's best time and its result. They take turns, so that a busy moment slows them alike."""
+    times, results = {function: [] for function in functions}, {}
     for _ in range(REPEATS):
-        start = time.perf_counter()
-        result = function()
-        times.append(time.perf_counter() - start)
-    return min(times), result
+        for function in functions:
+            start = time.perf_counter()
+            results[function] = function()
+            times[function].append(time.perf_counter() - start)
+    return [(min(times[function]), results[function]) for function in functions]
 
 
 def peak_megabytes():
@@ -66,24 +69,25 @@ def peak_megabytes():
 def main():
     after_imports = peak_megabytes()
     model, ids = llama(LAYERS)
-    ours = {backward: best_time(partial(with_opcost, model, ids, backward)) for backward in (False, True)}
+    with_opcost(model, ids, backward=True)
     megabytes = peak_megabytes() - after_imports
     passed = megabytes < 1000
     print(f"{sum(p.numel() for p in model.parameters()):,} parameters, torch {torch.__version__}")
     print(f"memory above the imports: {megabytes:.0f} MB")
 
-    for backward, (seconds, flops) in ours.items():
-        their_seconds, their_flops = best_time(partial(with_torch, model, ids, backward))
-        passed &= their_seconds / seconds >= 3
+    for name, (grad, backward) in PASSES.items():
+        with torch.set_grad_enabled(grad):
+            ours, theirs = race(*(partial(f, model, ids, backward) for f in (with_opcost, with_torch)))
+        passed &= theirs[0] / ours[0] >= 3
         print(
-            f"{'with backward' if backward else 'forward':13}  opcost {seconds:.2f} s, {flops:,} FLOPs;  "
-            f"FlopCounterMode {their_seconds:.2f} s, {their_flops:,} FLOPs;  {their_seconds / seconds:.1f} times"
+            f"{name:16}  opcost {ours[0]:.2f} s, {ours[1]:,} FLOPs;  "
+            f"FlopCounterMode {theirs[0]:.2f} s, {theirs[1]:,} FLOPs;  {theirs[0] / ours[0]:.1f} times"
         )
 
-    each = {LAYERS: ours[True][0] / LAYERS}
-    for layers in (LAYERS // 2, LAYERS * 2):
-        each[layers] = best_time(partial(with_opcost, *llama(layers), True))[0] / layers
-    print("time for each layer:", ", ".join(f"{1e3 * each[n]:.1f} ms of {n}" for n in sorted(each)))
+    depths = LAYERS // 2, LAYERS, LAYERS * 2
+    timed = race(*(partial(with_opcost, *llama(layers), True) for layers in depths))
+    each = {layers: seconds / layers for layers, (seconds, _) in zip(depths, timed, strict=True)}
+    print("with backward, for each layer:", ", ".join(f"{1e3 * each[n]:.1f} ms of {n}" for n in depths))
     passed &= each[LAYERS * 2] < 1.5 * each[LAYERS // 2]
     return 0 if passed else 1
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from opcost.counting.tensors import named_tensors
 from opcost.errors import CountError
 from opcost.reports.report import Setup
 from opcost.torch_private.dispatch import unobserved
+from opcost.torch_private.module_state import parameters_and_buffers
 
 Backward = bool | Callable[[Any], Tensor]
 
@@ -58,10 +58,12 @@ class Call:
             args, keywords = (), {**args, **keywords}
         elif type(args) is not tuple:  # A named tuple, such as a PackedSequence, is one value.
             args = (args,)
-        if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, state_of(model))):
-            model = copy.deepcopy(model)  # A lazy module's first call can't be undone.
         with unobserved():
-            return Call(model, *_without_history((args, keywords), {}), backward)  # type: ignore[call-arg]
+            args, keywords = _without_history((args, keywords), {})
+        call = Call(model, args, keywords, backward)
+        if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, call.state)):
+            return replace(call, model=copy.deepcopy(model))  # A lazy module's first call can't be undone.
+        return call
 
     @property
     def module(self) -> nn.Module | None:
@@ -69,6 +71,11 @@ class Call:
         function = self.model.func if isinstance(self.model, partial) else self.model
         owner = getattr(function, "__self__", function)
         return owner if isinstance(owner, nn.Module) else None
+
+    @cached_property
+    def state(self) -> list[Tensor]:
+        """The module's parameters and buffers."""
+        return state_of(self.module)
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -121,7 +128,7 @@ class Call:
             return CountError(
                 f"args must hold the inputs, not their shape: pass a tensor such as torch.randn{tuple(shape)}"
             )
-        weights, inputs = ({t.device.type for t in ts} for ts in (state_of(self.module), self.inputs))
+        weights, inputs = ({t.device.type for t in ts} for ts in (self.state, self.inputs))
         if weights and inputs - weights and "meta" in weights | inputs and "device" in str(error):
             return CountError(
                 f"the model is on {' and '.join(sorted(weights))} and an input is on "
@@ -136,7 +143,7 @@ class Call:
 
 def state_of(module: nn.Module | None) -> list[Tensor]:
     """A module's parameters and buffers."""
-    return [] if module is None else list(itertools.chain(module.parameters(), module.buffers()))
+    return [] if module is None else parameters_and_buffers(module)
 
 
 def _with_its_modules(program: torch.export.ExportedProgram) -> nn.Module:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import TracebackType
 from typing import Any
@@ -52,9 +52,9 @@ def count(
     call = Call.of(model, args, kwargs, backward)
     setup = call.setup()
     recorder = Recorder(call.module, pricer)
-    fake_mode = fake_mode_of([*call.inputs, *state_of(call.module)])
+    state, inputs = call.state, call.inputs
     with Snapshot(call).watching():
-        with fake_mode, _recording(recorder, call.inputs), call.grad_mode():
+        with fake_mode_of([*inputs, *state]), _recording(recorder, state, inputs), call.grad_mode():
             _run(call, recorder)
         report = _report(recorder, convention, setup)
     check_complete(report.uncounted, strict)
@@ -103,7 +103,7 @@ class Counter:
         if self._block is not None:
             raise CountError("this Counter is already counting; make another to nest inside it")
         recorder = Recorder(self._model, Pricer(self._rules))
-        block = _recording(recorder)
+        block = _recording(recorder, state_of(self._model), [])
         block.__enter__()
         self._recorder, self._block = recorder, block
         return self
@@ -140,9 +140,9 @@ def _check_convention(convention: ConventionLike, pricer: Pricer) -> None:
 
 
 @contextmanager
-def _recording(recorder: Recorder, inputs: Iterable[Tensor] = ()) -> Iterator[None]:
+def _recording(recorder: Recorder, state: list[Tensor], inputs: list[Tensor]) -> Iterator[None]:
     try:
-        with recorder.recording(inputs):
+        with recorder.recording(state, inputs):
             yield
     except (RuntimeError, TypeError) as error:
         clearer = missing_values(error, recorder.scopes.failed_in(error))

@@ -73,7 +73,9 @@ class FusedCall:
         """Arguments with an autograd node each, so that adding up their gradients isn't one of the parts."""
         if not torch.is_grad_enabled():
             return args
-        return [torch.ops.aten.alias(a) if isinstance(a, Tensor) and a.requires_grad else a for a in args]
+        return [
+            torch.ops.aten.alias.default(a) if isinstance(a, Tensor) and a.requires_grad else a for a in args
+        ]
 
     def run(self, args: Args, kwargs: Kwargs) -> Tensor:
         bound = schema_of(self._op).bind(args, kwargs)
@@ -137,6 +139,6 @@ def _flash_on_meta(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **
     """Results laid out as a fused kernel's are, so that later copies are those of a real device."""
     if attn_mask is not None:
         attn_mask = attn_mask.expand(*query.shape[:-1], key.size(-2)).to(query.dtype)
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     out: Tensor = flash(query, key, value, 0.0, options["is_causal"], attn_mask=attn_mask)[0]
     return out

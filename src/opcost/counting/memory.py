@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +11,15 @@ from torch import Tensor, nn
 from opcost.counting.tensors import storages_of
 
 
-@dataclass(slots=True)
-class _Block:
+class _Block(weakref.ref[torch.UntypedStorage]):
     """One live storage."""
 
-    watch: weakref.ref[torch.UntypedStorage]
-    size: int = 0
-    is_weight: bool = False  # Of a parameter or buffer, which a backward pass doesn't keep alive.
-    checkpoint: int = 0  # The id of the checkpoint region that made it.
+    __slots__ = ("checkpoint", "is_weight", "key", "size")
+
+    key: int  # The storage's id.
+    size: int
+    is_weight: bool  # Of a parameter or buffer, which a backward pass doesn't keep alive.
+    checkpoint: int  # The id of the checkpoint region that made it.
 
 
 class Memory:
@@ -43,8 +42,10 @@ class Memory:
         """Follow these tensors' memory from now until it is freed."""
         for tensor in tensors:
             for storage in storages_of(tensor):
-                block = self._block(storage, checkpoint)
-                if isinstance(tensor, nn.Parameter):
+                block = self._blocks.get(id(storage))
+                if block is None or block.size != storage.nbytes():
+                    block = self._block(storage, checkpoint)
+                if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
                     block.is_weight = True
 
     def add_older(self, tensors: Iterable[Tensor]) -> None:
@@ -75,10 +76,11 @@ class Memory:
         if self._may_have_shrunk and self._live + size > self.peak:
             self._may_have_shrunk = False
             for block in list(self._blocks.values()):
-                if (storage := block.watch()) is not None and (freed := block.size - storage.nbytes()) > 0:
+                if (storage := block()) is not None and (freed := block.size - storage.nbytes()) > 0:
                     block.size -= freed
                     self._live -= freed
-        self.peak = max(self.peak, self._live + size)
+        if self._live + size > self.peak:
+            self.peak = self._live + size
 
     def expect_shrinking(self) -> None:
         """Read every storage's size again before the peak next rises."""
@@ -91,8 +93,8 @@ class Memory:
         key = id(storage)
         block = self._blocks.get(key)
         if block is None:
-            block = self._blocks[key] = _Block(weakref.ref(storage, partial(self._free, key)))
-            block.checkpoint = id(checkpoint)
+            block = self._blocks[key] = _Block(storage, self._free)
+            block.key, block.size, block.is_weight, block.checkpoint = key, 0, False, id(checkpoint)
         size = storage.nbytes()
         if size != block.size:  # New, or resized in place.
             self._live += size - block.size
@@ -100,7 +102,7 @@ class Memory:
             self.borrow(0)
         return block
 
-    def _free(self, key: int, _: object) -> None:
-        if (block := self._blocks.pop(key, None)) is not None:
+    def _free(self, block: _Block) -> None:
+        if self._blocks.pop(block.key, None) is not None:
             self._live -= block.size
-            self._saved_total -= self._saved.pop(key, 0)
+            self._saved_total -= self._saved.pop(block.key, 0)

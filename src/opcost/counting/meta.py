@@ -6,17 +6,18 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.tensors import is_strided, tensors_in
 from opcost.errors import CountError
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator
-from opcost.torch_private.tensor_state import VALUE_ERRORS
+from opcost.torch_private.tensor_state import PLAIN, VALUE_ERRORS
 
-_SCALARS = frozenset({int, float, bool, complex, str, type(None)})
-_OPTIONS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SCALARS = frozenset(
+    {int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
 _META = torch.device("meta")
 _CACHE_SIZE = 512  # A transformer's layer, forward and backward, takes about 100.
 
@@ -66,14 +67,15 @@ class MetaCache:
             values = _signature((*args, *kwargs.values()), storages)
         except TypeError:
             return None
-        return (op, values, *kwargs, torch.get_default_dtype()) if storages else None
+        return (id(op), values, *kwargs, torch.get_default_dtype()) if storages else None
 
     def replay(self, key: Hashable, inputs: list[Tensor]) -> tuple[Any, Cost | None] | None:
         result = self._results.get(key)
         if result is None:
             return None
-        items = [_rebuild(item, inputs) for item in result.items]
-        return (items[0] if result.container is None else result.container(items)), result.cost
+        if result.container is None:
+            return _rebuild(result.items[0], inputs), result.cost
+        return result.container(_rebuild(item, inputs) for item in result.items), result.cost
 
     def store(self, key: Hashable, inputs: list[Tensor], out: Any, cost: Cost | None) -> None:
         """Keep a result made of new meta tensors and of inputs written in place; not one with views."""
@@ -145,7 +147,7 @@ def _rebuild(item: _Layout | int | None, inputs: list[Tensor]) -> Tensor | None:
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) not in (Tensor, nn.Parameter) or not value.is_meta:
+    if type(value) not in PLAIN or not value.is_meta:
         return False
     return is_strided(value) and not (value.is_conj() or value.is_neg())
 
@@ -154,22 +156,15 @@ def _signature(values: Args, storages: list[int]) -> tuple[Any, ...]:
     parts: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind in _SCALARS or isinstance(value, _OPTIONS):
+        if kind in _SCALARS:
             parts.append((kind, value))  # The type too, as 1 == 1.0 == True.
         elif kind in (list, tuple):
             parts.append(_signature(value, storages))
         elif _is_plain(value):
             # Which arguments share memory matters to the bytes read.
-            storages.append(id(value.untyped_storage()))
-            parts.append(
-                (
-                    value.shape,
-                    value.stride(),
-                    value.dtype,
-                    value.storage_offset(),
-                    storages.index(storages[-1]),
-                )
-            )
+            storages.append(storage := id(value.untyped_storage()))
+            first = storages.index(storage)
+            parts.append((value.shape, value.stride(), value.dtype, value.storage_offset(), first))
         else:
             raise TypeError(kind)
     return tuple(parts)

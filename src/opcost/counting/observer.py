@@ -17,7 +17,7 @@ from opcost.counting.tensors import tensors_in
 from opcost.torch_private.autograd_graph import Node
 from opcost.torch_private.dispatch import Args, Kwargs, Mode, Operator, schema_of
 from opcost.torch_private.distributed import is_planning_shards
-from opcost.torch_private.tensor_state import inner_tensors
+from opcost.torch_private.tensor_state import PLAIN, inner_tensors
 
 
 class Observer(Mode):
@@ -53,11 +53,14 @@ class Observer(Mode):
                 self.left_range()
             return op(*args, **kwargs)
         inputs = tensors_in(*args, *kwargs.values())
-        if any(inner_tensors(tensor) is not None for tensor in inputs) and not name.startswith(
-            "higher_order."
-        ):
-            self._has_met_wrapper = True
-            return NotImplemented  # The wrapper goes first, and we see the operators that it runs.
+        for tensor in inputs:
+            if (
+                type(tensor) not in PLAIN
+                and inner_tensors(tensor) is not None
+                and "higher_order." not in name
+            ):
+                self._has_met_wrapper = True
+                return NotImplemented  # The wrapper goes first, and we see the operators that it runs.
         if self._has_met_wrapper and is_planning_shards():
             return op(*args, **kwargs)
         # Autograd detaches a result to save it, when its node is too young to be asked what it holds.

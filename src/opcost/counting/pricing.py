@@ -23,16 +23,16 @@ class Pricer:
 
     def __init__(self, extra_rules: Mapping[Any, RuleFunction] | None = None) -> None:
         self.users_rules = users_rules(extra_rules)
-        self._found: dict[Operator, Rule | None] = {}
+        self._found: dict[int, Rule | None] = {}  # By the operator's id, which `schema_of` keeps alive.
 
     def rule_for(self, op: Operator) -> Rule | None:
-        if op not in self._found:
+        if id(op) not in self._found:
             schema = schema_of(op)
             names = list(forms_of(schema.name, schema.overload))
             found = (table[name] for table in (self.users_rules, BUILTIN) for name in names if name in table)
             is_view = schema.is_view and not schema.is_composite  # A reshape, say, may copy.
-            self._found[op] = next(found, VIEW if is_view else None)
-        return self._found[op]
+            self._found[id(op)] = next(found, VIEW if is_view else None)
+        return self._found[id(op)]
 
     def price(self, op: Operator, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
         """The cost of ``out = op(*args, **kwargs)``, with its bytes; None if no rule covers it.

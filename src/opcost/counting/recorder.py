@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,13 +13,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opcost.costs import Cost
 from opcost.counting import fused_calls, gradients, meta
-from opcost.counting.call import state_of
 from opcost.counting.fused_calls import FusedCall
 from opcost.counting.memory import Memory
 from opcost.counting.observer import Observer
 from opcost.counting.pricing import Pricer
+from opcost.counting.registry import Rule
 from opcost.counting.rules import collectives
-from opcost.counting.rules.movement import VIEW
+from opcost.counting.rules.movement import NOTHING, VIEW
 from opcost.counting.scopes import Place
 from opcost.counting.shared import Shared
 from opcost.counting.tally import Tally
@@ -50,9 +50,9 @@ class Recorder(Observer):
         self._fused_backward: tuple[FusedCall, int] | None = None
 
     @contextmanager
-    def recording(self, inputs: Iterable[Tensor] = ()) -> Iterator[None]:
+    def recording(self, state: Sequence[Tensor], inputs: Iterable[Tensor]) -> Iterator[None]:
+        """``state`` has the model's parameters and buffers."""
         with dispatch.unobserved():
-            state = state_of(self._model)
             self.memory.add_weights(state)
             self.memory.add([*inputs, *(t.grad for t in state if t.is_leaf and t.grad is not None)])
         names = [*fused_calls.FUSED, *fused_calls.WHOLE, *self._pricer.users_rules]
@@ -65,16 +65,20 @@ class Recorder(Observer):
             self.memory.stop()
 
     def observe(self, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
-        schema = schema_of(op)
-        if schema.is_composite and self._whole is None and (kernel := dispatch.composite_kernel(op, inputs)):
-            rule = self._pricer.rule_for(op)
-            if rule is None or rule.is_builtin:
-                # inference_mode skips autograd, where these are usually taken apart.
+        schema, rule = schema_of(op), self._pricer.rule_for(op)
+        if schema.is_composite and self._whole is None and (rule is None or rule.is_builtin):
+            # inference_mode skips autograd, where these are usually taken apart.
+            kernel = dispatch.composite_kernel(op, inputs)
+            if kernel is not None:
                 return self.run_parts(op, kernel, args, kwargs)
-        self._follow_backward(place)
+        if self._in_backward or place.phase != "forward":
+            self._follow_backward(place)
         if self._model is None:
             self._meet_parameters(inputs)
-        out, cost = self._run(op, args, kwargs, inputs)
+        if rule is VIEW:
+            out, cost = op(*args, **kwargs), NOTHING
+        else:
+            out, cost = self._run(op, rule, args, kwargs, inputs)
         if self._whole is not None:
             self._whole.note(cost)
         elif place.fused is None:
@@ -82,7 +86,7 @@ class Recorder(Observer):
         if not schema.name.startswith("aten."):
             self._follow_ranks(place, op, args, kwargs)
         if place.fused is None and not (self._whole is not None and self._whole.hides_memory):
-            self._follow_memory(place, inputs, out)
+            self._follow_memory(place, inputs, () if rule is VIEW else tensors_in(out))
         return out
 
     def left_range(self) -> None:
@@ -113,14 +117,14 @@ class Recorder(Observer):
             # Recomputation may stop half way, and a selective checkpoint may answer from its cache.
             if (whole.ran or place.phase != "recompute") and (whole.out is not None or (fused and whole.ran)):
                 self._record(place, schema_of(op).name, self._pricer.price(op, args, kwargs, whole.out))
-        self._follow_memory(place, inputs, [whole.out, *whole.saved])
+        self._follow_memory(place, inputs, tensors_in(whole.out, *whole.saved))
         if place.phase == "forward":
-            with dispatch.unobserved():
-                self.memory.save(whole.saved)
+            self.memory.save(whole.saved)
 
-    def _run(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> tuple[Any, Cost | None]:
-        rule = self._pricer.rule_for(op)
-        by_shape = rule is not None and rule.by_shape and rule is not VIEW
+    def _run(
+        self, op: Operator, rule: Rule | None, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+    ) -> tuple[Any, Cost | None]:
+        by_shape = rule is not None and rule.by_shape
         # A mode beneath us has to see the operator itself.
         may_replay = by_shape and inputs and inputs[0].is_meta and not dispatch.any_active_mode()
         key = self._cache.key(op, args, kwargs) if may_replay and not gradients.is_running() else None
@@ -170,20 +174,20 @@ class Recorder(Observer):
             self.memory.borrow(gradient_bytes)
             self._record(place, f"{place.fused.name}_backward", cost)
 
-    def _follow_memory(self, place: Place, inputs: list[Tensor], out: Any) -> None:
+    def _follow_memory(self, place: Place, inputs: list[Tensor], results: Sequence[Tensor]) -> None:
         checkpoint = graph.checkpoint_region() if place.phase == "forward" else None
-        with dispatch.unobserved():
-            if place.phase == "optimizer":  # Its state from earlier steps. A scalar may be a new literal.
-                self.memory.add_older(tensor for tensor in inputs if tensor.dim())
-            self.memory.add(inputs)
-            self.memory.add(tensors_in(out), checkpoint)
-            if checkpoint is not None:  # It keeps what comes from outside, to run its function again.
-                self.memory.save(inputs, unless_made_in=checkpoint)
+        if place.phase == "optimizer":  # Its state from earlier steps. A scalar may be a new literal.
+            self.memory.add_older(tensor for tensor in inputs if tensor.dim())
+        self.memory.add(inputs)
+        if results:
+            self.memory.add(results, checkpoint)
+        if checkpoint is not None:  # It keeps what comes from outside, to run its function again.
+            self.memory.save(inputs, unless_made_in=checkpoint)
 
     def _note_saved(self, node: graph.Node) -> None:
-        if not self._in_backward or graph.backward_id() == graph.NO_BACKWARD:
-            with dispatch.unobserved():
-                self.memory.save(graph.saved_tensors(node))
+        is_forward = not self._in_backward or graph.backward_id() == graph.NO_BACKWARD
+        if is_forward and (saved := graph.saved_tensors(node)):
+            self.memory.save(saved)
 
 
 class _Whole:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from opcost.fusion.tracing import local
 from opcost.reports.report import ModuleInfo, Phase
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private.autograd_graph import NO_BACKWARD, Node
+from opcost.torch_private.module_state import own_parameters
 
 
 class Place(NamedTuple):
@@ -56,7 +58,6 @@ class Scopes:
         """``on_node`` is called once for each autograd node that we come across, if it isn't fused."""
         self._modules = dict(model.named_modules()) if model is not None else {}
         self._names = {id(module): name for name, module in self._modules.items()}
-        self._owners = {id(p): name for name, parameters in self._own_parameters() for p in parameters}
         self._on_node = on_node
         self._calls: Counter[str] = Counter()
         self._stack = [_Frame(None, _Origin("", ""), NO_BACKWARD, None)]
@@ -81,20 +82,24 @@ class Scopes:
         ):
             yield
 
-    def locate(self, inputs: Iterable[Tensor]) -> Place:
+    def locate(self, inputs: Sequence[Tensor]) -> Place:
         """The place of the operator that is about to run on ``inputs``."""
         phase, origin = self._current()
         self._claim_new_nodes(origin)
-        tracked = [tensor for tensor in inputs if tensor.requires_grad] if torch.is_grad_enabled() else []
-        self.stamp(tracked)
-        # A closure that computes the loss inside a step is still the forward pass.
-        if phase == "forward" and True in self._ranges and len(self._stack) == 1 and not tracked:
-            phase = "optimizer"
+        if grad_enabled := torch.is_grad_enabled():
+            self.stamp(inputs)
+        if phase == "forward" and True in self._ranges and len(self._stack) == 1:
+            # A closure that computes the loss inside a step is still the forward pass.
+            is_tracked = grad_enabled and any(tensor.requires_grad for tensor in inputs)
+            phase = "forward" if is_tracked else "optimizer"
         return Place(phase, origin.module, origin.fused if phase == "backward" else None)
 
     def stamp(self, tensors: Iterable[Tensor]) -> None:
         """Note where the nodes behind ``tensors`` were made."""
-        self._stamp_nodes([tensor.grad_fn for tensor in tensors])
+        for tensor in tensors:
+            node = tensor.grad_fn
+            if node is not None and self._stamp not in node.metadata:
+                self._stamp_nodes([node])
 
     @contextmanager
     def fusing(self, fused: object) -> Iterator[None]:
@@ -127,11 +132,15 @@ class Scopes:
             for name, parameters in self._own_parameters()
         }
 
+    @cached_property
+    def _owners(self) -> dict[int, str]:
+        return {id(p): name for name, parameters in self._own_parameters() for p in parameters}
+
     def _own_parameters(self) -> Iterator[tuple[str, list[nn.Parameter]]]:
         """Each module's parameters, with a tied one under its first owner."""
         seen: set[int] = set()
         for name, module in self._modules.items():
-            own = [p for p in module.parameters(recurse=False) if id(p) not in seen]
+            own = [p for p in own_parameters(module) if id(p) not in seen]
             seen.update(map(id, own))
             yield name, own
 
@@ -173,11 +182,12 @@ class Scopes:
             node = pending.pop()
             if node is None or not self._first_node <= (number := graph.node_number(node)) < self._claimed:
                 continue
-            if self._stamp not in node.metadata:
-                origin = node.metadata[self._stamp] = self._maker_of(number)
+            if self._stamp not in (notes := node.metadata):
+                origin = notes[self._stamp] = self._maker_of(number)
                 if self._on_node is not None and origin.fused is None:
                     self._on_node(node)
-                pending += [earlier for earlier, _ in node.next_functions]
+                for earlier, _ in node.next_functions:
+                    pending.append(earlier)
 
     def _maker_of(self, number: int) -> _Origin:
         later = self._stack[0].origin
@@ -213,7 +223,7 @@ class Scopes:
             origin = self._stack.pop().origin
             self._claim_new_nodes(origin)
             if torch.is_grad_enabled() and not local.run:  # A module inside a kernel gives no real tensor.
-                self.stamp(tensor for _, tensor in named_tensors(output))
+                self.stamp([output] if type(output) is Tensor else (t for _, t in named_tensors(output)))
             error = sys.exc_info()[1]
             if error is not None and (self._failure is None or self._failure[0] != id(error)):
                 self._failure = (id(error), origin.module)

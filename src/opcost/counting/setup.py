@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -30,8 +31,13 @@ def describe_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Inpu
 def describe_setup(model: object, inputs: Sequence[InputInfo]) -> Setup:
     """The dtype and device are those of the first floating-point parameter, or else of the inputs."""
     module = model if isinstance(model, nn.Module) else None
-    tensors: list[Tensor | InputInfo] = [*(() if module is None else module.parameters()), *inputs]
-    typical = next((t for t in tensors if t.dtype.is_floating_point), tensors[0] if tensors else None)
+    typical: Tensor | InputInfo | None = None
+    tensors: Iterable[Tensor | InputInfo] = chain(() if module is None else module.parameters(), inputs)
+    for tensor in tensors:
+        if typical is None or tensor.dtype.is_floating_point:
+            typical = tensor
+        if tensor.dtype.is_floating_point:
+            break
     return Setup(
         model="" if model is None else getattr(model, "__name__", type(model).__name__),
         mode="" if module is None else "train" if getattr(module, "training", False) else "eval",

@@ -5,10 +5,11 @@ from __future__ import annotations
 import random
 import sys
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from operator import is_
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -24,6 +25,7 @@ from opcost.torch_private.dispatch import Args, Kwargs, Operator
 from opcost.torch_private.tensor_state import inner_tensors, is_view, set_version, version_of
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 
 
 class Snapshot:
@@ -37,6 +39,9 @@ class Snapshot:
     def __init__(self, call: Call) -> None:
         self._clears_gradients = bool(call.backward)
         self._undo: list[Callable[[], object]] = []
+        self._empty: list[Any] = []  # Containers. Each module has a dozen, for hooks.
+        self._dicts: list[dict[Any, Any]] = []
+        self._dict_copies: list[dict[Any, Any]] = []
         self._tensors: dict[int, _TensorState] = {}
         self._values: dict[Hashable, tuple[Tensor, Tensor]] = {}
         self._written: set[Hashable] = set()
@@ -73,6 +78,10 @@ class Snapshot:
                         target.copy_(values)
             for state in self._tensors.values():
                 state.restore()
+            for container in filter(None, self._empty):
+                container.clear()
+            for target_dict, contents in zip(self._dicts, self._dict_copies, strict=True):
+                _restore_dict(target_dict, contents)
             for undo in self._undo:
                 undo()
 
@@ -127,8 +136,10 @@ class Snapshot:
             elif isinstance(value, torch.Generator):
                 self.keep_generator(value)
             elif isinstance(value, dict):
-                self._undo.append(partial(_restore_dict, value, list(value.items())))
-                pending += value.values()
+                self._dicts.append(value)
+                self._dict_copies.append(value.copy() if type(value) is dict else dict(value.items()))
+                for item in value.values():
+                    (self._empty if type(item) in _CONTAINERS and not item else pending).append(item)
             elif isinstance(value, (list, set, deque)):
                 self._undo.append(partial(_restore_collection, value, list(value)))
                 pending += value
@@ -248,11 +259,11 @@ def _referenced_by(function: FunctionType) -> Iterator[Any]:
             continue
 
 
-def _restore_dict(target: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
-    same = len(target) == len(items) and all(key in target and target[key] is value for key, value in items)
-    if not same:
+def _restore_dict(target: dict[Any, Any], contents: dict[Any, Any]) -> None:
+    same_keys = len(target) == len(contents) and all(map(is_, target, contents))
+    if not (same_keys and all(map(is_, target.values(), contents.values()))):
         target.clear()
-        for key, value in items:
+        for key, value in contents.items():
             target[key] = value
 
 

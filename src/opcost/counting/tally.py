@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from opcost.costs import Cost
 from opcost.counting.rules.collectives import Transfer
+from opcost.counting.rules.movement import NOTHING
 from opcost.reports.ranks import Collective
 from opcost.reports.report import Entry, Phase
 
@@ -28,6 +29,8 @@ class Tally:
     def add(self, phase: Phase, module: str, op: str, cost: Cost) -> None:
         total = self._sums[phase, module, op]
         total.calls += 1
+        if cost is NOTHING:
+            return
         total.macs += cost.macs
         total.ops += cost.ops
         total.bytes += cost.bytes or 0
@@ -44,9 +47,11 @@ class Tally:
         return tuple(Collective(*key, *totals) for key, totals in self._traffic.items())
 
     def entries(self) -> tuple[Entry, ...]:
-        return tuple(
-            Entry(
-                *key, total.calls, Cost(total.macs, total.ops, total.special, total.bytes, total.masked_macs)
-            )
-            for key, total in self._sums.items()
-        )
+        costs: dict[tuple[object, ...], Cost] = {}  # A model's layers have the same few.
+        entries = []
+        for key, total in self._sums.items():
+            figures = total.macs, total.ops, total.bytes, total.masked_macs, *total.special.items()
+            if figures not in costs:
+                costs[figures] = Cost(total.macs, total.ops, total.special, total.bytes, total.masked_macs)
+            entries.append(Entry(*key, total.calls, costs[figures]))
+        return tuple(entries)

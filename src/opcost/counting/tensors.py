@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcost.torch_private.tensor_state import has_storage, inner_tensors, is_fake, sparse_parts
+from opcost.torch_private.dispatch import unobserved
+from opcost.torch_private.tensor_state import PLAIN, has_storage, inner_tensors, is_fake, sparse_parts
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
@@ -19,10 +20,13 @@ def tensors_in(*values: Any) -> list[Tensor]:
     """The tensors among ``values``, looking into lists and tuples, as operators' arguments have them."""
     found = []
     for value in values:
-        if isinstance(value, Tensor):
+        if type(value) in PLAIN:
             found.append(value)
-        elif isinstance(value, (list, tuple)) and value and type(value[0]) is not int:
-            found += tensors_in(*value)
+        elif isinstance(value, (list, tuple)):
+            if value and type(value[0]) is not int:
+                found += tensors_in(*value)
+        elif type(value) is not int and isinstance(value, Tensor):  # The slowest test, so the last.
+            found.append(value)
     return found
 
 
@@ -67,7 +71,13 @@ def lines(tensor: Tensor, dim: int) -> int:
 
 def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
     """The blocks of memory behind a tensor."""
-    parts = sparse_parts(tensor) if is_sparse(tensor) else inner_tensors(tensor)
+    if type(tensor) in PLAIN:
+        try:
+            return [tensor.untyped_storage()]
+        except RuntimeError:  # It is sparse or opaque, or a transform's wrapper.
+            pass
+    with unobserved():
+        parts = sparse_parts(tensor) if is_sparse(tensor) else inner_tensors(tensor)
     if parts is not None:
         return [storage for part in parts for storage in storages_of(part)]
     return [tensor.untyped_storage()] if has_storage(tensor) else []

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -14,23 +15,11 @@ _saved_attributes: dict[type, list[str]] = {}
 
 NO_BACKWARD = -1
 
-
-def backward_id() -> int:
-    """A number for the backward pass that is running, or ``NO_BACKWARD``."""
-    return int(_C._current_graph_task_id())
-
-
-def running_node() -> Node | None:
-    return _C._current_autograd_node()
-
-
-def next_node_number() -> int:
-    """Autograd numbers the nodes that a thread makes, in order."""
-    return int(_C._autograd._get_sequence_nr())
-
-
-def node_number(node: Node) -> int:
-    return int(node._sequence_nr())
+# These are asked for every operator, so they are torch's own functions with no call of ours around them.
+backward_id: Callable[[], int] = _C._current_graph_task_id  # Of the running pass, or NO_BACKWARD.
+running_node: Callable[[], Node | None] = _C._current_autograd_node
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr  # A thread numbers its nodes in order.
+node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
 def leaf_of(node: Node) -> torch.Tensor | None:
@@ -46,19 +35,21 @@ def will_run(node: Node) -> bool:
         return True
 
 
-def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
+def saved_tensors(node: Node) -> list[torch.Tensor]:
     """What a node keeps for backward, read without running unpack hooks, which would recompute it."""
     kind = type(node)
     if kind not in _saved_attributes:
         _saved_attributes[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    found = []
     for name in _saved_attributes[kind]:
         try:
             saved = getattr(node, name)
         except RuntimeError:  # An earlier backward pass freed them.
             continue
         for item in saved if isinstance(saved, tuple) else (saved,):
-            if item is not None and isinstance(item.data, torch.Tensor):
-                yield item.data
+            if item is not None and isinstance(data := item.data, torch.Tensor):
+                found.append(data)
+    return found
 
 
 def checkpoint_region() -> object | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,8 +91,17 @@ class Schema:
         }
 
 
-@cache
+_schemas: dict[int, tuple[Schema, Operator]] = {}  # By id, as an operator's hash is a call in Python.
+
+
 def schema_of(op: Any) -> Schema:
+    try:
+        return _schemas[id(op)][0]
+    except KeyError:
+        return _schemas.setdefault(id(op), (_read_schema(op), op))[0]
+
+
+def _read_schema(op: Any) -> Schema:
     if isinstance(op, torch._ops.HigherOrderOperator):
         return Schema(f"higher_order.{op.name()}")
     parameters = tuple(
@@ -143,7 +152,10 @@ def all_operator_names() -> set[str]:
 
 def run(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> Any:
     """Run an operator from inside a mode, with the result that it has outside."""
-    if not any(tensor.dtype.is_complex for tensor in tensors):
+    for tensor in tensors:
+        if tensor.is_complex():
+            break
+    else:
         return op(*args, **kwargs)
     # A mode turns off lazy conjugation, which kernels such as pinv's rely on inside.
     included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as _module
 
 REPLICATE = "_replicate_for_data_parallel"
@@ -45,3 +45,14 @@ def global_hooks() -> list[Callable[..., Any]]:
 def runs_compiled(module: nn.Module) -> bool:
     """Whether this very module came from torch.compile, or had its ``compile`` method called."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+def parameters_and_buffers(model: nn.Module) -> list[Tensor]:
+    """As ``parameters()`` and then ``buffers()`` give them."""
+    modules = list(model.modules())
+    tables = [*(module._parameters for module in modules), *(module._buffers for module in modules)]
+    return list({id(t): t for table in tables for t in table.values() if t is not None}.values())

@@ -11,6 +11,7 @@ from torch._subclasses import fake_tensor
 
 _C: Any = torch._C
 
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 VALUE_ERRORS = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
@@ -25,7 +26,7 @@ def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any]
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """The tensors inside a wrapper such as a jagged tensor or a DTensor; None for any other tensor."""
-    flatten = getattr(tensor, "__tensor_flatten__", None)
+    flatten = None if type(tensor) in PLAIN else getattr(tensor, "__tensor_flatten__", None)
     if flatten is None:
         return None
     parts = (getattr(tensor, name) for name in flatten()[0])

@@ -7,16 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from opcost.costs import Cost
-from opcost.counting.registry import Rule, formula
+from opcost.counting.registry import BUILTIN, Rule, formula
 from opcost.counting.rules.common import folds, moving, per_element, work
 from opcost.counting.tensors import distinct_bytes, size
 
 NOTHING = Cost(bytes=0)
 VIEW = Rule(lambda: NOTHING, "free: a view moves no data")  # For whatever torch's schema calls a view.
+BUILTIN["aten._unsafe_view"] = VIEW
 
 
 @formula(
-    "_unsafe_view unsafe_split unsafe_split_with_sizes lift set resize resize_as _resize_output "
+    "unsafe_split unsafe_split_with_sizes lift set resize resize_as _resize_output "
     "_lazy_clone shallow_copy_data _coalesced sparse_resize sparse_resize_and_clear resize_as_sparse "
     "record_stream _mkldnn_reshape empty empty_like empty_strided empty_permuted empty_quantized new_empty "
     "new_empty_strided _empty_affine_quantized _empty_per_channel_affine_quantized _efficientzerotensor "
