@@ -141,7 +141,22 @@ def decays_after_use(self, x):
     return y
 
 
+def catches(self, x):
+    try:
+        return x.tanh() * float(x.max() > 100)
+    except Exception:
+        return x.tanh() * 0
+
+
+def tags(self, x):
+    y = x.tanh()
+    y.scale = 2
+    return y
+
+
 ODD = {
+    "catches": lambda: Lambda(catches),
+    "tags": lambda: Lambda(tags),
     "counts": lambda: Lambda(counts, calls=0),
     "remembers": lambda: Lambda(remembers),
     "logs": lambda: Lambda(logs, log=[]),
@@ -180,7 +195,7 @@ def test_a_module_with_state_or_randomness_is_left_with_a_reason(name):
     assert_same_steps(model, plain)
 
 
-@pytest.mark.parametrize("name", [name for name in ODD if name != "logs deep"])
+@pytest.mark.parametrize("name", [name for name in ODD if name not in ("logs deep", "tags")])
 def test_effects_that_begin_only_in_train_mode_are_kept(name):
     module = Lambda(lambda self, x: (self.odd(x) if self.training else x).tanh(), odd=ODD[name]())
     model = between(module)
@@ -200,6 +215,14 @@ def test_an_effect_that_a_global_turns_on_gets_real_tensors(effect):
     debugging.append(True)
     model(x)
     assert_close(model.log or model.last, [x.mean()] if effect is logs else x.tanh())
+
+
+def test_an_attribute_of_the_input_is_seen():
+    model, x = Lambda(lambda self, x: x.tanh() * getattr(x, "scale", 1)), torch.randn(8, 16)
+    assert opcost.accelerate(model, x).swaps
+    model(x)
+    x.scale = 3
+    assert_close(model(x), 3 * x.tanh())
 
 
 @torch.no_grad()

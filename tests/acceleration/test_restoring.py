@@ -1,7 +1,9 @@
 """What stays as it was, and getting the rest back."""
 
+import gc
 import inspect
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -25,6 +27,20 @@ def test_the_model_keeps_its_modules_tensors_and_looks(make):
     before = facts()
     assert opcost.accelerate(model, x).swaps
     assert facts() == before
+
+
+@pytest.mark.parametrize("make", [mlp, convnet])
+@torch.no_grad()
+def test_no_input_or_model_is_kept_alive(machine, make):
+    model, x = make()
+    opcost.accelerate(model, x)
+    out = model(x := x.clone())
+    tensors, weight = [weakref.ref(x), weakref.ref(out)], weakref.ref(model[1].weight)
+    del x, out
+    assert [tensor() for tensor in tensors] == [None, None]
+    del model, machine.kernels[:]
+    gc.collect()
+    assert weight() is None
 
 
 def test_no_global_is_patched():

@@ -174,6 +174,20 @@ def test_what_cannot_be_accelerated_is_refused(make, message):
         opcost.accelerate(*make())
 
 
+def test_a_model_in_ddp_is_refused():
+    wrapper = type("DistributedDataParallel", (nn.Sequential,), {})(nn.GELU())
+    with pytest.raises(opcost.OpcostError, match="before you wrap it"):
+        opcost.accelerate(wrapper, torch.randn(8, 16))
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.cfloat, lambda x: x[:0]])
+def test_tensors_that_no_kernel_takes(convert):
+    model, x = nn.Tanh(), torch.randn(8, 16)
+    assert "takes" in reasons(opcost.accelerate(model, convert(x)))[""]
+    assert opcost.accelerate(model, x).swaps
+    assert_close(model(convert(x)), convert(x).tanh())
+
+
 def test_modules_that_are_not_ours_to_change_are_left():
     model, x = mlp()
     patched = model[1].forward = lambda x: x.tanh()

@@ -12,12 +12,14 @@ from torch.nn.utils import parametrize
 
 import opcost
 from tests.acceleration.helpers import (
+    Lambda,
     accelerated,
     assert_close,
     assert_same_output,
     attribute_names,
     convnet,
     mlp,
+    reasons,
     swapped,
 )
 
@@ -88,6 +90,15 @@ def test_torchs_tracers_see_the_plain_model(models, tool):
     assert_close(converted(2 * x), plain(2 * x))
     assert "opcost" not in str(getattr(converted, "graph", ""))
     assert_same_output(model, plain, x)
+
+
+def test_what_is_compiled_is_left_and_still_compiles():
+    (model, x), graphs = mlp(), []
+    compiled = torch.compile(model[1], backend=lambda graph, inputs: graphs.append(graph) or graph)
+    model[1] = Lambda(lambda self, x: self.inner(x).tanh(), inner=compiled)
+    result = opcost.accelerate(model, x)
+    assert swapped(result) == [("3",), ("5",)] and reasons(result)["1.inner._orig_mod"] == "it is compiled"
+    assert len(graphs) == 1
 
 
 def test_function_transforms(models):

@@ -12,6 +12,7 @@ from opcost.acceleration.forwards import Forward, installed_on, reinstall
 from opcost.acceleration.result import Acceleration
 from opcost.acceleration.search import NO_FASTER, Candidate, Search
 from opcost.acceleration.survey import Survey, name_modules
+from opcost.acceleration.trial import undisturbed
 from opcost.acceleration.whole_model import WholeModel, forwards_for
 from opcost.counting.call import Backward, Call, state_of
 from opcost.counting.tensors import has_values
@@ -76,7 +77,8 @@ def _accelerate(call: Call, names: Mapping[nn.Module, str], earlier: Sequence[Fo
     closed = _closed_modules(names)
     whole = WholeModel(call, [p for module in names for p in module.parameters(recurse=False)])
     search = Search(whole.survey, names.keys() - closed.keys(), bool(call.backward))
-    whole.forward(search.trying())
+    if search.has_candidates:
+        whole.forward(search.trying())
     kept = whole.drop_breakers([candidate for candidate in search.candidates.values() if candidate.wins])
     times = whole.race(kept)
     if times and _is_slower(*times):
@@ -96,8 +98,8 @@ def _accelerate(call: Call, names: Mapping[nn.Module, str], earlier: Sequence[Fo
     return Acceleration(
         swaps=tuple(_swap(candidate, names) for candidate in kept),
         left=_left(names, whole.survey, closed, search.candidates.values(), kept),
-        seconds_before=times[0].median if times else None,
-        seconds_after=times[1].median if times else None,
+        seconds_before=undisturbed(times[0]) if times else None,
+        seconds_after=undisturbed(times[1]) if times else None,
         backward=bool(call.backward),
         within_noise=bool(times and not times[1].beats(times[0])),
         _undo=undo,

@@ -93,7 +93,7 @@ class Forward(Transparent):
 
     def _strip(self, attributes: dict[str, Any]) -> None:
         for name, value in self._attributes.items():
-            if name in attributes and (attributes[name] is value or attributes[name] is None):
+            if name in attributes and attributes[name] in (value, None):
                 del attributes[name]
 
     def plain_state(self) -> Any:

@@ -164,8 +164,13 @@ def _any_hook(modules: Sequence[nn.Module]) -> bool:
 
 def is_plain_argument(value: Any) -> bool:
     if type(value) in (tuple, list, torch.Size):
-        return all(type(item) in SIMPLE_TYPES for item in value) or all(type(t) in PLAIN_TYPES for t in value)
-    return type(value) in SIMPLE_TYPES or type(value) in PLAIN_TYPES
+        return all(type(item) in SIMPLE_TYPES for item in value) or all(map(_is_plain_tensor, value))
+    return type(value) in SIMPLE_TYPES or _is_plain_tensor(value)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    """A stand-in wouldn't have the attributes that code has given a tensor."""
+    return type(value) in PLAIN_TYPES and not vars(value)
 
 
 def describe_arguments(args: Args, kwargs: Kwargs) -> Hashable:
@@ -175,7 +180,7 @@ def describe_arguments(args: Args, kwargs: Kwargs) -> Hashable:
 
 def _describe(value: Any) -> Hashable:
     kind = type(value)
-    if kind in PLAIN_TYPES and value.layout is torch.strided and not value.is_nested:
+    if _is_plain_tensor(value) and value.layout is torch.strided and not value.is_nested:
         return value.shape, value.stride(), value.dtype, value.requires_grad
     if kind is tuple or kind is list:
         return tuple(map(_describe, value))

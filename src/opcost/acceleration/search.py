@@ -22,6 +22,7 @@ from opcost.acceleration.survey import Survey
 from opcost.acceleration.trial import Race, Trial
 from opcost.counting.tensors import is_strided, tensors_in
 from opcost.fusion.tracing import local
+from opcost.torch_private.compiled import is_compiled
 from opcost.torch_private.dispatch import Args, Kwargs
 from opcost.torch_private.ownership import holds_alone
 
@@ -60,13 +61,17 @@ class Search:
 
     def __init__(self, survey: Survey, modules: Collection[nn.Module], backward: bool) -> None:
         self.candidates: dict[tuple[nn.Module, ...], Candidate] = {}
-        self._small = {module for module in survey.called if module in modules} - survey.large
+        self._small = {m for m in survey.called.keys() - survey.large if m in modules and not is_compiled(m)}
         self._working = survey.working
         self._sequences = {module for module in modules if is_plain_sequential(module)}
         self._backward = backward
         self._races: dict[Hashable, Race] = {}
         self._trains: dict[Hashable, bool] = {}
         self._paused = False
+
+    @property
+    def has_candidates(self) -> bool:
+        return bool(self._small & self._working)
 
     @contextmanager
     def trying(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from opcost.counting.call import Call
 from opcost.counting.snapshot import Snapshot
 from opcost.counting.tensors import tensors_in
 from opcost.torch_private import dispatch
+from opcost.torch_private.compiled import compiler_is_loaded, is_compiled
 from opcost.torch_private.dispatch import Args, Kwargs, Operator
 
 
@@ -66,8 +68,22 @@ class Survey(dispatch.Mode):
             self.working.update(self._stack)
             if not fusion.supports(op):
                 self.large.update(self._stack)
-                self.obstacles.setdefault(self._stack[-1], schema.name)
+                # An allocation, such as that of dropout's mask, says less than the operator after it.
+                if "empty" in self.obstacles.get(self._stack[-1], "empty"):
+                    self.obstacles[self._stack[-1]] = schema.name
         return dispatch.run(op, args, kwargs, inputs)
+
+
+@contextmanager
+def compiled_code_running_eagerly(call: Call) -> Iterator[None]:
+    """The compiler would otherwise set about compiling the modes that watch a pass."""
+    may_compile = compiler_is_loaded() if call.module is None else is_compiled(call.module)
+    if not may_compile:
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* when there are global hooks")
+        yield
 
 
 def name_modules(call: Call) -> dict[nn.Module, str]:
@@ -75,7 +91,7 @@ def name_modules(call: Call) -> dict[nn.Module, str]:
     if call.module is not None:
         return {module: name for name, module in call.module.named_modules()}
     survey = Survey()
-    with Snapshot(call).watching(), survey.observing(), call.grad_mode():
+    with compiled_code_running_eagerly(call), Snapshot(call).watching(), survey.observing(), call.grad_mode():
         call.forward()
     inner = {part for module in survey.called for part in module.modules() if part is not module}
     names: dict[nn.Module, str] = {}

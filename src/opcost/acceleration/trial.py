@@ -120,12 +120,20 @@ class Trial:
         # Real tensors go first, so that no stand-in is ever left where we can't take it back.
         family = Family(self._replacement.modules)
         values = Values(family)
+
+        def run() -> None:
+            outcome = self._run(self._sides[0], self._arguments())
+            if any(map(vars, (*outcome.inputs, *outcome.outputs))):
+                raise Unfit("it gives a tensor attributes")
+
         try:
-            keeps = keeps_tensors(lambda: self._sides[0](*self._arguments()))
+            keeps = keeps_tensors(run)
         finally:
             changed = family.put_back() | values.put_back()
-        if changed or keeps:
-            raise Unfit(CHANGES_STATE if changed else "it keeps a tensor for later")
+        if changed:
+            raise Unfit(CHANGES_STATE + ", in train mode" * any(m.training for m in family.members))
+        if keeps:
+            raise Unfit("it keeps a tensor for later")
         if not self._traced.ending.kernel.program.outputs:
             raise Unfit("it computes nothing from its input")
 
@@ -173,7 +181,7 @@ class Trial:
             contenders = [partial(run, side) for side in sides]
             before, after = compare(contenders, timer, budget=_RACE_SECONDS, min_rounds=7, reset=reset)
         (finding,) = compare([lambda: self._replacement.plan(*arguments)], HostTimer(timer.now), budget=0)
-        return Race(*map(_undisturbed, (before, after, finding)))
+        return Race(*map(undisturbed, (before, after, finding)))
 
     def _arguments(self) -> tuple[Args, Kwargs]:
         copies = {key: _copy(leaf) for key, leaf in self._leaves.items()}
@@ -217,7 +225,7 @@ def _run_kernel(replacement: Replacement, spare: bool, args: Args, kwargs: Kwarg
     return plan()
 
 
-def _undisturbed(timing: Timing) -> float:
+def undisturbed(timing: Timing) -> float:
     """The lower quartile. Other work on the machine only adds time, and may do so to most of a race."""
     return sorted(timing.samples)[len(timing.samples) // 4]
 

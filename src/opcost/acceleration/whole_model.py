@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from opcost.acceleration import agreement
 from opcost.acceleration.forwards import Forward
 from opcost.acceleration.search import Candidate, one_line
-from opcost.acceleration.survey import Survey
+from opcost.acceleration.survey import Survey, compiled_code_running_eagerly
 from opcost.counting.call import Call
 from opcost.counting.snapshot import Snapshot
 from opcost.counting.tensors import named_tensors
@@ -46,7 +46,7 @@ class WholeModel:
         self._call, self._snapshot = call, Snapshot(call)
         self._leaves = [t for t in (*parameters, *call.inputs) if t.requires_grad and t.is_leaf]
         self.survey = Survey()
-        with self._snapshot.watching():
+        with compiled_code_running_eagerly(call), self._snapshot.watching():
             self._expected = self._results(self.survey.observing())
         self._repeatable: bool | None = None
         self._seconds = 0.0

@@ -96,14 +96,18 @@ def table(result: Swaps) -> Table:
 def reasons(result: Swaps) -> Iterator[str]:
     """Why the rest was left, a line for each reason."""
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    large: dict[str, list[str]] = defaultdict(list)
     for left in result.left:
-        kinds[left.reason][left.kind] += 1
-    large = []
-    for reason, counts in kinds.items():
-        names = ", ".join(f"{kind} x{count}" if count > 1 else kind for kind, count in counts.items())
-        if reason.startswith(RUNS):
-            large.append(f"{names} ({reason.removeprefix(RUNS).removeprefix('aten.').strip('_')})")
+        if left.reason.startswith(RUNS):
+            large[left.kind].append(left.reason.removeprefix(RUNS).removeprefix("aten.").strip("_"))
         else:
-            yield units.printable(f"{names}: {reason}")
+            kinds[left.reason][left.kind] += 1
+    for reason, counts in kinds.items():
+        yield units.printable(f"{', '.join(_times(*item) for item in counts.items())}: {reason}")
     if large:
-        yield units.printable(f"No kernel can hold the operators of {'; '.join(large)}")
+        names = (f"{_times(kind, len(ops))} ({', '.join(dict.fromkeys(ops))})" for kind, ops in large.items())
+        yield units.printable(f"No kernel can hold the operators of {', '.join(names)}")
+
+
+def _times(kind: str, count: int) -> str:
+    return f"{kind} x{count}" if count > 1 else kind

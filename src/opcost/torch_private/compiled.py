@@ -1,8 +1,14 @@
 """Recognising what torch.compile has wrapped."""
 
+import sys
 from typing import Any
 
 from torch import nn
+
+
+def compiler_is_loaded() -> bool:
+    """If it isn't, nothing is compiled, and loading it would take seconds."""
+    return "torch._dynamo" in sys.modules
 
 
 def is_compiled(model: Any) -> bool:
