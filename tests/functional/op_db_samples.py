@@ -53,7 +53,7 @@ def check_sample(entry, ours, sample, dtype):
     for part, torchs, true in zip(found, eager, outcome(entry, sample, torch.float64), strict=True):
         assert (part.shape, part.dtype) == (torchs.shape, torchs.dtype)
         tolerance = max(TOLERANCES.get(dtype, 1e-4), TOLERANCES.get(part.dtype, 0))
-        scale = max([1, *true.nan_to_num(0, 0, 0).abs().flatten().tolist()])
+        scale = max([1, *true.to(torch.cdouble).abs().nan_to_num(0, 0, 0).flatten().tolist()])
         torch.testing.assert_close(
             part.to(true.dtype), true, rtol=tolerance, atol=tolerance * scale, equal_nan=True
         )

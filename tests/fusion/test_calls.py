@@ -81,6 +81,12 @@ def test_it_follows_attributes_parameters_and_modes():
     assert_close(module.double()(X.double()), norm(X.double(), W[:1].double(), 3.0) * 2)
 
 
+def test_it_sees_attributes_that_were_put_on_an_argument():
+    fused, tagged = opcost.fuse(lambda x: x * getattr(x, "scale", 1.0)), X.clone()
+    tagged.scale = 3.0
+    assert_close([fused(X), fused(tagged), fused(X)], [X, X * 3, X])
+
+
 def test_numbers_that_compare_equal_are_told_apart():
     scale, whole = opcost.fuse(lambda x, k: x * k), torch.arange(3)
     assert [scale(whole, k).dtype for k in (1, 1.0, 1)] == [torch.int64, torch.float32, torch.int64]

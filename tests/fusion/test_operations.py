@@ -115,6 +115,14 @@ def test_gradients_at_kinks_and_ties_are_torchs():
     torch.testing.assert_close(*(results_and_gradients(f, [x], x.dtype) for f in (opcost.fuse(kinks), kinks)))
 
 
+def test_a_zero_gets_no_gradient_from_a_norm_of_order_under_one():
+    def norms(x):
+        return x.norm(0.5, dim=1), x.norm(-0.5, dim=1)
+
+    x = torch.tensor([[0.0, 1, -4], [0, 0, 0]])
+    torch.testing.assert_close(*(results_and_gradients(f, [x], x.dtype) for f in (opcost.fuse(norms), norms)))
+
+
 def test_infinities_and_nan_give_what_torch_gives():
     def function(x, y):
         return (

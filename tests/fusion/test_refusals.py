@@ -62,7 +62,7 @@ def test_the_error_names_the_operation_and_the_line(function, message):
 
 def test_a_custom_backward_is_never_dropped():
     fused = opcost.fuse(lambda x: Reversed.apply(x * 2))
-    with pytest.raises(opcost.FuseError, match="autograd.Function"):
+    with pytest.raises(opcost.FuseError, match=r"autograd.Function"):
         fused(X.clone().requires_grad_())
 
 
@@ -73,7 +73,7 @@ def test_nor_is_that_of_a_function_that_computes_nothing(forward):
         "backward": staticmethod(lambda ctx, g: -g),
     }
     flipped = type("Flipped", (torch.autograd.Function,), methods)
-    with pytest.raises(opcost.FuseError, match="autograd.Function"):
+    with pytest.raises(opcost.FuseError, match=r"autograd.Function"):
         opcost.fuse(lambda x: flipped.apply(x * 2) + 1)(X.clone().requires_grad_())
 
 

@@ -51,7 +51,11 @@ def _sine_of(turns: Node, like: Node) -> Node:
     return cast(angle * horner(angle * angle, series), like.kind)
 
 
-@function(lambda x: cos(x))
+def _cosine(x: Node) -> Node:
+    return cos(x)
+
+
+@function(_cosine)
 def sin(x: Node) -> Node:
     turns = _turns(x)
     return _sine_of(with_sign(at_most(abs(turns), 0.5 - abs(turns)), turns), x)

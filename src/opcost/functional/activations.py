@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,14 +14,16 @@ from opcost.fusion.ready_made import ready_made
 
 _sigmoid = ready_made("sigmoid", torch.sigmoid)
 _tanh = ready_made("tanh", torch.tanh)
-_logsigmoid = ready_made("logsigmoid", F.logsigmoid)
-_silu = ready_made("silu", F.silu)
-_mish = ready_made("mish", F.mish)
-_softplus = ready_made("softplus", F.softplus)
-_gelu = ready_made("gelu", lambda x, approximate: F.gelu(x, approximate=approximate))
+_logsigmoid: Callable[..., Tensor] = ready_made("logsigmoid", F.logsigmoid)
+_silu: Callable[..., Tensor] = ready_made("silu", F.silu)
+_mish: Callable[..., Tensor] = ready_made("mish", F.mish)
+_softplus: Callable[..., Tensor] = ready_made("softplus", F.softplus)
+_gelu: Callable[..., Tensor] = ready_made("gelu", lambda x, approximate: F.gelu(x, approximate=approximate))
 _swish = ready_made("swish", lambda x, beta: x * torch.sigmoid(beta * x))
-_swiglu = ready_made("swiglu", lambda gate, value: F.silu(gate) * value)
-_geglu = ready_made("geglu", lambda gate, value, approximate: F.gelu(gate, approximate=approximate) * value)
+_swiglu: Callable[..., Tensor] = ready_made("swiglu", lambda gate, value: F.silu(gate) * value)
+_geglu: Callable[..., Tensor] = ready_made(
+    "geglu", lambda gate, value, approximate: F.gelu(gate, approximate=approximate) * value
+)
 
 
 def sigmoid(input: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from opcost.functional.statistics import Pair
 from opcost.fusion.ready_made import ready_made
 
 
-def _add_then(norm: Any) -> Any:
+def _add_then(norm: Callable[..., Tensor]) -> Callable[..., Pair]:
     def definition(x: Tensor, residual: Tensor, *rest: Any) -> Pair:
         total = x + residual
         return norm(total, *rest), total

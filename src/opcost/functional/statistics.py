@@ -50,7 +50,8 @@ def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-_var, _std, _var_mean, _std_mean = map(_statistic, (torch.var, torch.std, torch.var_mean, torch.std_mean))
+_var, _var_mean = _statistic(torch.var), _statistic(torch.var_mean)
+_std, _std_mean = _statistic(torch.std), _statistic(torch.std_mean)
 
 
 def var(

@@ -65,9 +65,9 @@ class Kernel:
         if transforms_active():
             # Under vmap a tensor doesn't say whether the one inside it wants a gradient.
             return self.train(tensors, tuple(t.is_floating_point() for t in tensors), visibly=True)
-        if intercepted() or not all(type(t) in PLAIN_TYPES and not t.is_meta for t in tensors):
-            if all(type(t) in KNOWN_TYPES for t in tensors):
-                return self.dispatch(tensors)
+        plain = not intercepted() and all(type(t) in PLAIN_TYPES and not t.is_meta for t in tensors)
+        if not plain and all(type(t) in KNOWN_TYPES for t in tensors):
+            return self.dispatch(tensors)
         needs = _needs(tensors)
         return self.train(tensors, needs) if needs else self.run(tensors)
 
@@ -76,7 +76,7 @@ class Kernel:
         recording = plain_grad_mode()
         if recording is None or transforms_active() or len(set(map(id, tensors))) < len(tensors):
             return None
-        if not all(type(t) in PLAIN_TYPES and has_plain_memory(t) for t in tensors):
+        if not _in_plain_memory(tensors):
             return None
         needs = _needs(tensors)
         launch = (self._trainer(needs).forward if needs else self).launch_for(tensors)
@@ -121,9 +121,8 @@ class Kernel:
 
     def run(self, tensors: Tensors) -> Tensors:
         """Compute the outputs, with no autograd."""
-        if all(type(t) in PLAIN_TYPES and has_plain_memory(t) for t in tensors):
-            if launch := self.launch_for(tensors):
-                return launch(tensors)
+        if _in_plain_memory(tensors) and (launch := self.launch_for(tensors)):
+            return launch(tensors)
         device = _leading(tensors).device
         if device.type != "cpu" and any(map(_is_cpu_number, tensors)):
             # Unlike a copy, filling waits for nothing, and a CUDA graph can capture it.
@@ -151,6 +150,10 @@ def kernel_for(program: Program, sizes: Sequence[int], numbers: Sequence[float],
         return Kernel(program, sizes, numbers, recipe)
     kernel: Kernel = _cached(program, tuple(sizes), tuple(numbers), recipe, repr(numbers))  # -0.0 isn't 0.0
     return kernel
+
+
+def _in_plain_memory(tensors: Tensors) -> bool:
+    return all(type(t) in PLAIN_TYPES and has_plain_memory(t) for t in tensors)
 
 
 def _is_cpu_number(tensor: torch.Tensor) -> bool:

@@ -90,7 +90,9 @@ def power(c: Context, x: Node, y: Argument) -> Node:
 
 def _comparison(compare: Callable[[Node, Node], Node]) -> Rule:
     def rule(c: Context, x: Value, y: Argument) -> Node:
-        like = [torch.empty([1] * len(v.dims), dtype=v.dtype) if isinstance(v, Value) else v for v in (x, y)]
+        like: list[Any] = [
+            torch.empty([1] * len(v.dims), dtype=v.dtype) if isinstance(v, Value) else v for v in (x, y)
+        ]
         dtype = torch.result_type(*like)
         kind = "f32" if dtype == torch.bool else KINDS[dtype_name(dtype)]
         # Both sides meet in one dtype: in bfloat16, 0.1 equals the nearest value to it.
@@ -103,6 +105,9 @@ def _comparison(compare: Callable[[Node, Node], Node]) -> Rule:
         return compare(a, b)
 
     return rule
+
+
+_LOGIC: dict[str, Rule] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.inv}
 
 
 def _logical(combine: Callable[..., Node], bitwise: bool = False) -> Rule:
@@ -260,16 +265,8 @@ POINTWISE: dict[str, Rule] = {
     "ne": _comparison(unequal),
     "isnan": lambda c, x: unequal(c(x), c(x)),
     "isinf": lambda c, x: equal(abs(c(x, "f64" if x.node.kind == "f64" else "f32")), math.inf),
-    **{
-        f"{family}_{name}": _logical(combine, family == "bitwise")
-        for family in ("logical", "bitwise")
-        for name, combine in {
-            "and": operator.and_,
-            "or": operator.or_,
-            "xor": operator.xor,
-            "not": operator.inv,
-        }.items()
-    },
+    **{f"logical_{name}": _logical(combine) for name, combine in _LOGIC.items()},
+    **{f"bitwise_{name}": _logical(combine, bitwise=True) for name, combine in _LOGIC.items()},
     "_to_copy": convert,
     "clone": convert,
     "detach": lambda c, x: detach(x.node),

@@ -107,6 +107,8 @@ def _vector_norm(
     elif ord == 0:
         norm = row_sum(cast(unequal(value, 0), c.kind), axes)
     else:
+        if ord < 1:  # as in torch, a zero gets no gradient, where its slope is infinite
+            value = where(equal(value, 0), 0, value)
         norm = statistics.p_root(row_sum(power(c, abs(value), ord), axes), c(1 / ord, "f64"))
     return [(norm, dims)]
 
@@ -136,7 +138,7 @@ def _layer_norm(
 ) -> list[Result]:
     axes, left = _over(c, x.dims, range(-len(shape), 0), keepdim=True)
     normal, centre, scale = _standardise(c, x, axes, eps)
-    return [(_affine(c, normal, x.dims, weight, bias), x.dims), (centre, left), (scale, left)]
+    return [(_affine(c, normal, x.dims, weight, bias), x.dims), (detach(centre), left), (detach(scale), left)]
 
 
 def _rms_norm(

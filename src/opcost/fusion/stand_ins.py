@@ -36,7 +36,14 @@ class StandIn(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _AFTERWARDS.call(func, args, kwargs)
 
-    def __repr__(self, **_: Any) -> str:
+    def __getattr__(self, name: str) -> Any:
+        """An attribute that the user has put on the real tensor."""
+        real = local.run.behind(self) if local.run and name != "ref" else None
+        if real is None:
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return getattr(real, name)
+
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.ref.spec.dtype} tensor of shape {self.ref.spec.shape}, inside a fused function>"
 
     def __format__(self, _: str) -> str:

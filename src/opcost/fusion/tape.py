@@ -23,7 +23,7 @@ from opcost.torch_private.dispatch import Args, Kwargs, Mode, schema_of
 _LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (torch.__file__, Path(__file__).parent))
 
 _REASONS = {
-    "_local_scalar_dense": "it needs a tensor's value, which a branch can't have in a kernel (use torch.where)",
+    "_local_scalar_dense": "it needs a tensor's value (for a branch, use torch.where)",
     **dict.fromkeys(("mm", "bmm", "addmm", "mv", "dot", "baddbmm"), "it is a matrix product"),
 }
 _MUTATES = "it changes a tensor in place"
@@ -94,7 +94,7 @@ class Recorder(Mode):
     stand_in: Callable[[Ref], torch.Tensor]
 
     def __post_init__(self) -> None:
-        Mode.__init__(self)
+        Mode.__init__(self)  # type: ignore[no-untyped-call]
         self.entries: list[Entry] = []
 
     def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:

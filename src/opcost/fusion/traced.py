@@ -34,7 +34,7 @@ class Ending:
     translation: Translation
     kernel: Kernel
     positions: tuple[int, ...] | None
-    """Those of the kernel's inputs among the run's tensors, if its outputs are all that is returned and done."""
+    """Those of the kernel's inputs among the run's tensors, if its outputs are simply returned."""
 
 
 @dataclass(slots=True)
@@ -198,7 +198,7 @@ def _ending(run: Run, returned: Sequence[Ref]) -> Ending:
     with undisturbed():
         found = translate(given, entries, returned)
     text = recipe.write(entries, found.dims, len(found.sizes))
-    straight = found.returned == tuple(range(len(found.program.outputs))) and found.returned
-    straight = straight and not found.overwritten and not any(source.views for source in found.sources)
+    in_order = found.returned == tuple(range(len(found.program.outputs)))
+    straight = found.returned and in_order and not (found.overwritten or any(s.views for s in found.sources))
     positions = tuple(source.position for source in found.sources) if straight else None
     return Ending(found, kernel_for(found.program, found.sizes, found.numbers, text), positions)

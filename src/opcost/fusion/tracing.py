@@ -39,7 +39,7 @@ MAX_STEPS = 20_000  # a function whose shapes or numbers never repeat starts its
 _NEEDS_A_TENSOR = frozenset(
     {"requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "register_hook", "retain_grad"}
     | {"backward", "data_ptr", "untyped_storage", "numpy", "tolist", "__array__", "__deepcopy__"}
-    | {"__reduce_ex__", "__set__"}
+    | {"__reduce_ex__", "__set__", "storage_offset"}
 )
 
 
@@ -132,7 +132,8 @@ class Run:
         stand_ins: Sequence[StandIn] = self.call(_arguments, (situation[1], *tensors), None)
         distinct = len(self.tensors) == len(tensors) > 0
         if distinct and not self._watched and PLAIN_TYPES.issuperset(map(type, tensors)):
-            self.step.matches = self.step.matches or matcher(tensors)
+            if not (self.step.matches and self.step.matches(*tensors)):
+                self.step.matches = matcher(tensors)
             self.tree.opening = Opening(situation, self.step.matches, self.step)
         return stand_ins
 
@@ -192,6 +193,11 @@ class Run:
             if known is tensor:
                 return position
         return len(self.tensors)
+
+    def behind(self, tensor: StandIn) -> Tensor | None:
+        """The real tensor that it stands in for, unless it is a computed one."""
+        given = (ref for step in self.step.path() for ref in step.given)
+        return next((real for ref, real in zip(given, self.tensors, strict=False) if ref is tensor.ref), None)
 
     def check_unchanged(self) -> None:
         """The kernel reads its tensors after the function has returned, not where the code does."""

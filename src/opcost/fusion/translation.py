@@ -156,9 +156,9 @@ class _Translator:
         for dims in sorted(shapes, key=len, reverse=True):
             for own, other in zip(reversed(dims), reversed(largest), strict=False):
                 met = self._axes_of((own,)) & self._axes_of(largest)
-                if not (met or self._axes_of((other,)) & self._axes_of(dims)):
-                    if self.axes.size(own) == self.axes.size(other):
-                        self.axes.broadcast((other,), (own,))
+                taken = self._axes_of((other,)) & self._axes_of(dims)
+                if not (met or taken) and self.axes.size(own) == self.axes.size(other):
+                    self.axes.broadcast((other,), (own,))
         return self.axes.size(set(self.axes.resolve(needed)) - self._axes_of(largest)) == 1
 
 

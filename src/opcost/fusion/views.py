@@ -52,5 +52,5 @@ VIEWS: dict[str, Callable[..., Dims]] = {
     "t": _transpose,
     "expand": _expand,
     "repeat": _repeat,
-    "alias": lambda c, x: x.dims,
+    "alias": _reshape,
 }

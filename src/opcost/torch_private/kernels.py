@@ -71,7 +71,7 @@ def plain_grad_mode() -> bool | None:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply`, without the microseconds of Python that prepare for torch.func."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 
