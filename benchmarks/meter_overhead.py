@@ -27,12 +27,15 @@ def workloads():
 def measure(model, batch, rounds):
     optimizer, meter = torch.optim.AdamW(model.parameters(), lr=1e-5), opcost.Meter(model, peak_flops=1e12)
 
-    def plain():
-        start = perf_counter()
+    def train():
         output = model(batch)
         getattr(output, "logits", output).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+
+    def plain():
+        start = perf_counter()
+        train()
         return perf_counter() - start
 
     def metered(key=None):

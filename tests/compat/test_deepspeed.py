@@ -110,6 +110,12 @@ def test_generate_and_keyword_arguments():
     assert ours.get_model_profile(model, mode="generate", **options)[1] == 3 * 13_500
 
 
+def test_a_lazy_model_stays_lazy():
+    model = nn.LazyLinear(3, bias=False)
+    assert ours.get_model_profile(model, (2, 5), print_profile=False, as_string=False) == (60, 30, 15)
+    assert model.has_uninitialized_params()
+
+
 def test_the_profile_is_printed_or_written(capsys, tmp_path):
     ours.get_model_profile(products(), (2, 400), ignore_modules=[nn.Sequential], top_modules=2)
     printed = capsys.readouterr().out

@@ -154,6 +154,10 @@ def test_sparse_products_count_their_values():
     )
 
 
+def test_a_scripted_model_has_a_total():
+    assert ours.FlopCountAnalysis(torch.jit.script(convolutional()), IMAGE).total() == CONVOLUTIONAL_MACS
+
+
 def test_nothing_is_left_on_the_model():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     before = footprint(model)

@@ -1,5 +1,7 @@
 """One process that stands for many."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import opcost
 from examples.llama_70b_on_1024_ranks import count_step
+from opcost.reports.ranks import Collective
 
 
 @pytest.fixture
@@ -66,6 +69,22 @@ def test_an_optimizers_state_is_alive_from_the_start_of_a_step():
 def test_a_fake_group_has_nothing_to_gather(eight_ranks):
     with pytest.raises(opcost.OpcostError, match="fake process group"):
         opcost.gather(opcost.Report())
+
+
+def test_profile_refuses_a_model_that_would_wait_for_other_ranks(eight_ranks):
+    with pytest.raises(opcost.OpcostError, match="other ranks"):
+        opcost.profile(fully_shard(nn.Linear(8, 8), mesh=eight_ranks), torch.ones(8))
+
+
+def test_a_total_of_the_first_release_still_opens():
+    """Never write this file again. Two ranks ran Linear(4, 8) on 1 and 3 rows, and all-reduced 10 values."""
+    total = opcost.load(Path(__file__).with_name("format-1-total.json"))
+    assert [(share.rank, share.cost.macs, share.sent_bytes) for share in total.ranks] == [
+        (0, 32, 40),
+        (1, 96, 40),
+    ]
+    assert total.ranks[1].peak_bytes == total.peak_bytes
+    assert total.collectives == (Collective("forward", "", "all_reduce", 2, 2, 80, 80),)
 
 
 def test_one_process_is_one_rank():

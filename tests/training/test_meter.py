@@ -79,6 +79,15 @@ def test_each_kind_of_step_is_counted_once():
     assert meter.metrics()["model_flops"] == 2 * (32 + 2 * 16)
 
 
+def test_a_meter_that_is_never_read_does_not_grow(clock):
+    meter = opcost.Meter(peak_flops=1e9)
+    for seconds in range(200):
+        with meter.step():
+            clock.now += seconds
+    assert len(meter._unread) < 100
+    assert meter.metrics()["step_seconds"] == 100
+
+
 def test_micro_batches_are_parts_of_a_step(clock):
     model = network()
     meter = opcost.Meter(model, peak_flops=1e9)

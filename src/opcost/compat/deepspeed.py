@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from opcost.compat.common import checked_module, evaluating
 from opcost.counting import Counter
-from opcost.counting.call import Call
+from opcost.counting.call import Call, state_of
 from opcost.counting.observer import Observer
 from opcost.counting.scopes import Place
 from opcost.counting.snapshot import Snapshot
@@ -146,12 +147,14 @@ class FlopsProfiler:
                 depths[name.count(".")].append(row)
         for depth, rows in sorted(depths.items()):
             yield f"Most at depth {depth}"
-            for field, unit in (("params", "params"), ("macs", "MACs"), ("seconds", "s")):
+            for field, unit in (("params", ""), ("macs", "MACs"), ("seconds", "s")):
                 sums: dict[str, float] = defaultdict(float)
                 for row in rows:
                     sums[row.type] += getattr(row, field)
                 best = sorted(sums, key=sums.__getitem__, reverse=True)[:top]
-                yield "  " + ", ".join(f"{kind} {_text(sums[kind], unit)}" for kind in best)
+                yield f"  {field}: " + ", ".join(
+                    f"{kind} {_text(sums[kind], unit)}".rstrip() for kind in best
+                )
 
     def _figures(self) -> dict[str, _Figures]:
         if self._observers is None:
@@ -195,21 +198,25 @@ def get_model_profile(
     The input is zeros of ``input_shape``, or ``args`` and ``kwargs``. ``mode="generate"`` calls
     ``model.generate``. The other options are those of `FlopsProfiler.print_model_profile`.
     """
+    if is_lazy := any(map(nn.parameter.is_lazy, state_of(checked_module(model)))):
+        model = copy.deepcopy(model)  # A lazy module's first call can't be undone.
     profiler = FlopsProfiler(model)
     if mode not in ("forward", "generate"):
         raise CountError(f"mode must be 'forward' or 'generate', not {mode!r}")
     if input_shape is not None:
-        args = [next(model.parameters(), torch.empty(0)).new_zeros(input_shape)]
+        like = next(model.parameters(), torch.empty(0))
+        args = [torch.zeros(input_shape, dtype=like.dtype, device=like.device)]
     if not (len(args) or kwargs):
         raise CountError("the model has no input: give input_shape, args or kwargs")
-    # Not Call.of, which would copy a model that has lazy modules.
     call = Call(model if mode == "forward" else getattr(model, mode), tuple(args), dict(kwargs or {}), False)
     with evaluating(model), ExitStack() as stack:
-        for run in range(max(warm_up, 0) + 1):
+        if is_lazy:
+            with torch.random.fork_rng(devices=[]):
+                call.run()
+        for _ in range(max(warm_up, 0) + 1):  # Each starts from zero, so the last one's figures stay.
             with Snapshot(call).watching(), stack:
-                if run >= warm_up:
-                    profiler.start_profile(ignore_modules)
-                    stack.callback(profiler.stop_profile)
+                profiler.start_profile(ignore_modules)
+                stack.callback(profiler.stop_profile)
                 call.run()
     if print_profile:
         profiler.print_model_profile(warm_up, module_depth, top_modules, detailed, output_file)

@@ -15,7 +15,7 @@ _PLANNER = os.path.join("distributed", "tensor", "_sharding_prop.py")
 def group_of(handle: Any) -> dist.ProcessGroup:
     """The process group that a collective operator was given, by name or as the dispatcher boxes it."""
     if isinstance(handle, str):
-        return dist.distributed_c10d._resolve_process_group(handle)  # type: ignore[arg-type]
+        return dist.distributed_c10d._resolve_process_group(handle)  # type: ignore[attr-defined, arg-type]
     return handle if isinstance(handle, dist.ProcessGroup) else dist.ProcessGroup.unbox(handle)
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from numbers import Real
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ from opcost.torch_private.dispatch import unobserved
 from opcost.training.products import Products
 from opcost.training.shapes import shapes_in
 from opcost.training.stopwatch import Stopwatch, start_stopwatch
+
+_MOST_UNREAD = 64
 
 
 @dataclass(slots=True)
@@ -73,14 +75,14 @@ class Meter:
     ) -> None:
         if not (model is None or isinstance(model, nn.Module)):
             raise CountError(f"Meter takes a module or nothing, not {type(model).__name__}")
-        if not (peak_flops is None or (isinstance(peak_flops, Real) and 1 < peak_flops < math.inf)):
+        if not (peak_flops is None or (isinstance(peak_flops, int | float) and 1 < peak_flops < math.inf)):
             raise CountError(f"peak_flops must be one device's FLOP/s, such as 989e12, not {peak_flops!r}")
         self._options: dict[str, Any] = {"convention": convention, "strict": strict, "rules": rules}
         Counter(model, **self._options)  # Bad options are better found before the run.
         self._model = model
         self._parameters: list[nn.Parameter] | None = None
-        self._given_peak = peak_flops
-        self._peak = None if peak_flops is None else float(peak_flops)
+        self._measures_peak = peak_flops is None
+        self._peak = float(peak_flops or 0)
         self._place: tuple[torch.device, torch.dtype] | None = None
         self._known: dict[Hashable, _Work] = {}  # Each kind of step, without the steps inside it.
         self._open: list[_Work] = []  # For each step in progress, the work of those inside it.
@@ -102,9 +104,11 @@ class Meter:
         ``inputs`` are tensors, or containers and objects that hold them. Anything else that changes the work
         goes in ``key``. A step that raises is left out.
         """
-        if not isinstance(key, Hashable):
-            raise CountError(f"key must be hashable, such as a number, a string or a tuple, not {key!r}")
-        return self._step((shapes_in(inputs), key, torch.is_grad_enabled(), self._model_state()))
+        kind = (*map(shapes_in, inputs), key, torch.is_grad_enabled(), self._model_state())
+        try:
+            return _Step(self, kind, self._known.get(kind))
+        except TypeError:
+            raise CountError(f"key must be hashable, such as a number or a string, not {key!r}") from None
 
     def metrics(self) -> dict[str, float]:
         """Means over the steps since the last call, or the same again if there were none.
@@ -116,7 +120,7 @@ class Meter:
         plain, counted = self._plain, self._counted
         if (steps := plain if plain.number else counted).number:
             self._plain, self._counted = _Steps(), _Steps()
-            peak, work, seconds = self._peak or 0.0, steps.work, steps.seconds
+            peak, work, seconds = self._peak, steps.work, steps.seconds
             self._metrics = {
                 "step_seconds": seconds / steps.number,
                 "model_flops": work.model_flops / steps.number,
@@ -131,41 +135,39 @@ class Meter:
             raise CountError("this Meter has no finished step: read it after `with meter.step(batch):` ends")
         return dict(self._metrics)
 
-    @contextmanager
-    def _step(self, kind: Hashable) -> Iterator[None]:
-        with self._timing() as inside:
-            if (own := self._known.get(kind)) is not None:
-                yield
-                inside.add(own)
-                return
-            products, counter = Products(), Counter(self._model, **self._options)
-            with products.pushed(), counter:
-                yield
-            self._report = report = counter.report
-            self._place = products.main or self._place
-            own = self._known[kind] = _Work(
-                report.forward.flops + report.backward.flops - inside.model_flops,
-                report.flops - inside.hardware_flops,
-            )
-            inside.add(own)
-            inside.counted = True
+    def _timing(self) -> AbstractContextManager[None]:
+        """A step that is never counted itself: its work is that of the steps inside it."""
+        return _Step(self, None, _Work())
+
+    def _begin(self) -> Stopwatch | None:
+        stopwatch = None if self._open else start_stopwatch(self._device())
+        self._open.append(_Work())
+        return stopwatch
 
     @contextmanager
-    def _timing(self) -> Iterator[_Work]:
-        """Time a step, whose work is that of the steps inside it and whatever the caller adds."""
-        stopwatch = None if self._open else start_stopwatch(self._device())
-        self._open.append(work := _Work())
-        try:
-            yield work
-        finally:
-            self._open.pop()
+    def _counting(self, kind: Hashable) -> Iterator[None]:
+        products, counter = Products(), Counter(self._model, **self._options)
+        with products.pushed(), counter:
+            yield
+        self._report = report = counter.report
+        self._place = products.main or self._place
+        inside = self._open[-1]
+        own = self._known[kind] = _Work(
+            report.forward.flops + report.backward.flops - inside.model_flops,
+            report.flops - inside.hardware_flops,
+        )
+        inside.add(own)
+        inside.counted = True
+
+    def _end(self, stopwatch: Stopwatch | None, work: _Work) -> None:
         if stopwatch is None:
             self._open[-1].add(work)
             return
         stopwatch.stop()
         self._unread.append((stopwatch, work))
-        self._read_stopwatches(wait=False)
-        if work.counted and self._given_peak is None and self._place is not None:
+        if len(self._unread) > _MOST_UNREAD:
+            self._read_stopwatches(wait=False)
+        if work.counted and self._measures_peak and self._place is not None:
             with unobserved():
                 self._peak = matrix_ceiling(*self._place)
 
@@ -188,6 +190,35 @@ class Meter:
             steps.number += 1
             steps.seconds += stopwatch.seconds()
             steps.work.add(work)
+
+
+class _Step:
+    """One ``with`` block. It runs with cold caches, so it is kept leaner than a generator."""
+
+    __slots__ = ("_counting", "_kind", "_meter", "_own", "_stopwatch")
+
+    def __init__(self, meter: Meter, kind: Hashable, own: _Work | None) -> None:
+        self._meter, self._kind, self._own = meter, kind, own
+
+    def __enter__(self) -> None:
+        if self._own is None:
+            self._counting = self._meter._counting(self._kind)
+            self._counting.__enter__()
+        self._stopwatch = self._meter._begin()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        meter = self._meter
+        try:
+            if self._own is None:
+                self._counting.__exit__(kind, error, traceback)
+            else:
+                meter._open[-1].add(self._own)
+        finally:
+            work = meter._open.pop()
+        if error is None:
+            meter._end(self._stopwatch, work)
 
 
 def _ratio(amount: int, whole: float) -> float:

@@ -19,7 +19,7 @@ class Products(dispatch.Mode):
     """Weighs each device and dtype by the elements that go into products there."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._products: Counter[tuple[torch.device, torch.dtype]] = Counter()
 
     @property

@@ -58,7 +58,7 @@ class FlopCountAnalysis:
         module = dict(self._model.named_modules(remove_duplicate=False)).get(name)
         if module is None:
             raise KeyError(f"the model has no module {name!r}")
-        return next(first for first, other in self._model.named_modules() if other is module)
+        return next(str(first) for first, other in self._model.named_modules() if other is module)
 
     def set_op_handle(self, *args: Any, **kwargs: Handle | None) -> FlopCountAnalysis:
         """Count operators, such as "aten::add", by ``handle(inputs, outputs)``; or as nothing, with None."""
@@ -116,7 +116,7 @@ class FlopCountAnalysis:
 
     def _result(self) -> Run:
         if self._run is None:
-            model = self._model.get_submodule(self._prefix.rstrip("."))
+            model = self._model.get_submodule("module") if self._prefix else self._model
             self._run = Run(model, self._inputs, self._handles, self._builtin)
             for name, calls in self.unsupported_ops().items() if self._warns_of_unsupported else ():
                 _log.warning(
