@@ -323,6 +323,7 @@ def test_an_exported_program_keeps_its_modules():
             row.flops,
             row.params,
         )
+    assert (exported.modules["2"].type, exported.setup.mode) == ("Linear", "")
 
 
 def test_scan_and_map_count_each_step():

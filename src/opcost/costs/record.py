@@ -31,8 +31,11 @@ class Cost:
     def __post_init__(self) -> None:
         for name in ("macs", "ops", "bytes", "masked_macs"):
             value = getattr(self, name)
-            if not (value is None and name == "bytes"):
+            if not ((type(value) is int and value >= 0) or (value is None and name == "bytes")):
                 object.__setattr__(self, name, whole_number(value, f"Cost's {name}"))
+        if type(self.special) is dict and not self.special:
+            object.__setattr__(self, "special", {})
+            return
         if not isinstance(self.special, Mapping) or not all(isinstance(name, str) for name in self.special):
             raise CountError(
                 f"Cost's special must map names to calls, as in {{'exp': 8}}, not {self.special!r}"

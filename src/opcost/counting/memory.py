@@ -99,7 +99,8 @@ class Memory:
         if size != block.size:  # New, or resized in place.
             self._live += size - block.size
             block.size = size
-            self.borrow(0)
+            if self._live > self.peak:
+                self.borrow(0)
         return block
 
     def _free(self, block: _Block) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from opcost.torch_private.tensor_state import PLAIN, VALUE_ERRORS
 _SCALARS = frozenset(
     {int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
-_META = torch.device("meta")
+META = torch.device("meta")
 _CACHE_SIZE = 512  # A transformer's layer, forward and backward, takes about 100.
 
 # How torch words it when a meta or fake tensor is asked for its values.
@@ -58,6 +58,7 @@ class MetaCache:
 
     def __init__(self) -> None:
         self._results: dict[Hashable, _Result] = {}
+        self._costs: dict[Hashable, Cost | None] = {}
 
     @staticmethod
     def key(op: Operator, args: Args, kwargs: Kwargs) -> Hashable | None:
@@ -65,9 +66,9 @@ class MetaCache:
         storages: list[int] = []
         try:
             values = _signature((*args, *kwargs.values()), storages)
-        except TypeError:
+        except (TypeError, RuntimeError):  # Sparse and nested tensors have no storage or no strides.
             return None
-        return (id(op), values, *kwargs, torch.get_default_dtype()) if storages else None
+        return (id(op), values, *kwargs, torch.get_default_dtype())
 
     def replay(self, key: Hashable, inputs: list[Tensor]) -> tuple[Any, Cost | None] | None:
         result = self._results.get(key)
@@ -76,6 +77,16 @@ class MetaCache:
         if result.container is None:
             return _rebuild(result.items[0], inputs), result.cost
         return result.container(_rebuild(item, inputs) for item in result.items), result.cost
+
+    def cost(self, key: Hashable | None, price: Callable[[], Cost | None]) -> Cost | None:
+        """The cost of a call that has to run each time."""
+        if key is None:
+            return price()
+        if key not in self._costs:
+            if len(self._costs) >= _CACHE_SIZE:
+                self._costs.clear()
+            self._costs[key] = price()
+        return self._costs[key]
 
     def store(self, key: Hashable, inputs: list[Tensor], out: Any, cost: Cost | None) -> None:
         """Keep a result made of new meta tensors and of inputs written in place; not one with views."""
@@ -99,7 +110,7 @@ class MetaCache:
 def run(op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
     """Run an operator. The grouped product's shape function takes only 16 bits, though kernels take more."""
     if dispatch.schema_of(op).name == "aten._grouped_mm" and any(
-        t.untyped_storage().device == _META for t in inputs
+        t.untyped_storage().device == META for t in inputs
     ):
         return _grouped_product(*args, **kwargs)
     return dispatch.run(op, args, kwargs, inputs)
@@ -108,9 +119,9 @@ def run(op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
 def on_meta(value: Any) -> Any:
     """``value`` with each tensor in it replaced by one of the same layout and no data."""
     if isinstance(value, Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=META)
     if isinstance(value, torch.device):
-        return _META
+        return META
     return (
         [on_meta(item) for item in value] if isinstance(value, list | tuple) and tensors_in(value) else value
     )
@@ -142,7 +153,7 @@ def _grouped_product(
 
 def _rebuild(item: _Layout | int | None, inputs: list[Tensor]) -> Tensor | None:
     if isinstance(item, _Layout):
-        return torch.empty_strided(item.shape, item.stride, dtype=item.dtype, device=_META)
+        return torch.empty_strided(item.shape, item.stride, dtype=item.dtype, device=META)
     return None if item is None else inputs[item]
 
 
@@ -156,15 +167,15 @@ def _signature(values: Args, storages: list[int]) -> tuple[Any, ...]:
     parts: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind in _SCALARS:
-            parts.append((kind, value))  # The type too, as 1 == 1.0 == True.
-        elif kind in (list, tuple):
-            parts.append(_signature(value, storages))
-        elif _is_plain(value):
+        if kind in PLAIN and value.is_meta:
             # Which arguments share memory matters to the bytes read.
             storages.append(storage := id(value.untyped_storage()))
             first = storages.index(storage)
             parts.append((value.shape, value.stride(), value.dtype, value.storage_offset(), first))
+        elif kind in _SCALARS:
+            parts.append((kind, value))  # The type too, as 1 == 1.0 == True.
+        elif kind in (list, tuple):
+            parts.append(_signature(value, storages))
         else:
             raise TypeError(kind)
     return tuple(parts)

@@ -44,7 +44,8 @@ class Observer(Mode):
             yield
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
-        name = schema_of(op).name
+        schema = schema_of(op)
+        name = schema.name
         if name.startswith(("prim.", "profiler.")):  # Questions to a fake tensor, and named ranges.
             if name.startswith("profiler._record_function_enter"):
                 self.scopes.enter_range(args[0])
@@ -63,9 +64,7 @@ class Observer(Mode):
                 return NotImplemented  # The wrapper goes first, and we see the operators that it runs.
         if self._has_met_wrapper and is_planning_shards():
             return op(*args, **kwargs)
-        # Autograd detaches a result to save it, when its node is too young to be asked what it holds.
-        place = self.scopes.locate(() if name == "aten.detach" else inputs)
-        return self.observe(place, op, args, kwargs, inputs)
+        return self.observe(self.scopes.locate(inputs, is_view=schema.is_view), op, args, kwargs, inputs)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from opcost.counting.fused_calls import FusedCall
 from opcost.counting.memory import Memory
 from opcost.counting.observer import Observer
 from opcost.counting.pricing import Pricer
-from opcost.counting.registry import Rule
 from opcost.counting.rules import collectives
 from opcost.counting.rules.movement import NOTHING, VIEW
 from opcost.counting.scopes import Place
@@ -29,6 +29,7 @@ from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
 from opcost.torch_private.interception import intercept, intercepting
 
+_IN_BACKWARD = ("backward", "recompute")
 _interception = Shared(intercepting, per_thread=True)
 
 
@@ -71,14 +72,16 @@ class Recorder(Observer):
             kernel = dispatch.composite_kernel(op, inputs)
             if kernel is not None:
                 return self.run_parts(op, kernel, args, kwargs)
-        if self._in_backward or place.phase != "forward":
+        if self._in_backward != (place.phase in _IN_BACKWARD) or place.fused or self._fused_backward:
             self._follow_backward(place)
         if self._model is None:
             self._meet_parameters(inputs)
         if rule is VIEW:
             out, cost = op(*args, **kwargs), NOTHING
         else:
-            out, cost = self._run(op, rule, args, kwargs, inputs)
+            # The cost of a fused operator's part goes unused, so it needn't follow from shapes.
+            by_shape = rule is not None and (rule.by_shape or (rule.is_builtin and place.fused is not None))
+            out, cost = self._run(op, args, kwargs, inputs, by_shape=by_shape)
         if self._whole is not None:
             self._whole.note(cost)
         elif place.fused is None:
@@ -116,17 +119,17 @@ class Recorder(Observer):
             self._whole = None
             # Recomputation may stop half way, and a selective checkpoint may answer from its cache.
             if (whole.ran or place.phase != "recompute") and (whole.out is not None or (fused and whole.ran)):
-                self._record(place, schema_of(op).name, self._pricer.price(op, args, kwargs, whole.out))
+                self._record(place, schema_of(op).name, self._price_whole(op, args, kwargs, whole.out))
         self._follow_memory(place, inputs, tensors_in(whole.out, *whole.saved))
         if place.phase == "forward":
             self.memory.save(whole.saved)
 
     def _run(
-        self, op: Operator, rule: Rule | None, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+        self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], *, by_shape: bool
     ) -> tuple[Any, Cost | None]:
-        by_shape = rule is not None and rule.by_shape
+        is_meta = inputs[0].is_meta if inputs else kwargs.get("device") == meta.META
         # A mode beneath us has to see the operator itself.
-        may_replay = by_shape and inputs and inputs[0].is_meta and not dispatch.any_active_mode()
+        may_replay = by_shape and is_meta and not dispatch.any_active_mode()
         key = self._cache.key(op, args, kwargs) if may_replay and not gradients.is_running() else None
         if key is not None and (known := self._cache.replay(key, inputs)) is not None:
             return known
@@ -135,6 +138,11 @@ class Recorder(Observer):
         if key is not None and key == self._cache.key(op, args, kwargs):  # Else it reshaped an input.
             self._cache.store(key, inputs, out, cost)
         return out, cost
+
+    def _price_whole(self, op: Operator, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+        rule = self._pricer.rule_for(op)
+        key = self._cache.key(op, args, kwargs) if rule is not None and rule.by_shape else None
+        return self._cache.cost(key, partial(self._pricer.price, op, args, kwargs, out))
 
     def _record(self, place: Place, name: str, cost: Cost | None) -> None:
         if cost is None:
@@ -159,7 +167,7 @@ class Recorder(Observer):
 
     def _follow_backward(self, place: Place) -> None:
         """Notice a backward pass starting, and its entering and leaving a fused operator's parts."""
-        in_backward = place.phase in ("backward", "recompute")
+        in_backward = place.phase in _IN_BACKWARD
         if in_backward and not self._in_backward:
             self.memory.start_backward()
         self._in_backward = in_backward

@@ -23,7 +23,7 @@ from opcost.fusion.tracing import local
 from opcost.reports.report import ModuleInfo, Phase
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private.autograd_graph import NO_BACKWARD, Node
-from opcost.torch_private.module_state import own_parameters
+from opcost.torch_private.module_state import class_name, own_parameters
 
 
 class Place(NamedTuple):
@@ -82,15 +82,18 @@ class Scopes:
         ):
             yield
 
-    def locate(self, inputs: Sequence[Tensor]) -> Place:
+    def locate(self, inputs: Sequence[Tensor], *, is_view: bool = False) -> Place:
         """The place of the operator that is about to run on ``inputs``."""
         phase, origin = self._current()
-        self._claim_new_nodes(origin)
-        if grad_enabled := torch.is_grad_enabled():
+        if graph.next_node_number() != self._claimed:
+            self._claim_new_nodes(origin)
+        # A view leaves its input to the operator that uses it. Autograd takes one of a result to save it,
+        # when the result's node is too young to be asked what it holds.
+        if not is_view and torch.is_grad_enabled():
             self.stamp(inputs)
         if phase == "forward" and True in self._ranges and len(self._stack) == 1:
             # A closure that computes the loss inside a step is still the forward pass.
-            is_tracked = grad_enabled and any(tensor.requires_grad for tensor in inputs)
+            is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
             phase = "forward" if is_tracked else "optimizer"
         return Place(phase, origin.module, origin.fused if phase == "backward" else None)
 
@@ -126,9 +129,7 @@ class Scopes:
     def modules(self) -> dict[str, ModuleInfo]:
         """The model's modules, with their parameters and the calls seen so far."""
         return {
-            name: ModuleInfo(
-                type(self._modules[name]).__name__, sum(map(_numel, parameters)), self._calls[name]
-            )
+            name: ModuleInfo(class_name(self._modules[name]), sum(map(_numel, parameters)), self._calls[name])
             for name, parameters in self._own_parameters()
         }
 
@@ -163,11 +164,11 @@ class Scopes:
         leaf = graph.leaf_of(node)
         if leaf is not None:
             return _Origin(self._owners.get(id(leaf), ""), "")
-        if self._stamp not in node.metadata:
+        origin: _Origin | None = node.metadata.get(self._stamp)
+        if origin is None:
             self._claim_new_nodes(self._stack[-1].origin)
             self._stamp_nodes([node])
-        origin: _Origin = node.metadata.get(self._stamp, self._stack[0].origin)
-        return origin
+        return origin or node.metadata.get(self._stamp, self._stack[0].origin)
 
     def _claim_new_nodes(self, origin: _Origin) -> None:
         end = graph.next_node_number()
@@ -222,8 +223,9 @@ class Scopes:
         if self._follows(module) and self._stack[-1].module is module:
             origin = self._stack.pop().origin
             self._claim_new_nodes(origin)
-            if torch.is_grad_enabled() and not local.run:  # A module inside a kernel gives no real tensor.
-                self.stamp([output] if type(output) is Tensor else (t for _, t in named_tensors(output)))
+            # The outermost output may never meet an operator. A module in a kernel gives no real tensor.
+            if len(self._stack) == 1 and torch.is_grad_enabled() and not local.run:
+                self.stamp(tensor for _, tensor in named_tensors(output))
             error = sys.exc_info()[1]
             if error is not None and (self._failure is None or self._failure[0] != id(error)):
                 self._failure = (id(error), origin.module)

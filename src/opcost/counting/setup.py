@@ -38,9 +38,11 @@ def describe_setup(model: object, inputs: Sequence[InputInfo]) -> Setup:
             typical = tensor
         if tensor.dtype.is_floating_point:
             break
+    mode = "train" if getattr(module, "training", False) else "eval"
+    has_mode = module is not None and not isinstance(module, torch.export.UnflattenedModule)
     return Setup(
         model="" if model is None else getattr(model, "__name__", type(model).__name__),
-        mode="" if module is None else "train" if getattr(module, "training", False) else "eval",
+        mode=mode if has_mode else "",
         inputs=tuple(f"{info.label}:{_name(info.dtype)}" for info in inputs),
         dtype="" if typical is None else _name(typical.dtype),
         device="" if typical is None else str(typical.device),

@@ -54,5 +54,14 @@ def own_parameters(module: nn.Module) -> list[nn.Parameter]:
 def parameters_and_buffers(model: nn.Module) -> list[Tensor]:
     """As ``parameters()`` and then ``buffers()`` give them."""
     modules = list(model.modules())
-    tables = [*(module._parameters for module in modules), *(module._buffers for module in modules)]
+    tables: list[Any] = [
+        *(module._parameters for module in modules),
+        *(module._buffers for module in modules),
+    ]
     return list({id(t): t for table in tables for t in table.values() if t is not None}.values())
+
+
+def class_name(module: nn.Module) -> str:
+    """The name of a module's class; for a part of an exported program, that of the module it was."""
+    original = vars(module).get("_ty")
+    return original.rpartition(".")[2] if isinstance(original, str) else type(module).__name__

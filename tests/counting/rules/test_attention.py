@@ -177,3 +177,11 @@ def test_padding_that_torch_packs_away_is_not_counted():
     with torch.no_grad():
         packed = count(encoder, R(2, 4, 8), None, padding).macs
         assert packed == count(encoder, R(1, 4, 8)).macs + count(encoder, R(1, 2, 8)).macs
+
+
+def test_flex_attention_backward(monkeypatch):
+    """torch has no compiled backward kernel for the CPU and refuses, though its eager one runs."""
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    q = leaf(1, 2, 8, 16)
+    report = count(flex_attention, q, q, q, backward=True)
+    assert (report.forward.macs, report.backward.macs) == (4096, 8192)

@@ -29,6 +29,7 @@ INDICES = torch.tensor([1, 3, 3])
         (lambda x: F.interpolate(x, size=(2, 2), mode="bilinear", antialias=True), (1, 1, 4, 4), 4 * 31),
         (lambda x: F.interpolate(x, scale_factor=2), (1, 1, 4, 4), 0),
         (lambda x: F.grid_sample(x, torch.zeros(1, 3, 3, 2), align_corners=False), (1, 2, 4, 4), 18 * 7),
+        (lambda x: F.one_hot(INDICES, 5), (1,), 0),
         (torch.sum, (3, 5), 14),
         (lambda x: x.sum(1), (3, 0), 0),
         (lambda x: x.mean(1), (3, 5), 15),

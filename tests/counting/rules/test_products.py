@@ -213,3 +213,16 @@ def test_quantised_layers_have_the_macs_of_float_ones(build, shape):
 def test_transforms_and_factorisations(function, shape, flops):
     report = count(function, R(shape))
     assert (report.flops, report.macs) == (flops, 0)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build has no oneDNN")
+def test_convolution_kernels_called_directly():
+    x, weight, ones = R(1, 2, 5, 5), R(4, 2, 3, 3), [1, 1]
+    fused = count(
+        torch.ops.mkldnn._convolution_pointwise, x, weight, None, [0, 0], ones, ones, 1, "relu", [], ""
+    )
+    assert (fused.macs, fused.flops) == (648, 2 * 648 + 36)
+    needs = [True, True, False]
+    assert (
+        count(aten._slow_conv2d_backward, R(1, 4, 3, 3), x, weight, [3, 3], ones, [0, 0], needs).macs == 1296
+    )

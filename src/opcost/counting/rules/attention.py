@@ -131,9 +131,7 @@ def _forward(named: dict[str, Any], scores: Scores) -> Cost:
 
 def _gradient(named: dict[str, Any], scores: Scores) -> Callable[[Sequence[bool]], Cost]:
     operands = _operands(named)
-    read = distinct_bytes(operands) + 2 * _result_bytes(
-        scores, named["query"]
-    )  # The result and its gradient.
+    read = distinct_bytes(operands) + 2 * _result_bytes(scores, named["query"])  # With its gradient.
     sizes = [tensor.numel() * tensor.element_size() for tensor in operands]
 
     def cost(needs: Sequence[bool]) -> Cost:
