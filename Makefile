@@ -19,6 +19,7 @@ lint: .venv/development
 sweep: .venv/development
 	$(BIN)/python -m pytest -m sweep
 	$(BIN)/python -m tools.sweep_accuracy
+	$(BIN)/python -m tools.accuracy_table
 
 # Needs a C++ compiler, for torch.compile, and an otherwise idle machine.
 bench: .venv/benchmarks

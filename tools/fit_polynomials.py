@@ -8,7 +8,7 @@ squares in mpmath. float32 coefficients are rounded one at a time, the others re
 
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mpmath as mp
@@ -31,6 +31,9 @@ class Fit:
     terms: tuple  # (top, bottom) for float32 and float64
     first: float = 0
     skip: int = 0
+    last: float | None = None
+    """What float32's last coefficient is held to."""
+    float32_target: Callable | None = None
 
 
 def fit(name, identity, target, scale, interval, terms):
@@ -40,6 +43,15 @@ def fit(name, identity, target, scale, interval, terms):
 
 def mills(a):
     return mp.ncdf(-a) * mp.exp(a * a / 2)
+
+
+def rounded(value):
+    return struct.unpack("f", struct.pack("f", value))[0]
+
+
+def mills_with_drift(a):
+    """The kernel reduces exp(-a^2 / 2) by a rounded ln 2, and the ratio makes up for that."""
+    return mills(a) * mp.exp(-a * a / 2 * (rounded(mp.ln2) / mp.ln2 - 1))
 
 
 ERF_SPLIT = 0.9375
@@ -106,10 +118,12 @@ FITS = [
         "Phi(-a) = exp(-a^2 / 2) (1/2 + a top(a)) / (1 + a bottom(a))",
         mills,
         mills,
-        ((0, 13.3), (0, 37.7)),
+        ((0, 13.15), (0, 37.7)),
         ((4, 5), (9, 10)),
         first=0.5,
         skip=1,
+        last=2**-7,
+        float32_target=mills_with_drift,
     ),
 ]
 
@@ -163,9 +177,10 @@ def solve(spec, precision):
     if precision:
         coefficients = [float(c) for c in lawson(spec, top, bottom, points, {})]
     else:
-        fixed = {}
+        spec = replace(spec, target=spec.float32_target or spec.target)
+        fixed = {top + bottom - 1: spec.last} if spec.last else {}
         for k in sorted(range(top + bottom), key=lambda k: k if k < top else k - top):
-            fixed[k] = struct.unpack("f", struct.pack("f", lawson(spec, top, bottom, points, fixed)[k]))[0]
+            fixed[k] = fixed.get(k) or rounded(lawson(spec, top, bottom, points, fixed)[k])
         coefficients = [fixed[k] for k in range(top + bottom)]
 
     def error(x):

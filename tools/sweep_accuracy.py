@@ -11,6 +11,7 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -19,6 +20,14 @@ from tools import accuracy
 
 RECORD = Path(__file__).with_name("worst_inputs.json")
 BATCH = 2**16  # inputs at a time, so that they stay in cache
+
+# exp and erfc are slow where they overflow or underflow. These bounds move no result by as much as 1e-100.
+BOUNDED = SimpleNamespace(
+    exp=lambda z: z.clamp(-500, 500).exp_(),
+    erfc=lambda z: z.clamp(-22, 22).erfc_(),
+    log1p=torch.log1p,
+    tanh=torch.tanh,
+)
 
 
 def batches(dtype, stride):
@@ -50,7 +59,7 @@ def sweep(activation, dtype, stride):
                 sys.exit("a NaN gave a number")
             if not (x := x[finite]).numel():
                 continue
-        truth = activation.reference(torch, x.double())
+        truth = activation.reference(BOUNDED, x.double())
         spacing = accuracy.ulp(truth[0], torch.float32)
         for side, record in worst.items():
             function = getattr(activation, side)

@@ -162,6 +162,29 @@ def explain(
 
 
 @app.command()
+def bench(
+    kernels: Annotated[
+        list[str] | None, typer.Argument(metavar="[KERNEL]...", help="Such as gelu; all if not given.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shape", metavar="SHAPE", help="128x768 and 512x3072 if not given. Repeat it for more."
+        ),
+    ] = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Time forward with backward.")] = False,
+    threads: o.Threads = None,
+    debug: o.Debug = False,
+) -> None:
+    """Time opcost's kernels against torch's on this machine."""
+    from opcost.cli.bench import bench
+
+    bench(kernels or (), shape or (), dtype or "float32", device or "cpu", backward, threads)
+
+
+@app.command()
 def show(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A report saved as JSON.")],
     convention: o.Convention = None,

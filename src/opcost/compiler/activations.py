@@ -197,11 +197,14 @@ def _normal_tail(x: Node) -> tuple[Node, Node, Node]:
     """a = |x|, bounded, with exp(-a^2 / 2) and the ratio of the normal tail beyond a to that."""
     layout = FORMATS[x.kind]
     a = at_most(abs(x), math.sqrt(-2 * layout.exp_floor))
-    n, scale = nearest_integer(a * a, -LOG2E / 2)
-    # a^2 + 2 n ln 2, with the square unrounded.
-    r = fma(n, 2 * layout.ln2_low, fma(a, a, n * (2 * layout.ln2_high)))
+    square = a * a
+    n, scale = nearest_integer(square, -LOG2E / 2)
+    # a^2 + 2 n ln 2, with the square unrounded. The ratio's fit allows for the rounding of ln 2.
+    r = fma(n, 2 * LN2, square) + fma(a, a, -square)
     halved = [c * (-0.5) ** k for k, c in enumerate((1.0, *EXP_SHORT[x.kind]))]
-    ratio = horner(a, (0.5, *MILLS_TOP[x.kind])) / horner(a, (1.0, *MILLS_BOTTOM[x.kind]))
+    # In float32 the last coefficient is a power of two. Dividing by it is exact, and saves a product.
+    top, bottom = (0.5, *MILLS_TOP[x.kind]), (1.0, *MILLS_BOTTOM[x.kind])
+    ratio = horner(a, [c / bottom[-1] for c in top]) / horner(a, [c / bottom[-1] for c in bottom])
     return a, horner(r, halved) * scale, ratio
 
 

@@ -178,7 +178,7 @@ def unequal(a: Operand, b: Operand) -> Node:
 def fma(a: Operand, b: Operand, c: Operand) -> Node:
     """a * b + c. In float32 the product isn't rounded; in float64 it may be."""
     args = alike(a, b, c)
-    return Node("fma", args, args[0].kind)
+    return args[1] + args[2] if args[0].is_const(1) else Node("fma", args, args[0].kind)
 
 
 def sqrt(x: Node) -> Node:

@@ -41,7 +41,9 @@ def lay_out(
     strides = [*input_strides, *(slot.strides(sizes) for slot in program.outputs)]
     operands = binding.schedule.operands
     steps = [slots[at].axis_strides(sizes, strides[at]) for at in binding.positions]
-    real = [step for step, operand in zip(steps, operands, strict=True) if operand.role != "total"]
+    real = [
+        step for step, operand in zip(steps, operands, strict=True) if operand.role not in ("total", "stash")
+    ]
     # Memory order follows the largest tensor. An input, which each pass reads again, wins a tie.
     lead = max(reversed(real or steps), key=lambda s: math.prod(sizes[a] for a in s if s[a]))
     order = sorted(program.axes, key=lambda axis: (lead.get(axis) or math.inf, -axis))

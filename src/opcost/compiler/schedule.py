@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -23,7 +23,7 @@ ROW: Axes = frozenset([0])
 class Operand(NamedTuple):
     """A tensor as a kernel sees it."""
 
-    role: Literal["load", "sample", "store", "total"]
+    role: Literal["load", "sample", "store", "total", "stash"]
     dtype: str
     varies: bool
 
@@ -38,7 +38,7 @@ class Schedule:
     writes: tuple[tuple[int, Node], ...]
     """After the passes, each value is stored to its operand, or added to it if that is a total."""
     stashes: tuple[tuple[int, Node], ...]
-    """Costly values that a pass may park in an output, for later passes to read back."""
+    """Costly values that a pass may park for later ones to read back, each with an operand of its layout."""
 
     @property
     def roots(self) -> list[Node]:
@@ -104,6 +104,19 @@ def bind(program: Program) -> Binding:
     return Binding(Schedule(tuple(operands), passes, writes, stashes), tuple(positions), tuple(scalars))
 
 
+@lru_cache(maxsize=1024)
+def bind_with_stashes(program: Program) -> Binding:
+    """Each stash is an operand of its own, at the position of the output whose layout it has."""
+    binding = bind(program)
+    operands, positions, stashes = list(binding.schedule.operands), list(binding.positions), []
+    for index, node in binding.schedule.stashes:
+        stashes.append((len(operands), node))
+        operands.append(Operand("stash", "float32" if node.kind == "f32" else "float64", True))
+        positions.append(positions[index])
+    schedule = replace(binding.schedule, operands=tuple(operands), stashes=tuple(stashes))
+    return replace(binding, schedule=schedule, positions=tuple(positions))
+
+
 def _passes(roots: Iterable[Node]) -> tuple[tuple[Node, ...], ...]:
     depth: dict[Node, int] = {}
     for node in walk(roots):
@@ -128,7 +141,7 @@ def _stashes(
     early = set(along_row(node.args[0] for reductions in passes for node in reductions))
     stashes: dict[Node, int] = {}
     for index, dtype in room.items():
-        kind = {"float32": "f32", "float64": "f64"}.get(dtype)
+        kind = KINDS[dtype] if "float" in dtype else None
         late = along_row((node for _, node in writes), stashes)
         costs = {
             node: len(along_row([node], stashes)) for node in late if node in early and node.kind == kind

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from opcost.counting.tensors import storages_of
+from opcost.torch_private.storage import followers
 
 
 class _Block(weakref.ref[torch.UntypedStorage]):
@@ -31,6 +32,7 @@ class Memory:
         self._blocks: dict[int, _Block] = {}
         self._saved: dict[int, int] = {}
         self._may_have_shrunk = False
+        followers.add(self)
 
     def add_weights(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -88,6 +90,7 @@ class Memory:
 
     def stop(self) -> None:
         self._blocks.clear()
+        followers.discard(self)
 
     def _block(self, storage: torch.UntypedStorage, checkpoint: object = None) -> _Block:
         key = id(storage)

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import sys
+import weakref
 
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-watched = is_in_torch_dispatch_mode
-"""Whether a dispatch mode, which may follow the lives of storages, is on. True inside an operator too."""
+followers: weakref.WeakSet[object] = weakref.WeakSet()
+"""Those of our own observers that need each storage to die with its tensors."""
+
+
+def watched() -> bool:
+    """Whether anything may be following the lives of storages, as others' dispatch modes do too."""
+    return bool(followers) or is_in_torch_dispatch_mode()
 
 
 class KeptStorage:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,21 @@ from llvmlite import ir
 Value = Any  # llvmlite has no type annotations
 Type = Any
 
+
+class _BFloat16Type(ir.Type):  # type: ignore[misc]
+    """llvmlite has none."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat16Type)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat16Type)
+
+
+BF16 = _BFloat16Type()
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
@@ -72,6 +88,10 @@ def word(value: Value | int) -> Value:
     return constant(I64, value) if isinstance(value, int) else value
 
 
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 class Builder(ir.IRBuilder):  # type: ignore[misc]
     """Builds one function."""
 
@@ -124,6 +144,10 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         signature = ir.FunctionType(result, [arg.type for arg in args])
         return self.call(self.inttoptr(word(address), signature.as_pointer()), args)
 
+    def call_python(self, name: str, result: Type, *args: Value | int) -> Value:
+        """Call a function of Python's C interface."""
+        return self.call_address(address_of(getattr(ctypes.pythonapi, name)), result, *map(word, args))
+
     def splat(self, value: Value, width: int) -> Value:
         one = self.insert_element(ir.Constant(vector(value.type, 1), ir.Undefined), value, constant(I32, 0))
         return self.shuffle_vector(one, one, ir.Constant(vector(I32, width), None))
@@ -132,6 +156,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         if count == width_of(value):
             return value
         return self.shuffle_vector(value, value, indices(range(start, start + count)))
+
+    def joined(self, values: Sequence[Value]) -> Value:
+        """A power of two of like vectors, end to end."""
+        if len(values) == 1:
+            return values[0]
+        low, high = self.joined(values[: len(values) // 2]), self.joined(values[len(values) // 2 :])
+        return self.shuffle_vector(low, high, indices(range(2 * width_of(low))))
 
     @contextmanager
     def loop(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:

@@ -6,14 +6,13 @@ import ctypes
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from llvmlite import ir
 
 from opcost.backends.cpu import target
-from opcost.backends.cpu.builder import I32, I64, POINTER, VOID, Builder, Value, word
-from opcost.backends.cpu.kernel import CONTEXT_STAGE, CONTEXT_TABLE, CONTEXT_TENSORS
+from opcost.backends.cpu.builder import I32, I64, POINTER, VOID, Builder, Value, address_of, word
+from opcost.backends.cpu.kernel import CONTEXT_STAGE, CONTEXT_STARVED, CONTEXT_TABLE, CONTEXT_TENSORS
 from opcost.backends.cpu.plan import Word
 from opcost.errors import OpcostError
 
@@ -32,16 +31,12 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
 def _parallel_for() -> int:
     """torch's own `parallel_for`, from its stable C interface."""
     folder = Path(torch.__file__).parent / "lib"
     for name in [*(str(folder / name) for name in _LIBRARIES if (folder / name).exists()), *_LIBRARIES]:
         try:
-            return _address(ctypes.CDLL(name).torch_parallel_for)
+            return address_of(ctypes.CDLL(name).torch_parallel_for)
         except (OSError, AttributeError):
             continue
     raise OpcostError(
@@ -53,14 +48,12 @@ def _module() -> ir.Module:
     module = ir.Module("opcost")
     b = Builder(module, "run", I64, {"self": I64, "args": POINTER, "count": I64})
     _, args, count = b.function.args
-
-    def python(name: str, result: Any, *arguments: Value | int) -> Value:
-        return b.call_address(_address(getattr(ctypes.pythonapi, name)), result, *map(word, arguments))
-
+    python = b.call_python
     table = python("PyLong_AsVoidPtr", POINTER, b.read(args, 0))
     context = b.alloca(I64, b.add(count, word(CONTEXT_TENSORS)))
     context.type = POINTER
     b.store(table, b.at(context, CONTEXT_TABLE, I64))
+    b.store(word(0), b.at(context, CONTEXT_STARVED, I64))
     with b.loop(1, count) as index:
         number = python("PyObject_VectorcallMethod", I64, id(_DATA_PTR), b.at(args, index, I64), 1, 0)
         with b.if_then(b.same(number, 0), likely=False):
@@ -87,6 +80,8 @@ def _module() -> ir.Module:
             state = python("PyEval_SaveThread", POINTER)
             stages(lambda: b.call_address(_parallel_for(), I32, word(0), blocks, grain, kernel, context))
             python("PyEval_RestoreThread", VOID, state)
+    with b.if_then(b.less(0, b.read(context, CONTEXT_STARVED)), likely=False):
+        b.ret(python("PyErr_NoMemory", I64))
     python("Py_IncRef", VOID, id(None))
     b.ret(word(id(None)))
     return module

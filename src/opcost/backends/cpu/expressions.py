@@ -28,6 +28,7 @@ LONG_BODY = 150  # nodes: a body this long has that work in fewer vectors, and c
 
 Streams = dict[int, Stream]
 Parked = dict[Node, Stream]
+Evaluate = Callable[[Streams, Span], dict[Node, Value]]
 Step = Callable[[Span, dict[Node, Value]], None]
 
 
@@ -91,12 +92,32 @@ class Expressions:
         unroll: bool = True,
     ) -> None:
         """Call `step` on the values of `roots` at each span of `length` lanes."""
-        b = self.b
+        nodes, evaluate = self._evaluator(roots, streams, parked)
+        strided = any(stream.access == "strided" for stream in streams.values())
+        vectors = 1 if strided else UNROLL // 2 if len(nodes) > LONG_BODY else UNROLL
+        self._spans(length, vectors * unroll, [streams], lambda span: step(span, evaluate(streams, span)))
+
+    def loop_together(
+        self, length: Value, roots: Sequence[Node], runs: Sequence[Streams], parked: Parked, step: Step
+    ) -> None:
+        """As `loop`, over several runs of lanes at once. `step` gets their values end to end."""
+        _, evaluate = self._evaluator(roots, runs[0], parked)
+
+        def body(span: Span) -> None:
+            values = [evaluate(streams, span) for streams in runs]
+            step(span, {root: self.b.joined([run[root] for run in values]) for root in roots})
+
+        self._spans(length, 1, runs, body)
+
+    def _evaluator(
+        self, roots: Sequence[Node], streams: Streams, parked: Parked
+    ) -> tuple[list[Node], Evaluate]:
+        """Compute what all lanes share. Give the nodes that remain, and what emits those for a span."""
         nodes = walk(roots, {*self.uniform, *parked})
         edge = [node for node in frontier(roots, nodes) if node in self.uniform or node in parked]
         shared = {node: self.scalar(node, streams) for node in edge if node not in parked}
 
-        def body(span: Span) -> None:
+        def evaluate(streams: Streams, span: Span) -> dict[Node, Value]:
             values = {}
             for node in edge:
                 if node in parked:
@@ -104,19 +125,25 @@ class Expressions:
                 elif node.op == "const":
                     values[node] = self._compute(node, (), streams, span)
                 else:
-                    values[node] = b.splat(shared[node], span.width)
+                    values[node] = self.b.splat(shared[node], span.width)
             for node in nodes:
                 values[node] = self._compute(node, [values[arg] for arg in node.args], streams, span)
-            step(span, values)
+            return values
 
-        strided = any(stream.access == "strided" for stream in streams.values())
-        wide = self.lanes * (1 if strided else UNROLL // 2 if len(nodes) > LONG_BODY else UNROLL)
-        bulk = b.and_(length, word(-wide)) if unroll else word(0)
-        if unroll:
+        return nodes, evaluate
+
+    def _spans(
+        self, length: Value, vectors: int, runs: Sequence[Streams], body: Callable[[Span], None]
+    ) -> None:
+        """Steps of this many whole vectors, if any, and then masked steps of one."""
+        b, wide = self.b, self.lanes * vectors
+        bulk = b.and_(length, word(-wide))
+        if wide:
             with b.loop(0, bulk, wide) as start:
                 span = Span(start, wide)
-                for stream in streams.values():
-                    self.memory.prefetch(stream, span)
+                for streams in runs:
+                    for stream in streams.values():
+                        self.memory.prefetch(stream, span)
                 body(span)
         with b.loop(bulk, length, self.lanes) as start:
             left = b.sub(length, start)

@@ -31,10 +31,13 @@ from opcost.compiler.graph import REDUCTIONS, Node, walk
 from opcost.compiler.schedule import along_row
 
 NAME = "kernel"
-# A kernel's context: the table, the stage, and then the address of each tensor.
-CONTEXT_TABLE, CONTEXT_STAGE, CONTEXT_TENSORS = range(3)
+GROUP = 4  # runs of lanes that a light pass over a tile adds up before it touches its running results
+LIGHT = 8  # nodes in such a pass
+# A kernel's context: the table, the stage, whether memory ran out, and then the address of each tensor.
+CONTEXT_TABLE, CONTEXT_STAGE, CONTEXT_STARVED, CONTEXT_TENSORS = range(4)
 Writes = Sequence[tuple[int, Node]]
 Take = Callable[[Node, Value, Span], None]
+Group = Callable[[list[list[Value]]], None]
 Emit = Callable[[], None]
 Exchange = Callable[[Value], None]
 
@@ -66,6 +69,7 @@ class Kernel(ABC):
         begin, end, context = b.function.args
         pointers = self._read_table(context)
         self.streamed = self._streamed(pointers)
+        private = self._move_stashes(pointers, context) if self.schedule.stashes else None
         totals = [index for index, operand in enumerate(self.schedule.operands) if operand.role == "total"]
         with b.loop(begin, end) if totals else nullcontext() as block:
             if totals:
@@ -82,6 +86,8 @@ class Kernel(ABC):
         for streaming in self.streamed.values():
             with b.if_then(streaming):
                 b.intrinsic("llvm.x86.sse.sfence", VOID)
+        if private:
+            b.call_python("PyMem_RawFree", VOID, private)
         b.ret_void()
 
     @abstractmethod
@@ -100,14 +106,32 @@ class Kernel(ABC):
     def write_rows(self, task: Task, writes: Writes) -> None:
         """Write the results that have one value for each row."""
 
+    def _move_stashes(self, pointers: list[Value], context: Value) -> Value:
+        """Point the stashes at new memory, if the plan makes them private. The caller frees that."""
+        b, elements = self.b, self.head[Word.PRIVATE_ELEMENTS]
+        size = b.mul(elements, word(8))
+        memory = b.call_python(
+            "PyMem_RawMalloc", POINTER, b.add(b.mul(size, word(len(self.schedule.stashes))), word(LINE))
+        )
+        address = b.ptrtoint(memory, I64)
+        with b.if_then(b.same(address, 0), likely=False):
+            b.store(word(1), b.at(context, CONTEXT_STARVED, I64))
+            b.ret_void()
+        start = b.at(memory, b.and_(b.neg(address), word(LINE - 1)))
+        for number, (index, _) in enumerate(self.schedule.stashes):
+            pointers[index] = b.select(
+                b.less(0, elements), b.at(start, b.mul(size, word(number))), pointers[index]
+            )
+        return memory
+
     def _streamed(self, pointers: Sequence[Value]) -> dict[int, Value]:
-        """For each output that is written once and never read, whether this call streams it."""
-        b, stashes = self.b, dict(self.schedule.stashes)
+        """For each output that may be streamed, whether this call does so."""
+        b = self.b
         large = b.less(0, self.head[Word.STREAMING])
         return {
             index: b.and_(large, b.same(b.and_(b.ptrtoint(pointers[index], I64), word(LINE - 1)), 0))
             for index in self.variant.bulky
-            if self.code.x86 and self.schedule.operands[index].role == "store" and index not in stashes
+            if self.code.x86 and self.schedule.operands[index].role == "store"
         }
 
     def _read_table(self, context: Value) -> list[Value]:
@@ -138,9 +162,18 @@ class Kernel(ABC):
 
     @contextmanager
     def _walk(
-        self, loops: Value, count: Value, begin: Value, end: Value, starts: Sequence[Value]
+        self,
+        loops: Value,
+        count: Value,
+        begin: Value,
+        end: Value,
+        starts: Sequence[Value],
+        group: Group | None = None,
     ) -> Iterator[tuple[Value, list[Value]]]:
-        """Move pointers and counters through a nest of loops, dividing only where the innermost wraps."""
+        """Move pointers and counters through a nest of loops, dividing only where the innermost wraps.
+
+        `group` takes GROUP steps at once, while that many are left.
+        """
         b = self.b
 
         def moved(value: Value, step: Value) -> Value:
@@ -157,6 +190,16 @@ class Kernel(ABC):
                 for column, variable in enumerate(current, 1):
                     b.store(moved(b.get(variable), b.mul(index, b.read(loop, column))), variable)
             last = b.least(end, b.add(first, b.sub(size, b.urem(first, size))))
+            if group:
+                grouped = b.add(first, b.and_(b.sub(last, first), word(-GROUP)))
+                with b.loop(first, grouped, GROUP), self.code.region():
+                    runs = [[b.get(variable) for variable in current]]
+                    for _ in range(GROUP):
+                        runs.append(list(map(moved, runs[-1], steps)))
+                    for variable, value in zip(current, runs.pop(), strict=True):
+                        b.store(value, variable)
+                    group(runs)
+                first = grouped
             with b.loop(first, last) as number, self.code.region():
                 values = [b.get(variable) for variable in current]
                 yield number, values
@@ -217,11 +260,11 @@ class Kernel(ABC):
         return self.parked | {node: streams[index] for node, index in self.stashed.items()}
 
     @contextmanager
-    def outer(self, task: Task) -> Iterator[Streams]:
+    def outer(self, task: Task, group: Group | None = None) -> Iterator[Streams]:
         """Each run of lanes in the task's part of the row."""
         if self.variant.outer:
             nest = (self.outer_loops, self.head[Word.OUTER_LOOPS], task.outer_begin, task.outer_end)
-            with self._walk(*nest, task.pointers) as (_, pointers):
+            with self._walk(*nest, task.pointers, group) as (_, pointers):
                 yield self.streams(pointers)
         else:
             with self.code.region():
@@ -232,7 +275,20 @@ class Kernel(ABC):
         roots = [node.args[0] for node in reductions]
         computed = set(along_row(roots, self.stashed))
         stashes = {node: index for index, node in self.schedule.stashes if node in computed}
-        with self.outer(task) as streams:
+        number = self.schedule.passes.index(tuple(reductions))
+
+        def group(runs: list[list[Value]]) -> None:
+            def step(span: Span, values: dict[Node, Value]) -> None:
+                for node in reductions:
+                    take(node, values[node.args[0]], span)
+
+            streams = [self._hinted(self.streams(pointers), number) for pointers in runs]
+            self.code.loop_together(task.lanes, roots, streams, self.parked, step)
+
+        light = len(computed) <= LIGHT and not (stashes or self.stashed or computed & self.code.uniform)
+        with self.outer(
+            task, group if light and self.variant.tiled and computed.issuperset(roots) else None
+        ) as streams:
 
             def step(span: Span, values: dict[Node, Value]) -> None:
                 for node in reductions:
@@ -240,7 +296,7 @@ class Kernel(ABC):
                 for node, index in stashes.items():
                     self.code.park(values[node], node, streams[index], span)
 
-            hinted = self._hinted(streams, self.schedule.passes.index(tuple(reductions)))
+            hinted = self._hinted(streams, number)
             self.code.loop(task.lanes, [*roots, *stashes], hinted, self.readable(streams), step)
         self.stashed |= stashes
 
@@ -248,7 +304,7 @@ class Kernel(ABC):
         self, length: Value, writes: Writes, streams: Streams, parked: Parked, unroll: bool = True
     ) -> None:
         code, operands = self.code, self.schedule.operands
-        writes = [(i, node.args[0] if i in self.variant.narrow else node) for i, node in writes]
+        writes = [(index, self._as_written(index, node)) for index, node in writes]
         summed = [i for i, _ in writes if operands[i].role == "total" and streams[i].access == "broadcast"]
         sums = {index: code.accumulator("sum") for index in summed}
 
@@ -267,6 +323,11 @@ class Kernel(ABC):
                 streams[index],
                 Span(word(0), SCALAR),
             )
+
+    def _as_written(self, index: int, node: Node) -> Node:
+        """Without a last step that the operand's dtype makes needless."""
+        rounds = node.op == "round" and node.attr == self.variant.dtype(index)
+        return node.args[0] if rounds or index in self.variant.narrow else node
 
     def put(self, index: int, value: Value, stream: Stream, span: Span) -> None:
         operand, code = self.schedule.operands[index], self.code

@@ -18,7 +18,7 @@ from opcost.backends.cpu.rows import RowKernel
 from opcost.backends.cpu.tiles import TileKernel
 from opcost.compiler.layout import lay_out, summing
 from opcost.compiler.program import Program, Slot
-from opcost.compiler.schedule import bind
+from opcost.compiler.schedule import bind_with_stashes
 
 
 def emit(variant: Variant, instruction_set: target.Target) -> ir.Module:
@@ -31,7 +31,7 @@ def compiled(variant: Variant) -> int:
 
 
 def plan_for(program: Program, sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> Plan:
-    binding = bind(program)
+    binding = bind_with_stashes(program)
     layout = lay_out(program, binding, sizes, strides)
     totals = {index: math.prod(sizes[axis] for axis in axes) for index, axes in layout.totals.items()}
     slots = program.inputs + program.outputs
@@ -50,7 +50,10 @@ def listing(
 
 
 class CpuLaunch:
-    """A kernel is given the inputs, the outputs, each total's partial sums and the chunks' room."""
+    """A kernel is given the inputs, the outputs, each total's partial sums, and room for stashes and chunks.
+
+    A stash that isn't private to a thread lies in its output, if that holds all of its digits.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class CpuLaunch:
         strides: Sequence[Sequence[int]],
         device: torch.device = CPU,
     ) -> None:
-        binding, plan = bind(program), plan_for(program, sizes, strides)
+        binding, plan = bind_with_stashes(program), plan_for(program, sizes, strides)
         self._outputs = [_allocator(slot, sizes) for slot in program.outputs]
         self._scratch = []
         self._sums = []
@@ -71,6 +74,11 @@ class CpuLaunch:
             tensors[index] = count + len(self._scratch)
             self._scratch.append(_allocator(adder.inputs[0], extended))
             self._sums.append((index, CpuLaunch(adder, extended, (), [adder.inputs[0].strides(extended)])))
+        for index, _ in () if plan.private else plan.schedule.stashes:
+            output = program.outputs[tensors[index] - len(program.inputs)]
+            if output.dtype != plan.variant.dtype(index):
+                tensors[index] = count + len(self._scratch)
+                self._scratch.append(_allocator(output._replace(dtype=plan.variant.dtype(index)), sizes))
         if plan.partial_words:
             self._scratch.append(allocator((plan.partial_words,), (1,), torch.float64))
         self._table = plan.table(

@@ -31,9 +31,10 @@ MAX_TASKS = 64  # what chunks, and blocks of partial totals, aim for
 THREAD_WORK = 300_000  # operations that pay for waking a thread
 MEMORY_WORK = 4  # a load or a store, in operations
 ALL_STAGES = -1
-LOOKAHEAD = 2048  # bytes that a stream advances while memory answers a prefetch
+LOOKAHEAD = 8192  # bytes that a stream advances while memory answers a prefetch
 LONGEST_PREFETCH = 2**18  # bytes in a row: a longer one would leave the second-level cache before its turn
 STREAMED = 2**25  # bytes of output that no cache would keep, so that its stores may as well go round them
+PRIVATE = 2**17  # elements in a task whose stashes lie in memory that its thread uses again and again
 FLOAT32_TERMS = 32  # a float32 partial total has fewer than twice this many terms
 
 
@@ -57,6 +58,7 @@ class Word(IntEnum):
     TASK_LOOPS = 14
     OUTER_LOOPS = 15
     STREAMING = 16
+    PRIVATE_ELEMENTS = 17
 
 
 class Field(IntEnum):
@@ -139,7 +141,11 @@ class Plan:
             for step in self.lanes.strides
         ]
         contiguous = [index for index, access in enumerate(accesses) if access == "contiguous"]
-        bulky = tuple(index for index in contiguous if whole[index] and index not in total_sizes)
+        bulky = tuple(
+            index
+            for index in contiguous
+            if whole[index] and schedule.operands[index].role in ("load", "store")
+        )
         narrow = tuple(index for index in contiguous if self._one_term_a_row(index))
         if len(narrow) < len(total_sizes):
             narrow = ()
@@ -153,6 +159,7 @@ class Plan:
         self.chunks = self.outer_pieces * (1 if tiled else self.lane_pieces)
         self.tasks = math.prod(loop.size for loop in self.kept) * self.lane_pieces * self.outer_pieces
         self.elements = math.prod(loop.size for loop in layout.loops)
+        self.private = self.chunks == 1 and self.task_lanes * self.task_outer <= 2 * PRIVATE
         # Each block has its own partial totals, which should stay small beside the data.
         most = self.elements // (FLOAT32_TERMS * max(total_sizes.values())) if total_sizes else self.tasks
         if total_sizes and not narrow:
@@ -175,7 +182,8 @@ class Plan:
             return LOOKAHEAD
         return loops[0].strides[index] * self.widths[index] * _ceil(LOOKAHEAD, run)
 
-    def _streaming(self) -> bool:
+    @property
+    def streaming(self) -> bool:
         """Whether the outputs are large, and every vector of theirs starts a cache line."""
         stores = [i for i in self.variant.bulky if self.schedule.operands[i].role == "store"]
         piece = self.task_lanes if self.lane_pieces > 1 else 0
@@ -184,12 +192,15 @@ class Plan:
             for index in stores
             for step in (piece, *(loop.strides[index] for loop in self.kept + self.outer))
         )
+        if self.schedule.stashes and not self.private:
+            return False
         return aligned and sum(self.widths[index] for index in stores) * self.elements >= STREAMED
 
     def _cut(self, tiled: bool) -> None:
         """Choose how many lanes and outer indices a task takes."""
         reduces = self.schedule.passes or any(operand.varies for operand in self.schedule.operands)
-        longest = TILE // self.fold * self.fold if reduces else PIECE
+        tile = min(max(PRIVATE // self.outer_size // 64 * 64, 128), TILE) if self.schedule.stashes else TILE
+        longest = tile // self.fold * self.fold if reduces else PIECE
         self.task_lanes = min(self.lanes.size, longest) if tiled else self.lanes.size
         rows = math.prod(loop.size for loop in self.kept) * _ceil(self.lanes.size, self.task_lanes)
         chunks = max(1, min(MAX_TASKS // (4 * rows) * 4, self.task_lanes * self.outer_size // CHUNK))
@@ -223,7 +234,13 @@ class Plan:
         ]
         task_loops = [loop for loop in task_loops if loop[0] > 1] or [row(1, still)]
         outer_loops = [row(loop.size, loop.strides) for loop in self.outer] or [row(1, still)]
-        staged = self.chunks > 1
+        staged, private_words = self.chunks > 1, self.task_lanes * self.task_outer if self.private else 0
+        for index, _ in self.schedule.stashes if self.private else ():
+            for loop in task_loops:
+                loop[1 + index] = 0
+            step = self.task_lanes * widths[index]
+            for loop in outer_loops:
+                loop[1 + index], step = step, step * loop[0]
         head = {
             Word.KERNEL: kernel,
             Word.TENSORS: count,
@@ -241,12 +258,15 @@ class Plan:
             Word.TASK_OUTER: self.task_outer,
             Word.TASK_LOOPS: len(task_loops),
             Word.OUTER_LOOPS: len(outer_loops),
-            Word.STREAMING: self._streaming(),
+            Word.STREAMING: self.streaming,
+            Word.PRIVATE_ELEMENTS: private_words,
         }
         table = array("q", (head[word] for word in Word))
         table.frombytes(struct.pack(f"{len(numbers)}d", *numbers))
         for index, width in enumerate(widths):
             offset, stride = self.layout.offsets[index], self.lanes.strides[index]
+            if self.private and operands[index].role == "stash":
+                stride = 1
             block = self.total_sizes.get(index, 0)
             table.extend((tensors[index], offset * width, stride * width, block * width, self._ahead(index)))
         for loop in task_loops + outer_loops:

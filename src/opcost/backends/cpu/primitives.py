@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from opcost.backends.cpu.builder import (
+    BF16,
     F16,
     F32,
     F64,
@@ -65,7 +66,7 @@ class Primitives:
             "where": lambda node, c, x, y: b.select(c, x, y),
             "cast": lambda node, x: self.convert(x, TYPES[node.kind]),
             "bitcast": lambda node, x: b.bitcast(x, _like(x, TYPES[node.kind])),
-            "round": lambda node, x: self.decode(self.encode(x, node.attr), node.attr),
+            "round": lambda node, x: self._round(x, node.attr),
         }
 
     def _math(self, name: str, *args: Value) -> Value:
@@ -112,15 +113,38 @@ class Primitives:
             return b.zext(x, storage)
         if "int" in dtype:
             return b.fptosi(x, storage)
+        if dtype == "bfloat16" and self.target.has("avx512bf16") and width_of(x) >= 16:
+            return self._encode_bfloat16(x)
         if dtype == "bfloat16":
-            raw = b.bitcast(x, _like(x, I32))
-            odd = b.and_(b.lshr(raw, _filled(raw, 16)), _filled(raw, 1))
-            rounded = b.add(b.add(raw, _filled(raw, 0x7FFF)), odd)
-            rounded = b.select(b.fcmp_unordered("!=", x, x), _filled(raw, -1), rounded)
-            return b.trunc(b.ashr(rounded, _filled(raw, 16)), storage)
+            rounded = self._round_bfloat16(x)
+            return b.trunc(b.ashr(rounded, _filled(rounded, 16)), storage)
         if dtype == "float16" and self.target.half:
             return b.bitcast(b.fptrunc(x, _like(x, F16)), storage)
         return self._encode_half(x) if dtype == "float16" else x
+
+    def _round(self, x: Value, dtype: str) -> Value:
+        if dtype != "bfloat16":
+            return self.decode(self.encode(x, dtype), dtype)
+        rounded = self._round_bfloat16(x)
+        return self.b.bitcast(self.b.and_(rounded, _filled(rounded, -(2**16))), x.type)
+
+    def _round_bfloat16(self, x: Value) -> Value:
+        """Integers whose upper halves are the nearest bfloat16 values."""
+        b, raw = self.b, self.b.bitcast(x, _like(x, I32))
+        odd = b.and_(b.lshr(raw, _filled(raw, 16)), _filled(raw, 1))
+        rounded = b.add(b.add(raw, _filled(raw, 0x7FFF)), odd)
+        return b.select(b.fcmp_unordered("!=", x, x), _filled(raw, -1), rounded)
+
+    def _encode_bfloat16(self, x: Value) -> Value:
+        """In hardware, which flushes subnormals."""
+        b = self.b
+        halves = [b.piece(x, start, 16) for start in range(0, width_of(x), 16)]
+        if len(halves) == 1:
+            pieces = [b.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), x)]
+        else:
+            name, pairs = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", zip(halves[1::2], halves[::2], strict=True)
+            pieces = [b.intrinsic(name, vector(BF16, 32), *pair) for pair in pairs]
+        return b.joined([b.bitcast(piece, _like(piece, I16)) for piece in pieces])
 
     def _decode_half(self, raw: Value) -> Value:
         """Moved into a float32's fields, a float16 is 2^112 too small, subnormal or not."""

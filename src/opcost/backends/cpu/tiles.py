@@ -28,8 +28,7 @@ class TileKernel(Kernel):
         if not self.schedule.passes:
             return False
         if self.schedule.operands[index].role == "store":
-            stash = dict(self.schedule.stashes).get(index)
-            return number == len(self.schedule.passes) or stash in self.sweeps[number]
+            return number == len(self.schedule.passes)
         return any(node.op == "load" and node.attr == index for node in self.sweeps[number])
 
     def _array(self, node: Node) -> Stream:

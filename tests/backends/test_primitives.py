@@ -1,0 +1,31 @@
+import inspect
+
+import pytest
+import torch
+from llvmlite import ir
+
+import opcost
+from opcost.backends import reference
+from opcost.backends.cpu import primitives, target
+from opcost.backends.cpu.builder import VOID, Builder
+from opcost.compiler.graph import PRIMITIVES
+
+
+def test_the_cpu_and_the_reference_have_every_primitive():
+    cpu = primitives.Primitives(Builder(ir.Module(), "f", VOID, {}), target.host()).table
+    assert set(cpu) == set(reference.TABLE) == set(PRIMITIVES)
+    assert all(inspect.signature(cpu[op]) == inspect.signature(reference.TABLE[op]) for op in PRIMITIVES)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_values_widen_and_round_as_in_torch(dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    wide = opcost.fuse(lambda x: -x.float())(every)
+    torch.testing.assert_close(wide, -every.float(), rtol=0, atol=0, equal_nan=True)
+
+    ties = (wide[:-1].double() + wide[1:].double()).div(2).float()
+    x = torch.cat([wide, ties, ties.nextafter(wide[1:]), ties.nextafter(wide[:-1])])
+    rounded, stored = opcost.fuse(lambda x: (-x.to(dtype).float(), (-x).to(dtype)))(x)
+    torch.testing.assert_close(rounded, -x.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+    normal = ~(x.abs() < torch.finfo(torch.float32).smallest_normal)  # a store may flush the others
+    torch.testing.assert_close(stored[normal], -x.to(dtype)[normal], rtol=0, atol=0, equal_nan=True)
