@@ -108,7 +108,7 @@ def _accelerate(call: Call, names: Mapping[nn.Module, str], earlier: Sequence[Fo
 
 def _closed_modules(modules: Iterable[nn.Module]) -> dict[nn.Module, str]:
     """Those whose forward isn't ours to replace, each with the reason."""
-    closed = {}
+    closed: dict[nn.Module, str] = {}
     for module in modules:
         if runs_compiled(module) or isinstance(module, torch.jit.ScriptModule):
             closed |= dict.fromkeys(module.modules(), "it is compiled")

@@ -34,7 +34,9 @@ class Family:
         held += [
             value for attributes in held for name, value in attributes.items() if name not in HOOK_TABLES
         ]
-        self._containers = [(c, c.copy()) for c in held if isinstance(c, dict | list | set | deque)]
+        self._containers: list[tuple[Any, Any]] = [
+            (c, c.copy()) for c in held if isinstance(c, dict | list | set | deque)
+        ]
         self._views = [c.values() if isinstance(c, dict) else c for c, _ in self._containers]
         self.contents = list(chain(*self._views))
 

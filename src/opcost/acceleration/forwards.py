@@ -7,7 +7,7 @@ that is bound to one module, a few more attributes keep it from being passed on 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
@@ -19,6 +19,10 @@ from opcost.acceleration.shortcut import Transparent
 from opcost.torch_private.module_state import REPLICATE
 from opcost.torch_private.ownership import holds_alone
 
+Modules = tuple[nn.Module, ...]
+Step = tuple[Replacement | None, Modules]
+"""Children of a Sequential, with their kernel if they have one."""
+
 _OF_A_METHOD = frozenset(
     f"__{name}__"
     for name in ("name", "qualname", "code", "globals", "closure", "defaults", "kwdefaults", "func", "self")
@@ -28,10 +32,11 @@ _OF_A_METHOD = frozenset(
 class Forward(Transparent):
     """A module's forward, with kernels for all of it or, in a Sequential, for runs of its children."""
 
-    __slots__ = ("__weakref__", "_attributes", "module", "replacements")  # See Replacement.
+    __slots__ = ("__weakref__", "_attributes", "_steps", "module", "replacements")  # See Replacement.
 
     def __init__(self, module: nn.Module, replacements: Iterable[Replacement]) -> None:
         self.module, self.replacements = module, list(replacements)
+        self._steps: tuple[Modules, list[Step]] = (), []
         self._attributes = {
             "forward": self,
             "__getstate__": self.plain_state,
@@ -69,15 +74,17 @@ class Forward(Transparent):
 
     def _in_sequence(self, input: Any) -> Any:
         children: tuple[nn.Module, ...] = tuple(self.module)  # type: ignore[arg-type]
-        starts = {run.modules[:2]: run for run in self.replacements}
-        box, at = [input], 0
-        while at < len(children):
-            # Children may have been added, removed or replaced since, so a run is known by its members.
-            run, plan = starts.get(children[at : at + 2]), None
-            if run and run.modules == children[at : at + len(run.modules)]:
-                plan = run.plan(box, {}, holds_alone(box))
-            box[0] = plan() if plan else children[at](box[0])
-            at += len(run.modules) if run and plan else 1
+        known, steps = self._steps
+        if children != known:  # Children may be added, removed or replaced.
+            self._steps = _, steps = children, list(_steps_of(children, self.replacements))
+        box = [input]
+        for run, modules in steps:
+            if run and (plan := run.plan(box, {}, holds_alone(box))):
+                box[0] = plan()
+                del plan  # It holds the input, which may be the result too.
+            else:
+                for module in modules:
+                    box[0] = module(box[0])
         return box[0]
 
     def install(self) -> None:
@@ -122,6 +129,14 @@ class Forward(Transparent):
         replica: nn.Module = getattr(type(self.module), REPLICATE)(self.module)
         self._strip(vars(replica))
         return replica
+
+
+def _steps_of(children: Modules, runs: Sequence[Replacement]) -> Iterator[Step]:
+    while children:
+        run = next((run for run in runs if run.modules == children[: len(run.modules)]), None)
+        taken = len(run.modules) if run else 1
+        yield run, children[:taken]
+        children = children[taken:]
 
 
 def is_plain_sequential(module: nn.Module) -> bool:

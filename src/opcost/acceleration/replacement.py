@@ -47,6 +47,7 @@ class _Known:
         self.ends: dict[Hashable, Hashable] = {}
         """For each kind of arguments, where its trace last ended, or None if the original has to run."""
         self.shortcuts: dict[Hashable, Shortcut] = {}
+        self.latest: Shortcut | None = None
 
 
 class Replacement:
@@ -77,6 +78,20 @@ class Replacement:
 
     def plan(self, args: Args, kwargs: Kwargs, spare: bool = False) -> Plan | None:
         """None where the original has to run. Nobody will read a ``spare`` first argument again."""
+        # The layers between two calls push this code out of the cache, so the usual call does the least.
+        if (
+            (known := self._known)
+            and (latest := known.latest)
+            and len(args) == 1
+            and not kwargs
+            and latest.fits(args[0])
+            and known.family.unchanged()
+            and not _any_hook(known.inner)
+        ):
+            return partial(latest.run, args[0], spare)
+        return self._plan_anew(args, kwargs, spare)
+
+    def _plan_anew(self, args: Args, kwargs: Kwargs, spare: bool) -> Plan | None:
         x = args[0] if args else None
         if type(x) not in PLAIN_TYPES:
             x = next(iter(tensors_in(*args, *kwargs.values())), None)
@@ -85,14 +100,15 @@ class Replacement:
         if local.run or needs_torch_operators() or transforms_active():
             return None
         known = self._current()
-        if known.inner and _any_hook(known.inner):
+        if _any_hook(known.inner):
             return None
         key = (x.shape, torch.is_grad_enabled()) if len(args) == 1 and x is args[0] and not kwargs else None
         if (shortcut := known.shortcuts.get(key)) and shortcut.fits(x):
+            known.latest = shortcut
             return partial(shortcut.run, x, spare)
         traced = self._licensed_trace(known, args, kwargs)
         if traced and key and (shortcut := Shortcut.of(known.family, traced, x)):
-            known.shortcuts[key] = shortcut
+            known.latest = known.shortcuts[key] = shortcut
             return partial(shortcut.run, x, spare)
         return traced.finish if traced else None
 
@@ -151,15 +167,17 @@ class Replacement:
 
     def hides_hooks(self) -> bool:
         """Whether a hook would be given a tensor that exists only inside the kernel."""
-        inner = self._current().inner
-        return bool(inner) and _any_hook(inner)
+        return _any_hook(self._current().inner)
 
 
 def _any_hook(modules: Sequence[nn.Module]) -> bool:
+    if not modules:
+        return False
     # The counter's hooks need no values, and observing mustn't change which kernels run.
-    return any(map(has_hooks, modules)) or not all(
-        isinstance(getattr(hook, "__self__", None), Scopes) for hook in global_hooks()
-    )
+    for hook in global_hooks():
+        if not isinstance(getattr(hook, "__self__", None), Scopes):
+            return True
+    return any(map(has_hooks, modules))
 
 
 def is_plain_argument(value: Any) -> bool:
@@ -178,7 +196,7 @@ def describe_arguments(args: Args, kwargs: Kwargs) -> Hashable:
     return *kwargs, *[_describe(value) for value in (*args, *kwargs.values())]
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: Any) -> Any:
     kind = type(value)
     if _is_plain_tensor(value) and value.layout is torch.strided and not value.is_nested:
         return value.shape, value.stride(), value.dtype, value.requires_grad

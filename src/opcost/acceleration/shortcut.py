@@ -17,7 +17,7 @@ from opcost.acceleration.effects import Family
 from opcost.acceleration.licence import needs_of
 from opcost.fusion.kernel import PLAIN_TYPES
 from opcost.fusion.traced import Traced
-from opcost.torch_private.kernels import any_autocast, has_plain_memory, intercepted, matcher
+from opcost.torch_private.kernels import any_autocast, has_plain_memory, matcher, plain_grad_mode
 
 _FUNCTIONAL = vars(nn.functional)
 
@@ -34,8 +34,10 @@ class Shortcut:
     def __init__(self, family: Family, traced: Traced) -> None:
         translation, self._kernel = traced.ending.translation, traced.ending.kernel
         x, *self._constants = traced.run.tensors
-        self._positions = [source.position for source in translation.sources]
+        positions = [source.position for source in translation.sources]
+        self._positions = None if positions == list(range(len(traced.run.tensors))) else positions
         self._matches, self._autocast = matcher(traced.run.tensors), _autocast_dtype(x)
+        self._recording = plain_grad_mode()
         self._forwards = [(module, type(module).forward) for module in family.members]
         self._functions = [item for module in family.members for item in _functions_of(module)]
         self._in_place = bool(translation.overwritten)
@@ -53,7 +55,7 @@ class Shortcut:
         translation, tensors = traced.ending.translation, traced.run.tensors
         held = set(map(id, family.contents))
         if (
-            intercepted()
+            plain_grad_mode() is None
             or not all(map(_is_torchs, family.members))
             or not (x.is_floating_point() and id(x) not in held and held.issuperset(map(id, tensors[1:])))
             or not all(
@@ -71,21 +73,22 @@ class Shortcut:
         returns_x = translation.returned == ((0, ()),) and len(tensors) == 1
         return shortcut if returns_x and shortcut._can_overwrite else None
 
-    def fits(self, x: Tensor) -> bool:
+    def fits(self, x: Any) -> bool:
+        if plain_grad_mode() is not self._recording or not self._matches(x, *self._constants):
+            return False
         for module, forward in self._forwards:
             if type(module).forward is not forward:
                 return False
         for name, function in self._functions:
             if _FUNCTIONAL[name] is not function:
                 return False
-        return (
-            self._matches(x, *self._constants) and not intercepted() and self._autocast == _autocast_dtype(x)
-        )
+        return self._autocast is None or self._autocast == _autocast_dtype(x)
 
     def run(self, x: Tensor, spare: bool) -> Tensor:
         """The result takes the place of a ``spare`` input, which spares the page faults of new memory."""
-        tensors = (x, *self._constants)
-        operands = [tensors[position] for position in self._positions]
+        operands = [x, *self._constants]
+        if self._positions is not None:
+            operands = list(map(operands.__getitem__, self._positions))
         if self._launch is None:
             return self._kernel(operands)[0]
         if self._in_place:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -107,7 +107,7 @@ class Trial:
         return Case.of(self._traced)
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Any, ...]:
         """Equal for trials that would take the same time and save the same tensors."""
         kinds = tuple(type(module) for module in self._replacement.modules)
         kernel, tensors = self._traced.ending.kernel, self._traced.run.tensors

@@ -21,7 +21,7 @@ from opcost.profiling.timers import HostTimer, Timing, compare, timer_for
 
 _RACE_SECONDS = 2.0
 _MOST_ROUNDS = 30
-_SLOWEST_RACED = 1.0  # A model that takes longer would need too many seconds for a useful race.
+_SLOWEST_RACED = 0.75  # Seconds. The shortest race is six passes.
 
 log = logging.getLogger("opcost")
 
@@ -115,10 +115,11 @@ class WholeModel:
 
     def _difference(self, actual: _Results, narrow: bool) -> str:
         narrow |= agreement.is_narrow(actual.outputs)
-        for name, expected, found in zip(_Results._fields, self._expected, actual, strict=True):
-            if not agreement.models_agree(expected, found, narrow):
-                return name
-        return ""
+        if not agreement.models_agree(self._expected.outputs, actual.outputs, narrow):
+            return "outputs"
+        return (
+            "" if agreement.models_agree(self._expected.gradients, actual.gradients, narrow) else "gradients"
+        )
 
     def race(self, candidates: Sequence[Candidate]) -> list[Timing] | None:
         """The wall time without the swaps and with them, so that a device's wait for the host counts too."""

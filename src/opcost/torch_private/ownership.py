@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcost.torch_private.kernels import intercepted
+from opcost.torch_private.kernels import transforms_active
 
 _C: Any = torch._C
 
@@ -26,8 +26,8 @@ def holds_alone(box: list[Any]) -> bool:
     """
     if _references(box) != _ONLY_THE_BOX:
         return False
-    tensor = box[0]
-    if type(tensor) is not torch.Tensor or tensor.requires_grad or not tensor.is_cpu or intercepted():
+    tensor, plain = box[0], type(box[0]) is torch.Tensor
+    if not plain or tensor.requires_grad or not tensor.is_cpu or transforms_active():
         return False
     if tensor._use_count() != 1 or not _C._has_storage(tensor):
         return False
