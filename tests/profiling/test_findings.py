@@ -1,6 +1,5 @@
 """On the fake clock, var_mean takes 2 ms, gelu 0.5 ms, our kernels 0.05 ms and the rest 0.1 ms."""
 
-import itertools
 import re
 from dataclasses import replace
 

@@ -8,7 +8,9 @@ import pytest
 import opcost
 from tests.reports.helpers import AWKWARD_NAMES, accelerated, counted, named, profiled
 
+# Never write these again: they stand for the files that users have saved.
 FORMAT_1 = Path(__file__).with_name("format-1.json")
+FORMAT_1_RANKS = FORMAT_1.with_name("format-1-ranks.json")
 
 
 @pytest.fixture
@@ -41,15 +43,27 @@ def test_other_tools_find_the_format_and_totals(saved):
     assert document["totals"]["macs"] == 12 * 1000 * 1000 + 50_000_000
 
 
-def test_a_report_of_the_first_release_still_opens(tmp_path):
-    """Never write this file again. It is a profile of Linear(64, 64) and a norm over var_mean, on 256x64."""
+def test_a_profile_of_the_first_release_still_opens():
+    """It is `opcost profile --backward --accelerate` of Linear(64, 64), a norm and a gate, on 4096x64."""
     report = opcost.load(FORMAT_1)
-    assert report.forward.macs == report.backward.macs == 256 * 64 * 64
+    assert report.forward.macs == report.backward.macs == 4096 * 64 * 64
     assert report.params == 64 * 64 + 3 * 64
-    assert report.by_module()["1"].seconds > report.by_module()["1"].floor_seconds > 0
-    assert (report.findings[0].op, report.findings[0].module) == ("aten.var_mean", "1")
-    report.save(tmp_path / "again.json")
-    assert _holds(json.loads((tmp_path / "again.json").read_text()), json.loads(FORMAT_1.read_text()))
+    assert report.by_module()["norm"].seconds > report.by_module()["norm"].floor_seconds > 0
+    assert (report.findings[0].op, report.findings[0].module) == ("aten.var_mean", "norm")
+    assert [swap.module for swap in report.accelerated.swaps] == ["norm"]
+
+
+def test_a_gathered_count_of_the_first_release_still_opens():
+    """It is Linear(4, 8) on one row and on two, after which the two ranks all-reduce 8 floats."""
+    report = opcost.load(FORMAT_1_RANKS)
+    assert [rank.cost.macs for rank in report.ranks] == [32, 64]
+    assert report.by_collective()["all_reduce"].bytes == 2 * 8 * 4
+
+
+@pytest.mark.parametrize("path", [FORMAT_1, FORMAT_1_RANKS], ids=lambda path: path.name)
+def test_every_key_of_the_first_release_is_still_read_and_written(path, tmp_path):
+    opcost.load(path).save(tmp_path / "again.json")
+    assert _holds(json.loads((tmp_path / "again.json").read_text()), json.loads(path.read_text()))
 
 
 def _holds(new, old):

@@ -94,7 +94,7 @@ class Job:
         import torch
 
         from opcost.counting.call import Call
-        from opcost.profiling.profiler import unobserved_seconds
+        from opcost.profiling.profiler import time_unobserved
         from opcost.reports.swaps import Swaps
 
         log.info("accelerating the model")
@@ -104,8 +104,10 @@ class Job:
         if swaps.swaps and swaps.speedup is None and report.measurement:  # Too slow for `accelerate` to race.
             log.info("timing the accelerated model")
             with torch.set_grad_enabled(self.backward):
-                after = unobserved_seconds(Call.of(*example, self.backward), report.measurement.repeats)
-            return replace(swaps, seconds_before=report.seconds, seconds_after=after)
+                after = time_unobserved(Call.of(*example, self.backward), report.measurement.repeats)
+            before, noise = report.measurement.seconds, report.measurement.spread_seconds + after.spread
+            unclear = abs(before - after.median) < noise
+            return replace(swaps, seconds_before=before, seconds_after=after.median, within_noise=unclear)
         return swaps
 
     def request(self, timed: bool, threads: int | None = None) -> Request:

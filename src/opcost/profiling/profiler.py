@@ -117,8 +117,8 @@ def profile(
     )
 
 
-def unobserved_seconds(call: Call, repeats: int) -> float:
-    """The median time of a whole model, which is left as it was."""
+def time_unobserved(call: Call, repeats: int) -> Timing:
+    """The time of a whole model, which is left as it was."""
     snapshot = Snapshot(call)
     with snapshot.watching():
         call.run()
@@ -126,9 +126,7 @@ def unobserved_seconds(call: Call, repeats: int) -> float:
     devices = (tensor.device for tensor in (*call.inputs, *state_of(call.module)) if not tensor.is_cpu)
     clock = HostTimer(timer_for(next(devices, torch.device("cpu"))).now)
     try:
-        return compare([call.run], clock, budget=0, min_rounds=repeats, reset=partial(_reset, snapshot))[
-            0
-        ].median
+        return compare([call.run], clock, budget=0, min_rounds=repeats, reset=partial(_reset, snapshot))[0]
     finally:
         snapshot.restore()
 

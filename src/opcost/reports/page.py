@@ -71,12 +71,12 @@ def _findings(report: Report) -> str:
         items.append(
             f"<li><b>{escape(text.heading)}</b>"
             + "".join(f'<div class="detail">{escape(line)}</div>' for line in text.details)
-            + f'<div class="detail">{escape(text.source)} <code>{escape(text.code)}</code></div>'
+            + f'<div class="detail">{escape(text.source)}<br><code>{escape(text.code)}</code></div>'
             + f'<div class="advice">{escape(text.advice)}</div>'
             + (f"<pre>{escape(code)}</pre></li>" if code else "</li>")
         )
     body = f"<ol>{''.join(items)}</ol>" if items else f"<p>{summary.NO_FINDINGS}</p>"
-    return f'<section id="findings"><h2>Findings</h2>{body}</section>'
+    return f'<section id="findings"><h2>Findings ({len(items)})</h2>{body}</section>'
 
 
 def _accelerated(report: Report) -> str:
