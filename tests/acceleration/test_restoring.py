@@ -145,7 +145,7 @@ def test_an_interruption_half_way_restores_the_model(machine, monkeypatch, owner
     assert attribute_names(model) == names and torch.equal(out, expected[0]) and kernels == expected[1]
 
 
-@pytest.mark.parametrize("good_runs", [0, 1, 3])
+@pytest.mark.parametrize("good_runs", [0, 1, 2, 3])
 def test_a_model_that_fails_half_way_is_restored(good_runs):
     (model, x), runs = convnet(), iter(range(100))
 

@@ -103,15 +103,19 @@ class WholeModel:
                 actual = self._results(nullcontext())
                 self._seconds = timer.stop(start)
         except Exception as error:
+            self._is_repeatable()  # If the model now fails by itself, this raises, and no swap is blamed.
             return (
                 f"with it, the {'backward pass' if self._call.backward else 'model'} raises {one_line(error)}"
             )
         difference = self._difference(actual, any(candidate.narrow for candidate in candidates))
-        if difference and self._repeatable is None:
+        # Nothing can be learnt from the results of a model that differs from itself.
+        return f"it changes the model's {difference}" if difference and self._is_repeatable() else ""
+
+    def _is_repeatable(self) -> bool:
+        if self._repeatable is None:
             with self._running():
                 self._repeatable = not self._difference(self._results(nullcontext()), narrow=False)
-        # Nothing can be learnt from the results of a model that differs from itself.
-        return f"it changes the model's {difference}" if difference and self._repeatable else ""
+        return self._repeatable
 
     def _difference(self, actual: _Results, narrow: bool) -> str:
         narrow |= agreement.is_narrow(actual.outputs)
