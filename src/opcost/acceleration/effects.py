@@ -100,7 +100,7 @@ class _Births(dispatch.Mode):
     """Knows which of the memory that operators allocated is still in use."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:

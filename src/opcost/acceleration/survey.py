@@ -25,7 +25,7 @@ class Survey(dispatch.Mode):
     """Watches a forward pass."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.called: dict[nn.Module, None] = {}
         """In the order of their first calls."""
         self.working: set[nn.Module] = set()
