@@ -103,6 +103,7 @@ class Call:
 
         Starting from ones is the gradient of the outputs' sum, without adding our sum to the model's cost.
         """
+        loss: Any
         if callable(self.backward):
             loss = self.backward(output)
             if not isinstance(loss, Tensor):

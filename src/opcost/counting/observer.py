@@ -27,7 +27,7 @@ class Observer(Mode):
     """
 
     def __init__(self, model: nn.Module | None, on_node: Callable[[Node], None] | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.scopes = Scopes(model, on_node)
         self._has_met_wrapper = False
 

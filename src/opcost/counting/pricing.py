@@ -74,7 +74,7 @@ class _Parts(dispatch.Mode):
     """Collects the costs of the operators that a composite one calls."""
 
     def __init__(self, pricer: Pricer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._pricer = pricer
         self.costs: list[Cost | None] = []
 

@@ -76,6 +76,7 @@ class Recorder(Observer):
             self._follow_backward(place)
         if self._model is None:
             self._meet_parameters(inputs)
+        cost: Cost | None
         if rule is VIEW:
             out, cost = op(*args, **kwargs), NOTHING
         else:

@@ -100,7 +100,7 @@ class Scopes:
     def stamp(self, tensors: Iterable[Tensor]) -> None:
         """Note where the nodes behind ``tensors`` were made."""
         for tensor in tensors:
-            node = tensor.grad_fn
+            node: Node | None = tensor.grad_fn
             if node is not None and self._stamp not in node.metadata:
                 self._stamp_nodes([node])
 

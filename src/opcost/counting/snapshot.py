@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from opcost.counting.call import Call
 from opcost.counting.tensors import has_values, is_strided, storages_of, tensors_in
 from opcost.torch_private import dispatch
-from opcost.torch_private.dispatch import Args, Kwargs, Operator
+from opcost.torch_private.dispatch import Args, Kwargs, Operator, Schema
 from opcost.torch_private.tensor_state import inner_tensors, is_view, set_version, version_of
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
@@ -190,7 +190,7 @@ class _Journal(dispatch.Mode):
     """Tells a snapshot of each older tensor that an operator writes to, or that may get a gradient."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._snapshot = snapshot
         self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -208,7 +208,7 @@ class _Journal(dispatch.Mode):
                 self._fresh.update(s for t in tensors_in(out) for s in storages_of(t) if id(s) not in old)
         return out
 
-    def _before(self, schema: dispatch.Schema, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> None:
+    def _before(self, schema: Schema, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> None:
         for tensor in inputs:
             if tensor.requires_grad and tensor.is_leaf and self._is_old(tensor):
                 self._snapshot.keep_found_leaf(tensor)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._library.custom_ops import CustomOpDef
 from torch.utils import _python_dispatch
 
 Args = Sequence[Any]
@@ -127,7 +128,7 @@ def _read_schema(op: Any) -> Schema:
 
 def operator_name(target: object) -> str | None:
     """The name of an operator given in any of torch's forms; an overload's ends with its own name."""
-    if isinstance(target, torch.library.CustomOpDef):
+    if isinstance(target, CustomOpDef):
         return schema_of(target._opoverload).name
     if isinstance(target, torch._ops.HigherOrderOperator):
         return schema_of(target).name

@@ -62,7 +62,7 @@ def _let_other_operators_through() -> torch.library.Library:
         op.fallthrough(_KEY)
     # torch's own gradient of control flow needs the compiler to find the parameters that a branch uses.
     # Running the branch in place needs nothing, and shows its operators and modules.
-    kernels = {"cond": _cond, "while_loop": _while_loop, "scan": _scan}
+    kernels: dict[str, Operator] = {"cond": _cond, "while_loop": _while_loop, "scan": _scan}
     for name, op in torch._ops._higher_order_ops.items():
         if name in kernels:
             op.py_impl(_KEY)(kernels[name])

@@ -183,7 +183,8 @@ def _flex_scores(named: dict[str, Any], block_mask: Sequence[Any], mask_buffers:
     scores, query = _scores(named), named["query"]
     if not has_values(query):
         return scores
-    batch, heads, queries, keys = *query.shape[:3], named["key"].size(2)
+    batch, heads, queries = query.shape[:3]
+    keys = named["key"].size(2)
 
     def is_seen(sequence: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Any:
         return block_mask[-1](sequence, head, row, column, *mask_buffers)
