@@ -42,6 +42,7 @@ GROUPS = {
         x.isfinite(),
     ),
     "logic": lambda x, y: ((x > 0) & (y > 0), (x > 0) | ~(y > 0), (x > 0) ^ (y > 0), x * (y > 0)),
+    "extremes_of_a_mask": lambda x, y: ((x > 1.5).amax(1), (y > -1.5).amin(1)),
     "choices": lambda x, y: (
         torch.where(x > y, x, 0.5),
         torch.where(x > 0, 1.0, -1.0).to(x.dtype) * y,

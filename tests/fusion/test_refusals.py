@@ -39,6 +39,8 @@ REFUSED = [
     (lambda x: x[torch.tensor([1, 0])], "`__getitem__`"),
     (lambda x: F.dropout(x, 0.5), "`dropout`.*random"),
     (lambda x: x + torch.randn_like(x), "`randn_like`.*random"),
+    (lambda x: torch.div(x, 2, rounding_mode="floor"), "`div`.*rounds"),
+    (lambda x: (x > 0).sum().div((x > 1).sum(), rounding_mode="trunc"), "`div`.*int64"),
     (lambda x: x.long(), "`long`.*integers"),
     (lambda x: x * 1j, "`__mul__`.*complex"),
     (lambda x: x.view(torch.int32), "`view`"),

@@ -40,7 +40,7 @@ def _reduction(formula: Callable[[Node, Axes], Node]) -> Rule:
         c: Context, x: Value, dim: Chosen = None, keepdim: bool = False, dtype: object = None
     ) -> list[Result]:
         axes, dims = _over(c, x.dims, dim, keepdim)
-        return [(formula(convert(c, x), axes), dims)]
+        return [(formula(cast(convert(c, x), c.kind), axes), dims)]
 
     return rule
 

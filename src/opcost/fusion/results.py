@@ -55,9 +55,9 @@ def _run(op: Any, args: Args, kwargs: Kwargs, make: Callable[[torch.Tensor], tor
     return [Spec.of(tensor) for tensor in (result if isinstance(result, Sequence) else [result])]
 
 
-def _zeros(spec: Spec) -> torch.Tensor:
+def _ones(spec: Spec) -> torch.Tensor:
     count = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
-    return torch.zeros(count, dtype=spec.dtype).as_strided(spec.shape, spec.strides)
+    return torch.ones(count, dtype=spec.dtype).as_strided(spec.shape, spec.strides)
 
 
 def _in_miniature(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
@@ -76,7 +76,7 @@ def _in_miniature(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
         return [spec._replace(dtype=torch.float32) for spec in _in_miniature(op, [*args[:2], False], kwargs)]
     if kwargs.get("correction"):
         kwargs = {**kwargs, "correction": 0}
-    results = _run(op, args, kwargs, lambda tensor: _zeros(Spec.of(tensor).resized(small)))
+    results = _run(op, args, kwargs, lambda tensor: _ones(Spec.of(tensor).resized(small)))
     specs = [spec.resized(sizes.__getitem__) for spec in results]
     if name == "native_group_norm":
         specs[1:] = [Spec((specs[0].shape[0], groups), (groups, 1), spec.dtype) for spec in specs[1:]]
@@ -95,5 +95,5 @@ def results_of(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
         specs = _in_miniature(op, args, kwargs)
     except (RuntimeError, IndexError, ValueError):
         # Again at full size, for a message that has the caller's own shapes.
-        specs = _run(op, args, kwargs, lambda tensor: _zeros(Spec.of(tensor)))
+        specs = _run(op, args, kwargs, lambda tensor: _ones(Spec.of(tensor)))
     return [Spec.of(args[0])] if schema_of(op).writes else specs

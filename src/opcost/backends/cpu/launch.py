@@ -84,12 +84,16 @@ class CpuLaunch:
         self._table = plan.table(
             compiled(plan.variant), binding.numbers(numbers, sizes), tensors, count + len(self._scratch)
         )
+        self._only_output = self._outputs[0] if len(self._outputs) == 1 and not self._scratch else None
         self._address, self._run = self._table.buffer_info()[0], entry()
 
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor] | None = None
     ) -> Sequence[torch.Tensor]:
         if outputs is None:
+            if allocate := self._only_output:  # the usual call, spared a list and a loop
+                self._run(self._address, *inputs, output := allocate())
+                return (output,)
             outputs = [allocate() for allocate in self._outputs]
         if not self._scratch:
             self._run(self._address, *inputs, *outputs)
