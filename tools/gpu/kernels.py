@@ -52,7 +52,7 @@ def assert_near(found, true, dtype):
 def library_kernel(name, shape, dtype, device):
     """It is our kernel that runs, it agrees with torch in float64, and its bits repeat."""
     case = CASES[name]
-    torch.manual_seed(0)
+    torch.manual_seed(1)  # not the operands' seed: a norm has no gradient along its own input
     operands = case.make(shape, dtype, torch.device(device))
     with Kernels() as kernels:
         case.ours(*operands)

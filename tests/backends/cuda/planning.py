@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcost.backends.cuda.launch import LIMITS
-from opcost.backends.cuda.plan import Plan
+from opcost.backends.cuda.plan import Plan, Problem
 from opcost.compiler.program import parse
 
 
@@ -26,7 +26,7 @@ def without_data(case, shape, dtype=torch.float32, device="meta"):
     return [torch.empty(shapes[kind], dtype=dtype, device=device) for kind in case.operands]
 
 
-def plans(function, operands, backward=False, limits=LIMITS):
+def plans(function, operands, backward=False):
     """The forward kernel's, and then the backward kernel's."""
     with Kernels() as kernels:
         results = function(*(x.requires_grad_(backward) for x in operands))
@@ -35,6 +35,6 @@ def plans(function, operands, backward=False, limits=LIMITS):
             torch.autograd.grad(results, operands, [torch.empty_like(y) for y in results])
     assert len(kernels.seen) == 1 + backward
     return [
-        Plan(parse(program), sizes, numbers, [x.stride() for x in inputs], limits)
+        Plan(Problem(parse(program), sizes, numbers, [x.stride() for x in inputs]), LIMITS)
         for inputs, sizes, numbers, program, _ in kernels.seen
     ]

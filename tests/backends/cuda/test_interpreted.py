@@ -35,13 +35,13 @@ def test_contract(run, name):
     assert run(WIDE if "long" in name or "outlier" in name else LIMITS, named, name)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_graph(run, seed):
     assert run(LIMITS if seed % 4 else TINY, random_graphs.check, seed, "cpu")
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(80, 1000))
+@pytest.mark.parametrize("seed", range(40, 1000))
 def test_many_more_random_graphs(run, seed):
     assert run(LIMITS if seed % 2 else TINY, random_graphs.check, seed, "cpu")
 

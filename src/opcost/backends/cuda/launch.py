@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from opcost.backends.cuda.plan import Call, Plan
+from opcost.backends.cuda.plan import Call, Plan, Problem
 from opcost.backends.cuda.source import Source, source
 from opcost.backends.cuda.tiling import Limits
 from opcost.compiler.program import Program
@@ -32,7 +32,7 @@ class CudaLaunch:
         device: torch.device,
         limits: Limits = LIMITS,
     ) -> None:
-        plan = Plan(program, sizes, numbers, strides, limits)
+        plan = Plan(Problem(program, sizes, numbers, strides), limits)
         self._device = device
         self._outputs = [self._allocator(s.shape(sizes), s.strides(sizes), s.dtype) for s in program.outputs]
         self._scratch = [self._allocator((length,), (1,), dtype) for length, dtype in plan.scratch]
@@ -89,7 +89,7 @@ def listing(
     ptx: bool,
 ) -> str:
     """The Triton source or the PTX of each kernel that a call launches. Neither needs a GPU."""
-    calls = Plan(program, sizes, numbers, strides, LIMITS).calls
+    calls = Plan(Problem(program, sizes, numbers, strides), LIMITS).calls
     return "\n\n".join(map(_ptx if ptx else _triton, calls))
 
 

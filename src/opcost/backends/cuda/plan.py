@@ -24,6 +24,14 @@ Writes = Sequence[tuple[int, Node]]
 _DTYPES = {"f32": "float32", "f64": "float64"}
 
 
+class Problem(NamedTuple):
+    program: Program
+    sizes: Sequence[int]
+    numbers: Sequence[float]
+    strides: Sequence[Sequence[int]]
+    """Those of each input."""
+
+
 class Call(NamedTuple):
     stage: Stage
     tensors: tuple[int, ...]
@@ -44,14 +52,8 @@ def _with_short_totals(schedule: Schedule) -> Schedule:
 class _Work:
     """A program's operands and loops, to which statistics in memory may be added."""
 
-    def __init__(
-        self,
-        program: Program,
-        sizes: Sequence[int],
-        numbers: Sequence[float],
-        strides: Sequence[Sequence[int]],
-        tensors: Sequence[int],
-    ) -> None:
+    def __init__(self, problem: Problem, tensors: Sequence[int]) -> None:
+        program, sizes, numbers, strides = problem
         binding = bind(program)
         layout = lay_out(program, binding, sizes, strides)
         self.schedule, self.totals = _with_short_totals(binding.schedule), layout.totals
@@ -79,20 +81,13 @@ class _Work:
 
 
 class Plan:
-    def __init__(
-        self,
-        program: Program,
-        sizes: Sequence[int],
-        numbers: Sequence[float],
-        strides: Sequence[Sequence[int]],
-        limits: tiling.Limits,
-    ) -> None:
+    def __init__(self, problem: Problem, limits: tiling.Limits) -> None:
         self.calls: list[Call] = []
         self.scratch: list[tuple[int, str]] = []
         """The length and dtype of each buffer that passes between kernels."""
-        self._program, self._sizes, self._limits = program, sizes, limits
-        self._given = len(program.inputs) + len(program.outputs)
-        work = _Work(program, sizes, numbers, strides, range(self._given))
+        self._program, self._sizes, self._limits = problem.program, problem.sizes, limits
+        self._given = len(self._program.inputs) + len(self._program.outputs)
+        work = _Work(problem, range(self._given))
         if work.schedule.passes and (tile := tiling.whole_rows(work.schedule, work.loops, limits)):
             self._write(work, Stage(work.schedule, work.loops, tile, limits))
             return
@@ -161,7 +156,7 @@ class Plan:
     def _merge(self, program: Program, sizes: Sequence[int], slots: int, tensors: Sequence[int]) -> None:
         """Reduce over one more axis, the slots. It is laid out as 2 long, so that even 1 makes a loop."""
         sizes = (*sizes, 2)
-        work = _Work(program, sizes, (), [slot.strides(sizes) for slot in program.inputs], tensors)
+        work = _Work(Problem(program, sizes, (), [slot.strides(sizes) for slot in program.inputs]), tensors)
         loops = [loop._replace(size=slots) if loop.reduced else loop for loop in work.loops]
         tile = tiling.merging(work.schedule, loops, self._limits)
         self.calls.append(work.call(Stage(work.schedule, loops, tile, self._limits)))

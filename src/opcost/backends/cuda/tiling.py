@@ -83,11 +83,8 @@ def _registers(schedule: Schedule) -> int:
 @lru_cache(maxsize=1024)
 def _share(schedule: Schedule) -> int:
     """Elements for each thread, where none has to be kept: two 128-bit loads of float32 or float64."""
-    return (
-        4
-        if any(node.op == "load" and node.axes and node.kind == "f64" for node in walk(schedule.roots))
-        else 8
-    )
+    wide = any(node.op == "load" and node.axes and node.kind == "f64" for node in walk(schedule.roots))
+    return 4 if wide else 8
 
 
 def _grow(blocks: list[int], loops: Sequence[Loop], levels: Iterable[int], room: int, run: int) -> None:
@@ -112,6 +109,17 @@ def _threads(blocks: Sequence[int], share: int, limits: Limits) -> int:
     return max(WARP, min(math.prod(blocks) // share, limits.threads))
 
 
+def _summed_in_a_tile(schedule: Schedule, loops: Sequence[Loop]) -> list[int]:
+    """The loops that totals sum over, but for those where each step brings statistics to work on."""
+    totals = [index for index, _ in schedule.writes if schedule.operands[index].role == "total"]
+    statistics = [i for i, operand in enumerate(schedule.operands) if operand == ("load", "float64", False)]
+    return [
+        level
+        for level, loop in enumerate(loops)
+        if not all(loop.strides[i] for i in totals) and not any(loop.strides[i] for i in statistics)
+    ]
+
+
 def pointwise(schedule: Schedule, loops: Sequence[Loop], limits: Limits) -> Tiling:
     """For a schedule with no passes."""
     blocks = _coalesced(loops, limits)
@@ -119,9 +127,7 @@ def pointwise(schedule: Schedule, loops: Sequence[Loop], limits: Limits) -> Tili
         # A transposed operand has its neighbours along another loop.
         if any(step == 1 and first > 1 for step, first in zip(loop.strides, loops[0].strides, strict=True)):
             _grow(blocks, loops, [level], min(limits.run**2, limits.tile), limits.run)
-    totals = [index for index, _ in schedule.writes if schedule.operands[index].role == "total"]
-    summed = [at for at, loop in enumerate(loops) if not all(loop.strides[index] for index in totals)]
-    if summed and summed[0]:
+    if summed := _summed_in_a_tile(schedule, loops):
         # What a tile adds up by itself needs no scratch memory, so it is no wider than memory likes.
         _grow(blocks, loops, range(summed[0]), min(4 * limits.run, limits.tile), limits.run)
     _grow(blocks, loops, [*summed, *range(len(loops))], limits.tile, limits.run)
