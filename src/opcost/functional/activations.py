@@ -19,7 +19,7 @@ _silu: Callable[..., Tensor] = ready_made("silu", F.silu)
 _mish: Callable[..., Tensor] = ready_made("mish", F.mish)
 _softplus: Callable[..., Tensor] = ready_made("softplus", F.softplus)
 _gelu: Callable[..., Tensor] = ready_made("gelu", lambda x, approximate: F.gelu(x, approximate=approximate))
-_swish = ready_made("swish", lambda x, beta: x * torch.sigmoid(beta * x))
+_swish: Callable[..., Tensor] = ready_made("swish", lambda x, beta: x * torch.sigmoid(beta * x))
 _swiglu: Callable[..., Tensor] = ready_made("swiglu", lambda gate, value: F.silu(gate) * value)
 _geglu: Callable[..., Tensor] = ready_made(
     "geglu", lambda gate, value, approximate: F.gelu(gate, approximate=approximate) * value

@@ -65,7 +65,7 @@ class CpuLaunch:
     ) -> None:
         binding, plan = bind_with_stashes(program), plan_for(program, sizes, strides)
         self._outputs = [_allocator(slot, sizes) for slot in program.outputs]
-        self._scratch = []
+        self._scratch: list[Allocate] = []
         self._sums = []
         tensors, count = list(binding.positions), len(program.inputs) + len(program.outputs)
         for index, axes in plan.layout.totals.items():
