@@ -106,6 +106,19 @@ def test_handles_count_as_in_fvcore(handles):
         assert mine == theirs
 
 
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        (nn.Linear(8, 4), "aten::addmm"),
+        (nn.Upsample(scale_factor=2), "aten::upsample_nearest2d"),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), "aten::upsample_bilinear2d"),
+    ],
+)
+def test_a_handle_does_not_count_an_operator_inside_another(model, name):
+    mine, theirs = (a.set_op_handle(name, lambda *_: 1000).by_operator() for a in both(model, IMAGE))
+    assert mine == theirs
+
+
 class Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, steps):

@@ -24,7 +24,6 @@ Handle = Callable[[list[Any], list[Any]], Any]
 
 _FUNCTION = "prim::PythonOp."  # And the name of an autograd.Function.
 _WHOLE = ("linear", "matmul", "einsum")  # fvcore has a key for each, where we would see their parts.
-_NOTHING = Cost(bytes=0)
 
 
 @dataclass(frozen=True)
@@ -60,16 +59,20 @@ class Run:
         self.called: set[str] = set()
         self._stack = [""]
         self._handles = handles
+        self._amounts: dict[str, Mapping[str, Any]] = {}  # Each distinct result of a handle, by its text.
         report = self._count(model, inputs)
         if report.uncounted:  # A report doesn't say where they ran, but a handle for each can.
             self.counts.clear()
             missing = [name.replace(".", "::", 1) for name in report.uncounted]
             self._handles = {**handles, **{name: self._noting_unsupported(name) for name in missing}}
             report = self._count(model, inputs)
-        for entry in report.entries if builtin else ():
-            if entry.cost.macs:
+        for entry in report.entries:
+            own = self.counts[entry.module]
+            if builtin and entry.cost.macs:
                 key = entry.op.partition(".")[2]
-                self.counts[entry.module]["conv" if key == "convolution" else key] += entry.cost.macs
+                own["conv" if key == "convolution" else key] += entry.cost.macs
+            for text, calls in entry.cost.special.items():
+                own.update({key: calls * amount for key, amount in self._amounts.get(text, {}).items()})
 
     def _count(self, model: nn.Module, inputs: Any) -> Any:
         with ExitStack() as stack:
@@ -98,12 +101,16 @@ class Run:
         return lambda *_: self.unsupported[self._stack[-1]].update([name]) or {}
 
     def _rule(self, name: str) -> RuleFunction:
+        """A rule also runs for an operator inside another, such as linear's addmm, and is then ignored.
+
+        So a handle's result travels in the cost, as a special function's name, and is read from the report.
+        """
+        flags = [False] * 4 * (name == "aten::_convolution")  # It has these beyond convolution's arguments.
+
         def rule(*args: Any, out: Any, **kwargs: Any) -> Cost:
-            flags = (
-                [False] * 4 * (name == "aten::_convolution")
-            )  # It has these beyond convolution's arguments.
-            self._apply(name, [*args, *kwargs.values(), *flags], out)
-            return _NOTHING
+            amounts = self._apply(name, [*args, *kwargs.values(), *flags], out)
+            self._amounts[repr(amounts)] = amounts
+            return Cost(special={repr(amounts): 1}, bytes=0)
 
         return rule
 
@@ -115,7 +122,8 @@ class Run:
         def apply(*args: Any, **kwargs: Any) -> Any:
             with unobserved():
                 out = original(*args, **kwargs)
-                self._apply(name, [arg for arg in args if isinstance(arg, Tensor)], out)
+                tensors = [arg for arg in args if isinstance(arg, Tensor)]
+                self.counts[self._stack[-1]].update(self._apply(name, tensors, out))
             return out
 
         function.apply = staticmethod(apply)
@@ -124,12 +132,12 @@ class Run:
         finally:
             del function.apply
 
-    def _apply(self, name: str, inputs: list[Any], out: Any) -> None:
-        if (handle := self._handles[name]) is not None:
-            outputs = out if isinstance(out, tuple) else (out,)
-            result = handle(list(map(Value, inputs)), list(map(Value, outputs)))
-            amounts: Any = {name.partition("::")[2]: result} if isinstance(result, Number) else result
-            self.counts[self._stack[-1]].update(amounts)
+    def _apply(self, name: str, inputs: list[Any], out: Any) -> dict[str, Any]:
+        if (handle := self._handles[name]) is None:
+            return {}
+        outputs = out if isinstance(out, tuple) else (out,)
+        result: Any = handle(list(map(Value, inputs)), list(map(Value, outputs)))
+        return {name.partition("::")[2]: result} if isinstance(result, Number) else dict(result)
 
 
 def _as_its_parts(name: str) -> RuleFunction:
