@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import opcost
 from examples import training_loop
 from opcost.training import meter as meter_module
-from opcost.training import stopwatch
 from opcost.training.shapes import shapes_in
 
 ROW_FLOPS = 2 * (2 * 32 + 3 * 16)  # One row through network(), forward and backward.
@@ -26,7 +25,7 @@ def network():
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(stopwatch, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(meter_module, "perf_counter", lambda: clock.now)
     return clock
 
 
@@ -77,15 +76,6 @@ def test_each_kind_of_step_is_counted_once():
     model[0].requires_grad_(False)
     assert step(meter, model, 1)
     assert meter.metrics()["model_flops"] == 2 * (32 + 2 * 16)
-
-
-def test_a_meter_that_is_never_read_does_not_grow(clock):
-    meter = opcost.Meter(peak_flops=1e9)
-    for seconds in range(200):
-        with meter.step():
-            clock.now += seconds
-    assert len(meter._unread) < 100
-    assert meter.metrics()["step_seconds"] == 100
 
 
 def test_micro_batches_are_parts_of_a_step(clock):
@@ -174,13 +164,19 @@ def test_a_device_is_waited_for_only_when_the_meter_is_read(monkeypatch):
 
     monkeypatch.setattr(torch, "Event", Event)
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: None)
-    monkeypatch.setattr(opcost.Meter, "_device", lambda _: torch.device("cuda"))
-    meter = opcost.Meter(peak_flops=1e9)
+    monkeypatch.setattr(meter_module, "_queue_of", lambda _: torch.device("cuda"))
+    meter = opcost.Meter(network(), peak_flops=np.float32(1e9))
     for seconds in (9.0, 1.0, 2.0):
         with meter.step():
             device.queued += seconds
     assert device.done == 0
     assert meter.metrics()["step_seconds"] == 1.5
+
+    for seconds in range(201):  # A meter that is never read doesn't grow.
+        with meter.step():
+            device.done = device.queued = device.queued + seconds
+    assert len(meter._unread) < 100
+    assert meter.metrics()["step_seconds"] == 100
 
 
 @dataclass(slots=True)

@@ -1,4 +1,8 @@
-"""`Meter`."""
+"""`Meter`.
+
+A step leaves the processor's caches cold, and each Python call or new object then costs microseconds. So the
+path of a step that is already counted is flat, and works on plain tuples and lists.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,13 @@ import math
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from types import TracebackType
+from numbers import Real
+from operator import attrgetter
+from time import perf_counter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from opcost.costs import ConventionLike
 from opcost.counting import Counter
@@ -22,30 +27,17 @@ from opcost.reports import Report
 from opcost.torch_private.dispatch import unobserved
 from opcost.training.products import Products
 from opcost.training.shapes import shapes_in
-from opcost.training.stopwatch import Stopwatch, start_stopwatch
+from opcost.training.stopwatch import DeviceStopwatch
 
 _MOST_UNREAD = 64
+_needs_gradient = attrgetter("requires_grad")
 
-
-@dataclass(slots=True)
-class _Work:
-    """The work of a step, of a part of one, or of many."""
-
-    model_flops: int = 0
-    hardware_flops: int = 0
-    counted: bool = False  # Whether any of it ran under a counter, and so slowly.
-
-    def add(self, other: _Work) -> None:
-        self.model_flops += other.model_flops
-        self.hardware_flops += other.hardware_flops
-        self.counted |= other.counted
-
-
-class _Steps:
-    """The sums over some steps."""
-
-    def __init__(self) -> None:
-        self.number, self.seconds, self.work = 0, 0.0, _Work()
+# Model FLOPs, hardware FLOPs, and whether any of it ran under a counter, and so slowly.
+_Work = tuple[int, int, bool]
+_NO_WORK: _Work = (0, 0, False)
+# The number of some steps, and the sums of their seconds, model FLOPs and hardware FLOPs.
+_Sums = tuple[int, float, int, int]
+_NO_STEPS: _Sums = (0, 0.0, 0, 0)
 
 
 class Meter:
@@ -75,7 +67,7 @@ class Meter:
     ) -> None:
         if not (model is None or isinstance(model, nn.Module)):
             raise CountError(f"Meter takes a module or nothing, not {type(model).__name__}")
-        if not (peak_flops is None or (isinstance(peak_flops, int | float) and 1 < peak_flops < math.inf)):
+        if not (peak_flops is None or (isinstance(peak_flops, Real) and 1 < peak_flops < math.inf)):
             raise CountError(f"peak_flops must be one device's FLOP/s, such as 989e12, not {peak_flops!r}")
         self._options: dict[str, Any] = {"convention": convention, "strict": strict, "rules": rules}
         Counter(model, **self._options)  # Bad options are better found before the run.
@@ -84,10 +76,11 @@ class Meter:
         self._measures_peak = peak_flops is None
         self._peak = float(peak_flops or 0)
         self._place: tuple[torch.device, torch.dtype] | None = None
+        self._queue: torch.device | None = None  # The device, if its work is queued.
         self._known: dict[Hashable, _Work] = {}  # Each kind of step, without the steps inside it.
-        self._open: list[_Work] = []  # For each step in progress, the work of those inside it.
-        self._unread: deque[tuple[Stopwatch, _Work]] = deque()
-        self._plain, self._counted = _Steps(), _Steps()
+        self._work: _Work | None = None  # Of the innermost step in progress, with those that ended inside it.
+        self._unread: deque[tuple[DeviceStopwatch, _Work]] = deque()
+        self._sums = [_NO_STEPS, _NO_STEPS]  # Of the steps that were only timed, and of the counted ones.
         self._metrics: dict[str, float] | None = None
         self._report: Report | None = None
 
@@ -104,11 +97,18 @@ class Meter:
         ``inputs`` are tensors, or containers and objects that hold them. Anything else that changes the work
         goes in ``key``. A step that raises is left out.
         """
-        kind = (*map(shapes_in, inputs), key, torch.is_grad_enabled(), self._model_state())
+        kind: tuple[Any, ...] = (key, torch.is_grad_enabled())
+        for value in inputs:
+            is_plain = type(value) is Tensor and not value.is_nested
+            kind += (value.shape, value.dtype, value.requires_grad) if is_plain else (shapes_in(value),)
+        if (model := self._model) is not None:
+            parameters = self._parameters or self._meet_parameters(model)
+            kind += (model.training, bytes(map(_needs_gradient, parameters)))
         try:
-            return _Step(self, kind, self._known.get(kind))
+            work = self._known.get(kind)
         except TypeError:
             raise CountError(f"key must be hashable, such as a number or a string, not {key!r}") from None
+        return self._counting(kind) if work is None else _Step(self, work)
 
     def metrics(self) -> dict[str, float]:
         """Means over the steps since the last call, or the same again if there were none.
@@ -116,110 +116,103 @@ class Meter:
         Counting slows a step, so counted steps are left out if there are others. On a GPU, this waits for the
         steps to finish.
         """
-        self._read_stopwatches(wait=True)
-        plain, counted = self._plain, self._counted
-        if (steps := plain if plain.number else counted).number:
-            self._plain, self._counted = _Steps(), _Steps()
-            peak, work, seconds = self._peak, steps.work, steps.seconds
+        if self._unread:
+            self._read_stopwatches(wait=True)
+        timed, counted = self._sums
+        steps, seconds, model_flops, hardware_flops = timed if timed[0] else counted
+        if steps:
+            self._sums = [_NO_STEPS, _NO_STEPS]
+            most = seconds * self._peak
             self._metrics = {
-                "step_seconds": seconds / steps.number,
-                "model_flops": work.model_flops / steps.number,
-                "hardware_flops": work.hardware_flops / steps.number,
-                "flops_per_second": _ratio(work.model_flops, seconds),
-                "peak_flops": peak,
-                "mfu": _ratio(work.model_flops, seconds * peak),
-                "hfu": _ratio(work.hardware_flops, seconds * peak),
-                "counted_share": counted.number / (plain.number + counted.number),
+                "step_seconds": seconds / steps,
+                "model_flops": model_flops / steps,
+                "hardware_flops": hardware_flops / steps,
+                "flops_per_second": model_flops / seconds if seconds else 0.0,
+                "peak_flops": self._peak,
+                "mfu": model_flops / most if most else 0.0,
+                "hfu": hardware_flops / most if most else 0.0,
+                "counted_share": counted[0] / (timed[0] + counted[0]),
             }
         if self._metrics is None:
             raise CountError("this Meter has no finished step: read it after `with meter.step(batch):` ends")
-        return dict(self._metrics)
+        return {**self._metrics}
 
     def _timing(self) -> AbstractContextManager[None]:
         """A step that is never counted itself: its work is that of the steps inside it."""
-        return _Step(self, None, _Work())
-
-    def _begin(self) -> Stopwatch | None:
-        stopwatch = None if self._open else start_stopwatch(self._device())
-        self._open.append(_Work())
-        return stopwatch
+        return _Step(self, _NO_WORK)
 
     @contextmanager
     def _counting(self, kind: Hashable) -> Iterator[None]:
         products, counter = Products(), Counter(self._model, **self._options)
-        with products.pushed(), counter:
-            yield
-        self._report = report = counter.report
-        self._place = products.main or self._place
-        inside = self._open[-1]
-        own = self._known[kind] = _Work(
-            report.forward.flops + report.backward.flops - inside.model_flops,
-            report.flops - inside.hardware_flops,
-        )
-        inside.add(own)
-        inside.counted = True
+        with _Step(self, _NO_WORK):
+            with products.pushed(), counter:
+                yield
+            self._report = report = counter.report
+            if place := products.main:
+                self._place, self._queue = place, _queue_of(place[0])
+            model_flops = report.forward.flops + report.backward.flops
+            inner_model, inner_hardware, _ = self._work or _NO_WORK
+            self._known[kind] = (model_flops - inner_model, report.flops - inner_hardware, False)
+            self._work = (model_flops, report.flops, True)
 
-    def _end(self, stopwatch: Stopwatch | None, work: _Work) -> None:
-        if stopwatch is None:
-            self._open[-1].add(work)
-            return
+    def _meet_parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        """At the first step and not sooner, as sharding a model replaces them."""
+        if self._parameters is None:
+            self._parameters = list(model.parameters())
+            self._queue = _queue_of(self._parameters[0].device) if self._parameters else None
+        return self._parameters
+
+    def _add(self, seconds: float, work: _Work) -> None:
+        steps, time, model_flops, hardware_flops = self._sums[work[2]]
+        self._sums[work[2]] = (steps + 1, time + seconds, model_flops + work[0], hardware_flops + work[1])
+
+    def _add_later(self, stopwatch: DeviceStopwatch, work: _Work) -> None:
         stopwatch.stop()
         self._unread.append((stopwatch, work))
         if len(self._unread) > _MOST_UNREAD:
             self._read_stopwatches(wait=False)
-        if work.counted and self._measures_peak and self._place is not None:
-            with unobserved():
-                self._peak = matrix_ceiling(*self._place)
-
-    def _device(self) -> torch.device | None:
-        if self._place is not None:
-            return self._place[0]
-        return self._parameters[0].device if self._parameters else None
-
-    def _model_state(self) -> Hashable:
-        if self._model is None:
-            return None
-        if self._parameters is None:  # Not sooner: sharding a model replaces them.
-            self._parameters = list(self._model.parameters())
-        return self._model.training, bytes([parameter.requires_grad for parameter in self._parameters])
 
     def _read_stopwatches(self, *, wait: bool) -> None:
         while self._unread and (wait or self._unread[0][0].is_ready()):
             stopwatch, work = self._unread.popleft()
-            steps = self._counted if work.counted else self._plain
-            steps.number += 1
-            steps.seconds += stopwatch.seconds()
-            steps.work.add(work)
+            self._add(stopwatch.seconds(), work)
+
+    def _measure_peak(self) -> None:
+        if self._measures_peak and self._place is not None:
+            with unobserved():
+                self._peak = matrix_ceiling(*self._place)
 
 
 class _Step:
-    """One ``with`` block. It runs with cold caches, so it is kept leaner than a generator."""
+    """One ``with`` block. The outermost is timed, and any other adds its work to the one around it."""
 
-    __slots__ = ("_counting", "_kind", "_meter", "_own", "_stopwatch")
+    __slots__ = ("_meter", "_outer", "_own", "_start", "_stopwatch")
 
-    def __init__(self, meter: Meter, kind: Hashable, own: _Work | None) -> None:
-        self._meter, self._kind, self._own = meter, kind, own
+    def __init__(self, meter: Meter, own: _Work) -> None:
+        self._meter, self._own = meter, own
 
     def __enter__(self) -> None:
-        if self._own is None:
-            self._counting = self._meter._counting(self._kind)
-            self._counting.__enter__()
-        self._stopwatch = self._meter._begin()
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
         meter = self._meter
-        try:
-            if self._own is None:
-                self._counting.__exit__(kind, error, traceback)
-            else:
-                meter._open[-1].add(self._own)
-        finally:
-            work = meter._open.pop()
-        if error is None:
-            meter._end(self._stopwatch, work)
+        self._outer, meter._work = meter._work, self._own
+        self._stopwatch = None if meter._queue is None or self._outer else DeviceStopwatch(meter._queue)
+        self._start = perf_counter()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        seconds = perf_counter() - self._start
+        meter, outer = self._meter, self._outer
+        work, meter._work = meter._work or _NO_WORK, outer
+        if error is not None:
+            return
+        if outer:
+            meter._work = (outer[0] + work[0], outer[1] + work[1], outer[2] or work[2])
+            return
+        if self._stopwatch is None:
+            meter._add(seconds, work)
+        else:
+            meter._add_later(self._stopwatch, work)
+        if work[2]:
+            meter._measure_peak()
 
 
-def _ratio(amount: int, whole: float) -> float:
-    return amount / whole if whole else 0.0
+def _queue_of(device: torch.device) -> torch.device | None:
+    return None if device.type in ("cpu", "meta") else device

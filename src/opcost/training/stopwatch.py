@@ -2,25 +2,7 @@
 
 from __future__ import annotations
 
-from time import perf_counter
-
 import torch
-
-
-class HostStopwatch:
-    """Runs from when it is made until `stop`."""
-
-    def __init__(self) -> None:
-        self._start = self._end = perf_counter()
-
-    def stop(self) -> None:
-        self._end = perf_counter()
-
-    def is_ready(self) -> bool:
-        return True
-
-    def seconds(self) -> float:
-        return self._end - self._start
 
 
 class DeviceStopwatch:
@@ -44,10 +26,3 @@ class DeviceStopwatch:
         event = torch.Event(self._device, enable_timing=True)
         event.record(torch.accelerator.current_stream(self._device))
         return event
-
-
-Stopwatch = HostStopwatch | DeviceStopwatch
-
-
-def start_stopwatch(device: torch.device | None) -> Stopwatch:
-    return HostStopwatch() if device is None or device.type in ("cpu", "meta") else DeviceStopwatch(device)
