@@ -113,6 +113,25 @@ def test_backward_work_joins_the_finding_of_the_line_that_caused_it(machine):
     assert first.seconds == approx(norm.seconds) and norm.backward.seconds > 0
 
 
+def test_a_divisions_long_gradient_does_not_take_var_means_place(machine):
+    def norm(x):
+        var, mean = torch.var_mean(x, -1, keepdim=True)
+        return (x - mean) / var.sqrt()
+
+    machine.seconds.update({"aten.var_mean": 300e-6, "aten.div": 200e-6, "aten.neg": 2000e-6})
+    first = machine.profile(norm, torch.randn(8, 16, requires_grad=True), backward=True).findings[0]
+    assert (first.op, first.code) == ("aten.var_mean", "var, mean = torch.var_mean(x, -1, keepdim=True)")
+
+
+def test_a_small_loss_with_a_remedy_is_told_when_nothing_else_is_wrong(machine):
+    machine.ceilings = replace(machine.ceilings, matrix_flops=2 * 8 * 16 * 16)  # The product's floor is 1 s.
+    machine.seconds["aten.addmm"] = 1.0
+    model, x = nn.Sequential(Norm(16), nn.Linear(16, 16)), torch.randn(8, 16)
+    assert [finding.op for finding in machine.profile(model, x).findings] == ["aten.var_mean"]
+    machine.seconds["opcost.fused"] = 1.0
+    assert machine.profile(model, x).findings == []
+
+
 def in_place(x):
     y = x * 2
     y += 1

@@ -83,6 +83,13 @@ def test_a_slower_model_gets_fewer_repeats(machine, seconds, repeats):
     assert machine.profile(lambda x: x.cumsum(0), torch.ones(4), repeats=None).measurement.repeats == repeats
 
 
+@pytest.mark.parametrize(("seconds", "repeats"), [(1, 25), (4, 7)])
+def test_noisy_runs_are_repeated_for_up_to_a_minute(machine, seconds, repeats):
+    times = itertools.cycle([0.7, 0.7, 1.1, 1.1, 1.5, 1.5])
+    machine.seconds["aten.cumsum"] = lambda *_: seconds * next(times)
+    assert machine.profile(lambda x: x.cumsum(0), torch.ones(4), repeats=None).measurement.repeats == repeats
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_a_profile_has_the_counts_of_a_count(mode):
     model, x = nn.Sequential(nn.Conv1d(2, 4, 3), nn.SiLU(), nn.Linear(6, 6), Norm(6)), torch.randn(3, 2, 8)

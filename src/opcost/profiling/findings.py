@@ -15,6 +15,7 @@ from opcost.profiling.observers import Step, timing_of
 from opcost.reports.measurement import Finding, main_bound
 
 _LEAST_SHARE = 0.01  # Of the operators' time.
+_LEAST_SHARE_ALONE = 0.001  # For a measured remedy, when there is nothing else to report.
 _FAR_FROM_FLOOR = 2.0  # Nearer than this, a library's kernel is about as good as they come.
 _MOST_FINDINGS = 12
 
@@ -31,10 +32,12 @@ def find(chains: Iterable[Chain], floors: Floors, racer: Racer, total_seconds: f
             groups[line] += [_case(chain, floors) for chain in alike]
     findings: list[Finding] = []
     for cases in sorted(groups.values(), key=_lost, reverse=True):
-        if _lost(cases) < _LEAST_SHARE * total_seconds or len(findings) == _MOST_FINDINGS:
+        least = _LEAST_SHARE if findings else _LEAST_SHARE_ALONE
+        if _lost(cases) < least * total_seconds or len(findings) == _MOST_FINDINGS:
             break
         finding = _finding(sorted(cases, key=lambda case: -_lost([case])), racer)
-        if finding.speedup or finding.seconds > _FAR_FROM_FLOOR * finding.floor_seconds:
+        slow = finding.seconds > _FAR_FROM_FLOOR * finding.floor_seconds
+        if finding.speedup or (slow and _lost(cases) >= _LEAST_SHARE * total_seconds):
             findings.append(finding)
     return findings
 
@@ -68,7 +71,8 @@ def _finding(cases: Sequence[Case], racer: Racer) -> Finding:
     worst = cases[0].chain
 
     def lost_at(position: int) -> float:
-        steps = (part for case in cases for part in _with_effects(case.chain.working[position]))
+        """Without the backward work, where a plain division's six operators would outweigh a slow call."""
+        steps = (case.chain.working[position] for case in cases)
         return sum(step.seconds - (step.floor_seconds or 0.0) for step in steps)
 
     position = max(range(len(worst.working)), key=lost_at)

@@ -34,6 +34,8 @@ from opcost.torch_private.compiled import is_compiled
 
 # Until timing has taken so many seconds, so many runs are wanted.
 _REPEATS = ((3.0, 25), (8.0, 11), (20.0, 5), (math.inf, 3))
+# While the runs disagree, more are made: until each median is known this well, or so many seconds have gone.
+_PRECISION, _PATIENCE_SECONDS = 0.02, 60.0
 
 log = logging.getLogger("opcost")
 
@@ -54,7 +56,7 @@ def profile(
     The arguments are those of `count`, and the model and inputs are likewise left as they were.
 
     Args:
-        repeats: The number of timed runs. By default it is from 3 to 25, and more for a quicker model.
+        repeats: The number of timed runs. By default 3 to 25: more for a quicker or noisier model.
     """
     if repeats is not None and (type(repeats) is not int or repeats < 1):
         raise OpcostError(f"repeats must be a whole number, 1 or more, not {repeats!r}")
@@ -182,7 +184,9 @@ def _time(
     _reset(snapshot)
     call.run()  # The count and the survey warmed the kernels up, but a compiled model compiles only now.
     start, turns = timer.now(), [observed, unobserved]
-    while len(totals) < (repeats or _wanted_repeats(timer.now() - start)):
+    while len(totals) < (
+        repeats or _wanted_repeats(timer.now() - start, Timing(tuple(totals)), timing_of(steps.values()))
+    ):
         log.info("timing run %d", len(totals) + 1)
         with collector_paused():
             for run in turns:
@@ -209,7 +213,10 @@ def _assign_floors(steps: Sequence[Step], device: torch.device, weight_bytes: in
     return floors
 
 
-def _wanted_repeats(elapsed: float) -> int:
+def _wanted_repeats(elapsed: float, *timings: Timing) -> int:
+    unsure = any(timing.samples and timing.error > _PRECISION * timing.median for timing in timings)
+    if unsure and elapsed < _PATIENCE_SECONDS:
+        elapsed = 0.0
     return next(repeats for seconds, repeats in _REPEATS if elapsed < seconds)
 
 

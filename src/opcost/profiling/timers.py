@@ -148,6 +148,11 @@ class Timing:
         low, high = self.quartiles
         return (high - low) / 2
 
+    @property
+    def error(self) -> float:
+        """The median's standard error, 1.25 sigma / sqrt(n), where a normal spread is 0.67 sigma."""
+        return float(1.86 * self.spread / len(self.samples) ** 0.5)
+
     def beats(self, other: Timing) -> bool:
         """Whether the middle halves of the two don't overlap, and this one is the faster."""
         return self.quartiles[1] < other.quartiles[0]

@@ -37,7 +37,7 @@ class Ceilings:
 class Finding:
     """An operator that loses time, or a chain that could be one kernel, over all calls from one line."""
 
-    op: str  # In a chain, the operator that loses most.
+    op: str  # In a chain, the operator whose own call loses most.
     module: str  # Of all ``modules``, the one that loses most.
     seconds: float  # Over all calls in one run of the model, with the backward work that they cause.
     floor_seconds: float
