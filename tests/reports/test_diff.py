@@ -19,6 +19,12 @@ def test_only_changed_modules_show_and_like_ones_share_a_row():
     assert list(rows(counted(), counted(width=1500), depth=1)) == ["(model)", "blocks"]
 
 
+def test_a_row_for_some_of_the_blocks_says_which():
+    before, changed = counted(), {f"blocks.{index}.fc" for index in (1, 2, 3, 7)}
+    after = replace(before, entries=tuple(e for e in before.entries if e.module not in changed))
+    assert list(rows(before, after))[2:] == ["blocks.1-3,7 x4", "blocks.1-3,7.fc x4"]
+
+
 def test_added_and_removed_modules_show():
     assert rows(counted(2), counted(3))["blocks.2.fc"][:3] == ("0", "2.00 M", "added")
     assert rows(counted(3), counted(2))["blocks.2.fc"][:3] == ("2.00 M", "0", "removed")

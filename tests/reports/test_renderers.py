@@ -9,6 +9,7 @@ from rich.cells import cell_len
 import opcost
 from opcost.costs import Cost
 from opcost.reports import units
+from opcost.reports.ranks import Collective, Rank
 from opcost.reports.report import Entry, ModuleInfo
 from opcost.reports.tables import View
 from opcost.reports.terminal import report_lines
@@ -165,6 +166,20 @@ def test_csv_has_raw_numbers(tmp_path):
     assert rows["module", ""]["macs"] == "62000000"
     assert (rows["module", "blocks.3.norm"]["flops"], rows["op", "aten.add"]["calls"]) == ("5010", "12")
     assert float(rows["module", "blocks.3"]["seconds"]) == pytest.approx(0.004)
+
+
+def test_csv_has_traffic_and_ranks(tmp_path):
+    collectives = tuple(Collective("forward", f"blocks.{i}.fc", "all_reduce", 2, 3, 800, 400) for i in (0, 1))
+    ranks = (Rank(0, Cost(macs=5, bytes=1), 500, 70), Rank(1, Cost(macs=7, bytes=1), 300, 90))
+    report = replace(counted(), collectives=collectives, ranks=ranks)
+    rows = {(row["kind"], row["name"]): row for row in read_csv(report, tmp_path)}
+    assert [rows["module", name]["sent_bytes"] for name in ("", "blocks.1", "head")] == ["800", "400", "0"]
+    assert [rows["collective", "all_reduce"][key] for key in ("calls", "bytes")] == ["6", "1600"]
+    assert [rows["rank", "rank 1"][key] for key in ("flops", "sent_bytes", "peak_bytes")] == [
+        "14",
+        "300",
+        "90",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -66,38 +66,57 @@ class Diff:
         for name in before | after:
             old, new = _counts(before.get(name)), _counts(after.get(name))
             if old != new or (timed and old and old[2]):
-                groups[re.sub(r"\d+", "0", name), old, new].append(name)
+                groups[_family(name), old, new].append(name)
         if depth is None:
             levels = sorted(_depth(names[0]) for names in groups.values())
             depth = max(levels[_SCREEN_ROWS] - 1, 1) if len(levels) > _SCREEN_ROWS else max(levels, default=0)
         nothing = Row((), self.before.convention, 0)
+        family_sizes = Counter(map(_family, before | after))
         rows = []
         for names in groups.values():
             if _depth(names[0]) <= depth:
                 olds, news = ([side.get(name, nothing) for name in names] for side in (before, after))
                 state = "added" if names[0] not in before else "removed" if names[0] not in after else ""
-                rows.append((0, _cells(names, olds, news, state, timed)))
+                label = _label(names, is_whole_family=len(names) == family_sizes[_family(names[0])])
+                rows.append((0, _cells(label, olds, news, state, timed)))
         hidden = len(groups) - len(rows)
         caption = f"{units.plural(hidden, 'deeper row')} left out; see --depth." if hidden else ""
         header = ("Module", "FLOPs", "Now", "Change", "Bytes", "Time" if timed else "Params")
         return Table(header, tuple(rows), caption if groups else "No module's counts changed.")
 
 
-def _cells(names: list[str], olds: list[Row], news: list[Row], state: str, timed: bool) -> tuple[str, ...]:
+def _cells(label: str, olds: list[Row], news: list[Row], state: str, timed: bool) -> tuple[str, ...]:
     def totals(figure: str) -> list[float]:
         return [sum(getattr(row, figure) or 0 for row in rows) for rows in (olds, news)]
 
-    label = f"{_pattern(names)} x{len(names)}" if len(names) > 1 else names[0] or "(model)"
     changes = (
         state or _change(*totals(figure)) for figure in ("flops", "bytes", "seconds" if timed else "params")
     )
     return (units.printable(label), *map(units.quantity, totals("flops")), *changes)
 
 
-def _pattern(names: list[str]) -> str:
-    """["h.0.mlp", "h.1.mlp"] as "h.*.mlp"."""
+def _family(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
+def _label(names: list[str], is_whole_family: bool) -> str:
+    """["h.0.mlp", "h.1.mlp"] as "h.*.mlp x2", or as "h.0-1.mlp x2" if there are others like them."""
+    if len(names) == 1:
+        return names[0] or "(model)"
+
+    def part(texts: tuple[str, ...]) -> str:
+        if len(set(texts)) == 1:
+            return texts[0]
+        return "*" if is_whole_family else _ranges(sorted(set(map(int, texts))))
+
     pieces = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
-    return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+    return f"{''.join(map(part, pieces))} x{len(names)}"
+
+
+def _ranges(numbers: list[int]) -> str:
+    """[1, 2, 3, 7] as "1-3,7"."""
+    firsts, lasts = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
+    return ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
 
 
 def _counts(row: Row | None) -> tuple[int, ...] | None:

@@ -1,12 +1,16 @@
-"""A report as CSV: a row for each module and each operator, with raw numbers."""
+"""A report as CSV: a row for each module, operator, kind of collective and rank, with raw numbers."""
 
 from __future__ import annotations
 
 import csv
 import io
 import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
 
-from opcost.reports.report import PHASES, Report
+from opcost.reports.report import PHASES, Report, Row, lineage
 
 _COUNTS = ("calls", "params", "macs", "flops", "bytes")
 _TIMES = ("seconds", "spread_seconds", "floor_seconds", "lost_seconds", "bound", "speedup")
@@ -19,30 +23,44 @@ _NOT_TEXT = re.compile(
 def to_csv(report: Report) -> str:
     """A module's row includes its children. The model's own has an empty name."""
     figures = (*_COUNTS, *(_TIMES if report.measurement else ()))
+    phases = (f"{phase}_flops" for phase in PHASES)
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(
-        ["kind", "name", "type", *figures, *(f"{phase}_flops" for phase in PHASES), "uncounted", "convention"]
+    writer = csv.DictWriter(
+        text,
+        ["kind", "name", "type", *figures, *phases, "sent_bytes", "peak_bytes", "uncounted", "convention"],
     )
-    for kind, rows in (("module", report.by_module()), ("op", report.by_op())):
-        for name, row in rows.items():
-            writer.writerow(
-                [
-                    kind,
-                    _text(name),
-                    _text(report.modules[name].type) if kind == "module" else "",
-                    *(getattr(row, figure) for figure in figures),
-                    *(getattr(row, phase).flops for phase in PHASES),
-                    report.uncounted.get(name, 0)
-                    if kind == "op"
-                    else ""
-                    if name
-                    else sum(report.uncounted.values()),
-                    _text(str(report.convention)),
-                ]
-            )
+    writer.writeheader()
+    for kind, name, cells in _rows(report, figures):
+        writer.writerow(
+            {"kind": kind, "name": _text(name), **cells, "convention": _text(str(report.convention))}
+        )
     # Without a byte-order mark, Excel reads anything beyond ASCII in a legacy code page.
     return ("" if text.getvalue().isascii() else "\N{BYTE ORDER MARK}") + text.getvalue()
+
+
+def _rows(report: Report, figures: tuple[str, ...]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    def cells(row: Row) -> dict[str, Any]:
+        by_phase = {f"{phase}_flops": getattr(row, phase).flops for phase in PHASES}
+        return {figure: getattr(row, figure) for figure in figures} | by_phase
+
+    sent: Counter[str] = Counter()
+    for collective in report.collectives:
+        sent.update(dict.fromkeys(lineage(collective.module), collective.sent_bytes))
+    whole = {"peak_bytes": report.peak_bytes, "uncounted": sum(report.uncounted.values())}
+    for name, row in report.by_module().items():
+        own = {"type": _text(report.modules[name].type), "sent_bytes": sent[name]}
+        yield "module", name, cells(row) | own | ({} if name else whole)
+    for name, row in report.by_op().items():
+        yield "op", name, cells(row) | {"uncounted": report.uncounted.get(name, 0)}
+    for name, traffic in report.by_collective().items():
+        yield "collective", name, asdict(traffic)
+    for rank in report.ranks:
+        work = {"macs": rank.cost.macs, "flops": report.convention.flops(rank.cost), "bytes": rank.cost.bytes}
+        yield (
+            "rank",
+            f"rank {rank.rank}",
+            work | {"sent_bytes": rank.sent_bytes, "peak_bytes": rank.peak_bytes},
+        )
 
 
 def _text(name: str) -> str:
