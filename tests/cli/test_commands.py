@@ -17,6 +17,8 @@ from opcost.reports.tables import SORT_KEYS
 from tests.reports.helpers import AWKWARD_NAMES, counted, named, profiled
 
 NETS = """
+from collections import UserDict, namedtuple
+from dataclasses import make_dataclass
 import torch
 from torch import nn
 from widths import WIDTH
@@ -36,6 +38,14 @@ def with_args():
 
 def with_kwargs():
     return Two(), (torch.ones(5, 4), torch.ones(8)), {"shift": torch.ones(8)}
+
+class Unpacking(Two):
+    def forward(self, batch):
+        return super().forward(batch.x.y["z"])
+
+def with_containers():
+    inner = make_dataclass("Inner", "y", frozen=True)(UserDict(z=torch.ones(5, 4)))
+    return Unpacking(), namedtuple("Batch", "x")(inner)
 
 def needs_width(width): ...
 
@@ -79,6 +89,7 @@ def nets(cli):
         "nets.py:instance --input 5X4 --device meta",
         "nets.py:with_args",
         "nets.py:with_kwargs --dtype bf16",
+        "nets.py:with_containers --dtype float64",
         "nets.py:Two --input 5x4 --input 8 --input shift=8",
     ],
 )
@@ -106,6 +117,11 @@ def test_options_reach_the_count(cli):
     assert (report.setup.mode, report.backward.macs, report.flops) == ("train", 160, 4 * 160)
     assert report.forward.bytes == 8 * (20 + 40 + 40)
     assert cli.report("count", "nets.py:lookup", "--input", "2x3:int64").setup.inputs == ("2x3:int64",)
+
+
+def test_a_module_with_no_parameters_has_the_backward_of_its_input(cli):
+    report = cli.report("count", "torch.nn:Sigmoid", "--input", "100", "--backward")
+    assert report.backward.flops == 300  # gradient * y * (1 - y)
 
 
 def test_a_branch_on_an_input_counts_on_meta(cli):
@@ -142,7 +158,10 @@ def test_an_uncounted_operator_warns_or_fails(cli):
         ("count nets.py:needs_width", "from no arguments"),
         ("count nets.py:broken", "ZeroDivisionError: division by zero (nets.py:"),
         ("count nets.py:linear --input 5x3", "5x3:float32: RuntimeError: mat1 and mat2 shapes"),
-        ("profile nets.py:lookup --input 5x3", "shapes and dtypes with --input"),
+        ("profile nets.py:lookup --input 5x3", "--input 1x128:int64"),
+        ("count nets.py:linear --input 5 4", "put it in quotes"),
+        ("count nets.py:linear --input 1000000000x1000000x4", "--device meta"),
+        ("count nets.py:linear --sort time", "no times to sort by"),
         ("count nets.py:by_weight --input 5x4 --device meta", "add --device cpu"),
         ("count nets.py:linear --input 5x4 --batch 2", "disagrees"),
         ("count nets.py:linear --seq 8", "--seq is for hf: models"),

@@ -103,6 +103,13 @@ def test_each_family_gets_its_inputs_and_counts_on_meta_as_on_the_cpu(cli, kind,
     assert meta.uncounted == cpu.uncounted == {}
 
 
+def test_a_head_that_the_config_calls_untied_has_its_own_weights(cli):
+    model, path = folder("t5"), Path("t5/config.json")
+    tied = cli.report("count", model).params
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": False}))
+    assert cli.report("count", model).params == tied + 64 * 16
+
+
 def test_layerdrop_hides_no_layer(cli):
     rows = cli.report("count", folder("wav2vec2"), "--seq", 800, "--backward").by_module()
     assert rows["encoder.layers.0"].macs == rows["encoder.layers.1"].macs > 0
@@ -138,7 +145,10 @@ def test_a_model_too_big_to_load(cli):
         ("llama", "--decode 2 --backward", "leave out --backward"),
         ("vit", "--seq 8", "takes images"),
         ("vit", "--input pixels=1x3", "takes no pixels"),
-        ("vit", "--input 1x3x8x8", "1x3x8x8"),
+        ("vit", "--input 1x3x8x8", "its usual --input is 1x3x16x16"),
+        ("gpt2", "--input 1x3x8x8", "batch x tokens"),
+        ("gpt2", "--input 8", "batch x tokens"),
+        ("gpt2", "--input 1x8 --seq 16", "disagrees"),
         ("gpt2", "--seq 64 --device cpu", "32 positions, so lower --seq"),
     ],
 )

@@ -10,6 +10,7 @@ from opcost.cli.inputs import parse_convention, parse_percent
 from opcost.cli.job import Job
 from opcost.cli.messages import say
 from opcost.cli.output import Output, print_diff
+from opcost.errors import OpcostError
 from opcost.version import __version__
 
 app = typer.Typer(
@@ -79,6 +80,8 @@ def count(
     debug: o.Debug = False,
 ) -> None:
     """Count MACs, FLOPs and bytes by module and by operator."""
+    if sort in (o.Sort.time, o.Sort.lost):
+        raise OpcostError(f"a count has no times to sort by {sort.value}; use `opcost profile`")
     output = Output(by, depth, sort, json, html, csv, markdown)
     job = Job(
         model,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import shutil
 import sys
 import time
@@ -16,6 +17,7 @@ from opcost.errors import OpcostError
 
 _LONGEST_CAUSE = 240
 _PATIENCE_SECONDS = 2.0
+LESS_MEMORY = "use a smaller input, or `opcost count --device meta`, which allocates nothing"
 
 log = logging.getLogger("opcost")
 
@@ -32,7 +34,12 @@ def complain(error: Exception) -> str:
         return str(error)
     if hasattr(error, "format_message"):  # A usage error. Its class has moved between Typer's releases.
         command = getattr(getattr(error, "ctx", None), "command_path", "opcost")
-        return f"{error.format_message()} See `{command} --help`."
+        problem = f"{error.format_message().rstrip('.')}.".replace("?.", "?")
+        if re.search(r"extra argument.*\(\W*\d", problem):
+            return f"{problem} Write a shape without spaces, as in 1x3x224x224, or put it in quotes."
+        return f"{problem} See `{command} --help`."
+    if lacks_memory(error):
+        return f"{cause(error)}; {LESS_MEMORY}"
     if isinstance(error, ModuleNotFoundError) and error.name:
         return f"the model needs the module {error.name}; install the package that has it"
     frames = traceback.extract_tb(error.__traceback__)
@@ -40,6 +47,11 @@ def complain(error: Exception) -> str:
         "" if isinstance(error, SyntaxError) else f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
     )
     return f"{cause(error)}{where}; --debug shows the traceback"
+
+
+def lacks_memory(error: Exception) -> bool:
+    """Whether an allocation failed. On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or bool(re.search("allocate memory|out of memory", str(error)))
 
 
 def cause(error: Exception) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import fields, is_dataclass
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import Any
 import torch
 
 from opcost.cli.models.workload import Request, Workload, prepare, suggest, with_inputs
+from opcost.counting.tensors import named_tensors
 from opcost.errors import OpcostError
 
 
@@ -33,6 +36,22 @@ def load(name: str, request: Request, hint: str) -> Workload:
             f"{name} returned {type(built).__name__}; return a model, (model, args) or (model, args, kwargs)"
         )
     prepare(model, request)
+    workload = _with_examples(name, model, examples, request)
+    if request.backward and isinstance(model, torch.nn.Module) and not list(model.parameters()):
+        _train_inputs(workload)
+    return workload
+
+
+def _train_inputs(workload: Workload) -> None:
+    """With no weight to train, as in an activation, the gradient to count is the inputs'."""
+    inputs = [tensor for _, tensor in named_tensors((workload.args, workload.kwargs))]
+    if not any(tensor.requires_grad for tensor in inputs):
+        for tensor in inputs:
+            tensor.requires_grad_(tensor.is_floating_point())
+        workload.notes.append("The model has no parameters, so the inputs need a gradient.")
+
+
+def _with_examples(name: str, model: Any, examples: list[Any], request: Request) -> Workload:
     if request.inputs:
         return with_inputs(model, request.inputs, request)
     if not examples:
@@ -43,8 +62,9 @@ def load(name: str, request: Request, hint: str) -> Workload:
     if isinstance(args, Mapping):
         kwargs = {**args, **(kwargs or {})}
         args = ()
-    args = args if isinstance(args, tuple) else (args,)
-    return Workload(model, _moved(args, request), _moved(dict(kwargs or {}), request))
+    args = args if type(args) is tuple else (args,)
+    advice = "check the inputs that it returns, with several in a tuple, or give shapes with --input"
+    return Workload(model, _moved(args, request), _moved(dict(kwargs or {}), request), advice)
 
 
 @contextmanager
@@ -114,8 +134,15 @@ def _moved(value: Any, request: Request) -> Any:
     """The factory's example inputs, in the dtype and on the device asked for."""
     if isinstance(value, torch.Tensor):
         return value.to(device=request.device, dtype=request.dtype if value.is_floating_point() else None)
-    if type(value) is dict:
-        return {key: _moved(item, request) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_moved(item, request) for item in value)
+    if isinstance(value, list | tuple):
+        items = [_moved(item, request) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        for key, item in list(value.items()):
+            value[key] = _moved(item, request)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for field in fields(value):
+            object.__setattr__(value, field.name, _moved(getattr(value, field.name, None), request))
     return value

@@ -46,6 +46,8 @@ def load(name: str, request: Request) -> Workload:
         )
         check_room(outline, device, request.backward)
     model = _build(transformers, source, config, request, device).train(request.backward)
+    if not request.pretrained:
+        _untie_head(transformers, source, model)
     weights = "pretrained" if request.pretrained else "no" if device.type == "meta" else "random"
     workload = Workload(model, notes=[f"{type(model).__name__} with {weights} weights.", *notes])
     add_inputs(workload, request, device)
@@ -95,13 +97,15 @@ def _build(transformers: ModuleType, source: str, config: Any, request: Request,
         try:
             # An index of safetensors files can still list a pickle among them.
             with patch("torch.load", side_effect=OSError("a pickle")):
-                model = factory.from_pretrained(source, config=config, use_safetensors=True, **trust)
+                model = factory.from_pretrained(
+                    source, config=config, dtype=dtype, use_safetensors=True, **trust
+                )
         except OSError as error:
             raise OpcostError(
                 f"got no safetensors for {source}, and won't unpickle other weights; leave out --pretrained"
             ) from error
-        return model.to(device, dtype)
-    # Building in the dtype, rather than casting afterwards, keeps float32 buffers such as rotary frequencies.
+        return model.to(device)
+    # Building or loading in the dtype, not casting afterwards, keeps float32 buffers such as rotary ones.
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -110,6 +114,15 @@ def _build(transformers: ModuleType, source: str, config: Any, request: Request,
             return (factory.from_config(config, **trust) if trust else factory(config)).to(device)
     finally:
         torch.set_default_dtype(previous)
+
+
+def _untie_head(transformers: ModuleType, source: str, model: Any) -> None:
+    """T5's family ties its head whatever the config says, until a checkpoint brings one of its own."""
+    written, _ = transformers.PretrainedConfig.get_config_dict(source)
+    if written.get("tie_word_embeddings") is False and getattr(model.config, "tie_word_embeddings", False):
+        head = model.get_output_embeddings()
+        if head is not None and head.weight is model.get_input_embeddings().weight:
+            head.weight = torch.nn.Parameter(head.weight.detach().clone())
 
 
 def _settings(config: Any) -> Iterator[tuple[Any, str, Any]]:

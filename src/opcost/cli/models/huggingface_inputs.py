@@ -8,14 +8,20 @@ from typing import Any
 import torch
 
 from opcost.cli.inputs import InputSpec
-from opcost.cli.models.workload import Request, Workload, make_tensor
+from opcost.cli.models.workload import Request, Workload, make_tensor, usual_inputs
 from opcost.errors import OpcostError
 
 _TOKENS = 128
 _IMAGE_SIZE = 224
 _AUDIO_SAMPLES = 16_000  # One second, at the rate that speech models take.
 _AUDIO_FRAMES = 1_000
-_LANGUAGE_HEADS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForConditionalGeneration")
+_LANGUAGE_HEADS = (
+    "ForCausalLM",
+    "ForMaskedLM",
+    "LMHeadModel",
+    "ForConditionalGeneration",
+    "EncoderDecoderModel",
+)
 
 
 def add_inputs(workload: Workload, request: Request, device: torch.device) -> None:
@@ -43,6 +49,9 @@ def add_inputs(workload: Workload, request: Request, device: torch.device) -> No
     if "inputs_embeds" in given:
         shapes.pop("input_ids", None)
     specs = {name: InputSpec((*batch, *shape)) for name, shape in shapes.items()} | given
+    _check_given(model, given, shapes, request)
+    if given and shapes:
+        workload.advice = usual_inputs((1, *shape) for shape in shapes.values())
     inputs = workload.kwargs = {name: _tensor(model, name, spec, device) for name, spec in specs.items()}
 
     text = inputs.get("decoder_input_ids", inputs.get("input_ids"))
@@ -50,6 +59,21 @@ def add_inputs(workload: Workload, request: Request, device: torch.device) -> No
         _check_length(model.config, text.shape[-1] + (request.decode or 0), workload)
         if request.backward and "labels" in accepted and type(model).__name__.endswith(_LANGUAGE_HEADS):
             inputs["labels"] = text
+
+
+def _check_given(
+    model: Any, given: dict[str, InputSpec], shapes: dict[str, tuple[int, ...]], request: Request
+) -> None:
+    """Refuse what would give a count of something else than the user meant."""
+    # Language models fold any leading axes into the batch, so an image's shape would pass for text.
+    has_choices = type(model).__name__.endswith(("ForMultipleChoice", "DoubleHeadsModel"))
+    for name, spec in given.items():
+        if name.endswith("input_ids") and not 2 <= len(spec.shape) <= 2 + has_choices:
+            shape = "x".join(map(str, spec.shape))
+            raise OpcostError(f"{name} is batch x tokens, not {shape}; write --input 1x128, or use --seq")
+    sized = [name for name, shape in shapes.items() if request.seq in shape]
+    if sized and all(name in given and request.seq not in given[name].shape[1:] for name in sized):
+        raise OpcostError(f"--seq {request.seq} disagrees with --input; put the length in the shape alone")
 
 
 def _default_shapes(model: Any, request: Request, notes: list[str]) -> dict[str, tuple[int, ...]]:

@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 from opcost.cli.inputs import InputSpec
-from opcost.cli.models.workload import Request, Workload, prepare, require, suggest, with_inputs
+from opcost.cli.models.workload import Request, Workload, prepare, require, suggest, usual_inputs, with_inputs
 from opcost.errors import OpcostError
 
 _VIDEO_FRAMES = 16
@@ -53,9 +53,7 @@ def _on_images(model: Any, usual: list[tuple[int, ...]], request: Request) -> Wo
     specs = [InputSpec((request.batch or 1, *shape)) for shape in usual]
     workload = with_inputs(model, request.inputs or specs, request)
     if request.inputs:
-        workload.advice = (
-            f"its usual --input is {', '.join('x'.join(map(str, spec.shape)) for spec in specs)}"
-        )
+        workload.advice = usual_inputs(spec.shape for spec in specs)
     return workload
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from opcost.cli.inputs import InputSpec
-from opcost.cli.messages import cause
+from opcost.cli.messages import LESS_MEMORY, cause, lacks_memory
 from opcost.counting.meta import missing_values
 from opcost.counting.setup import describe_inputs, describe_setup
 from opcost.counting.tensors import distinct_bytes
@@ -67,8 +67,15 @@ class Workload:
             if isinstance(error, OpcostError):
                 raise
             inputs = ", ".join(describe_setup(None, describe_inputs(self.args, self.kwargs)).inputs)
-            fix = self.advice or "give the right shapes and dtypes with --input"
-            raise OpcostError(f"{name} failed on the input {inputs}: {cause(error)}; {fix}") from error
+            problem = f"{name} failed on the input {inputs}: {cause(error)}"
+            raise OpcostError(f"{problem}; {self._fix(error)}") from error
+
+    def _fix(self, error: Exception) -> str:
+        if lacks_memory(error):
+            return LESS_MEMORY
+        if "argument #1 'indices'" in str(error) and not self.advice:
+            return "token ids need a dtype, as in --input 1x128:int64"
+        return self.advice or "give the right shapes and dtypes with --input"
 
 
 def parse_device(text: str, timed: bool) -> torch.device:
@@ -105,6 +112,11 @@ def with_inputs(model: Callable[..., Any], specs: Sequence[InputSpec], request: 
         tuple(make_tensor(spec, dtype, device) for spec in specs if not spec.name),
         {spec.name: make_tensor(spec, dtype, device) for spec in specs if spec.name},
     )
+
+
+def usual_inputs(shapes: Iterable[Iterable[int]]) -> str:
+    """The fix for a model that fails on other inputs than its default ones."""
+    return f"its usual --input is {', '.join('x'.join(map(str, shape)) for shape in shapes)}"
 
 
 def prepare(model: Callable[..., Any], request: Request) -> None:
