@@ -15,7 +15,8 @@ from opcost.profiling.timers import Timing, collector_paused, timer_for
 Contender = Callable[[int], float]
 """Makes this many calls, and gives the seconds that they took."""
 
-TURN = 0.002  # seconds: long beside the clock's grain, and beside waking a thread pool
+TURN = 0.004  # seconds that are timed at a go
+LEAD_IN = 0.012  # untimed seconds before a turn, in which caches refill and threads wake and find their cores
 PAUSE = 0.01  # seconds in which a pool's idle threads stop spinning
 
 
@@ -71,15 +72,17 @@ def race(contenders: Mapping[str, Contender], rounds: int = 7, pause: bool = Fal
     with collector_paused():
         for contender in contenders.values():
             contender(1)
-        calls = {name: max(1, round(TURN / contender(1))) for name, contender in contenders.items()}
+        latest = {name: contender(1) for name, contender in contenders.items()}
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         order = list(contenders)
         for _ in range(rounds):
             for name in order:
                 if pause:
                     time.sleep(PAUSE)
-                if calls[name] > 1:
-                    contenders[name](1)  # brings its code and data back into the caches
-                samples[name].append(contenders[name](calls[name]) / calls[name])
+                if calls := round(LEAD_IN / latest[name]):
+                    latest[name] = contenders[name](calls) / calls
+                calls = max(1, round(TURN / latest[name]))
+                latest[name] = contenders[name](calls) / calls
+                samples[name].append(latest[name])
             order.reverse()
     return {name: Timing(tuple(taken)) for name, taken in samples.items()}
