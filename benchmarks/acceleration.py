@@ -86,7 +86,7 @@ def gain(before, after) -> tuple[float, str]:
     """The median of the rounds' ratios, and that with its quartiles as text."""
     ratios = [one / other for one, other in zip(before.samples, after.samples, strict=True)]
     low, middle, high = statistics.quantiles(ratios, n=4)
-    return middle, f"{middle:.2f}x ({low:.2f} to {high:.2f})"
+    return middle, f"{middle:.3f}x ({low:.2f} to {high:.2f})"
 
 
 @torch.no_grad()
