@@ -79,11 +79,12 @@ def test_a_product_is_held_to_what_torchs_library_can_do(machine):
     assert report.floor_seconds == approx(2 * 256 * 128 * 128 / 100e9)
 
 
-def test_a_product_that_was_only_disturbed_is_no_finding(machine):
-    times = iter([100e-6] * 5 + [900e-6] * 4)  # Three runs of warming up, then three pairs.
+@pytest.mark.parametrize(("best", "usual"), [(100e-6, 400e-6), (300e-6, 16e-3)])
+def test_a_product_that_was_only_disturbed_is_no_finding(machine, best, usual):
+    times = iter([best] * 5 + [usual] * 4)  # Three runs of warming up, then three pairs.
     machine.seconds["aten.addmm"] = lambda *_: next(times)
     report = machine.profile(nn.Linear(128, 128), torch.randn(256, 128), repeats=3)
-    assert report.operator_seconds == approx(900e-6) and report.findings == []
+    assert report.operator_seconds == approx(usual) and report.findings == []
 
 
 def test_a_chains_floor_is_that_of_one_kernel(machine):

@@ -39,6 +39,11 @@ def test_small_work_has_the_caches_floor_and_is_bound_by_overhead(machine):
     assert "too small" in report.findings[0].advice and report.findings[0].speedup is None
 
 
+def test_a_slow_kernel_with_a_low_floor_is_not_put_down_to_overhead(machine):
+    report = machine.profile(torch.rand_like, torch.empty(4096))  # 100 us, or 50 trivial calls.
+    assert report.bound != "overhead" and "random numbers" in report.findings[0].advice
+
+
 @pytest.mark.parametrize(("layers", "rate"), [(1, 200e9), (9, 20e9)])
 def test_weights_beyond_the_caches_come_from_memory(machine, layers, rate):
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(layers)))

@@ -17,6 +17,7 @@ from opcost.reports.measurement import Finding, main_bound
 _LEAST_SHARE = 0.01  # Of the operators' time.
 _LEAST_SHARE_ALONE = 0.001  # For a measured remedy, when there is nothing else to report.
 _FAR_FROM_FLOOR = 2.0  # Nearer than this, a library's kernel is about as good as they come.
+_DISTURBED = 5.0  # So far over the best run, the usual one is a wait for a thread that lost its core.
 _MOST_FINDINGS = 12
 
 
@@ -27,8 +28,10 @@ def find(chains: Iterable[Chain], floors: Floors, racer: Racer, total_seconds: f
         # Calls on the same shapes are judged together, so that noise doesn't pick some layers out of many.
         steps = [part for chain in alike for step in chain.steps for part in _with_effects(step)]
         # Even the best run has to be slow, as other work on the machine lands mostly in long operators.
-        far = timing_of(steps).best > _FAR_FROM_FLOOR * sum(map(floors.within_reach, steps))
-        if far or alike[0].fusable:
+        timing = timing_of(steps)
+        far = timing.best > _FAR_FROM_FLOOR * sum(map(floors.within_reach, steps))
+        is_disturbed = timing.median > _DISTURBED * timing.best
+        if (far and not is_disturbed) or alike[0].fusable:
             groups[line] += [_case(chain, floors) for chain in alike]
     findings: list[Finding] = []
     for cases in sorted(groups.values(), key=_lost, reverse=True):

@@ -12,9 +12,9 @@ from opcost.profiling.observers import Step, Value
 from opcost.reports.measurement import Bound, Ceilings
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-# Setting up a convolution or a product costs many trivial calls. Beyond this, the time went to work.
-_MOST_OVERHEAD_CALLS = 45
-_TRIVIAL_CALLS = 0.1  # With a floor under this share of a call, there is no work to speak of.
+# A call's overhead, in trivial calls, is at most this. Setting up a convolution or a product takes longer.
+_MOST_OVERHEAD, _MOST_PRODUCT_OVERHEAD = 20, 45
+_TRIVIAL_BYTES = 8192  # However slow the kernel, so few values are no work to speak of.
 # The probe multiplies square matrices that are in cache. A model's are oblong, and come from memory.
 _USUAL_SHARE_OF_BEST = 0.75
 
@@ -56,7 +56,8 @@ class Floors:
         if step.cost is not None:
             step.floor_seconds, step.bound = self.floor(step.cost, step.inputs)
             work, time = (part / self.ceilings.call_seconds for part in (step.floor_seconds, step.seconds))
-            if work < _TRIVIAL_CALLS or (work < 1 and time < _MOST_OVERHEAD_CALLS):
+            most = _MOST_PRODUCT_OVERHEAD if step.cost.macs else _MOST_OVERHEAD
+            if work < 1 and (time < most or (step.cost.bytes or 0) <= _TRIVIAL_BYTES):
                 step.bound = "overhead"
 
     def within_reach(self, step: Step) -> float:
