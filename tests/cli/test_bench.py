@@ -46,7 +46,9 @@ def test_contenders_take_turns_of_one_length():
     def contender(name, seconds):
         return lambda calls: turns.append((name, calls)) or calls * seconds
 
-    timings = race.race({"a": contender("a", race.TURN / 10), "b": contender("b", race.LEAD_IN * 3)}, rounds=2)
+    timings = race.race(
+        {"a": contender("a", race.TURN / 10), "b": contender("b", race.LEAD_IN * 3)}, rounds=2
+    )
     assert turns[4:] == [("a", 30), ("a", 10), ("b", 1), ("b", 1), ("a", 30), ("a", 10)]
     assert timings["b"].median / timings["a"].median == pytest.approx(90)
 

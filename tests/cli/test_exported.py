@@ -132,3 +132,4 @@ def test_a_wrong_archive_gets_one_line(cli, exported):
     for name in ("cut.pt2", "state.pt2"):
         assert "torch.export.save" in cli.error("count", name)
     assert "inputs are x, mask" in cli.error("count", exported[1], "--input", "y=1")
+    assert "usual --input is 3x2x8" in cli.error("count", exported[1], "--input", "3x2x9")

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from opcost.cli.inputs import InputSpec
 from opcost.cli.models.exported_graph import Compiler, Json, Part
-from opcost.cli.models.workload import Request, Workload, make_tensor, prepare
+from opcost.cli.models.workload import Request, Workload, make_tensor, prepare, usual_inputs
 from opcost.errors import OpcostError
 from opcost.torch_private.export_schema import decode_enum
 
@@ -126,6 +126,10 @@ def _build(archive: _Archive, request: Request) -> Workload:
         model._operands.append(_attach(model, key, tied[identity]))
     prepare(model, request)
     workload.args = _inputs(inputs, request, device)
+    if request.inputs:
+        workload.advice = f"{usual_inputs(spec.shape for spec in inputs)}, and only dynamic sizes can change"
+    elif request.dtype:
+        workload.advice = "a graph keeps the casts of its export, so export it in that dtype"
     return workload
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import wraps
@@ -31,6 +32,8 @@ def load(name: str, request: Request) -> Workload:
         os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Some layers fetch their kernels' code unasked.
     transformers = require("transformers", "hf")
     transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()
     source = str(path.parent if path.name == "config.json" else path) if path.exists() else name
     device = request.device or torch.device("cpu" if request.timed or request.pretrained else "meta")
