@@ -304,8 +304,8 @@ class Kernel(ABC):
         self, length: Value, writes: Writes, streams: Streams, parked: Parked, unroll: bool = True
     ) -> None:
         code, operands = self.code, self.schedule.operands
-        writes = [(index, self._as_written(index, node)) for index, node in writes]
         summed = [i for i, _ in writes if operands[i].role == "total" and streams[i].access == "broadcast"]
+        writes = [(index, self._as_written(index, node, index in summed)) for index, node in writes]
         sums = {index: code.accumulator("sum") for index in summed}
 
         def step(span: Span, values: dict[Node, Value]) -> None:
@@ -324,10 +324,11 @@ class Kernel(ABC):
                 Span(word(0), SCALAR),
             )
 
-    def _as_written(self, index: int, node: Node) -> Node:
-        """Without a last step that the operand's dtype makes needless."""
+    def _as_written(self, index: int, node: Node, summed: bool) -> Node:
+        """Without a last rounding that the store repeats, or a widening that can wait for a partial sum."""
         rounds = node.op == "round" and node.attr == self.variant.dtype(index)
-        return node.args[0] if rounds or index in self.variant.narrow else node
+        widens = node.op == "cast" and (summed or index in self.variant.narrow)
+        return node.args[0] if rounds or widens else node
 
     def put(self, index: int, value: Value, stream: Stream, span: Span) -> None:
         operand, code = self.schedule.operands[index], self.code
