@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/development
 	$(BIN)/opcost demo
 
+# Idle threads must sleep, as two processes share the cores.
 test: .venv/development
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/development
 	$(BIN)/ruff check .
