@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -101,9 +102,11 @@ def test_transformers_models_count_alike_on_cpu_meta_and_fake_tensors(name):
         fake = transformer_models.build(name)
     builds = transformer_models.build(name), transformer_models.build(name, "meta"), fake
     real, *others = (opcost.count(*build, backward=True, strict=True) for build in builds)
+    # T5's causal mask is a tensor, which can be read only where it has values.
+    expected = replace(real.cost, masked_macs=0) if name == "t5" else real.cost
     for report in others:
         assert (report.cost, report.peak_bytes, report.saved_bytes) == (
-            real.cost,
+            expected,
             real.peak_bytes,
             real.saved_bytes,
         )
@@ -116,3 +119,12 @@ def test_decoders_match_the_closed_formula(name, experts_used):
     layer = 32 * (32 + 16 + 16 + 32) + 2 * TOKENS * 32 + router + experts_used * 3 * 32 * 64
     assert report.forward.macs == BATCH * TOKENS * (2 * layer + 32 * 96)
     assert report.backward.macs == 2 * report.forward.macs
+
+
+@pytest.mark.parametrize(("device", "padded"), [("cpu", False), ("cpu", True), ("meta", False)])
+def test_a_decoders_causal_figure(device, padded):
+    model, inputs = transformer_models.build("llama", device)
+    if padded:
+        inputs["attention_mask"] = (torch.arange(TOKENS) >= torch.tensor([[0], [3]])).long()
+    report = opcost.count(model, inputs)
+    assert report.macs - report.causal_macs == 2 * BATCH * (TOKENS * (TOKENS - 1) // 2) * 2 * 32

@@ -142,3 +142,44 @@ def test_a_counter_only_observes():
         return model.state_dict(), [parameter.grad for parameter in model.parameters()]
 
     torch.testing.assert_close(train(opcost.Counter), train(nullcontext), rtol=0, atol=0)
+
+
+def test_an_argument_with_slots_is_restored():
+    class Cache:
+        __slots__ = ("keys", "length")
+
+    def extend(cache):
+        cache.keys, cache.length = torch.cat([cache.keys.add_(1), cache.keys]), 4
+
+    cache = Cache()
+    keys = cache.keys = torch.zeros(2)
+    opcost.count(extend, cache)
+    assert cache.keys is keys
+    assert not keys.any()
+    assert not hasattr(cache, "length")
+
+
+@pytest.mark.parametrize("kind", [random.Random, np.random.RandomState, np.random.default_rng])
+def test_a_models_own_generator_is_restored(kind):
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x * self.generator.random()
+
+    model = Noisy()
+    model.generator = kind(0)
+    opcost.count(model, torch.ones(2))
+    assert model.generator.random() == kind(0).random()
+
+
+def test_counts_under_autocast_are_equal_and_leave_no_casts():
+    model, x = nn.Linear(4, 4), torch.ones(2, 4)
+
+    def casts(report):
+        return report.by_op()["aten._to_copy"].calls
+
+    with torch.autocast("cpu"):
+        model(x)
+        assert [casts(opcost.count(model, x)) for _ in range(2)] == [3, 3]
+        with opcost.Counter() as counter:
+            model(x)
+    assert casts(counter.report) == 3

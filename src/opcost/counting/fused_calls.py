@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from opcost.costs import Cost
+from opcost.counting.rules import products
 from opcost.counting.rules.attention import attention_gradient
 from opcost.counting.rules.convolution import convolution_gradient
-from opcost.counting.rules.products import dot_products_gradient
 from opcost.counting.tensors import is_strided, storages_of, tensors_in
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
@@ -26,9 +26,11 @@ from opcost.torch_private.tensor_state import inner_tensors
 ATTENTION = "aten.scaled_dot_product_attention"
 # torch runs a complex convolution as three real ones, where a complex MAC is four.
 CONVOLUTIONS = tuple(f"aten.conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))
-# torch runs it as a product and a sum, neither of which has MACs.
-DOT_PRODUCTS = "aten.linalg_vecdot"
-FUSED = (ATTENTION, DOT_PRODUCTS, *CONVOLUTIONS)
+# torch runs these as a product and a sum, neither of which has MACs: tensordot, if it has one result.
+DOT_PRODUCTS, TENSORDOT = "aten.linalg_vecdot", "aten.tensordot"
+# Beyond 25 points, torch works out the gradients of both sets whether or not they are needed.
+DISTANCES = "aten.cdist"
+FUSED = (ATTENTION, DOT_PRODUCTS, TENSORDOT, DISTANCES, *CONVOLUTIONS)
 # These count as one where no gradient is wanted. Under any mode torch finds a spectrum's vectors too, and
 # it makes one-hot rows in another way on each device.
 WHOLE = ("aten.linalg_svdvals", "aten.linalg_eigvalsh", "aten.linalg_eigvals", "aten.one_hot")
@@ -37,15 +39,21 @@ WHOLE = ("aten.linalg_svdvals", "aten.linalg_eigvalsh", "aten.linalg_eigvals", "
 Gradient = Callable[[Sequence[bool]], Cost]
 
 
-def is_fused(op: Operator, inputs: list[Tensor]) -> bool:
+def is_fused(op: Operator, args: Args) -> bool:
     """Whether this call counts as one operator, forward and backward."""
     name = schema_of(op).name
-    wanted = name in FUSED and (name not in CONVOLUTIONS or inputs[0].is_complex())
-    return (
-        wanted
-        and all(is_strided(t) and inner_tensors(t) is None for t in inputs)
-        and not inside_function_transform()
-    )
+    if name not in FUSED or (name in CONVOLUTIONS and not args[0].is_complex()):
+        return False
+    if not all(is_strided(t) and inner_tensors(t) is None for t in tensors_in(*args)):
+        return False
+    return not inside_function_transform() and (name != TENSORDOT or _is_one_sum(*args))
+
+
+def _is_one_sum(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]) -> bool:
+    try:
+        return a.numel() == b.numel() == products.contracted(a, b, a_dims, b_dims) > 1
+    except IndexError:  # torch's own error says more.
+        return False
 
 
 @dataclass
@@ -96,7 +104,12 @@ class FusedCall:
             logsumexp = torch.empty(out.shape[:-1], dtype=torch.float32, device="meta")
             held = [*inputs, out, logsumexp]
         elif self.name == DOT_PRODUCTS:
-            self._gradient = dot_products_gradient(inputs, out)
+            self._gradient = products.factors_gradient(products.dot_products(*inputs), inputs, out)
+        elif self.name == TENSORDOT:
+            self._gradient = products.factors_gradient(products.tensordot(*args, out=out), inputs, out)
+        elif self.name == DISTANCES:
+            one = products.distances_backward(out, inputs[0], p=bound["p"])
+            self._gradient, held = products.factors_gradient(one, inputs, out), [*inputs, out]
         else:
             self._gradient = convolution_gradient(inputs, out, transposed="transpose" in self.name)
         if graph.checkpoint_region() is not None:

@@ -119,7 +119,8 @@ class Recorder(Observer):
         finally:
             self._whole = None
             # Recomputation may stop half way, and a selective checkpoint may answer from its cache.
-            if (whole.ran or place.phase != "recompute") and (whole.out is not None or (fused and whole.ran)):
+            is_done = whole.out is not None
+            if whole.ran and (fused or is_done) if place.phase == "recompute" else is_done:
                 self._record(place, schema_of(op).name, self._price_whole(op, args, kwargs, whole.out))
         self._follow_memory(place, inputs, tensors_in(whole.out, *whole.saved))
         if place.phase == "forward":
@@ -141,6 +142,9 @@ class Recorder(Observer):
         return out, cost
 
     def _price_whole(self, op: Operator, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+        if out is None:  # Recomputation stopped inside it.
+            with dispatch.unobserved(), torch.no_grad():
+                out = op(*map(meta.on_meta, args), **kwargs)
         rule = self._pricer.rule_for(op)
         key = self._cache.key(op, args, kwargs) if rule is not None and rule.by_shape else None
         return self._cache.cost(key, partial(self._pricer.price, op, args, kwargs, out))
@@ -217,7 +221,7 @@ class _Whole:
 def _run_as_one(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Run a composite operator that we fuse or that a user's rule prices, for this thread's counters."""
     recorders = [mode for mode in dispatch.active_modes() if isinstance(mode, Recorder)]
-    fused = bool(recorders) and fused_calls.is_fused(op, tensors_in(*args))
+    fused = bool(recorders) and fused_calls.is_fused(op, args)
     with ExitStack() as stack:
         wholes = [
             stack.enter_context(recorder.counting_whole(op, args, kwargs, fused=fused))

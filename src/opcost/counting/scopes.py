@@ -85,6 +85,10 @@ class Scopes:
     def locate(self, inputs: Sequence[Tensor], *, is_view: bool = False) -> Place:
         """The place of the operator that is about to run on ``inputs``."""
         phase, origin = self._current()
+        fused = origin.fused if phase == "backward" else None
+        if fused is not None:
+            # Its rule prices one first-order gradient. A batch of them, or their own gradients, count as run.
+            origin, fused = origin._replace(fused=None), None if graph.is_batching_gradients() else fused
         if graph.next_node_number() != self._claimed:
             self._claim_new_nodes(origin)
         # A view leaves its input to the operator that uses it. Autograd takes one of a result to save it,
@@ -95,7 +99,7 @@ class Scopes:
             # A closure that computes the loss inside a step is still the forward pass.
             is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
             phase = "forward" if is_tracked else "optimizer"
-        return Place(phase, origin.module, origin.fused if phase == "backward" else None)
+        return Place(phase, origin.module, fused)
 
     def stamp(self, tensors: Iterable[Tensor]) -> None:
         """Note where the nodes behind ``tensors`` were made."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import is_
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from opcost.torch_private.tensor_state import inner_tensors, is_view, set_versio
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
+_UNSET = object()  # In place of the content of an empty slot.
 
 
 class Snapshot:
@@ -57,6 +58,7 @@ class Snapshot:
         try:
             with _Journal(self).pushed() if self._needs_watching else nullcontext():
                 self.clear_gradients()
+                torch.clear_autocast_cache()  # Casts kept from an earlier run would go uncounted.
                 yield
         finally:
             self.restore()
@@ -82,6 +84,7 @@ class Snapshot:
                 container.clear()
             for target_dict, contents in zip(self._dicts, self._dict_copies, strict=True):
                 _restore_dict(target_dict, contents)
+            torch.clear_autocast_cache()
             for undo in self._undo:
                 undo()
 
@@ -135,6 +138,8 @@ class Snapshot:
                     self.keep_values(value, written=False)
             elif isinstance(value, torch.Generator):
                 self.keep_generator(value)
+            elif isinstance(value, (random.Random, np.random.RandomState, np.random.Generator)):
+                self._keep_other_generator(value)
             elif isinstance(value, dict):
                 self._dicts.append(value)
                 self._dict_copies.append(value.copy() if type(value) is dict else dict(value.items()))
@@ -144,7 +149,34 @@ class Snapshot:
                 self._undo.append(partial(_restore_collection, value, list(value)))
                 pending += value
             else:
-                pending += _parts_of(value)
+                pending += self._keep_attributes(value)
+
+    def _keep_attributes(self, value: Any) -> list[Any]:
+        """Keep an object that isn't a container that can change, and return what else to keep."""
+        if isinstance(value, tuple):
+            return list(value)
+        # Classes, functions, and the standard library's locks, queues, files and loggers aren't a model's.
+        is_standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
+        if isinstance(value, type) or (is_standard and not isinstance(value, SimpleNamespace)):
+            return []
+        parts = [getattr(value, "__dict__", None)]
+        if hasattr(type(value), "__slots__"):
+            for slot in _slots_of(type(value)):
+                parts.append(content := _content(slot, value))
+                self._undo.append(partial(_restore_slot, slot, value, content))
+        return parts
+
+    def _keep_other_generator(
+        self, generator: random.Random | np.random.RandomState | np.random.Generator
+    ) -> None:
+        if isinstance(generator, np.random.Generator):
+            self._undo.append(
+                partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+            )
+        elif isinstance(generator, np.random.RandomState):
+            self._undo.append(partial(generator.set_state, generator.get_state(legacy=False)))
+        elif not isinstance(generator, random.SystemRandom):  # It has no state.
+            self._undo.append(partial(generator.setstate, generator.getstate()))
 
     def _keep_random_state(self) -> None:
         self._undo.append(partial(random.setstate, random.getstate()))
@@ -239,15 +271,25 @@ def _reached_by(function: Any) -> list[Any]:
     return [function]
 
 
-def _parts_of(value: Any) -> list[Any]:
-    """What else to keep, given an object that isn't a container that can change."""
-    if isinstance(value, tuple):
-        return list(value)
-    # Classes, functions, and the standard library's locks, queues, files and loggers aren't a model's state.
-    is_standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
-    if isinstance(value, type) or (is_standard and not isinstance(value, SimpleNamespace)):
-        return []
-    return [getattr(value, "__dict__", None)]
+def _slots_of(kind: type) -> list[MemberDescriptorType]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _content(slot: MemberDescriptorType, owner: object) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return _UNSET
+
+
+def _restore_slot(slot: MemberDescriptorType, owner: object, content: Any) -> None:
+    if _content(slot, owner) is content:
+        return
+    if content is _UNSET:
+        slot.__delete__(owner)
+    else:
+        slot.__set__(owner, content)
 
 
 def _referenced_by(function: FunctionType) -> Iterator[Any]:

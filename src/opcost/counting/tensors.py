@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from opcost.torch_private.dispatch import unobserved
 from opcost.torch_private.tensor_state import PLAIN, has_storage, inner_tensors, is_fake, sparse_parts
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_View = tuple[int, tuple[tuple[int, int], ...], int]  # An offset, the runs from it, and an element's bytes.
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
@@ -84,21 +85,36 @@ def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
 
 
 def distinct_bytes(*values: Any) -> int:
-    """The bytes of the tensors among ``values``, where an element that appears twice counts once."""
-    return sum(dict(_footprints(tensors_in(*values))).values())
+    """The bytes of the tensors among ``values``, where an element that appears twice counts once.
 
-
-def _footprints(tensors: Iterable[Tensor]) -> Iterable[tuple[Hashable, int]]:
-    """For each tensor, a key that it shares with other views of the same elements, and their bytes."""
-    for tensor in tensors:
-        if is_sparse(tensor):
-            yield from _footprints(sparse_parts(tensor))
-        elif not (is_strided(tensor) and has_storage(tensor)):
-            yield id(tensor), tensor.numel() * tensor.element_size()
+    Different views of one storage count no more than the stretch of it that they span.
+    """
+    total = 0
+    views: dict[int, set[_View]] = {}
+    for tensor in {id(tensor): tensor for tensor in _parts(tensors_in(*values))}.values():
+        if not (is_strided(tensor) and has_storage(tensor)):
+            total += tensor.numel() * tensor.element_size()
         elif tensor.numel():
-            runs = _runs(tensor)
-            key = (id(tensor.untyped_storage()), tensor.storage_offset(), runs)
-            yield key, math.prod(length for _, length in runs) * tensor.element_size()
+            view = tensor.storage_offset(), _runs(tensor), tensor.element_size()
+            views.setdefault(id(tensor.untyped_storage()), set()).add(view)
+    for group in views.values():
+        apart = sum(math.prod(length for _, length in runs) * width for _, runs, width in group)
+        total += apart if len(group) == 1 else min(apart, _span(group))
+    return total
+
+
+def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        yield from sparse_parts(tensor) if is_sparse(tensor) else (tensor,)
+
+
+def _span(views: set[_View]) -> int:
+    """The bytes from the first element of any of these views to the last."""
+    ends = (
+        (start + 1 + sum(stride * (length - 1) for stride, length in runs)) * width
+        for start, runs, width in views
+    )
+    return max(ends) - min(start * width for start, _, width in views)
 
 
 def _runs(tensor: Tensor) -> tuple[tuple[int, int], ...]:

@@ -12,6 +12,7 @@ Node = Any  # torch.autograd.graph.Node, whose private members have no annotatio
 
 _C: Any = torch._C
 _saved_attributes: dict[type, list[str]] = {}
+_BATCHING = _C._parse_dispatch_key("VmapMode")
 
 NO_BACKWARD = -1
 
@@ -33,6 +34,11 @@ def will_run(node: Node) -> bool:
         return bool(_C._will_engine_execute_node(node))
     except RuntimeError:  # Raised for the very leaves that autograd.grad was asked about.
         return True
+
+
+def is_batching_gradients() -> bool:
+    """Whether the running backward pass has ``is_grads_batched``, as a vectorised Jacobian's does."""
+    return bool(_C._dispatch_tls_is_dispatch_key_included(_BATCHING))
 
 
 def saved_tensors(node: Node) -> list[torch.Tensor]:

@@ -185,3 +185,50 @@ def test_flex_attention_backward(monkeypatch):
     q = leaf(1, 2, 8, 16)
     report = count(flex_attention, q, q, q, backward=True)
     assert (report.forward.macs, report.backward.macs) == (4096, 8192)
+
+
+@pytest.mark.parametrize("hiding", [None, -torch.inf, torch.finfo(torch.float32).min, -1e4])
+@pytest.mark.parametrize(("offset", "visible"), [(0, TOP_LEFT), (2, BOTTOM_RIGHT), (3, 35)])
+def test_a_causal_mask_given_as_a_tensor(hiding, offset, visible):
+    seen = torch.ones(2, 1, 5, 7, dtype=torch.bool).tril(offset)
+    seen[1, :, :, 4:] = False  # Padding, which stays in the figure.
+    mask = seen if hiding is None else torch.zeros(seen.shape).masked_fill(~seen, hiding)
+    report = count(attention, leaf(2, 3, 5, 8), leaf(2, 3, 7, 8), leaf(2, 3, 7, 8), mask, backward=True)
+    assert (report.macs, report.causal_macs) == (3 * 6 * 35 * 16, 3 * 6 * visible * 16)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_causal_encoder_layer_on_every_path(device, mode):
+    with torch.device(device):
+        layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), R(3, 4, 8)
+    mask = nn.Transformer.generate_square_subsequent_mask(4, device=device)
+    with mode():
+        assert count(layer, x, mask, None, True).causal_macs == 3 * (2304 - 6 * 16)
+
+
+def test_fused_attention_tells_a_causal_mask_from_padding_of_the_same_shape():
+    layer, x = nn.MultiheadAttention(8, 2, batch_first=True).eval(), R(4, 4, 8)
+    triangle = torch.ones(4, 4, dtype=torch.bool).triu(1)
+    with torch.no_grad():
+        padded, causal = count(layer, x, x, x, triangle), count(layer, x, x, x, None, False, triangle)
+    assert "aten._native_multi_head_attention" in padded.by_op().keys() & causal.by_op().keys()
+    assert (padded.macs - padded.causal_macs, causal.macs - causal.causal_macs) == (0, 4 * 6 * 16)
+
+
+def test_second_order_gradients_count_their_own_products():
+    def penalty(function, *inputs):
+        slopes = torch.autograd.grad(function(*inputs).square().sum(), inputs, create_graph=True)
+        return sum(slope.square().sum() for slope in slopes)
+
+    inputs = [leaf(8, 4) for _ in "qkv"]
+    for function in (attention, written_out):
+        assert count(penalty, function, *inputs, backward=True).backward.macs == (2 + 4 + 2) * 512
+
+
+@pytest.mark.parametrize("shape", [(8, 4), (1, 1, 8, 4)])
+def test_a_batch_of_gradients_counts_each(shape):
+    def slopes(q):
+        return torch.autograd.grad(attention(q, q, q), q, torch.ones(3, *shape), is_grads_batched=True)
+
+    assert count(slopes, leaf(*shape)).backward.macs == 3 * 2 * 512

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.counting.helpers import count, leaf, meta
 
@@ -226,3 +227,29 @@ def test_convolution_kernels_called_directly():
     assert (
         count(aten._slow_conv2d_backward, R(1, 4, 3, 3), x, weight, [3, 3], ones, [0, 0], needs).macs == 1296
     )
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_full_contraction_has_macs_whatever_its_strides(device):
+    a, b = leaf(4, 5, device=device), leaf(5, 4, device=device)
+    report = count(lambda a, b: torch.tensordot(a, b, ([0, 1], [1, 0])), a, b, backward=True)
+    assert (report.forward.macs, report.backward.macs) == (20, 40)
+
+
+@pytest.mark.parametrize("points", [3, 30])
+@pytest.mark.parametrize("needs", [(True, False), (False, True), (True, True)])
+def test_distances_count_only_the_gradients_needed(points, needs):
+    a, b = (torch.randn(points, 4, requires_grad=need) for need in needs)
+    assert count(torch.cdist, a, b, backward=True).backward.macs == sum(needs) * points**2 * 4
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "macs"),
+    [(torch.conv1d, torch.complex64, 4 * 4 * 6), (torch.cdist, torch.float32, 2 * 4 * 3)],
+)
+def test_recomputation_that_stops_inside_a_fused_operator(function, dtype, macs):
+    def checkpointed(a, b):
+        return checkpoint(function, a, b, use_reentrant=False).abs()
+
+    report = count(checkpointed, leaf(2, 2, 3, dtype=dtype), leaf(2, 2, 3, dtype=dtype), backward=True)
+    assert (report.forward.macs, report.recompute.macs, report.backward.macs) == (macs, macs, 2 * macs)

@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import create_mask
 from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.activations import gelu_of, softmax_gradient_of, softmax_of
+from opcost.counting.rules.causal import above_diagonal, hidden_by
 from opcost.counting.rules.common import moving, needing_gradient, work
 from opcost.counting.rules.norms import layer_norm_of
 from opcost.counting.rules.sampling import DROPOUT, DROPOUT_GRADIENT
@@ -29,6 +30,7 @@ _BACKWARD = (
     "scores, and d_k each for those of q and k, as far as they are needed; and softmax's gradient"
 )
 _BOTTOM_RIGHT = 2  # The memory-efficient kernel's number for a causal mask that ends at the last key.
+_KEY_PADDING = 1  # The fused layers' number for a mask of sequences by keys.
 
 
 @dataclass(frozen=True)
@@ -62,29 +64,20 @@ class Scores:
         return Cost(macs=self.pairs * depth, masked_macs=self.hidden_pairs * depth)
 
 
-def _above_diagonal(queries: int, keys: int, offset: int) -> int:
-    """The pairs hidden when query i sees keys 0 to i + offset."""
-
-    def triangle(side: int) -> int:
-        return max(side, 0) * (side + 1) // 2
-
-    # Row i hides keys - 1 - offset - i, kept within 0 and keys.
-    top = keys - 1 - offset
-    return triangle(top) - triangle(top - queries) - triangle(top - keys) + triangle(top - keys - queries)
-
-
 def _scores(named: dict[str, Any], *, heads_first: bool = True, bottom_right: bool = False) -> Scores:
     """Read any back end's arguments, which go by several names."""
     query, value = named["query"], named["value"]
     mask_type = named.get("custom_mask_type", 0)
     causal, bottom_right = named.get("is_causal") or mask_type, bottom_right or mask_type == _BOTTOM_RIGHT
-    rows = pairs = hidden = 0
+    mask, rows, pairs, hidden = _mask(named), 0, 0, 0
     for heads, queries, keys in _sequences(named, heads_first):
         rows += heads * queries
         pairs += heads * queries * keys
         if causal:
-            hidden += heads * _above_diagonal(queries, keys, keys - queries if bottom_right else 0)
-    has_bias, has_dropout = _mask(named) is not None, bool(named.get("dropout_p"))
+            hidden += heads * above_diagonal(queries, keys, keys - queries if bottom_right else 0)
+        else:
+            hidden += heads * hidden_by(mask, queries, keys)
+    has_bias, has_dropout = mask is not None, bool(named.get("dropout_p"))
     return Scores(rows, pairs, hidden, query.size(-1), value.size(-1), has_bias, has_dropout)
 
 
@@ -233,12 +226,17 @@ def multi_head_attention(
     heads: int,
     *,
     mask: Tensor | None,
+    mask_type: int | None,
     need_weights: bool = False,
     average_attn_weights: bool = False,
 ) -> Cost:
     queries, keys = _lengths(query), _lengths(key)
     pairs = heads * sum(q * k for q, k in zip(queries, keys, strict=True))
-    scores = Scores(heads * sum(queries), pairs, 0, width // heads, width // heads, has_bias=mask is not None)
+    hidden = 0
+    if queries and mask_type != _KEY_PADDING:
+        hidden = heads * len(queries) * hidden_by(mask, queries[0], keys[0], true_hides=True)
+    depth = width // heads
+    scores = Scores(heads * sum(queries), pairs, hidden, depth, depth, has_bias=mask is not None)
     averaging = work(pairs * (need_weights and average_attn_weights))
     return _projection(2 * sum(queries) + 2 * sum(keys), width, width) + scores.forward() + averaging
 
@@ -249,13 +247,14 @@ def multi_head_attention(
     "norms",
 )
 def encoder_layer(
-    x: Tensor, width: int, heads: int, *, use_gelu: bool, ffn_weight_1: Tensor, mask: Any
+    x: Tensor, width: int, heads: int, *, use_gelu: bool, ffn_weight_1: Tensor, mask: Any, mask_type: Any
 ) -> Cost:
     tokens, inner = sum(_lengths(x)), ffn_weight_1.size(0)
     activation = (gelu_of("none") if use_gelu else work(1)) * (tokens * inner)
     feed_forward = _projection(tokens, width, inner) + activation + _projection(tokens, inner, width)
     add_and_norm = work(size(x)) + layer_norm_of(size(x), tokens, affine=2)
-    return multi_head_attention(x, x, x, width, heads, mask=mask) + feed_forward + add_and_norm * 2
+    attention = multi_head_attention(x, x, x, width, heads, mask=mask, mask_type=mask_type)
+    return attention + feed_forward + add_and_norm * 2
 
 
 @formula("_transform_bias_rescale_qkv", "one addition for each element, and a scaling for each of q")

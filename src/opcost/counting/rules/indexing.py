@@ -13,7 +13,7 @@ from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.common import differs, first, folds, given, moving, work
 from opcost.counting.rules.reductions import norm_of
-from opcost.counting.tensors import distinct_bytes, has_values, size
+from opcost.counting.tensors import distinct_bytes, has_values, size, tensors_in
 
 _MEAN = 1  # embedding_bag's number for that mode.
 
@@ -23,7 +23,7 @@ _MEAN = 1  # embedding_bag's number for that mode.
     "free: it reads the indices and the elements that they name",
 )
 def lookup(table: Tensor, *indices: Any, out: Tensor) -> Cost:
-    return moving(work(), reads=indices, writes=out, extra=size(out) * table.element_size())
+    return moving(work(), reads=tensors_in(*indices), writes=out, extra=size(out) * table.element_size())
 
 
 @formula("repeat_interleave", "free: it makes indices")
@@ -84,12 +84,18 @@ def scatter(
     x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str | None = None, out: Tensor
 ) -> Cost:
     divisions = work(size(out) if reduce == "mean" else 0)
-    return _scattered(x, out, index.numel(), given(reduce), index, source) + divisions
+    return _scattered(x, out, index.numel(), given(reduce), index, _part_named(source, index)) + divisions
 
 
 @formula("scatter_add", "one addition for each index")
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor) -> Cost:
-    return _scattered(x, out, index.numel(), 1, index, source)
+    return _scattered(x, out, index.numel(), 1, index, _part_named(source, index))
+
+
+def _part_named(source: Any, index: Tensor) -> Any:
+    """A scatter's source may be larger than its index, and is read only as far as that goes."""
+    is_larger = isinstance(source, Tensor) and source.dim() == index.dim() and source.shape != index.shape
+    return source[tuple(map(slice, index.shape))] if is_larger else source
 
 
 @formula(

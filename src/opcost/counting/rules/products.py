@@ -63,9 +63,19 @@ def dot_products(a: Tensor, b: Tensor) -> Cost:
     return macs(math.prod(torch.broadcast_shapes(a.shape, b.shape)), a)
 
 
-def dot_products_gradient(inputs: list[Tensor], out: Tensor) -> Callable[[Sequence[bool]], Cost]:
-    """Their backward cost, from which factors need a gradient. Each reads the other and writes its own."""
-    each = dot_products(*inputs) + Cost(bytes=sum(map(distinct_bytes, (*inputs, out))))
+def contracted(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]) -> int:
+    """The terms in each sum of a tensordot. An axis that meets one of length 1 is summed beforehand."""
+    return math.prod(min(a.size(i), b.size(j)) for i, j in zip(a_dims, b_dims, strict=False))
+
+
+@formula("tensordot", "for each result, one MAC for each term of its sum")
+def tensordot(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int], *, out: Tensor) -> Cost:
+    return macs(size(out) * contracted(a, b, a_dims, b_dims), a)
+
+
+def factors_gradient(one: Cost, inputs: list[Tensor], out: Tensor) -> Callable[[Sequence[bool]], Cost]:
+    """A backward cost, from which of two factors need a gradient. Each reads the other and writes its own."""
+    each = one + Cost(bytes=sum(map(distinct_bytes, (*inputs, out))))
     return lambda needs: each * sum(needs)
 
 
@@ -203,7 +213,7 @@ def _distance_gradient(pairs: int, depth: int, p: float) -> Cost:
 
 
 @formula(
-    "_cdist_forward _euclidean_dist _pdist_forward",
+    "cdist _cdist_forward _euclidean_dist _pdist_forward",
     "for each pair of points in d dimensions: d differences, then d MACs and a sqrt, or another p's norm",
 )
 def distances(x: Tensor, *, p: float = 2, out: Tensor) -> Cost:

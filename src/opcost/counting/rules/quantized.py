@@ -14,7 +14,7 @@ from opcost.counting.rules import activations, elementwise, norms, recurrent
 from opcost.counting.rules.common import first, folds, given, moving, per_element, per_input, work
 from opcost.counting.rules.convolution import convolution_of
 from opcost.counting.rules.products import linear_of
-from opcost.counting.tensors import size
+from opcost.counting.tensors import distinct_bytes, size
 
 per_element("quantize_per_tensor quantize_per_channel", "clamp(round(x / scale) + zero)", work(5))
 per_element("quantize_per_tensor_dynamic", "two comparisons for the range, and quantising", work(7))
@@ -84,12 +84,20 @@ def packed_product(x: Tensor, *, bias: Any = None, out: Tensor) -> Cost:
     return linear_of(x, out, bias is not None)
 
 
+def _packed_bytes(*layers: Any) -> int:
+    """The weights and biases of packed linear layers. Those kept in 16 bits unpack as float32."""
+    unpacked = map(torch.ops.quantized.linear_unpack, layers)
+    return sum(
+        size(weight) * (1 if weight.is_quantized else 2) + distinct_bytes(bias) for weight, bias in unpacked
+    )
+
+
 def _linear(names: str, activation: Cost) -> None:
     @formula(names, "as linear, with its activation if it has one")
     def _(x: Tensor, packed: Any, *, out: Tensor) -> Cost:
-        weight, bias = torch.ops.quantized.linear_unpack(packed)
+        bias = torch.ops.quantized.linear_unpack(packed)[1]
         cost = linear_of(x, out, bias is not None) + activation * size(out)
-        return moving(cost, reads=[x, weight, bias], writes=out)
+        return moving(cost, reads=x, writes=out, extra=_packed_bytes(packed))
 
 
 _linear("quantized.linear quantized.linear_dynamic quantized.linear_dynamic_fp16", work())
@@ -130,17 +138,22 @@ def _recurrent_step(mode: int, inputs: int, hidden: int, has_biases: bool) -> Co
 
 def _recurrent_layers(name: str, mode: int) -> None:
     @formula(name, "as the floating-point layer")
-    def _(x: Tensor, *, hx: Any, has_biases: bool, num_layers: int, bidirectional: bool) -> Cost:
+    def _(
+        x: Tensor, *, hx: Any, params: Any, has_biases: bool, num_layers: int, bidirectional: bool, out: Any
+    ) -> Cost:
         hidden, directions = first(hx).size(-1), 1 + bidirectional
         widths = [x.size(-1)] + [hidden * directions] * (num_layers - 1)
         step = Cost.total(_recurrent_step(mode, width, hidden, has_biases) for width in widths)
-        return step * (directions * math.prod(x.shape[:-1]))
+        # A cell's state ends with its packed layers.
+        weights = sum(_packed_bytes(*cell.__getstate__()[0][-1]) for cell in params)
+        return moving(step * (directions * math.prod(x.shape[:-1])), reads=[x, hx], writes=out, extra=weights)
 
 
 def _recurrent_cell(name: str, mode: int) -> None:
     @formula(f"quantized.quantized_{name}_cell_dynamic", "as the floating-point cell")
-    def _(x: Tensor, hx: Any) -> Cost:
-        return _recurrent_step(mode, x.size(-1), first(hx).size(-1), True) * x.size(0)
+    def _(x: Tensor, hx: Any, w_ih: Any, w_hh: Any, *, out: Any) -> Cost:
+        cost = _recurrent_step(mode, x.size(-1), first(hx).size(-1), True) * x.size(0)
+        return moving(cost, reads=[x, hx], writes=out, extra=_packed_bytes(w_ih, w_hh))
 
 
 _recurrent_layers("quantized_lstm", recurrent.LSTM)
