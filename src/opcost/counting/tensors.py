@@ -95,7 +95,7 @@ def distinct_bytes(*values: Any) -> int:
         if not (is_strided(tensor) and has_storage(tensor)):
             total += tensor.numel() * tensor.element_size()
         elif tensor.numel():
-            view = tensor.storage_offset(), _runs(tensor), tensor.element_size()
+            view = int(tensor.storage_offset()), _runs(tensor), tensor.element_size()
             views.setdefault(id(tensor.untyped_storage()), set()).add(view)
     for group in views.values():
         apart = sum(math.prod(length for _, length in runs) * width for _, runs, width in group)
