@@ -6,10 +6,11 @@ the axes that it varies along, and no sizes or strides, so one graph serves ever
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any, Literal
+
+from opcost.compiler.locks import fork_safe_lock
 
 Kind = Literal["f32", "f64", "i32", "i64", "bool"]
 Axes = frozenset[int]
@@ -25,7 +26,7 @@ REDUCTIONS = ("sum", "squares", "deviations", "max", "peak")
 ROW_FUNCTIONS = ("softmax", "log_softmax")
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = fork_safe_lock()
 
 
 class Node:

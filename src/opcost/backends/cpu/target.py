@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,9 +10,10 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from opcost.compiler.locks import fork_safe_lock
 from opcost.errors import OpcostError
 
-_compiling = threading.Lock()
+_compiling = fork_safe_lock()
 _engines: list[Any] = []  # an engine owns its machine code, so each lives as long as the process
 
 
