@@ -43,6 +43,8 @@ GROUPS = {
     ),
     "logic": lambda x, y: ((x > 0) & (y > 0), (x > 0) | ~(y > 0), (x > 0) ^ (y > 0), x * (y > 0)),
     "extremes_of_a_mask": lambda x, y: ((x > 1.5).amax(1), (y > -1.5).amin(1)),
+    "any_and_all": lambda x, y: (torch.where((x > 1.5).any(1, keepdim=True), x, y), (y > -1.5).all(1)),
+    "masks_as_integers": lambda x, y: ((x > 0).int() * y, (y > 0).to(torch.uint8), (x > y).short().sum(1)),
     "choices": lambda x, y: (
         torch.where(x > y, x, 0.5),
         torch.where(x > 0, 1.0, -1.0).to(x.dtype) * y,
@@ -215,3 +217,18 @@ def test_a_users_norm_keeps_its_mean_in_more_than_float32():
         results_and_gradients(norm, [x], torch.float64),
     )
     torch.testing.assert_close([t.double() for t in found], true, rtol=4e-6, atol=4e-6)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, w: x * (w / x.norm(dim=-1, keepdim=True)),
+        lambda x, w: x * (1 / x.abs().amax(-1, keepdim=True)) * w,
+        lambda x, w: x * (1 / x.std()) * w,
+    ],
+)
+def test_a_scale_that_is_divided_first_keeps_its_gradient_for_huge_rows(norm):
+    operands = [X * 1e30, Y[0]]
+    found = results_and_gradients(opcost.fuse(norm), operands, torch.float32)
+    for ours, true in zip(found, results_and_gradients(norm, operands, torch.float64), strict=True):
+        assert (ours - true).abs().max() <= 1e-5 * true.abs().max()

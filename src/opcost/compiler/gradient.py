@@ -54,6 +54,12 @@ def _of_squares(x: Node, squares: Node, g: Node) -> Node:
     return (x * cast(scale, "f32")) * cast(g * 2 / scale, "f32")
 
 
+def _of_divisor(y: Node, g: Node, b: Node) -> Node:
+    """-g y / b. In x * (w / norm), y / b underflows for a large x, where g y is of ordinary size."""
+    statistic = any(node.op in REDUCTIONS for node in walk([b]))
+    return -(g * y) / b if statistic else -g * (y / b)
+
+
 def _of_max(y: Node, g: Node, x: Node) -> Node:
     ties = cast(equal(x, y), x.kind)
     return ties * (g / _quick_sum(ties, y.attr))
@@ -64,7 +70,7 @@ RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "add": lambda y, g, a, b: (g, g),
     "sub": lambda y, g, a, b: (g, -g),
     "mul": lambda y, g, a, b: (g * b, g * a),
-    "div": lambda y, g, a, b: (g / b, -g * (y / b)),
+    "div": lambda y, g, a, b: (g / b, _of_divisor(y, g, b)),
     "neg": lambda y, g, x: (-g,),
     "abs": lambda y, g, x: (g * sign(x),),
     "sqrt": lambda y, g, x: (g / (y * 2),),

@@ -202,6 +202,8 @@ REDUCING: dict[str, Rule] = {
     "amin": _reduction(_row_min),
     "max.default": _reduction(row_max),
     "min.default": _reduction(_row_min),
+    **dict.fromkeys(("any.default", "any.dim"), _reduction(row_max)),
+    **dict.fromkeys(("all.default", "all.dim"), _reduction(_row_min)),
     "max.dim": _first_extreme(row_max),
     "min.dim": _first_extreme(_row_min),
     "aminmax": _both_extremes,

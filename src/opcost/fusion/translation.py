@@ -82,6 +82,7 @@ class _Translator:
             spec.dtype.is_floating_point
             or spec.dtype == torch.bool
             or (spec.dtype == torch.int64 and name in _INTEGER_WORK)
+            or (name == "_to_copy" and args[0].dtype == torch.bool)
         ):
             raise FuseError(f"it computes in {spec.dtype}")
         if name in POINTWISE:
