@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import opcost
 from opcost import functional as ours
 from tests.functional.calls import CASES, FAMILIES, NAMES, assert_close, call, with_gradients
+from tests.functional.contract import doubled, randn
 
 # Each of these has its graph in common with another.
 TWINS = {
@@ -184,6 +185,23 @@ def test_forward_mode_is_right_or_refused():
         )
         with pytest.raises(NotImplementedError, match="forward-mode"):
             exported(dual)
+
+
+@pytest.mark.parametrize("inner", [torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize(
+    "norm",
+    [lambda x, w: ours.layer_norm(x, (4,), w, w), lambda x, w: ours.instance_norm(x, None, None, w, w)],
+    ids=["layer_norm", "instance_norm"],
+)
+def test_hessians_in_forward_mode_are_right_where_torchs_norms_arent(norm, inner):
+    def loss(t):
+        return norm(x + t[0] * direction, weight * t[1]).sin().sum()
+
+    x, direction, weight = doubled(randn(2, 4, 4), randn(2, 4, 4, seed=1), randn(4, seed=2))
+    at, steps = torch.ones(2, dtype=x.dtype), torch.eye(2, dtype=x.dtype) * 1e-5
+    slope = torch.func.grad(loss)
+    differences = torch.stack([(slope(at + step) - slope(at - step)) / 2e-5 for step in steps])
+    torch.testing.assert_close(torch.func.jacfwd(inner(loss))(at), differences, rtol=1e-6, atol=1e-6)
 
 
 @families

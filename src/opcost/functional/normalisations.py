@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from opcost.functional.statistics import Pair
 from opcost.fusion.ready_made import ready_made
+from opcost.torch_private.kernels import in_forward_mode
 
 
 def _add_then(norm: Callable[..., Tensor]) -> Callable[..., Pair]:
@@ -21,8 +22,28 @@ def _add_then(norm: Callable[..., Tensor]) -> Callable[..., Pair]:
     return definition
 
 
+def _mended(torchs: Tensor, x: Tensor, dims: range, eps: float, *affine: Any, pad: int = 0) -> Tensor:
+    """In forward mode, second derivatives of torch's layer and instance norms are wrong: spell them out.
+
+    `pad` is how many dimensions follow those of the weight and the bias.
+    """
+    if not (in_forward_mode() and x.numel()):
+        return torchs
+    weight, bias = (t if t is None else t.view(*t.shape, *[1] * pad) for t in affine)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = wide - wide.mean(tuple(dims), keepdim=True)
+    result: Tensor = centred * torch.rsqrt(centred.square().mean(tuple(dims), keepdim=True) + eps)
+    result = result if weight is None else result * weight
+    return (result if bias is None else result + bias).to(torchs.dtype).contiguous()
+
+
 def _plain_layer_norm(x: Tensor, weight: Any, bias: Any, shape: Sequence[int], eps: float) -> Tensor:
-    return F.layer_norm(x, shape, weight, bias, eps)
+    return _mended(F.layer_norm(x, shape, weight, bias, eps), x, range(-len(shape), 0), eps, weight, bias)
+
+
+def _plain_instance_norm(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
+    torchs = F.instance_norm(x, None, None, weight, bias, eps=eps)
+    return _mended(torchs, x, range(2, x.dim()), eps, weight, bias, pad=x.dim() - 2)
 
 
 def _plain_rms_norm(x: Tensor, weight: Any, shape: list[int], eps: float | None) -> Tensor:
@@ -30,7 +51,7 @@ def _plain_rms_norm(x: Tensor, weight: Any, shape: list[int], eps: float | None)
 
 
 def _instance_norm_and_statistics(x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
-    normal = F.instance_norm(x, None, None, weight, bias, eps=eps)
+    normal = _plain_instance_norm(x, weight, bias, eps)
     wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
     return normal, *torch.var_mean(wide, tuple(range(2, x.dim())))
 
@@ -40,9 +61,7 @@ _rms_norm = ready_made("rms_norm", _plain_rms_norm)
 _add_layer_norm = ready_made("add_layer_norm", _add_then(_plain_layer_norm))
 _add_rms_norm = ready_made("add_rms_norm", _add_then(_plain_rms_norm))
 _group_norm = ready_made("group_norm", lambda x, w, b, groups, eps: F.group_norm(x, groups, w, b, eps))
-_instance_norm = ready_made(
-    "instance_norm", lambda x, w, b, eps: F.instance_norm(x, None, None, w, b, eps=eps)
-)
+_instance_norm = ready_made("instance_norm", _plain_instance_norm)
 _tracking_norm = ready_made("tracking_norm", _instance_norm_and_statistics)
 _tracked_norm = ready_made(
     "tracked_norm", lambda x, mean, var, w, b, eps: F.batch_norm(x, mean, var, w, b, eps=eps).contiguous()
