@@ -1,4 +1,4 @@
-"""The peers that kernel_speed.py times beside eager torch. Each gives a `Contender`, or None if it has no such kernel."""
+"""The peers of kernel_speed.py. Each gives a `Contender`, or None if it has no such kernel."""
 
 import math
 import multiprocessing

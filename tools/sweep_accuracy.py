@@ -41,7 +41,7 @@ def batches(dtype, stride):
 
 @opcost.fuse
 def screen(x, value, slope, true_value, true_slope, spacing):
-    """The largest errors in a float32 batch, from one pass. Only record holders are then measured by torch."""
+    """The largest errors in a float32 batch, in one pass. torch then measures only the record holders."""
     return (
         (accuracy.distance(value, true_value) / spacing).amax(),
         accuracy.slope_error(x, slope, true_slope).amax(),

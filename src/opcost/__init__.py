@@ -7,7 +7,7 @@ from opcost.errors import FuseError, OpcostError
 from opcost.version import __version__
 
 if TYPE_CHECKING:
-    from opcost import functional, nn
+    from opcost import compat, functional, nn
     from opcost.acceleration import Acceleration, accelerate
     from opcost.backends.cpu.buffers import release_memory
     from opcost.counting import Cost, Counter, count, rule
@@ -28,6 +28,7 @@ __all__ = [
     "Report",
     "__version__",
     "accelerate",
+    "compat",
     "count",
     "functional",
     "fuse",

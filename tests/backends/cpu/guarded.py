@@ -1,4 +1,4 @@
-"""Run kernels on tensors that lie against pages which fault. As a script, it exits with 0 if none is touched."""
+"""Run kernels on tensors that lie against pages which fault. It ends normally if none is touched."""
 
 import ctypes
 import itertools
@@ -28,7 +28,7 @@ def guarded(shape, strides, dtype, at_end):
 
 
 def main():
-    """Inputs, incoming gradients, outputs and scratch are all guarded, at their ends and then at their starts."""
+    """Inputs, incoming gradients, outputs and scratch are guarded at their ends, and then their starts."""
     at_end = True
     launch.allocator = lambda *layout: lambda: guarded(*layout, at_end)
 

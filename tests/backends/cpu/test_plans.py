@@ -1,4 +1,4 @@
-"""Each way of dividing a call into tasks gives the right result, and the same bits on any number of threads."""
+"""Each way of dividing a call into tasks is right, and gives the same bits on any number of threads."""
 
 import pytest
 import torch
@@ -54,6 +54,11 @@ PLANS = {
         layer_norm,
         [(2503, 101), (101,), (101,)],
         lambda p: p.variant.narrow and p.blocks > 64,
+    ),
+    "totals_of_long_rows": (
+        layer_norm,
+        [(17, 20_011), (20_011,), (20_011,)],
+        lambda p: p.total_sizes and p.blocks > 1,
     ),
     "folded_lanes": (group_norm, [(3, 24, 131, 97), (24,), (24,)], lambda p: p.fold > 1 and p.chunks > 1),
 }

@@ -160,12 +160,17 @@ class Plan:
         self.tasks = math.prod(loop.size for loop in self.kept) * self.lane_pieces * self.outer_pieces
         self.elements = math.prod(loop.size for loop in layout.loops)
         self.private = self.chunks == 1 and self.task_lanes * self.task_outer <= 2 * PRIVATE
-        # Each block has its own partial totals, which should stay small beside the data.
-        most = self.elements // (FLOAT32_TERMS * max(total_sizes.values())) if total_sizes else self.tasks
-        if total_sizes and not narrow:
-            most = min(most, MAX_TASKS)
-        self.block_tasks = _ceil(self.tasks, max(most, 1))
+        self.block_tasks = _ceil(self.tasks, max(self._most_blocks(), 1))
         self.blocks = _ceil(self.tasks, self.block_tasks)
+
+    def _most_blocks(self) -> int:
+        """Each block has its own partial totals, which should stay small beside the data."""
+        if not self.total_sizes:
+            return self.tasks
+        terms = self.elements // max(self.total_sizes.values())
+        for_threads = min(terms // 8, self.elements // CHUNK, 16)  # a few long rows are worth more totals
+        most = max(terms // FLOAT32_TERMS, for_threads)
+        return most if self.variant.narrow else min(most, MAX_TASKS)
 
     def _one_term_a_row(self, index: int) -> bool:
         """Whether this is a total of float32 values to which each row adds once, as a norm's weight's is."""
