@@ -272,7 +272,9 @@ def _reached_by(function: Any) -> list[Any]:
 
 
 def _slots_of(kind: type) -> list[MemberDescriptorType]:
-    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    """Not those of our own classes, in which swaps and fused functions keep their traces."""
+    bases = (base for base in kind.__mro__ if not str(base.__module__).startswith("opcost."))
+    members = (member for base in bases if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if isinstance(member, MemberDescriptorType)]
 
 
