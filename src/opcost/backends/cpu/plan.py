@@ -205,6 +205,7 @@ class Plan:
         """Choose how many lanes and outer indices a task takes."""
         reduces = self.schedule.passes or any(operand.varies for operand in self.schedule.operands)
         tile = min(max(PRIVATE // self.outer_size // 64 * 64, 128), TILE) if self.schedule.stashes else TILE
+        tile = _ceil(self.lanes.size, _ceil(self.lanes.size, tile) * 64) * 64  # of one size, for the threads
         longest = tile // self.fold * self.fold if reduces else PIECE
         self.task_lanes = min(self.lanes.size, longest) if tiled else self.lanes.size
         rows = math.prod(loop.size for loop in self.kept) * _ceil(self.lanes.size, self.task_lanes)
