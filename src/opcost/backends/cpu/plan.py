@@ -24,6 +24,7 @@ from opcost.compiler.layout import Layout, Loop
 from opcost.compiler.schedule import Schedule, along_row
 
 TILE = 512  # rows in a tile: their running sums stay in the first-level cache
+STASH_TILE = 128  # rows in a tile that stashes values, which should stay in the second-level cache
 PIECE = 4096  # lanes in a task, where nothing is reduced
 MAX_FOLD = 64  # a reduced loop this short shares the lanes with the loop around it
 CHUNK = 2**17  # the fewest elements in a chunk
@@ -34,7 +35,7 @@ ALL_STAGES = -1
 LOOKAHEAD = 8192  # bytes that a stream advances while memory answers a prefetch
 LONGEST_PREFETCH = 2**18  # bytes in a row: a longer one would leave the second-level cache before its turn
 STREAMED = 2**25  # bytes of output that no cache would keep, so that its stores may as well go round them
-PRIVATE = 2**17  # elements in a task whose stashes lie in memory that its thread uses again and again
+PRIVATE = 2**18  # elements in a task whose stashes lie in memory that its thread uses again and again
 FLOAT32_TERMS = 32  # a float32 partial total has fewer than twice this many terms
 
 
@@ -159,7 +160,7 @@ class Plan:
         self.chunks = self.outer_pieces * (1 if tiled else self.lane_pieces)
         self.tasks = math.prod(loop.size for loop in self.kept) * self.lane_pieces * self.outer_pieces
         self.elements = math.prod(loop.size for loop in layout.loops)
-        self.private = self.chunks == 1 and self.task_lanes * self.task_outer <= 2 * PRIVATE
+        self.private = self.chunks == 1 and self.task_lanes * self.task_outer <= PRIVATE
         self.block_tasks = _ceil(self.tasks, max(self._most_blocks(), 1))
         self.blocks = _ceil(self.tasks, self.block_tasks)
 
@@ -204,7 +205,7 @@ class Plan:
     def _cut(self, tiled: bool) -> None:
         """Choose how many lanes and outer indices a task takes."""
         reduces = self.schedule.passes or any(operand.varies for operand in self.schedule.operands)
-        tile = min(max(PRIVATE // self.outer_size // 64 * 64, 128), TILE) if self.schedule.stashes else TILE
+        tile = STASH_TILE if self.schedule.stashes else TILE
         tile = _ceil(self.lanes.size, _ceil(self.lanes.size, tile) * 64) * 64  # of one size, for the threads
         longest = tile // self.fold * self.fold if reduces else PIECE
         self.task_lanes = min(self.lanes.size, longest) if tiled else self.lanes.size
