@@ -34,6 +34,10 @@ class Layout:
     """For each total, the axes of its partial sums in memory order. They are dense."""
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def lay_out(
     program: Program, binding: Binding, sizes: Sequence[int], input_strides: Sequence[Sequence[int]]
 ) -> Layout:

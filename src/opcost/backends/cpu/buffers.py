@@ -16,6 +16,7 @@ from functools import partial
 
 import torch
 
+from opcost.compiler.layout import ceil_div
 from opcost.errors import OpcostError
 from opcost.torch_private.kernels import empty_cpu
 from opcost.torch_private.storage import KeptStorage, watched
@@ -41,7 +42,7 @@ def _pool_limit() -> int:
 
 def _fresh(size: int) -> KeptStorage:
     buffer = KeptStorage(size)
-    start = -(-buffer.address // HUGE_PAGE) * HUGE_PAGE
+    start = ceil_div(buffer.address, HUGE_PAGE) * HUGE_PAGE
     if _madvise and (length := (buffer.address + size - start) // HUGE_PAGE * HUGE_PAGE) > 0:
         _madvise(start, length, mmap.MADV_HUGEPAGE)
     return buffer

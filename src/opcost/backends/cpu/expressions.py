@@ -38,7 +38,6 @@ class Expressions:
     def __init__(self, builder: Builder, target: Target, variant: Variant) -> None:
         self.b, self.lanes, self.operands = builder, target.lanes, variant.schedule.operands
         self.primitives, self.memory = Primitives(builder, target), Memory(builder, target)
-        self.x86 = target.x86
         self.scalars: ChainMap[Node, Value] = ChainMap()
         self.uniform: set[Node] = set()
         for node in walk(variant.schedule.roots):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -68,7 +69,7 @@ class Kernel(ABC):
         self.sweeps = sweeps(self.schedule)
         begin, end, context = b.function.args
         pointers = self._read_table(context)
-        self.streamed = self._streamed(pointers)
+        self.streamed = self._streamed(pointers) if target.x86 else {}
         private = self._move_stashes(pointers, context) if self.schedule.stashes else None
         totals = [index for index, operand in enumerate(self.schedule.operands) if operand.role == "total"]
         with b.loop(begin, end) if totals else nullcontext() as block:
@@ -131,7 +132,7 @@ class Kernel(ABC):
         return {
             index: b.and_(large, b.same(b.and_(b.ptrtoint(pointers[index], I64), word(LINE - 1)), 0))
             for index in self.variant.bulky
-            if self.code.x86 and self.schedule.operands[index].role == "store"
+            if self.schedule.operands[index].role == "store"
         }
 
     def _read_table(self, context: Value) -> list[Value]:
@@ -277,27 +278,21 @@ class Kernel(ABC):
         stashes = {node: index for index, node in self.schedule.stashes if node in computed}
         number = self.schedule.passes.index(tuple(reductions))
 
-        def group(runs: list[list[Value]]) -> None:
-            def step(span: Span, values: dict[Node, Value]) -> None:
-                for node in reductions:
-                    take(node, values[node.args[0]], span)
+        def step(streams: Streams, span: Span, values: dict[Node, Value]) -> None:
+            for node in reductions:
+                take(node, values[node.args[0]], span)
+            for node, index in stashes.items():
+                self.code.park(values[node], node, streams[index], span)
 
+        def group(runs: list[list[Value]]) -> None:
             streams = [self._hinted(self.streams(pointers), number) for pointers in runs]
-            self.code.loop_together(task.lanes, roots, streams, self.parked, step)
+            self.code.loop_together(task.lanes, roots, streams, self.parked, partial(step, streams[0]))
 
         light = len(computed) <= LIGHT and not (stashes or self.stashed or computed & self.code.uniform)
-        with self.outer(
-            task, group if light and self.variant.tiled and computed.issuperset(roots) else None
-        ) as streams:
-
-            def step(span: Span, values: dict[Node, Value]) -> None:
-                for node in reductions:
-                    take(node, values[node.args[0]], span)
-                for node, index in stashes.items():
-                    self.code.park(values[node], node, streams[index], span)
-
-            hinted = self._hinted(streams, number)
-            self.code.loop(task.lanes, [*roots, *stashes], hinted, self.readable(streams), step)
+        grouped = light and self.variant.tiled and computed.issuperset(roots)
+        with self.outer(task, group if grouped else None) as streams:
+            hinted, parked = self._hinted(streams, number), self.readable(streams)
+            self.code.loop(task.lanes, [*roots, *stashes], hinted, parked, partial(step, streams))
         self.stashed |= stashes
 
     def write(

@@ -20,7 +20,7 @@ from opcost.backends.cpu.builder import bits
 from opcost.backends.cpu.memory import LINE, Access
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.compiler.graph import Node, walk
-from opcost.compiler.layout import Layout, Loop
+from opcost.compiler.layout import Layout, Loop, ceil_div
 from opcost.compiler.schedule import Schedule, along_row
 
 TILE = 512  # rows in a tile: their running sums stay in the first-level cache
@@ -109,10 +109,6 @@ def work(schedule: Schedule) -> int:
     return sum(costs.get(node.op, 1) for sweep in sweeps(schedule) for node in sweep) + MEMORY_WORK
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _fold(schedule: Schedule, loops: Sequence[Loop]) -> tuple[int, list[Loop]]:
     """Run the lanes across several short rows at once, as across a channels-last tensor's groups."""
     if len(loops) > 2 and loops[0].reduced and not loops[1].reduced and 1 < loops[0].size <= MAX_FOLD:
@@ -155,14 +151,14 @@ class Plan:
         self.widths = [bits(STORAGE[self.variant.dtype(index)]) // 8 for index in range(len(accesses))]
 
         self._cut(tiled)
-        self.lane_pieces = _ceil(self.lanes.size, self.task_lanes)
-        self.outer_pieces = _ceil(self.outer_size, self.task_outer)
+        self.lane_pieces = ceil_div(self.lanes.size, self.task_lanes)
+        self.outer_pieces = ceil_div(self.outer_size, self.task_outer)
         self.chunks = self.outer_pieces * (1 if tiled else self.lane_pieces)
         self.tasks = math.prod(loop.size for loop in self.kept) * self.lane_pieces * self.outer_pieces
         self.elements = math.prod(loop.size for loop in layout.loops)
         self.private = self.chunks == 1 and self.task_lanes * self.task_outer <= PRIVATE
-        self.block_tasks = _ceil(self.tasks, max(self._most_blocks(), 1))
-        self.blocks = _ceil(self.tasks, self.block_tasks)
+        self.block_tasks = ceil_div(self.tasks, max(self._most_blocks(), 1))
+        self.blocks = ceil_div(self.tasks, self.block_tasks)
 
     def _most_blocks(self) -> int:
         """Each block has its own partial totals, which should stay small beside the data."""
@@ -186,7 +182,7 @@ class Plan:
         loops = self.outer if self.variant.tiled else self.kept if self.chunks == 1 else []
         if not loops or run > LONGEST_PREFETCH:
             return LOOKAHEAD
-        return loops[0].strides[index] * self.widths[index] * _ceil(LOOKAHEAD, run)
+        return loops[0].strides[index] * self.widths[index] * ceil_div(LOOKAHEAD, run)
 
     @property
     def streaming(self) -> bool:
@@ -206,14 +202,15 @@ class Plan:
         """Choose how many lanes and outer indices a task takes."""
         reduces = self.schedule.passes or any(operand.varies for operand in self.schedule.operands)
         tile = STASH_TILE if self.schedule.stashes else TILE
-        tile = _ceil(self.lanes.size, _ceil(self.lanes.size, tile) * 64) * 64  # of one size, for the threads
+        # Tiles of one size share out evenly among threads.
+        tile = ceil_div(self.lanes.size, ceil_div(self.lanes.size, tile) * 64) * 64
         longest = tile // self.fold * self.fold if reduces else PIECE
         self.task_lanes = min(self.lanes.size, longest) if tiled else self.lanes.size
-        rows = math.prod(loop.size for loop in self.kept) * _ceil(self.lanes.size, self.task_lanes)
+        rows = math.prod(loop.size for loop in self.kept) * ceil_div(self.lanes.size, self.task_lanes)
         chunks = max(1, min(MAX_TASKS // (4 * rows) * 4, self.task_lanes * self.outer_size // CHUNK))
-        self.task_outer = _ceil(self.outer_size, min(chunks, self.outer_size))
+        self.task_outer = ceil_div(self.outer_size, min(chunks, self.outer_size))
         if not tiled and chunks >= 2 * self.outer_size:
-            self.task_lanes = _ceil(self.lanes.size, chunks // self.outer_size * 64) * 64
+            self.task_lanes = ceil_div(self.lanes.size, chunks // self.outer_size * 64) * 64
 
     @property
     def partial_words(self) -> int:
@@ -254,7 +251,7 @@ class Plan:
             Word.FIRST_STAGE: 0 if staged else ALL_STAGES,
             Word.LAST_STAGE: len(self.schedule.passes) if staged else ALL_STAGES,
             Word.BLOCKS: self.blocks,
-            Word.GRAIN: _ceil(THREAD_WORK * self.blocks, work(self.schedule) * self.elements),
+            Word.GRAIN: ceil_div(THREAD_WORK * self.blocks, work(self.schedule) * self.elements),
             Word.TASKS: self.tasks,
             Word.BLOCK_TASKS: self.block_tasks,
             Word.CHUNKS: self.chunks,

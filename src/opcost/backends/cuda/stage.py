@@ -9,9 +9,9 @@ from functools import lru_cache
 from typing import Literal
 
 from opcost.backends.cuda.primitives import STORAGE
-from opcost.backends.cuda.tiling import WARP, Limits, Tiling, ceil_div
+from opcost.backends.cuda.tiling import WARP, Limits, Tiling
 from opcost.compiler.graph import REDUCTIONS, Node, walk
-from opcost.compiler.layout import Loop
+from opcost.compiler.layout import Loop, ceil_div
 from opcost.compiler.schedule import Operand, Schedule
 
 Step = Literal["none", "unit", "aligned", "any"]

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opcost.compiler.graph import Node, walk
-from opcost.compiler.layout import Loop
+from opcost.compiler.layout import Loop, ceil_div
 from opcost.compiler.schedule import Schedule, along_row
 
 WARP = 32
@@ -47,10 +47,6 @@ class Tiling(NamedTuple):
     def tiles(self, loops: Sequence[Loop]) -> list[int]:
         """How many cover each loop."""
         return [ceil_div(loop.size, block) for loop, block in zip(loops, self.blocks, strict=True)]
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _power_above(n: int) -> int:
