@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from opcost.costs import Cost
-from opcost.reports.measurement import Ceilings, Finding, Measurement, MemoryLevel
+from opcost.reports.ceilings import Ceilings, MemoryLevel
+from opcost.reports.measurement import Finding, Measurement
 from opcost.reports.report import Entry, ModuleInfo, Report, Setup
 from opcost.reports.swaps import Left, Swap, Swaps
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from opcost import hardware
 from opcost.fusion import fuse
 from opcost.measure.timers import compare, timer_for
-from opcost.reports.measurement import Ceilings, MemoryLevel
+from opcost.reports.ceilings import Ceilings, MemoryLevel
 
 _MIB = 1 << 20
 _PROBE_SECONDS = 0.04

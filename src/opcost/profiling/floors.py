@@ -9,7 +9,8 @@ import torch
 
 from opcost.costs import Convention, Cost
 from opcost.profiling.observers import Step, Value
-from opcost.reports.measurement import Bound, Ceilings
+from opcost.reports.ceilings import Ceilings
+from opcost.reports.measurement import Bound
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # A call's overhead, in trivial calls, is at most this. Setting up a convolution or a product takes longer.
