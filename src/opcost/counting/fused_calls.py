@@ -20,7 +20,7 @@ from opcost.counting.rules.convolution import convolution_gradient
 from opcost.runtime.tensors import is_strided, storages_of, tensors_in
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
-from opcost.torch_private.interception import inside_function_transform
+from opcost.torch_private.kernels import transforms_active
 from opcost.torch_private.meta_autocast import cast_arguments
 from opcost.torch_private.tensor_state import inner_tensors
 
@@ -47,7 +47,7 @@ def is_fused(op: Operator, args: Args) -> bool:
         return False
     if not all(is_strided(t) and inner_tensors(t) is None for t in tensors_in(*args)):
         return False
-    return not inside_function_transform() and (name != TENSORDOT or _is_one_sum(*args))
+    return not transforms_active() and (name != TENSORDOT or _is_one_sum(*args))
 
 
 def _is_one_sum(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]) -> bool:

@@ -19,6 +19,7 @@ from opcost.lowering.checks import require
 from opcost.lowering.decompositions import decomposition_of
 from opcost.lowering.fragment import Entry, Ref, leaves, mapped
 from opcost.lowering.operators import name_of
+from opcost.source_lines import calling_line
 from opcost.torch_private.dispatch import Args, Kwargs, Mode, decomposition, schema_of
 
 _LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (torch.__file__, Path(__file__).parent))
@@ -51,11 +52,8 @@ class Site:
         operation: str = getattr(func, "__name__", str(func))
         if operation == "__get__":
             operation = getattr(func.__self__, "__name__", operation)
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-            frame = frame.f_back
-        assert frame is not None
-        return Site(operation, frame.f_code.co_filename, frame.f_lineno)
+        caller = calling_line()
+        return Site(operation, caller.file, caller.line)
 
     def error(self, reason: object) -> FuseError:
         text = linecache.getline(self.file, self.line).strip()

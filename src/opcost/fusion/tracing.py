@@ -35,9 +35,8 @@ from opcost.torch_private.kernels import (
     intercepted,
     matcher,
     undisturbed,
-    version_of,
 )
-from opcost.torch_private.tensor_state import has_storage
+from opcost.torch_private.tensor_state import has_storage, version_of
 
 __all__ = ["Run", "Step", "Tree", "Unsupported", "autocast_state", "is_tracing", "local"]
 

@@ -18,8 +18,8 @@ from opcost.graph.runner import Function, Writer
 from opcost.lowering.fragment import leaves
 from opcost.lowering.sizes import Symbolic
 from opcost.torch_private.dispatch import unobserved
-from opcost.torch_private.kernels import total_version, version_of, without_autocast
-from opcost.torch_private.tensor_state import base_of
+from opcost.torch_private.kernels import without_autocast
+from opcost.torch_private.tensor_state import base_of, total_version, version_of
 
 
 class PackedWeights:

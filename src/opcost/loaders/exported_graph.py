@@ -15,7 +15,7 @@ import torch
 
 from opcost.errors import OpcostError
 from opcost.loaders import limits
-from opcost.runtime.source import Source, call_from
+from opcost.source_lines import SourceLine, call_from
 from opcost.torch_private.export_schema import decode_enum, registered_operator
 
 Json = Mapping[str, Any]
@@ -195,11 +195,11 @@ def _module_stack(node: Json) -> list[tuple[str, str]]:
     ]
 
 
-def _source(node: Json) -> Source:
+def _source(node: Json) -> SourceLine:
     """The innermost line outside torch that made a node, as the export recorded it."""
     frames = re.findall(r'File "(.+)", line (\d+), in .*\n +(\S.*)', node["metadata"].get("stack_trace", ""))
     outside = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]", frame[0])] or frames
-    return Source(outside[-1][0], int(outside[-1][1]), outside[-1][2]) if outside else Source()
+    return SourceLine(outside[-1][0], int(outside[-1][1]), outside[-1][2]) if outside else SourceLine()
 
 
 def _run_and_drop(step: Step, dead: set[str], values: Values) -> None:

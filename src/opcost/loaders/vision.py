@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -28,6 +27,7 @@ from opcost.loaders.workload import (
     usual_inputs,
     with_inputs,
 )
+from opcost.torch_private.patching import patched
 
 _VIDEO_FRAMES = 16
 _FLOW_SIZE = (512, 512)  # That of the published figures.
@@ -95,8 +95,8 @@ def _unweighted(builder: Callable[..., Any]) -> dict[str, Any]:
 def _shaped_by(weights: Any, builder: Callable[..., Any]) -> Any:
     """Weights decide a model's heads, norms and image size, so the builder gets them, with no download."""
     with (
-        patch.object(type(weights), "get_state_dict", return_value={}),
-        patch.object(nn.Module, "load_state_dict"),
+        patched(type(weights), "get_state_dict", lambda *args, **kwargs: {}),
+        patched(nn.Module, "load_state_dict", lambda *args, **kwargs: None),
     ):
         return builder(weights=weights)
 

@@ -19,8 +19,8 @@ from opcost.measure.timers import Timer, Timing
 from opcost.reports.measurement import Bound
 from opcost.runtime.observer import Observer
 from opcost.runtime.scopes import Place, Scopes
-from opcost.runtime.source import Source, calling_line
 from opcost.runtime.tensors import distinct_bytes, is_strided, named_tensors, tensors_in
+from opcost.source_lines import SourceLine, calling_line
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
@@ -58,7 +58,7 @@ class Step:
     kwargs: dict[str, Any]
     inputs: list[Value]
     cost: Cost | None  # None when it has no rule.
-    source: Source
+    source: SourceLine
     outputs: list[Value] = field(default_factory=list)
     returns_many: bool = False
     grad_enabled: bool = False

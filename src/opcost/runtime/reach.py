@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-from opcost.runtime.source import is_own_code
+from opcost.source_lines import is_own_code
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)

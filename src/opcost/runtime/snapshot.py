@@ -179,7 +179,7 @@ class _TensorState:
                 tensor.requires_grad_(self._requires_grad)
             if tensor.grad is not self._grad:
                 tensor.grad = self._grad
-        if self._version is not None and version_of(tensor) != self._version:
+        if version_of(tensor) != self._version:
             set_version(tensor, self._version)
         for table in gradient_hooks(tensor):
             for key in table.keys() - self._hooks:

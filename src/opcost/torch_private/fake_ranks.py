@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+
+from opcost.torch_private.patching import patched
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 
@@ -33,10 +34,10 @@ def fake_ranks(ranks: int) -> Iterator[None]:
     with ExitStack() as stack:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         stack.callback(dist.destroy_process_group)
-        stack.enter_context(patch.object(part("_fully_shard"), "_get_device_from_mesh", _meta))
-        stack.enter_context(patch.object(group, "_validate_no_meta_params", lambda _: None))
+        stack.enter_context(patched(part("_fully_shard"), "_get_device_from_mesh", _meta))
+        stack.enter_context(patched(group, "_validate_no_meta_params", lambda _: None))
         for name in ("_fsdp_collectives", "_fsdp_param_group", "_fsdp_state"):
-            stack.enter_context(patch.object(part(name), "_get_device_handle", lambda _: torch.cpu))
+            stack.enter_context(patched(part(name), "_get_device_handle", lambda _: torch.cpu))
         yield
 
 

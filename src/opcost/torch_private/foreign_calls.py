@@ -15,6 +15,7 @@ from typing import Any
 from torch.autograd.function import Function, FunctionCtx, FunctionMeta
 
 from opcost.torch_private.dispatch import Args, Kwargs, any_active_mode
+from opcost.torch_private.patching import patched
 
 # Takes the class or kernel, the method's name, the method, and its arguments; returns the method's result.
 Handler = Callable[[Any, str, Callable[..., Any], Args, Kwargs], Any]
@@ -40,10 +41,10 @@ def catching_foreign_calls(on_function: Handler, on_kernel: Handler) -> Iterator
         return wraps(found)(lambda *args, **kwargs: on_function(cls, name, found, args, kwargs))
 
     with ExitStack() as stack:
-        stack.enter_context(_patched(FunctionMeta, "__getattribute__", look_up))
+        stack.enter_context(patched(FunctionMeta, "__getattribute__", look_up))
         for module, names in _TRITON_CLASSES.items():
             for kind in filter(None, (getattr(sys.modules.get(module), name, None) for name in names)):
-                stack.enter_context(_patched(kind, "run", _launcher(kind.run, on_kernel)))
+                stack.enter_context(patched(kind, "run", _launcher(kind.run, on_kernel)))
         yield
 
 
@@ -73,16 +74,3 @@ def _launcher(run: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
         return handler(kernel, "run", run.__get__(kernel), args, kwargs)
 
     return launch
-
-
-@contextmanager
-def _patched(owner: type, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if original is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)

@@ -56,11 +56,6 @@ intercept, intercepting = _fusion.register, _fusion.active
 BELOW_FUSION = Interceptor("TESTING_ONLY_GenericWrapper")
 
 
-def inside_function_transform() -> bool:
-    """Whether ``vmap``, ``grad`` or another of ``torch.func``'s transforms is running."""
-    return bool(_C._are_functorch_transforms_active())
-
-
 @cache
 def _let_other_operators_through(key_name: str) -> torch.library.Library:
     key = _C._parse_dispatch_key(key_name)

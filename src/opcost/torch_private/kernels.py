@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from itertools import filterfalse
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -75,16 +73,6 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply`, without the microseconds of Python that prepare for torch.func."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """A count of its changes in place. Inference tensors keep none."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def total_version(tensors: Sequence[torch.Tensor]) -> int:
-    """The sum of `version_of`, with no Python call for each tensor."""
-    return sum(map(attrgetter("_version"), filterfalse(torch.Tensor.is_inference, tensors)))
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:

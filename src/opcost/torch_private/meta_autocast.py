@@ -11,7 +11,6 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, overloads_of, unobserved
 from opcost.torch_private.interception import BELOW_FUSION
+from opcost.torch_private.patching import patched
 
 _C: Any = torch._C
 _KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
@@ -59,7 +59,7 @@ def accepting_meta_as_device_type() -> Iterator[None]:
             device_type = next(filter(torch.is_autocast_enabled, _KEYS), "cpu")
         original(self, device_type, *args, **kwargs)
 
-    with patch.object(torch.autocast, "__init__", initialise):
+    with patched(torch.autocast, "__init__", initialise):
         yield
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -51,9 +53,14 @@ def nested_shapes(tensor: torch.Tensor) -> list[list[int]]:
     return tensor._nested_tensor_size().tolist()
 
 
-def version_of(tensor: torch.Tensor) -> int | None:
-    """How often a tensor was written to, by which autograd knows that a saved one has changed."""
-    return None if tensor.is_inference() else tensor._version
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a tensor's version counter, which counts in-place writes. An inference tensor's is always 0."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def total_version(tensors: Iterable[torch.Tensor]) -> int:
+    """Sum `version_of` over ``tensors``, with no Python call for each one."""
+    return sum(map(attrgetter("_version"), filterfalse(torch.Tensor.is_inference, tensors)))
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

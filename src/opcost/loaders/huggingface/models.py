@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NoReturn
 
 import torch
 
@@ -12,6 +11,7 @@ from opcost.errors import OpcostError
 from opcost.loaders.failures import cause
 from opcost.loaders.huggingface.configs import needs_remote_code
 from opcost.loaders.workload import Request, creating
+from opcost.torch_private.patching import patched
 
 
 def build(transformers: ModuleType, source: str, config: Any, request: Request, device: torch.device) -> Any:
@@ -23,7 +23,7 @@ def build(transformers: ModuleType, source: str, config: Any, request: Request, 
     if request.pretrained:
         try:
             # An index of safetensors files can still list a pickle among them.
-            with patch("torch.load", side_effect=OSError("a pickle")):
+            with patched(torch, "load", _refuse_pickle):
                 model = factory.from_pretrained(
                     source, config=config, dtype=dtype, use_safetensors=True, **trust
                 )
@@ -82,3 +82,7 @@ def _factory(transformers: ModuleType, source: str, config: Any, request: Reques
     if remote and kind not in transformers.MODEL_MAPPING:
         raise needs_remote_code(source)
     return transformers.AutoModel
+
+
+def _refuse_pickle(*args: Any, **kwargs: Any) -> NoReturn:
+    raise OSError("a pickle")

@@ -13,22 +13,20 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-import opcost
-
 
 def _folder(*parts: str) -> str:
     return os.path.join(*parts, "")
 
 
 _TORCH = _folder(os.path.dirname(torch.__file__))
-_OPCOST = _folder(os.path.dirname(opcost.__file__))
+_OPCOST = _folder(os.path.dirname(__file__))
 _COMMAND = _folder(_OPCOST, "cli")
 _DEMO = os.path.join(_OPCOST, "loaders", "demo.py")
 _LAYERS = _folder(_TORCH, "nn", "modules")
 _STANDARD = _folder(sysconfig.get_path("stdlib"))
 
 
-class Source(NamedTuple):
+class SourceLine(NamedTuple):
     """A line in a file."""
 
     file: str = ""
@@ -45,29 +43,29 @@ class Source(NamedTuple):
 
 
 def call_from(
-    source: Source, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    source: SourceLine, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """Call a function on behalf of a line that isn't running, as for a node of an exported graph."""
     return function(*args, **kwargs)
 
 
-def calling_line() -> Source:
+def calling_line() -> SourceLine:
     """The innermost line that isn't torch's, opcost's or Python's own.
 
     The command line can run a model made of torch's layers alone. Then it is the layer's line.
     """
     frame: FrameType | None = sys._getframe(1)
-    layer = Source()
+    layer = SourceLine()
     while frame is not None:
         if frame.f_code is call_from.__code__:
-            return cast(Source, frame.f_locals["source"])
+            return cast(SourceLine, frame.f_locals["source"])
         file = frame.f_code.co_filename
         if _is_users(file):
-            return Source(file, frame.f_lineno)
+            return SourceLine(file, frame.f_lineno)
         if file.startswith(_COMMAND):
             break
         if not layer.file and file.startswith(_LAYERS):
-            layer = Source(file, frame.f_lineno)
+            layer = SourceLine(file, frame.f_lineno)
         frame = frame.f_back
     return layer
 
