@@ -75,14 +75,14 @@ def race(contenders, cold):
 
 
 def matrix(tensor):
-    return products.Matrix(str(tensor.dtype).removeprefix("torch."), tensor.stride())
+    return products.StridedOperand(str(tensor.dtype).removeprefix("torch."), tensor.stride())
 
 
 def biased(bias, out, activate=False):
     slots = (dense_slot("float32", (0,)), dense_slot(matrix(bias).dtype, (0,)))
     total = slots[0].leaf(0) + slots[1].leaf(1)
     program = Program(slots, slots[1:], (silu(total) if activate else total,))
-    return products.Tail(products.Epilogue(program, 1), (), [bias.stride(), out.stride()])
+    return products.BoundEpilogue(products.Epilogue(program, 1), (), [bias.stride(), out.stride()])
 
 
 def bound(job, x, bias, out):
@@ -95,14 +95,14 @@ def matmul(m, k, n, dtype):
     linear, expanded = torch.zeros(n, k, dtype=dtype), bias.expand_as(out)
     weights = products.pack_matmul_weight(linear.T), linear.T[None], linear.T.contiguous()[None]
     for weight in weights:
-        group = products.Group(n, [matrix(weight)], weight is weights[0], biased(expanded, out))
+        group = products.WeightGroup(n, [matrix(weight)], weight is weights[0], biased(expanded, out))
         yield bound(products.matmul_job(1, m, k, matrix(x), [group]), x, bias, out), weight
     yield (lambda weight: F.linear(x, weight, bias)), linear
 
 
 def convolution(channels, columns, groups, size, kernel, stride, activate):
     pairs = [(value, value) for value in (size, kernel, stride, kernel // 2, 1)]
-    shape = products.Convolution(1, channels, columns, groups, *pairs)
+    shape = products.ConvolutionShape(1, channels, columns, groups, *pairs)
     x, out = (
         torch.randn(1, *hw, c).permute(0, 3, 1, 2)
         for c, hw in ((channels, shape.size), (columns, shape.out_size))
@@ -121,7 +121,7 @@ def convolution(channels, columns, groups, size, kernel, stride, activate):
 
 
 def attention(batch, heads, key_heads, queries, keys, width, causal):
-    shape = products.Attention(batch, heads, key_heads, queries, keys, width, width, width**-0.5, causal)
+    shape = products.AttentionShape(batch, heads, key_heads, queries, keys, width, width, width**-0.5, causal)
     sizes = (queries, heads), (keys, key_heads), (keys, key_heads), (queries, heads)
     *inputs, out = (torch.randn(batch, *size, width).transpose(1, 2) for size in sizes)
     launch = JobLaunch(products.attention_job(shape, *map(matrix, inputs), matrix(out), None), [])

@@ -11,7 +11,13 @@ from torch.fx import Node
 from opcost.backends.cpu import products
 from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.launch import kernel_job
-from opcost.backends.cpu.products import Attention, Convolution, Epilogue, Matrix, Tail
+from opcost.backends.cpu.products import (
+    AttentionShape,
+    BoundEpilogue,
+    ConvolutionShape,
+    Epilogue,
+    StridedOperand,
+)
 from opcost.compiler.graph import cast
 from opcost.compiler.program import KINDS, Program, dense_slot
 from opcost.graph.epilogues import epilogue_strides
@@ -34,8 +40,10 @@ def _strides(node: Node) -> tuple[Any, ...]:
     return spec_of(node).strides
 
 
-def _matrix(node: Node, strides: Sequence[Any] | None = None) -> Matrix:
-    return Matrix(dtype_name(spec_of(node).dtype), tuple(_strides(node) if strides is None else strides))
+def _matrix(node: Node, strides: Sequence[Any] | None = None) -> StridedOperand:
+    return StridedOperand(
+        dtype_name(spec_of(node).dtype), tuple(_strides(node) if strides is None else strides)
+    )
 
 
 def _padded(values: Sequence[Any], rank: int, filler: Any, at: int = 0) -> tuple[Any, ...]:
@@ -50,10 +58,10 @@ def _kernel(region: Region) -> list[JobCall]:
     return [JobCall(kernel_job, arguments, [*group.inputs, *group.outputs])]
 
 
-def _tail(group: Group, rank: int, at: int) -> Tail:
+def _tail(group: Group, rank: int, at: int) -> BoundEpilogue:
     found: Any = group.translation
     strides = tuple(_padded(steps, rank, 0, at) for steps in epilogue_strides(group) or ())
-    return Tail(Epilogue(found.program, len(group.products)), found.numbers, strides)
+    return BoundEpilogue(Epilogue(found.program, len(group.products)), found.numbers, strides)
 
 
 def _weights(group: Group) -> list[Node]:
@@ -67,13 +75,15 @@ def _product(region: Region) -> list[JobCall]:
         weights = [factors_of(call)[1] for call in group.products]
         matrices = tuple(_matrix(weight, _padded(_strides(weight), 3, 0)) for weight in weights)
         columns: Any = spec_of(weights[0]).shape[-1]
-        groups.append(products.Group(columns, matrices, bool(group.packed), _tail(group, 3, 0)))
+        groups.append(products.WeightGroup(columns, matrices, bool(group.packed), _tail(group, 3, 0)))
         operands += [*_weights(group), *group.inputs, *group.outputs]
     arguments = *_padded(spec_of(x).shape, 3, 1), _matrix(x, _padded(_strides(x), 3, 0)), tuple(groups)
     return [JobCall(products.matmul_job, arguments, operands)]
 
 
-def _window(x: Node, channels: Any, groups: int, kernel: Sequence[Any], given: dict[str, Any]) -> Convolution:
+def _window(
+    x: Node, channels: Any, groups: int, kernel: Sequence[Any], given: dict[str, Any]
+) -> ConvolutionShape:
     batch, in_channels, *size = spec_of(x).shape
 
     def pair(values: Sequence[Any], filler: int) -> Any:
@@ -81,7 +91,7 @@ def _window(x: Node, channels: Any, groups: int, kernel: Sequence[Any], given: d
 
     window = pair(kernel, 1), pair(given["stride"] or kernel, 1), pair(given["padding"], 0)
     sizes: Any = batch, in_channels, channels, groups, pair(size, 1)
-    return Convolution(*sizes, *window, pair(given.get("dilation", [1]), 1))  # type: ignore[call-arg]
+    return ConvolutionShape(*sizes, *window, pair(given.get("dilation", [1]), 1))  # type: ignore[call-arg]
 
 
 def _convolution(region: Region) -> list[JobCall]:
@@ -117,7 +127,7 @@ def _attention(region: Region) -> list[JobCall]:
     matrices = [_matrix(node, _broadcast_strides(node)) for node in (q, k, v, out)]
     masking = None if mask is None else _matrix(mask, _broadcast_strides(mask))
     operands = [q, k, v, *[mask] * (mask is not None), out]
-    return [JobCall(products.attention_job, (Attention(*sizes), *matrices, masking), operands)]
+    return [JobCall(products.attention_job, (AttentionShape(*sizes), *matrices, masking), operands)]
 
 
 def _broadcast_strides(node: Node) -> tuple[Any, ...]:

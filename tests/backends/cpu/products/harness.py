@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from opcost.backends.cpu.entry import job_runner
-from opcost.backends.cpu.products import Epilogue, Matrix, Tail
+from opcost.backends.cpu.products import BoundEpilogue, Epilogue, StridedOperand
 from opcost.compiler.activations import gelu, silu
 from opcost.compiler.elementary import rsqrt
 from opcost.compiler.graph import at_least, cast, scalar, where
@@ -25,7 +25,7 @@ def name(dtype):
 
 
 def matrix(tensor):
-    return Matrix(name(tensor.dtype), tensor.stride())
+    return StridedOperand(name(tensor.dtype), tensor.stride())
 
 
 class Draw(random.Random):
@@ -123,7 +123,7 @@ class Bound:
         ours = epilogue(formula, [x.dtype for x in self.inputs], dtype)
         self.outputs = [draw.empty(shape, dtype, order) for _ in ours.program.outputs]
         self.tensors = self.inputs + self.outputs
-        self.tail = Tail(ours, formula.numbers, [x.stride() for x in self.tensors])
+        self.tail = BoundEpilogue(ours, formula.numbers, [x.stride() for x in self.tensors])
 
     def check(self, products):
         """`products(dtype)` gives the raw products as torch computes them in that dtype."""

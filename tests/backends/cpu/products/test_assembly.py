@@ -17,7 +17,7 @@ from opcost.backends.cpu.products import (
     repack,
     winograd,
 )
-from opcost.backends.cpu.products.epilogue import Use, emit_epilogue
+from opcost.backends.cpu.products.epilogue import OperandUse, emit_epilogue
 from opcost.backends.cpu.products.machine import TILE_ROWS, Machine
 from opcost.backends.cpu.products.winograd_weights import emit_transform
 from opcost.compiler.schedule import bind
@@ -45,7 +45,7 @@ def vector_spills(text):
 
 @pytest.mark.parametrize(("name", "vectors"), [("avx2", 2), ("avx512", 4), ("neon", 4)])
 def test_the_register_tile_stays_in_registers(name, vectors):
-    loop = busiest_block(assembly(name, microkernel.emit_tiles, vectors))
+    loop = busiest_block(assembly(name, microkernel.emit_microkernel, vectors))
     assert len(MULTIPLY_ADD.findall(loop)) >= 16 * TILE_ROWS
     assert not vector_spills(loop)
 
@@ -56,7 +56,7 @@ def test_the_register_tile_stays_in_registers(name, vectors):
     [
         (gemv.emit_dots, "bfloat16"),
         (gemv.emit_scaled_rows, "bfloat16"),
-        (depthwise.emit_depthwise, "float32", "float32", depthwise.Line(7, 1, 1)),
+        (depthwise.emit_depthwise, "float32", "float32", depthwise.FilterRow(7, 1, 1)),
     ],
     ids=lambda routine: routine[0].__name__,
 )
@@ -67,10 +67,14 @@ def test_inner_loops_keep_their_sums_in_registers(name, routine):
 @pytest.mark.parametrize("name", ["x86-64", "avx512", "neon"])
 def test_every_routine_compiles(name):
     schedule = bind(epilogue(FORMULAS["gated"], [], torch.bfloat16).program).schedule
-    uses = Use("contiguous", True), Use("contiguous", True, 0), Use("contiguous", True, 1)
+    uses = (
+        OperandUse("contiguous", True),
+        OperandUse("contiguous", True, 0),
+        OperandUse("contiguous", True, 1),
+    )
     half = "float16", "contiguous"
     for routine in [
-        (microkernel.emit_tiles, 1),
+        (microkernel.emit_microkernel, 1),
         (block.emit_block, "float16", "terms", (1, 2), 3),
         (block.emit_block, "bfloat16", "columns", (1, 2), 3),
         (gemm.emit_gemm,),

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from opcost.backends.cpu.products import Attention, attention_job
+from opcost.backends.cpu.products import AttentionShape, attention_job
 from tests.backends.cpu.products.harness import Draw, assert_accurate, matrix, run
 
 BY_POSITION, BY_HEAD = (0, 2, 1, 3), (0, 1, 2, 3)
@@ -25,7 +25,9 @@ def test_random_attention(machine, seed):
     heads, width = kv_heads * draw.choice((1, 2)), draw.choice((5, 32, 64, 80, 200))
     queries, keys = draw.choice((1, 3, 5, 33, 130, 530)), draw.choice((1, 7, 64, 197, 1100))
     value_width = draw.choice((width, width, 19))
-    shape = Attention(batch, heads, kv_heads, queries, keys, width, value_width, width**-0.5, seed % 3 == 0)
+    shape = AttentionShape(
+        batch, heads, kv_heads, queries, keys, width, value_width, width**-0.5, seed % 3 == 0
+    )
     q, k, v = (
         draw.tensor((batch, *sizes), dtype, draw.choice((BY_POSITION, BY_HEAD)))
         for sizes in ((heads, queries, width), (kv_heads, keys, width), (kv_heads, keys, value_width))
@@ -51,7 +53,7 @@ def test_masked_rows_give_zeros_and_nan_spreads_along_its_row(queries):
     q, k, v = (draw.tensor((1, 1, count, 16), order=BY_HEAD) for count in (queries, keys, keys))
     mask = torch.zeros(1, 1, queries, keys)
     mask[..., 0, :], mask[..., 1, :-1], mask[..., 2, 5] = -math.inf, -math.inf, math.nan
-    out = attend(draw, Attention(1, 1, 1, queries, keys, 16, 16, 0.25, False), q, k, v, mask)[0, 0]
+    out = attend(draw, AttentionShape(1, 1, 1, queries, keys, 16, 16, 0.25, False), q, k, v, mask)[0, 0]
     assert not out[0].any()
     assert torch.equal(out[1], v[0, 0, -1])
     assert out[2].isnan().all()

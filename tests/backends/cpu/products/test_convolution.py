@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from opcost.backends.cpu.products import Convolution, convolution_job, pack_convolution_weight, pool_job
+from opcost.backends.cpu.products import ConvolutionShape, convolution_job, pack_convolution_weight, pool_job
 from tests.backends.cpu.products.harness import FORMULAS, Bound, Draw, assert_accurate, matrix, run
 
 CHANNELS_LAST, CONTIGUOUS = (0, 2, 3, 1), (0, 1, 2, 3)
@@ -20,7 +20,7 @@ def random_shape(draw, in_channels, out_channels, groups, kernels):
     extra = draw.choice(((0, 0), (6, 6), (13, 20), (0, 150), (37, 2)))
     size = tuple(d * (k - 1) + 1 + more for k, d, more in zip(kernel, dilation, extra, strict=True))
     batch = draw.choice((1, 2))
-    return Convolution(batch, in_channels, out_channels, groups, size, kernel, stride, padding, dilation)
+    return ConvolutionShape(batch, in_channels, out_channels, groups, size, kernel, stride, padding, dilation)
 
 
 def check(draw, shape, packed, dtypes=None):
@@ -61,7 +61,7 @@ def test_winograd(machine, seed):
     draw = Draw(seed)
     channels = draw.choice((32, 48, 208)), draw.choice((32, 41, 150))
     size, padding = draw.choice(((15, 15), (12, 31), (6, 150))), draw.choice(((1, 1), (1, 1), (0, 2)))
-    shape = Convolution(draw.choice((1, 2)), *channels, 1, size, (3, 3), (1, 1), padding, (1, 1))
+    shape = ConvolutionShape(draw.choice((1, 2)), *channels, 1, size, (3, 3), (1, 1), padding, (1, 1))
     check(draw, shape, packed=seed % 2 == 0)
 
 
@@ -69,7 +69,7 @@ def test_winograd(machine, seed):
 @pytest.mark.parametrize(("channels", "kernel", "stride"), [(300, 3, 1), (500, 1, 2), (3, 16, 16)])
 def test_long_sums(channels, kernel, stride, packed):
     pairs = [(size, size) for size in (7 * stride, kernel, stride, int(kernel == 3), 1)]
-    check(Draw(channels), Convolution(1, channels, 96, 1, *pairs), packed, (torch.float32,) * 2)
+    check(Draw(channels), ConvolutionShape(1, channels, 96, 1, *pairs), packed, (torch.float32,) * 2)
 
 
 @pytest.mark.parametrize("seed", range(12))

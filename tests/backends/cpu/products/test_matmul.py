@@ -2,8 +2,14 @@ import pytest
 import torch
 
 from opcost.backends.cpu.launch import JobLaunch
-from opcost.backends.cpu.products import Group, Matrix, Tail, matmul_job, pack_matmul_weight
-from opcost.backends.cpu.products.routine import compiled
+from opcost.backends.cpu.products import (
+    BoundEpilogue,
+    StridedOperand,
+    WeightGroup,
+    matmul_job,
+    pack_matmul_weight,
+)
+from opcost.backends.cpu.products.routine import compile_routine
 from tests.backends.cpu.products.harness import (
     FORMULAS,
     Bound,
@@ -18,7 +24,7 @@ PLAIN = epilogue(FORMULAS["plain"], [], torch.float32)
 
 
 def plain_job(a, weight, packed, out):
-    group = Group(out.shape[2], [matrix(weight)], packed, Tail(PLAIN, (), [out.stride()]))
+    group = WeightGroup(out.shape[2], [matrix(weight)], packed, BoundEpilogue(PLAIN, (), [out.stride()]))
     return matmul_job(*a.shape, matrix(a), [group])
 
 
@@ -39,7 +45,7 @@ def test_random_products(machine, seed):
         ]
         given = [draw.moved(pack_matmul_weight(w[0])) for w in weights] if packed else weights
         bound = Bound(draw, formula, (batch, m, n), 2, (0, 1, 2))
-        groups.append(Group(n, list(map(matrix, given)), packed, bound.tail))
+        groups.append(WeightGroup(n, list(map(matrix, given)), packed, bound.tail))
         operands += given + bound.tensors
         checks.append((bound, weights))
     outputs = [output for bound, _ in checks for output in bound.outputs]
@@ -72,14 +78,16 @@ def test_packing_keeps_the_bits():
 
 def test_a_new_size_compiles_nothing():
     def plan(m, k, n):
-        group = Group(n, [Matrix("float32", (0, 1, k))], False, Tail(PLAIN, (), [(0, n, 1)]))
-        matmul_job(1, m, k, Matrix("float32", (0, k, 1)), [group])
+        group = WeightGroup(
+            n, [StridedOperand("float32", (0, 1, k))], False, BoundEpilogue(PLAIN, (), [(0, n, 1)])
+        )
+        matmul_job(1, m, k, StridedOperand("float32", (0, k, 1)), [group])
 
     plan(8, 8, 8)
-    before = compiled.cache_info().misses
+    before = compile_routine.cache_info().misses
     for sizes in [(1, 8, 8), (3, 100, 7), (5000, 9000, 333)]:
         plan(*sizes)
-    assert compiled.cache_info().misses == before
+    assert compile_routine.cache_info().misses == before
 
 
 def test_offsets_beyond_32_bits():

@@ -5,16 +5,23 @@ from opcost.backends.cpu.products.convolution import convolution_job, pack_convo
 from opcost.backends.cpu.products.lookup import lookup_job
 from opcost.backends.cpu.products.machine import prefers_torch
 from opcost.backends.cpu.products.matmul import matmul_job, pack_matmul_weight
-from opcost.backends.cpu.products.operands import Attention, Convolution, Epilogue, Group, Matrix, Tail
+from opcost.backends.cpu.products.operands import (
+    AttentionShape,
+    BoundEpilogue,
+    ConvolutionShape,
+    Epilogue,
+    StridedOperand,
+    WeightGroup,
+)
 from opcost.backends.cpu.products.pool import pool_job
 
 __all__ = [
-    "Attention",
-    "Convolution",
+    "AttentionShape",
+    "BoundEpilogue",
+    "ConvolutionShape",
     "Epilogue",
-    "Group",
-    "Matrix",
-    "Tail",
+    "StridedOperand",
+    "WeightGroup",
     "attention_job",
     "convolution_job",
     "lookup_job",

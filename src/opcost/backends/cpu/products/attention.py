@@ -16,53 +16,77 @@ from opcost.backends.cpu.memory import Access, Span, Stream
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.backends.cpu.products import machine as machines
 from opcost.backends.cpu.products import prefetch, softmax
-from opcost.backends.cpu.products.block import Block
-from opcost.backends.cpu.products.blocking import NARROW, SHORT_TERMS, even_block, plain_weight, weight_layout
+from opcost.backends.cpu.products.block import BlockArguments
+from opcost.backends.cpu.products.blocking import (
+    NARROW_COLUMNS,
+    SHORT_TERMS,
+    even_block,
+    plain_weight,
+    weight_layout,
+)
 from opcost.backends.cpu.products.gemm import WeightPlan
 from opcost.backends.cpu.products.gemv import FEW_ROWS
-from opcost.backends.cpu.products.integers import Int, Word
+from opcost.backends.cpu.products.integers import Int, IntLike
+from opcost.backends.cpu.products.job_builder import JobBuilder
 from opcost.backends.cpu.products.machine import FEW_BLOCKS, TILE_ROWS, Machine
 from opcost.backends.cpu.products.microkernel import unrolled
-from opcost.backends.cpu.products.operands import Attention, Matrix
-from opcost.backends.cpu.products.repack import Steps, widen_rows
-from opcost.backends.cpu.products.routine import Kernel, compiled, float_bits, head, size_of
+from opcost.backends.cpu.products.operands import AttentionShape, StridedOperand
+from opcost.backends.cpu.products.repack import widen_rows
+from opcost.backends.cpu.products.routine import (
+    JobKernelBuilder,
+    compile_routine,
+    float_bits,
+    size_of,
+    table_head,
+)
 from opcost.compiler.layout import ceil_div
 
-LONG = 512  # queries: beyond so many, even large causal blocks do little masked work
+LONG_SEQUENCE = 512  # queries: beyond so many, even large causal blocks do little masked work
 STREAMED_KEYS = 1024  # in a tile for a few queries
 SOFTMAX_TERMS = 24  # a score's softmax takes as long as this many multiplications
-Use = tuple[str, Access]
+_DtypeAndAccess = tuple[str, Access]
 
 
-class _Plan(NamedTuple):
-    """A `_Tensor` follows for each of q, k, v, the mask and the output, and a `WeightPlan` for k and v."""
+class _AttentionPlan(NamedTuple):
+    """The start of the attention kernel's table: an `AttentionShape`, and then the block sizes.
 
-    batch: Word
-    heads: Word
-    kv_heads: Word
-    queries: Word
-    keys: Word
-    width: Word
-    value_width: Word
-    scale: Word
-    causal: Word
-    block_queries: Word
-    block_keys: Word
-    block_width: Word
-    streams: Word
+    In the table it is followed by an `_AttentionTensor` for each of q, k, v, the mask and the output, and a
+    `WeightPlan` for each of k and v.
+    """
+
+    batch: IntLike
+    heads: IntLike
+    kv_heads: IntLike
+    queries: IntLike
+    keys: IntLike
+    width: IntLike
+    value_width: IntLike
+    scale: IntLike
+    causal: IntLike
+    block_queries: IntLike
+    block_keys: IntLike
+    block_width: IntLike
+    streams: IntLike
 
 
-class _Tensor(NamedTuple):
+class _AttentionTensor(NamedTuple):
     """A place among the kernel's tensors, and strides in bytes."""
 
-    tensor: Word
-    batch: Word
-    head: Word
-    row: Word
-    column: Word
+    tensor: IntLike
+    batch: IntLike
+    head: IntLike
+    row: IntLike
+    column: IntLike
 
 
-def attention_job(shape: Attention, q: Matrix, k: Matrix, v: Matrix, out: Matrix, mask: Matrix | None) -> Job:
+def attention_job(
+    shape: AttentionShape,
+    q: StridedOperand,
+    k: StridedOperand,
+    v: StridedOperand,
+    out: StridedOperand,
+    mask: StridedOperand | None,
+) -> Job:
     """Attend as torch's `scaled_dot_product_attention` does. A row whose keys are all masked gives zeros.
 
     Strides run along (batch, head, position, feature), and the mask's along (batch, head, query, key). The
@@ -70,44 +94,50 @@ def attention_job(shape: Attention, q: Matrix, k: Matrix, v: Matrix, out: Matrix
     `v`, the mask if there is one, and `out`.
     """
     machine = machines.current()
-    steps = Steps(machine, 5 if mask else 4)
-    tensors = list(range(steps.operands))
-    tensors[1], k = _readable(steps, 1, k, (shape.batch, shape.kv_heads, shape.keys, shape.width))
-    tensors[2], v = _readable(steps, 2, v, (shape.batch, shape.kv_heads, shape.keys, shape.value_width))
+    builder = JobBuilder(machine, 5 if mask else 4)
+    tensors = list(range(builder.operands))
+    tensors[1], k = _readable(builder, 1, k, (shape.batch, shape.kv_heads, shape.keys, shape.width))
+    tensors[2], v = _readable(builder, 2, v, (shape.batch, shape.kv_heads, shape.keys, shape.value_width))
     streams = shape.queries <= FEW_ROWS
-    queries = even_block(shape.queries, 32 if shape.causal and shape.queries <= LONG else 128)
+    queries = even_block(shape.queries, 32 if shape.causal and shape.queries <= LONG_SEQUENCE else 128)
     if shape.batch * shape.heads * ceil_div(shape.queries, queries) < FEW_BLOCKS and queries > 64:
         queries = even_block(shape.queries, 64)
     keys = even_block(shape.keys, STREAMED_KEYS if streams else machine.depth, machine.panel)
-    width = SHORT_TERMS if shape.keys < NARROW and not streams else machine.depth
-    kernel = compiled(emit_attention, machine, q.dtype, _use(mask) if mask else None, _use(out))
+    width = SHORT_TERMS if shape.keys < NARROW_COLUMNS and not streams else machine.depth
+    kernel = compile_routine(
+        emit_attention, machine, q.dtype, _dtype_and_access(mask) if mask else None, _dtype_and_access(out)
+    )
     products = max(queries, FEW_ROWS) * shape.keys * (shape.width + shape.value_width + SOFTMAX_TERMS)
     blocks = shape.batch * shape.heads * ceil_div(shape.queries, queries)
-    table = head(kernel, blocks, products / (2 * machine.lanes))
-    table += _Plan(*shape._replace(scale=float_bits(shape.scale)), queries, keys, width, streams)
-    for place, matrix in zip((0, 1, 2, 3, steps.operands - 1), (q, k, v, mask or out, out), strict=True):
-        table += place, *matrix.byte_strides
-    table += plain_weight(machine, 1, Matrix(k.dtype, (0, k.strides[3], k.strides[2]))).plan
-    table += plain_weight(machine, 2, Matrix(v.dtype, (0, *v.strides[2:]))).plan
-    steps.call(table, tensors)
-    return steps.job()
+    table = table_head(kernel, blocks, products / (2 * machine.lanes))
+    table += _AttentionPlan(*shape._replace(scale=float_bits(shape.scale)), queries, keys, width, streams)
+    for index, matrix in zip((0, 1, 2, 3, builder.operands - 1), (q, k, v, mask or out, out), strict=True):
+        table += index, *matrix.byte_strides
+    table += plain_weight(machine, 1, StridedOperand(k.dtype, (0, k.strides[3], k.strides[2]))).plan
+    table += plain_weight(machine, 2, StridedOperand(v.dtype, (0, *v.strides[2:]))).plan
+    builder.call(table, tensors)
+    return builder.job()
 
 
-def _readable(steps: Steps, place: int, matrix: Matrix, sizes: Sequence[int]) -> tuple[int, Matrix]:
-    if weight_layout(Matrix(matrix.dtype, matrix.strides[1:])):
-        return place, matrix
-    return steps.repack(place, matrix, sizes)
+def _readable(
+    builder: JobBuilder, index: int, matrix: StridedOperand, sizes: Sequence[int]
+) -> tuple[int, StridedOperand]:
+    if weight_layout(StridedOperand(matrix.dtype, matrix.strides[1:])):
+        return index, matrix
+    return builder.repack(index, matrix, sizes)
 
 
-def _use(matrix: Matrix) -> Use:
+def _dtype_and_access(matrix: StridedOperand) -> _DtypeAndAccess:
     return matrix.dtype, "contiguous" if matrix.strides[3] == 1 else "strided"
 
 
-def emit_attention(machine: Machine, query_dtype: str, mask: Use | None, out: Use) -> ir.Module:
-    return _Emitter(machine, query_dtype, mask, out).emit()
+def emit_attention(
+    machine: Machine, query_dtype: str, mask: _DtypeAndAccess | None, out: _DtypeAndAccess
+) -> ir.Module:
+    return _AttentionEmitter(machine, query_dtype, mask, out).emit()
 
 
-class _Rows(NamedTuple):
+class _RowBuffer(NamedTuple):
     """float32 rows in the workspace."""
 
     start: Int
@@ -117,7 +147,7 @@ class _Rows(NamedTuple):
         return self.start + self.stride * row
 
 
-class _Queries(NamedTuple):
+class _QueryBlock(NamedTuple):
     """A block: its queries, the keys that those see, and where it starts in each tensor."""
 
     first: Int
@@ -130,17 +160,21 @@ class _Queries(NamedTuple):
     out: Int
 
 
-class _Emitter:
-    def __init__(self, machine: Machine, query_dtype: str, mask: Use | None, out: Use) -> None:
-        self.f = f = Kernel(machine)
+class _AttentionEmitter:
+    def __init__(
+        self, machine: Machine, query_dtype: str, mask: _DtypeAndAccess | None, out: _DtypeAndAccess
+    ) -> None:
+        self.f = f = JobKernelBuilder(machine)
         self.query_dtype, self.mask_use, self.out_use = query_dtype, mask, out
-        self.plan, place = f.record(_Plan, f.table), f.table + size_of(_Plan)
+        self.plan, address = f.read_record(_AttentionPlan, f.table), f.table + size_of(_AttentionPlan)
         self.scale = f.fptrunc(f.bitcast(self.plan.scale.value, F64), F32)
         self.q, self.k, self.v, self.mask, self.out = (
-            f.record(_Tensor, place + at * size_of(_Tensor)) for at in range(5)
+            f.read_record(_AttentionTensor, address + at * size_of(_AttentionTensor)) for at in range(5)
         )
-        place += 5 * size_of(_Tensor)
-        self.keys, self.values = (f.record(WeightPlan, place + at * size_of(WeightPlan)) for at in range(2))
+        address += 5 * size_of(_AttentionTensor)
+        self.keys, self.values = (
+            f.read_record(WeightPlan, address + at * size_of(WeightPlan)) for at in range(2)
+        )
         self.cursor = prefetch.idle_cursor(f, 4)
 
     def emit(self) -> ir.Module:
@@ -150,103 +184,108 @@ class _Emitter:
         ]
         strides += softmax.state_bytes(f.lanes), 4 * f.lanes, 8, 8
         sizes = [plan.block_queries * stride for stride in strides]
-        with f.workspace(*sizes, plan.block_keys.at_least(plan.width) * (4 * panel)) as (*blocks, room):
-            self.queries, self.scores, self.sums, *others = map(_Rows, blocks, strides)
+        with f.workspace(*sizes, plan.block_keys.at_least(plan.width) * (4 * panel)) as (
+            *blocks,
+            panel_buffer,
+        ):
+            self.queries, self.scores, self.sums, *others = map(_RowBuffer, blocks, strides)
             self.states, self.peaks, self.query_list, self.score_list = others
-            self.panel = f.choose(plan.streams > 0, 0, room)
-            with f.over(0, plan.block_queries) as row:
-                f.write(self.query_list.at(row), [self.queries.at(row)])
-                f.write(self.score_list.at(row), [self.scores.at(row)])
-            with f.over(f.begin, f.end) as number:
-                self._run(self._queries(number), self._queries((number + 1).at_most(f.end - 1)))
+            self.panel = f.choose(plan.streams > 0, 0, panel_buffer)
+            with f.for_range(0, plan.block_queries) as row:
+                f.write_words(self.query_list.at(row), [self.queries.at(row)])
+                f.write_words(self.score_list.at(row), [self.scores.at(row)])
+            with f.for_range(f.begin, f.end) as number:
+                self._run(self._query_block(number), self._query_block((number + 1).at_most(f.end - 1)))
         return f.finish()
 
-    def _queries(self, number: Int) -> _Queries:
+    def _query_block(self, number: Int) -> _QueryBlock:
         f, plan = self.f, self.plan
         count = plan.queries.ceil_div(plan.block_queries)
         batch, head, turn = number // count // plan.heads, number // count % plan.heads, number % count
         # Early and late queries take turns, which evens out the threads' shares of causal work.
         first = f.choose((turn & 1) > 0, count - 1 - turn // 2, turn // 2) * plan.block_queries
         rows, shared = (plan.queries - first).at_most(plan.block_queries), head * plan.kv_heads // plan.heads
-        places = [
+        origins = [
             (self.q, head, first),
             (self.k, shared, 0),
             (self.v, shared, 0),
             (self.mask, head, first),
             (self.out, head, first),
         ]
-        starts = [f.tensor(t.tensor) + batch * t.batch + t.head * at + t.row * row for t, at, row in places]
-        return _Queries(
+        starts = [f.tensor(t.tensor) + batch * t.batch + t.head * at + t.row * row for t, at, row in origins]
+        return _QueryBlock(
             first, rows, f.choose(plan.causal > 0, plan.keys.at_most(first + rows), plan.keys), *starts
         )
 
-    def _run(self, block: _Queries, following: _Queries) -> None:
+    def _run(self, block: _QueryBlock, following: _QueryBlock) -> None:
         f, plan, rows = self.f, self.plan, block.rows
         widen_rows(f, self.query_dtype, block.q, (self.q.row, self.q.column), rows, plan.width, *self.queries)
-        with f.over(0, rows) as row:
+        with f.for_range(0, rows) as row:
             softmax.start_row(f, self.states.at(row))
-        with f.over(0, block.keys, plan.block_keys) as key:
+        with f.for_range(0, block.keys, plan.block_keys) as key:
             keys = (block.keys - key).at_most(plan.block_keys)
             with f.if_then(plan.streams.equals(0)):
                 self._prefetch(block, following, key, keys)
-            with f.over(0, plan.width, plan.block_width) as term:
+            with f.for_range(0, plan.width, plan.block_width) as term:
                 address = block.k + key * self.k.row + term * self.k.column
                 terms = (plan.width - term).at_most(plan.block_width)
                 self._multiply(
                     self.query_list, term, rows, terms, self.keys, address, keys, self.scores, term
                 )
-            masks = _Rows(block.mask + key * self.mask.column, self.mask.row)
-            self._soften(rows, key, keys, f.choose(plan.causal > 0, block.first + 1 - key, keys), masks)
+            masks = _RowBuffer(block.mask + key * self.mask.column, self.mask.row)
+            self._softmax_tile(rows, key, keys, f.choose(plan.causal > 0, block.first + 1 - key, keys), masks)
             product = self.values, block.v + key * self.v.row, plan.value_width, self.sums, key
             self._multiply(self.score_list, 0, rows, keys, *product)
-        with f.over(0, rows) as row:
-            self._write(row, block.out + row * self.out.row)
+        with f.for_range(0, rows) as row:
+            self._store_row(row, block.out + row * self.out.row)
 
-    def _prefetch(self, block: _Queries, following: _Queries, key: Int, keys: Int) -> None:
+    def _prefetch(self, block: _QueryBlock, following: _QueryBlock, key: Int, keys: Int) -> None:
         """During a tile, fetch the next one's keys and values; during a block's last, what follows too."""
         f, plan, last = self.f, self.plan, key + keys >= block.keys
         key = f.choose(last, 0, key + keys)
-        coming = _Queries(*(f.choose(last, *pair) for pair in zip(following, block, strict=True)))
+        coming = _QueryBlock(*(f.choose(last, *pair) for pair in zip(following, block, strict=True)))
         count = (coming.keys - key).at_most(plan.block_keys)
         count = f.choose(f.and_(coming.k.equals(block.k), plan.keys < plan.block_keys + 1), 0, count)
 
-        def region(t: _Tensor, start: Int, width: Int, rows: Int) -> prefetch.Region:
-            return prefetch.Region(start, width * t.column, t.row, rows).only_if(f, t.column.within(t.row))
+        def prefetch_range(t: _AttentionTensor, start: Int, width: Int, rows: Int) -> prefetch.PrefetchRange:
+            return prefetch.PrefetchRange(start, width * t.column, t.row, rows).only_if(
+                f, t.column.within(t.row)
+            )
 
-        regions = [
-            region(self.k, coming.k + key * self.k.row, plan.width, count),
-            region(self.v, coming.v + key * self.v.row, plan.value_width, count),
-            region(self.out, block.out, plan.value_width, f.choose(last, block.rows, 0)),
-            region(self.q, following.q, plan.width, f.choose(last, following.rows, 0)),
+        ranges = [
+            prefetch_range(self.k, coming.k + key * self.k.row, plan.width, count),
+            prefetch_range(self.v, coming.v + key * self.v.row, plan.value_width, count),
+            prefetch_range(self.out, block.out, plan.value_width, f.choose(last, block.rows, 0)),
+            prefetch_range(self.q, following.q, plan.width, f.choose(last, following.rows, 0)),
         ]
         steps = block.rows.ceil_div(TILE_ROWS) * keys * (plan.width + plan.value_width)
         prefetch.schedule(
-            f, self.cursor, regions, (steps // (f.machine.panel * unrolled(f.machine))).at_least(1)
+            f, self.cursor, ranges, (steps // (f.machine.panel * unrolled(f.machine))).at_least(1)
         )
 
     def _multiply(
         self,
-        addresses: _Rows,
-        first_term: Word,
+        addresses: _RowBuffer,
+        first_term: IntLike,
         rows: Int,
         terms: Int,
         weight: WeightPlan,
         address: Int,
         columns: Int,
-        sums: _Rows,
+        sums: _RowBuffer,
         accumulate: Int,
     ) -> None:
         weights = address, weight.term_stride.at_least(weight.column_stride), weight.panel_stride, columns
         activations = addresses.start, first_term * 4, rows, 1, terms, 0, 1
         self.f.invoke(
-            weight.routine, Block(*activations, *weights, *sums, accumulate, self.panel, self.cursor)
+            weight.routine, BlockArguments(*activations, *weights, *sums, accumulate, self.panel, self.cursor)
         )
 
-    def _soften(self, rows: Int, key: Int, keys: Int, first_visible: Int, masks: _Rows) -> None:
+    def _softmax_tile(self, rows: Int, key: Int, keys: Int, first_visible: Int, masks: _RowBuffer) -> None:
         """Turn a tile of scores into weights. Each row sees one key more than the last."""
         f = self.f
         # All the maxima come first, so that no row's exponentials wait for its own.
-        with f.over(0, rows) as row:
+        with f.for_range(0, rows) as row:
 
             def adjust(scores: Value, span: Span) -> Value:
                 scale = f.splat(self.scale, span.width)
@@ -257,23 +296,23 @@ class _Emitter:
                 return f.multiply_add(scores, scale, f.primitives.decode(f.memory.load(stream, span), dtype))
 
             visible = (first_visible + row).at_least(0).at_most(keys)
-            softmax.score_row(f, self.scores.at(row), visible, adjust, self.peaks.at(row))
-        with f.over(0, rows) as row:
+            softmax.scale_row(f, self.scores.at(row), visible, adjust, self.peaks.at(row))
+        with f.for_range(0, rows) as row:
             visible = (first_visible + row).at_least(0).at_most(keys)
-            shrink = softmax.weigh_row(
+            rescale = softmax.exponentiate_row(
                 f, self.scores.at(row), visible, keys, self.peaks.at(row), self.states.at(row)
             )
-            with f.if_then(key > 0), f.over(0, self.plan.value_width, f.lanes) as column:
-                place = self.sums.at(row) + column * 4
-                f.put(f.fmul(f.fetch(place, f.lanes), shrink), place)
+            with f.if_then(key > 0), f.for_range(0, self.plan.value_width, f.lanes) as column:
+                address = self.sums.at(row) + column * 4
+                f.store_at(f.fmul(f.load_at(address, f.lanes), rescale), address)
 
-    def _write(self, row: Int, place: Int) -> None:
+    def _store_row(self, row: Int, address: Int) -> None:
         f, (dtype, access) = self.f, self.out_use
         total = softmax.row_total(f, self.states.at(row))
-        stream = Stream(place.pointer, STORAGE[dtype], access, self.out.column.value)
+        stream = Stream(address.pointer, STORAGE[dtype], access, self.out.column.value)
 
         def step(span: Span) -> None:
-            sums = f.fetch(self.sums.at(row) + Int(f, span.start) * 4, span.width)
+            sums = f.load_at(self.sums.at(row) + Int(f, span.start) * 4, span.width)
             f.memory.store(f.primitives.encode(f.fdiv(sums, f.splat(total, span.width)), dtype), stream, span)
 
-        f.spans(self.plan.value_width, 1, step)
+        f.for_spans(self.plan.value_width, 1, step)

@@ -5,39 +5,48 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opcost.backends.cpu.products.block import Layout, block_routine
-from opcost.backends.cpu.products.gemm import GROUPS_OFFSET, GroupPlan, Plan, WeightPlan, Windows, emit_gemm
+from opcost.backends.cpu.products.block import WeightLayout, block_routine
+from opcost.backends.cpu.products.gemm import (
+    GROUPS_OFFSET,
+    GemmPlan,
+    GroupPlan,
+    InputWindows,
+    WeightPlan,
+    emit_gemm,
+)
 from opcost.backends.cpu.products.gemv import FEW_ROWS, MOST_COLUMNS
 from opcost.backends.cpu.products.machine import Machine
-from opcost.backends.cpu.products.operands import ITEMSIZE, Matrix
-from opcost.backends.cpu.products.routine import compiled, head, size_of
-from opcost.backends.cpu.products.units import cut
+from opcost.backends.cpu.products.operands import ITEMSIZE, StridedOperand
+from opcost.backends.cpu.products.routine import compile_routine, size_of, table_head
+from opcost.backends.cpu.products.units import make_grid
 from opcost.compiler.layout import ceil_div
 
 STREAMED_TERMS = 8192  # in a block that streams past a few rows
 BANDED_TERMS = 1024  # the same for weights whose columns are adjacent, which add to their sums more often
-LOW_BLOCK = 40  # rows: so few finish a block quickly, and would wait for a large first block of weights
-LOW_BLOCK_COLUMNS = {"terms": 16, "packed": 32, "columns": 64}  # in such a block
-NARROW = 16  # torch takes fewer columns than this as dot products
+SHORT_BLOCK_ROWS = (
+    40  # rows: so few finish a block quickly, and would wait for a large first block of weights
+)
+SHORT_BLOCK_COLUMNS = {"terms": 16, "packed": 32, "columns": 64}  # in such a block
+NARROW_COLUMNS = 16  # torch takes fewer columns than this as dot products
 SHORT_TERMS = 32  # in a block whose error matches theirs
 MEMORY_ROWS = 10  # a weight takes as long to come from memory as to multiply by this many rows
 
 
-class Weight(NamedTuple):
-    layout: Layout
+class PlannedWeight(NamedTuple):
+    layout: WeightLayout
     plan: WeightPlan
 
 
-class Columns(NamedTuple):
+class PlannedGroup(NamedTuple):
     """A group of weights, and its epilogue."""
 
     n: int
-    weights: Sequence[Weight]
+    weights: Sequence[PlannedWeight]
     epilogue: Sequence[int]
     epilogue_cycles: int
 
 
-class Sum(NamedTuple):
+class ReductionShape(NamedTuple):
     """The terms of each product."""
 
     segments: int
@@ -48,27 +57,29 @@ class Sum(NamedTuple):
     """Whether torch takes these sums as dot products, whose lower error needs short blocks to match."""
 
 
-def packed_weight(machine: Machine, tensor: int, dtype: str, terms: int, batch_panels: int = 0) -> Weight:
+def packed_weight(
+    machine: Machine, tensor: int, dtype: str, terms: int, batch_panels: int = 0
+) -> PlannedWeight:
     size = ITEMSIZE[dtype]
     row = machine.panel * size
     routine = block_routine(machine, dtype, "packed")
-    return Weight(
+    return PlannedWeight(
         "packed", WeightPlan(routine, tensor, batch_panels * terms * row, terms * row, row, size, 1)
     )
 
 
-def weight_layout(weight: Matrix) -> Layout | None:
+def weight_layout(weight: StridedOperand) -> WeightLayout | None:
     """How a weight with strides along (batch, term, column) can be read where it lies, if it can."""
     _, term, column = weight.strides
     return "columns" if column == 1 and term else "terms" if term == 1 and column else None
 
 
-def plain_weight(machine: Machine, tensor: int, weight: Matrix) -> Weight:
+def plain_weight(machine: Machine, tensor: int, weight: StridedOperand) -> PlannedWeight:
     layout = weight_layout(weight)
     assert layout is not None
     batch, term, column = weight.byte_strides
     routine = block_routine(machine, weight.dtype, layout)
-    return Weight(layout, WeightPlan(routine, tensor, batch, machine.panel * column, term, column, 0))
+    return PlannedWeight(layout, WeightPlan(routine, tensor, batch, machine.panel * column, term, column, 0))
 
 
 def even_block(total: int, most: int, multiple: int = 1) -> int:
@@ -76,7 +87,7 @@ def even_block(total: int, most: int, multiple: int = 1) -> int:
     return min(total, ceil_div(ceil_div(total, ceil_div(total, most)), multiple) * multiple)
 
 
-def _term_blocks(terms: Sum, depth: int) -> tuple[int, int]:
+def _term_blocks(terms: ReductionShape, depth: int) -> tuple[int, int]:
     """The segments and the length of a block. Its terms must follow each other in the weights."""
     if terms.interleaved:
         return terms.segments, even_block(terms.length, max(8, depth // terms.segments), 16)
@@ -85,46 +96,48 @@ def _term_blocks(terms: Sum, depth: int) -> tuple[int, int]:
     return even_block(terms.segments, depth // terms.length), terms.length
 
 
-def _row_stride(windows: Windows, rows: int) -> int:
+def _row_stride(windows: InputWindows, rows: int) -> int:
     """The bytes from each row of activations to the next, or 0 unless they are a plain matrix's rows."""
     w = windows
-    pointwise = (w.kernel_height, w.kernel_width, w.y_step, w.x_step, w.y_padding, w.x_padding) == (
-        1,
-        1,
-        1,
-        1,
-        0,
-        0,
+    pointwise = (
+        w.kernel_height == w.kernel_width == w.y_step == w.x_step == 1 and w.y_padding == w.x_padding == 0
     )
     lines = w.height == 1 or w.y_stride == w.width * w.x_stride
     images = rows == w.height * w.width or w.image_stride == w.height * w.width * w.x_stride
     return w.x_stride if pointwise and lines and images else 0
 
 
-def _depth(machine: Machine, streams: bool, layouts: set[Layout], short: bool) -> int:
+def _depth(machine: Machine, streams: bool, layouts: set[WeightLayout], short: bool) -> int:
     """The most terms in a block."""
     if streams:
         return BANDED_TERMS if "columns" in layouts else STREAMED_TERMS
     return SHORT_TERMS if short else machine.depth
 
 
-def _row_blocks(machine: Machine, rows: int, layouts: set[Layout]) -> int:
+def _row_blocks(machine: Machine, rows: int, layouts: set[WeightLayout]) -> int:
     """A block's activations, sums and outputs share the second-level cache with two blocks of weights."""
     most = min(machine.l2 // 4096, 256)
     # A second block would pack all the weights again.
     return 1 if layouts != {"packed"} and rows <= 2 * most else ceil_div(rows, most)
 
 
-def _block_columns(machine: Machine, rows: int, terms: int, layouts: set[Layout], accumulators: int) -> int:
-    if rows <= LOW_BLOCK:
-        return max(LOW_BLOCK_COLUMNS[layout] for layout in layouts)
+def _block_columns(
+    machine: Machine, rows: int, terms: int, layouts: set[WeightLayout], accumulators: int
+) -> int:
+    if rows <= SHORT_BLOCK_ROWS:
+        return max(SHORT_BLOCK_COLUMNS[layout] for layout in layouts)
     # With few terms the epilogue is most of the work, and it likes long rows.
     most = 256 if terms < 64 else min(256, 3 * machine.l2 // 2**14)
     return max(1, min(most, machine.l2 // (20 * rows * accumulators)))
 
 
 def gemm_table(
-    machine: Machine, batch: int, rows: int, terms: Sum, windows: Windows, groups: Sequence[Columns]
+    machine: Machine,
+    batch: int,
+    rows: int,
+    terms: ReductionShape,
+    windows: InputWindows,
+    groups: Sequence[PlannedGroup],
 ) -> list[int]:
     total, accumulators = terms.segments * terms.length, max(len(group.weights) for group in groups)
     layouts = {weight.layout for group in groups for weight in group.weights}
@@ -145,7 +158,7 @@ def gemm_table(
         details += epilogue
         products = max(block_rows, MEMORY_ROWS) * total * len(weights) // 2
         cycles += (panels - first) * machine.vectors * (products + block_rows * epilogue_cycles)
-    plan = Plan(
+    plan = GemmPlan(
         segments=terms.segments,
         length=terms.length,
         block_segments=block_segments,
@@ -158,6 +171,6 @@ def gemm_table(
         revisits=4 * block_rows * total > machine.l2 // 2,
         zeros=4 * terms.length if windows.y_padding or windows.x_padding else 0,
     )
-    grid, units = cut(batch, rows, row_blocks, panels, ceil_div(columns, machine.panel))
-    start = head(compiled(emit_gemm, machine), units, cycles / panels / grid.slices)
+    grid, units = make_grid(batch, rows, row_blocks, panels, ceil_div(columns, machine.panel))
+    start = table_head(compile_routine(emit_gemm, machine), units, cycles / panels / grid.slices)
     return [*start, *plan, *windows, *grid, *words, *details]

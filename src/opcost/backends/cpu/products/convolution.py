@@ -8,28 +8,28 @@ from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.products import machine as machines
 from opcost.backends.cpu.products.blocking import (
     MEMORY_ROWS,
-    NARROW,
-    Columns,
-    Sum,
-    Weight,
+    NARROW_COLUMNS,
+    PlannedGroup,
+    PlannedWeight,
+    ReductionShape,
     gemm_table,
     packed_weight,
     plain_weight,
     weight_layout,
 )
 from opcost.backends.cpu.products.depthwise import depthwise_table
-from opcost.backends.cpu.products.epilogue import cycles, epilogue_table
-from opcost.backends.cpu.products.gemm import Windows
-from opcost.backends.cpu.products.operands import Convolution, Matrix, Pair, Tail
+from opcost.backends.cpu.products.epilogue import epilogue_table, estimate_cycles
+from opcost.backends.cpu.products.gemm import InputWindows
+from opcost.backends.cpu.products.job_builder import JobBuilder
+from opcost.backends.cpu.products.operands import BoundEpilogue, ConvolutionShape, HeightWidth, StridedOperand
 from opcost.backends.cpu.products.panels import pack_panels
-from opcost.backends.cpu.products.repack import Steps
 from opcost.backends.cpu.products.winograd import patches, winograd_table
 from opcost.backends.cpu.products.winograd_weights import (
     CHANNELS,
     POSITIONS,
     TAPS,
     transform_table,
-    transformed,
+    transform_weight,
 )
 from opcost.compiler.layout import ceil_div
 
@@ -37,7 +37,7 @@ FEW_CHANNELS = 16  # with fewer, a window's whole line is one segment of the sum
 INTERLEAVED_TAPS = 25  # with more, a few channels of every tap overflow a panel
 WINOGRAD_CHANNELS = 32  # with fewer, the transforms cost what they save
 TRANSFORM_ROWS = 16  # transforming a weight takes as long as multiplying it by this many patches
-X, WEIGHT, FIRST_OF_TAIL = range(3)
+X, WEIGHT, FIRST_EPILOGUE_TENSOR = range(3)
 
 
 def pack_convolution_weight(weight: torch.Tensor, groups: int, *, unit_steps: bool = True) -> torch.Tensor:
@@ -53,7 +53,7 @@ def pack_convolution_weight(weight: torch.Tensor, groups: int, *, unit_steps: bo
     direct = pack_panels(weight.permute(0, 2, 3, 1).reshape(groups, columns // groups, -1).mT, panel)
     suitable = weight.dtype == torch.float32 and _suits_winograd(channels, columns, groups, (height, width))
     if suitable and unit_steps:
-        return torch.cat([direct.flatten(), transformed(weight, panel).flatten()])
+        return torch.cat([direct.flatten(), transform_weight(weight, panel).flatten()])
     return direct
 
 
@@ -61,52 +61,68 @@ def _is_depthwise(in_channels: int, out_channels: int, groups: int) -> bool:
     return in_channels == out_channels == groups
 
 
-def _suits_winograd(channels: int, columns: int, groups: int, kernel: Pair) -> bool:
+def _suits_winograd(channels: int, columns: int, groups: int, kernel: HeightWidth) -> bool:
     wide = min(channels, columns) >= WINOGRAD_CHANNELS and channels % CHANNELS == 0
     return wide and groups == 1 and tuple(kernel) == (3, 3)
 
 
-def convolution_job(shape: Convolution, x: Matrix, weight: Matrix, packed: bool, tail: Tail) -> Job:
+def convolution_job(
+    shape: ConvolutionShape,
+    x: StridedOperand,
+    weight: StridedOperand,
+    packed: bool,
+    bound_epilogue: BoundEpilogue,
+) -> Job:
     """Convolve `x`, with strides along (n, c, h, w), with a weight whose strides run along (o, i, kh, kw).
 
     The result's dimensions are (n, c, h, w). Any strides work, and channels-last ones are fastest. The job's
     operands are `x`, the weight, the epilogue's tensor inputs and its outputs.
     """
     machine = machines.current()
-    steps = Steps(machine, FIRST_OF_TAIL + len(tail.strides))
-    tensors, (out_height, out_width) = list(range(steps.operands)), shape.out_size
+    builder = JobBuilder(machine, FIRST_EPILOGUE_TENSOR + len(bound_epilogue.strides))
+    tensors, (out_height, out_width) = list(range(builder.operands)), shape.out_size
     columns = shape.out_channels // shape.groups
-    strides = [(c * columns, n, h, w, c) for n, c, h, w in tail.strides]
-    epilogue = epilogue_table(machine, tail, strides, (shape.batch, out_height, out_width), FIRST_OF_TAIL)
+    strides = [(c * columns, n, h, w, c) for n, c, h, w in bound_epilogue.strides]
+    epilogue = epilogue_table(
+        machine, bound_epilogue, strides, (shape.batch, out_height, out_width), FIRST_EPILOGUE_TENSOR
+    )
     if _is_depthwise(shape.in_channels, shape.out_channels, shape.groups):
         if packed:
-            weight = Matrix(weight.dtype, (1, 0, shape.kernel[1] * shape.groups, shape.groups))
-        steps.call(depthwise_table(machine, shape, x, weight, cycles(tail.epilogue)) + epilogue, tensors)
-        return steps.job()
+            weight = StridedOperand(weight.dtype, (1, 0, shape.kernel[1] * shape.groups, shape.groups))
+        builder.call(
+            depthwise_table(machine, shape, x, weight, estimate_cycles(bound_epilogue.epilogue)) + epilogue,
+            tensors,
+        )
+        return builder.job()
 
-    tensors[X], windows, terms = _activations(steps, shape, x)
+    tensors[X], windows, terms = _activations(builder, shape, x)
     if packed:
         count = terms.segments * terms.length
         plan = packed_weight(machine, WEIGHT, weight.dtype, count, ceil_div(columns, machine.panel))
     else:
-        tensors[WEIGHT], plan, terms = _weights(steps, shape, weight, terms)
-    groups = [Columns(columns, [plan], epilogue, cycles(tail.epilogue))]
+        tensors[WEIGHT], plan, terms = _weights(builder, shape, weight, terms)
+    groups = [PlannedGroup(columns, [plan], epilogue, estimate_cycles(bound_epilogue.epilogue))]
     # Both ways are planned, and so compiled, so that a new image size compiles nothing.
     table = gemm_table(machine, shape.groups, shape.batch * out_height * out_width, terms, windows, groups)
     unit_steps = {*shape.stride, *shape.dilation} == {1}
     if unit_steps and _suits_winograd(shape.in_channels, columns, shape.groups, shape.kernel):
         dtype = weight.dtype if tensors[WEIGHT] == WEIGHT else "float32"
-        if start := _winograd(steps, shape, tensors, dtype, plan, terms):
+        if start := _winograd(builder, shape, tensors, dtype, plan, terms):
             table = [*start, *windows, *epilogue]
-    steps.call(table, tensors)
-    return steps.job()
+    builder.call(table, tensors)
+    return builder.job()
 
 
 def _winograd(
-    steps: Steps, shape: Convolution, tensors: list[int], dtype: str, weight: Weight, terms: Sum
+    builder: JobBuilder,
+    shape: ConvolutionShape,
+    tensors: list[int],
+    dtype: str,
+    weight: PlannedWeight,
+    terms: ReductionShape,
 ) -> list[int] | None:
     """The start of the table, if Winograd's method pays. The weight's tensor is then the transformed one."""
-    machine, channels, columns = steps.machine, shape.in_channels, shape.out_channels
+    machine, channels, columns = builder.machine, shape.in_channels, shape.out_channels
     count, (height, width) = patches(shape.out_size), shape.out_size
     ready = weight.layout == "packed" and dtype == "float32"
     tap_bytes = 4 * channels * ceil_div(columns, machine.panel) * machine.panel
@@ -119,49 +135,56 @@ def _winograd(
     if cost > 0.8 * TAPS * shape.batch * height * width:
         return None
     if transform:
-        source, tensors[WEIGHT] = tensors[WEIGHT], steps.reserve(POSITIONS * tap_bytes)
-        steps.call(transform, (source, tensors[WEIGHT]))
+        source, tensors[WEIGHT] = tensors[WEIGHT], builder.reserve(POSITIONS * tap_bytes)
+        builder.call(transform, (source, tensors[WEIGHT]))
     return table
 
 
-def _activations(steps: Steps, shape: Convolution, x: Matrix) -> tuple[int, Windows, Sum]:
+def _activations(
+    builder: JobBuilder, shape: ConvolutionShape, x: StridedOperand
+) -> tuple[int, InputWindows, ReductionShape]:
     """Find the windows in `x`, or in a channels-last float32 copy of it."""
     image, channel, y, pixel = x.strides
-    place, x = X, Matrix(x.dtype, (image, y, pixel, channel))
+    index, x = X, StridedOperand(x.dtype, (image, y, pixel, channel))
     size, kernel, padding, channels = shape.size, shape.kernel, shape.padding, shape.in_channels
     by_line = shape.groups == 1 and channels < FEW_CHANNELS and kernel[1] > 1 and shape.dilation[1] == 1
     readable = x.dtype == "float32" and (channel == 1 or channels == 1)
     if not readable or (by_line and (pixel != channels or padding[1])):
-        place, x = steps.repack(X, x, (shape.batch, *size, channels), (0, padding[1]))
+        index, x = builder.repack(X, x, (shape.batch, *size, channels), (0, padding[1]))
         size, padding = (size[0], size[1] + 2 * padding[1]), (padding[0], 0)
     length = channels // shape.groups
     strides = 4 * length, *x.byte_strides[:3]
     if by_line:
         kernel, length = (kernel[0], 1), kernel[1] * channels
     overpadded = any(pad >= taps for pad, taps in zip(shape.padding, shape.kernel, strict=True))
-    short = shape.groups > 1 or shape.out_channels < NARROW or overpadded
+    short = shape.groups > 1 or shape.out_channels < NARROW_COLUMNS or overpadded
     words = *strides, *size, *shape.out_size, *kernel, *shape.stride, *padding, *shape.dilation
-    return place, Windows(*words), Sum(kernel[0] * kernel[1], length, short=short)
+    return index, InputWindows(*words), ReductionShape(kernel[0] * kernel[1], length, short=short)
 
 
-def _weights(steps: Steps, shape: Convolution, weight: Matrix, terms: Sum) -> tuple[int, Weight, Sum]:
+def _weights(
+    builder: JobBuilder, shape: ConvolutionShape, weight: StridedOperand, terms: ReductionShape
+) -> tuple[int, PlannedWeight, ReductionShape]:
     """Read the weight where it lies if its terms are in either usual order, and otherwise from a copy."""
     (height, width), channels = shape.kernel, shape.in_channels // shape.groups
     column, channel, y, x = weight.strides
-    place, taps, columns = WEIGHT, height * width, shape.out_channels // shape.groups
+    index, taps, columns = WEIGHT, height * width, shape.out_channels // shape.groups
 
     def dense(*expected: int) -> bool:
         found = zip((channels, height, width), (channel, y, x), expected, strict=True)
         return column > 1 and all(size == 1 or stride == step for size, stride, step in found)
 
-    if taps == 1 and weight_layout(Matrix(weight.dtype, (0, channel, column))):
-        weight = Matrix(weight.dtype, (columns * column, channel, column))
+    if taps == 1 and weight_layout(StridedOperand(weight.dtype, (0, channel, column))):
+        weight = StridedOperand(weight.dtype, (columns * column, channel, column))
     elif dense(1, width * channels, channels):
-        weight = Matrix(weight.dtype, (columns * column, 1, column))
+        weight = StridedOperand(weight.dtype, (columns * column, 1, column))
     elif dense(taps, width, 1) and terms.segments == taps <= INTERLEAVED_TAPS and not terms.short:
-        weight, terms = Matrix(weight.dtype, (columns * column, 1, column)), terms._replace(interleaved=True)
+        weight, terms = (
+            StridedOperand(weight.dtype, (columns * column, 1, column)),
+            terms._replace(interleaved=True),
+        )
     else:
-        source = Matrix(weight.dtype, (column, y, x, channel))
-        place, _ = steps.repack(WEIGHT, source, (shape.out_channels, height, width, channels))
-        weight = Matrix("float32", (columns * taps * channels, 1, taps * channels))
-    return place, plain_weight(steps.machine, WEIGHT, weight), terms
+        source = StridedOperand(weight.dtype, (column, y, x, channel))
+        index, _ = builder.repack(WEIGHT, source, (shape.out_channels, height, width, channels))
+        weight = StridedOperand("float32", (columns * taps * channels, 1, taps * channels))
+    return index, plain_weight(builder.machine, WEIGHT, weight), terms

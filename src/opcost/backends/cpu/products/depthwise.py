@@ -15,49 +15,51 @@ from llvmlite import ir
 from opcost.backends.cpu.builder import F32, constant
 from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.products.blocking import even_block
-from opcost.backends.cpu.products.epilogue import Sums, run_epilogue
-from opcost.backends.cpu.products.integers import Cell, Int, Word
+from opcost.backends.cpu.products.epilogue import EpilogueArguments, run_epilogue
+from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable
 from opcost.backends.cpu.products.machine import FEW_BLOCKS, Machine
-from opcost.backends.cpu.products.operands import Convolution, Matrix
+from opcost.backends.cpu.products.operands import ConvolutionShape, StridedOperand
 from opcost.backends.cpu.products.repack import widen_rows
-from opcost.backends.cpu.products.routine import Kernel, compiled, head, size_of
+from opcost.backends.cpu.products.routine import JobKernelBuilder, compile_routine, size_of, table_head
 from opcost.compiler.layout import ceil_div
 
 CHANNELS = 64  # the most in a block
-PIXEL = 4 * CHANNELS + LINE  # bytes between pixels in the workspace: an odd number of lines, to use every set
+PIXEL_BYTES = (
+    4 * CHANNELS + LINE
+)  # bytes between pixels in the workspace: an odd number of lines, to use every set
 RUN = 8  # the most outputs in registers
 TAPS = 7  # the most weights in registers
-STRETCH = 64  # the most output pixels in a block's line, and about those that the epilogue takes at once
-BAND = 16  # the most output lines in a block
+BLOCK_WIDTH = 64  # the most output pixels in a block's line, and about those that the epilogue takes at once
+BLOCK_HEIGHT = 16  # the most output lines in a block
 
 
-class _Plan(NamedTuple):
+class _DepthwisePlan(NamedTuple):
     """Strides are in bytes. The epilogue's table follows."""
 
-    channels: Word
-    height: Word
-    width: Word
-    out_height: Word
-    out_width: Word
-    kernel_height: Word
-    y_step: Word
-    y_dilation: Word
-    y_padding: Word
-    x_padding: Word
-    block_channels: Word
-    bands: Word
-    stretch: Word
-    run: Word
-    image_stride: Word
-    channel_stride: Word
-    y_stride: Word
-    x_stride: Word
-    weight_channel_stride: Word
-    weight_y_stride: Word
-    weight_x_stride: Word
+    channels: IntLike
+    height: IntLike
+    width: IntLike
+    out_height: IntLike
+    out_width: IntLike
+    kernel_height: IntLike
+    y_step: IntLike
+    y_dilation: IntLike
+    y_padding: IntLike
+    x_padding: IntLike
+    block_channels: IntLike
+    bands: IntLike
+    block_width: IntLike
+    run: IntLike
+    image_stride: IntLike
+    channel_stride: IntLike
+    y_stride: IntLike
+    x_stride: IntLike
+    weight_channel_stride: IntLike
+    weight_y_stride: IntLike
+    weight_x_stride: IntLike
 
 
-class Line(NamedTuple):
+class FilterRow(NamedTuple):
     """One line of the window, which the code is compiled for."""
 
     taps: int
@@ -68,39 +70,45 @@ class Line(NamedTuple):
     def runs(self) -> range:
         return range(RUN // 2 + 1 if self.taps <= TAPS else RUN, RUN + 1)
 
-    def inputs(self, outputs: Word) -> Word:
+    def inputs(self, outputs: IntLike) -> IntLike:
         return (outputs - 1) * self.step + (self.taps - 1) * self.dilation + 1
 
 
 def depthwise_table(
-    machine: Machine, shape: Convolution, x: Matrix, weight: Matrix, epilogue_cycles: int
+    machine: Machine, shape: ConvolutionShape, x: StridedOperand, weight: StridedOperand, epilogue_cycles: int
 ) -> list[int]:
     """The table up to the epilogue's part."""
-    line, (out_height, out_width) = Line(shape.kernel[1], shape.stride[1], shape.dilation[1]), shape.out_size
-    channels, stretch = even_block(shape.groups, CHANNELS, CHANNELS // 2), even_block(out_width, STRETCH)
-    others = shape.batch * ceil_div(shape.groups, channels) * ceil_div(out_width, stretch)
-    bands = ceil_div(out_height, BAND)
+    line, (out_height, out_width) = (
+        FilterRow(shape.kernel[1], shape.stride[1], shape.dilation[1]),
+        shape.out_size,
+    )
+    channels, block_width = (
+        even_block(shape.groups, CHANNELS, CHANNELS // 2),
+        even_block(out_width, BLOCK_WIDTH),
+    )
+    others = shape.batch * ceil_div(shape.groups, channels) * ceil_div(out_width, block_width)
+    bands = ceil_div(out_height, BLOCK_HEIGHT)
     while others * bands < FEW_BLOCKS and out_height >= 2 * bands * shape.kernel[0]:
         bands *= 2
     if others * bands % 2 and bands < out_height and others * bands < FEW_BLOCKS // 2:
         bands += 1
-    run = max(even_block(stretch, RUN), line.runs[0])
+    run = max(even_block(block_width, RUN), line.runs[0])
     sizes = shape.groups, *shape.size, out_height, out_width
     window = shape.kernel[0], shape.stride[0], shape.dilation[0], *shape.padding
     weight_channel, _, weight_y, weight_x = weight.byte_strides
     strides = *x.byte_strides, weight_channel, weight_y, weight_x
-    words = *sizes, *window, channels, bands, stretch, run, *strides
-    vectors = out_height / bands * stretch * ceil_div(channels, machine.lanes)
-    kernel = compiled(emit_depthwise, machine, x.dtype, weight.dtype, line)
+    words = *sizes, *window, channels, bands, block_width, run, *strides
+    vectors = out_height / bands * block_width * ceil_div(channels, machine.lanes)
+    kernel = compile_routine(emit_depthwise, machine, x.dtype, weight.dtype, line)
     cycles = vectors * (shape.kernel[0] * line.taps / 2 + epilogue_cycles)
-    return [*head(kernel, others * bands, cycles), *_Plan(*words)]
+    return [*table_head(kernel, others * bands, cycles), *_DepthwisePlan(*words)]
 
 
-def emit_depthwise(machine: Machine, dtype: str, weight_dtype: str, line: Line) -> ir.Module:
-    return _Emitter(machine, dtype, weight_dtype, line).emit()
+def emit_depthwise(machine: Machine, dtype: str, weight_dtype: str, line: FilterRow) -> ir.Module:
+    return _DepthwiseEmitter(machine, dtype, weight_dtype, line).emit()
 
 
-class _Block(NamedTuple):
+class _DepthwiseBlock(NamedTuple):
     image: Int
     first_y: Int
     end_y: Int
@@ -110,7 +118,7 @@ class _Block(NamedTuple):
     channels: Int
 
 
-class _Source(NamedTuple):
+class _InputRange(NamedTuple):
     """The part of each input line that a block reads."""
 
     start: Int
@@ -120,114 +128,126 @@ class _Source(NamedTuple):
     pixels: Int
 
 
-class _Emitter:
-    def __init__(self, machine: Machine, dtype: str, weight_dtype: str, line: Line) -> None:
-        self.f = f = Kernel(machine)
-        self.plan = plan = f.record(_Plan, f.table)
+class _DepthwiseEmitter:
+    def __init__(self, machine: Machine, dtype: str, weight_dtype: str, line: FilterRow) -> None:
+        self.f = f = JobKernelBuilder(machine)
+        self.plan = plan = f.read_record(_DepthwisePlan, f.table)
         self.dtype, self.weight_dtype, self.line = dtype, weight_dtype, line
         self.slots = (plan.kernel_height - 1) * plan.y_dilation + 1
-        self.slot_bytes = line.inputs(plan.stretch + RUN) * PIXEL
+        self.slot_bytes = line.inputs(plan.block_width + RUN) * PIXEL_BYTES
 
     def emit(self) -> ir.Module:
         f, plan = self.f, self.plan
-        sizes = self.slots * self.slot_bytes, plan.kernel_height * (self.line.taps * PIXEL)
-        rest = (2 * STRETCH + RUN) * PIXEL, plan.kernel_height * 16
+        sizes = self.slots * self.slot_bytes, plan.kernel_height * (self.line.taps * PIXEL_BYTES)
+        rest = (2 * BLOCK_WIDTH + RUN) * PIXEL_BYTES, plan.kernel_height * 16
         with f.workspace(*sizes, *rest) as (self.ring, self.weights, self.sums, self.pairs):
             # Idle lanes would otherwise compute on leftovers, which may be subnormal and slow.
             f.clear(self.ring, sizes[0] + sizes[1])
-            with f.over(f.begin, f.end) as number:
+            with f.for_range(f.begin, f.end) as number:
                 self._run(self._block(number))
         return f.finish()
 
-    def _block(self, number: Int) -> _Block:
+    def _block(self, number: Int) -> _DepthwiseBlock:
         plan = self.plan
-        slices, stretches = plan.channels.ceil_div(plan.block_channels), plan.out_width.ceil_div(plan.stretch)
+        slices, blocks_across = (
+            plan.channels.ceil_div(plan.block_channels),
+            plan.out_width.ceil_div(plan.block_width),
+        )
         channel, number = number % slices * plan.block_channels, number // slices
-        x, number = number % stretches * plan.stretch, number // stretches
+        x, number = number % blocks_across * plan.block_width, number // blocks_across
         first_y, end_y = ((number % plan.bands + at) * plan.out_height // plan.bands for at in (0, 1))
-        width = (plan.out_width - x).at_most(plan.stretch)
+        width = (plan.out_width - x).at_most(plan.block_width)
         channels = (plan.channels - channel).at_most(plan.block_channels)
-        return _Block(number // plan.bands, first_y, end_y, x, width, channel, channels)
+        return _DepthwiseBlock(number // plan.bands, first_y, end_y, x, width, channel, channels)
 
-    def _run(self, block: _Block) -> None:
+    def _run(self, block: _DepthwiseBlock) -> None:
         f, plan, taps = self.f, self.plan, self.line.taps
-        with f.over(0, plan.kernel_height) as y:
+        with f.for_range(0, plan.kernel_height) as y:
             start = f.tensor(1) + block.first_channel * plan.weight_channel_stride + y * plan.weight_y_stride
             strides, copy = (
                 (plan.weight_x_stride, plan.weight_channel_stride),
-                self.weights + y * (taps * PIXEL),
+                self.weights + y * (taps * PIXEL_BYTES),
             )
-            widen_rows(f, self.weight_dtype, start, strides, taps, block.channels, copy, PIXEL)
-        source, copied, waiting = self._pad(block), Cell(f, 0), Cell(f, 0)
-        with f.over(block.first_y, block.end_y) as out_y:
+            widen_rows(f, self.weight_dtype, start, strides, taps, block.channels, copy, PIXEL_BYTES)
+        source, copied, pending = self._pad(block), IntVariable(f, 0), IntVariable(f, 0)
+        with f.for_range(block.first_y, block.end_y) as out_y:
             top = out_y * plan.y_step - plan.y_padding
-            with f.over(top.at_least(copied.get()), (top + self.slots).at_most(plan.height)) as y:
+            with f.for_range(top.at_least(copied.get()), (top + self.slots).at_most(plan.height)) as y:
                 self._copy_line(block, source, y)
             copied.set((top + self.slots).at_least(0))
-            self._convolve_line(block, self._list_lines(top), self.sums + waiting.get() * PIXEL)
-            waiting.add(block.width)
+            self._convolve_line(block, self._list_lines(top), self.sums + pending.get() * PIXEL_BYTES)
+            pending.add(block.width)
             # Whole lines follow each other in the result, so several short ones share a call.
-            due = f.or_(waiting.get() > STRETCH - block.width, block.width < plan.out_width)
+            due = f.or_(pending.get() > BLOCK_WIDTH - block.width, block.width < plan.out_width)
             with f.if_then(f.or_(due, out_y.equals(block.end_y - 1))):
                 end = (block.image * plan.out_height + out_y) * plan.out_width + block.first_x + block.width
-                place = end - waiting.get(), waiting.get(), block.first_channel, block.channels
-                run_epilogue(f, Sums(f.table + size_of(_Plan), f.tensors, self.sums, PIXEL, 0, 0, *place))
-                waiting.set(0)
+                position = end - pending.get(), pending.get(), block.first_channel, block.channels
+                run_epilogue(
+                    f,
+                    EpilogueArguments(
+                        f.table + size_of(_DepthwisePlan), f.tensors, self.sums, PIXEL_BYTES, 0, 0, *position
+                    ),
+                )
+                pending.set(0)
 
-    def _pad(self, block: _Block) -> _Source:
+    def _pad(self, block: _DepthwiseBlock) -> _InputRange:
         """Put the zeros of the padding at both ends of every slot, and find what goes between."""
         f, plan = self.f, self.plan
         left, needed = block.first_x * self.line.step - plan.x_padding, self.line.inputs(block.width)
         first = (0 - left).at_least(0).at_most(needed)
         end = (plan.width - left).at_least(first).at_most(needed)
-        with f.over(0, self.slots) as slot, f.over(0, needed - (end - first)) as pad:
-            place = self.ring + slot * self.slot_bytes + f.choose(pad < first, pad, pad + end - first) * PIXEL
-            f.put(constant(F32, 0, CHANNELS), place)
+        with f.for_range(0, self.slots) as slot, f.for_range(0, needed - (end - first)) as pad:
+            address = (
+                self.ring
+                + slot * self.slot_bytes
+                + f.choose(pad < first, pad, pad + end - first) * PIXEL_BYTES
+            )
+            f.store_at(constant(F32, 0, CHANNELS), address)
         start = f.tensor(0) + block.image * plan.image_stride + block.first_channel * plan.channel_stride
-        return _Source(start + (left + first) * plan.x_stride, first, end - first)
+        return _InputRange(start + (left + first) * plan.x_stride, first, end - first)
 
-    def _copy_line(self, block: _Block, source: _Source, y: Int) -> None:
+    def _copy_line(self, block: _DepthwiseBlock, source: _InputRange, y: Int) -> None:
         plan = self.plan
-        place = self.ring + y % self.slots * self.slot_bytes + source.first * PIXEL
+        address = self.ring + y % self.slots * self.slot_bytes + source.first * PIXEL_BYTES
         start, strides = source.start + y * plan.y_stride, (plan.x_stride, plan.channel_stride)
-        widen_rows(self.f, self.dtype, start, strides, source.pixels, block.channels, place, PIXEL)
+        widen_rows(self.f, self.dtype, start, strides, source.pixels, block.channels, address, PIXEL_BYTES)
 
     def _list_lines(self, top: Int) -> Int:
         """Pair each line of the window that lies inside the image with its weights. Gives the list's end."""
         f, plan = self.f, self.plan
-        end = Cell(f, self.pairs)
-        with f.over(0, plan.kernel_height) as tap:
+        end = IntVariable(f, self.pairs)
+        with f.for_range(0, plan.kernel_height) as tap:
             y = top + tap * plan.y_dilation
             with f.if_then(y.within(plan.height)):
                 slot = self.ring + y % self.slots * self.slot_bytes
-                f.write(end.get(), [slot, self.weights + tap * (self.line.taps * PIXEL)])
+                f.write_words(end.get(), [slot, self.weights + tap * (self.line.taps * PIXEL_BYTES)])
                 end.add(16)
         return end.get()
 
-    def _convolve_line(self, block: _Block, pairs_end: Int, sums: Int) -> None:
+    def _convolve_line(self, block: _DepthwiseBlock, pairs_end: Int, sums: Int) -> None:
         f = self.f
         for run in self.line.runs:
             width = f.choose(self.plan.run.equals(run), block.width, 0)
-            with f.over(0, width, run) as x, f.over(0, block.channels * 4, 4 * f.lanes) as offset:
+            with f.for_range(0, width, run) as x, f.for_range(0, block.channels * 4, 4 * f.lanes) as offset:
                 totals = [f.zeros(f.lanes) for _ in range(run)]
-                with f.over(self.pairs, pairs_end, 16) as pair:
-                    inputs = f.word_at(pair) + (x * (self.line.step * PIXEL) + offset)
+                with f.for_range(self.pairs, pairs_end, 16) as pair:
+                    inputs = f.word_at(pair) + (x * (self.line.step * PIXEL_BYTES) + offset)
                     self._add_taps(totals, inputs, f.word_at(pair, 1) + offset)
-                place = (sums + x * PIXEL + offset).pointer
+                address = (sums + x * PIXEL_BYTES + offset).pointer
                 for at, total in enumerate(totals):
-                    f.put(f.get(total), place, at * PIXEL)
+                    f.store_at(f.get(total), address, at * PIXEL_BYTES)
 
-    def _add_taps(self, totals: list[Word], inputs: Int, weights: Int) -> None:
+    def _add_taps(self, totals: list[IntLike], inputs: Int, weights: Int) -> None:
         f, line, inputs, weights = self.f, self.line, inputs.pointer, weights.pointer
         for first in range(0, line.taps, TAPS):
             taps = range(first, min(first + TAPS, line.taps))
-            loaded = {tap: f.fetch(weights, f.lanes, offset=tap * PIXEL) for tap in taps}
+            loaded = {tap: f.load_at(weights, f.lanes, offset=tap * PIXEL_BYTES) for tap in taps}
             uses: dict[int, list[tuple[int, int]]] = {}
             for output in range(len(totals)):
                 for tap in taps:
                     uses.setdefault(output * line.step + tap * line.dilation, []).append((output, tap))
             # Pixels a window apart serve each output once, so no sum waits on its last addition.
             for _, pixel in sorted((pixel % (len(taps) * line.dilation), pixel) for pixel in uses):
-                value = f.fetch(inputs, f.lanes, offset=pixel * PIXEL)
+                value = f.load_at(inputs, f.lanes, offset=pixel * PIXEL_BYTES)
                 for output, tap in uses[pixel]:
                     f.accumulate(totals[output], value, loaded[tap])

@@ -19,11 +19,11 @@ from opcost.backends.cpu.expressions import Expressions, Streams, frontier
 from opcost.backends.cpu.memory import Access, Span, Stream
 from opcost.backends.cpu.plan import Variant
 from opcost.backends.cpu.primitives import STORAGE
-from opcost.backends.cpu.products.integers import Cell, Int, Word
+from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable
 from opcost.backends.cpu.products.machine import Machine
-from opcost.backends.cpu.products.operands import ITEMSIZE, Epilogue, Tail
-from opcost.backends.cpu.products.prefetch import Region
-from opcost.backends.cpu.products.routine import Routine, compiled, float_bits, size_of
+from opcost.backends.cpu.products.operands import ITEMSIZE, BoundEpilogue, Epilogue
+from opcost.backends.cpu.products.prefetch import PrefetchRange
+from opcost.backends.cpu.products.routine import RoutineBuilder, compile_routine, float_bits, size_of
 from opcost.compiler.graph import Node, walk
 from opcost.compiler.schedule import Schedule, bind
 
@@ -31,47 +31,47 @@ PREFETCHED = 2  # tensors: an output and a residual, say
 CHUNK = 512  # columns whose hoisted values are kept at once
 
 
-class Sums(NamedTuple):
+class EpilogueArguments(NamedTuple):
     """The routine's arguments: a block of sums, and its place in the result. Strides are in bytes."""
 
-    table: Word
+    table: IntLike
     """The words that `epilogue_table` gave."""
-    tensors: Word
+    tensors: IntLike
     """The addresses of the kernel's tensors."""
-    sums: Word
+    sums: IntLike
     """float32 rows, each with room for whole vectors."""
-    row_stride: Word
-    accumulator_stride: Word
-    batch: Word
-    first_row: Word
-    rows: Word
-    first_column: Word
-    columns: Word
+    row_stride: IntLike
+    accumulator_stride: IntLike
+    batch: IntLike
+    first_row: IntLike
+    rows: IntLike
+    first_column: IntLike
+    columns: IntLike
 
 
-class Header(NamedTuple):
-    """The start of an epilogue's table. After it come a `Strided` for each tensor, and the numbers."""
+class EpilogueHeader(NamedTuple):
+    """The start of an epilogue's table. After it come a `EpilogueTensor` for each tensor, and the numbers."""
 
-    routine: Word
-    height: Word
-    width: Word
-    first_prefetched: Word
-    second_prefetched: Word
+    routine: IntLike
+    height: IntLike
+    width: IntLike
+    first_prefetched: IntLike
+    second_prefetched: IntLike
     """The offset in bytes, from this header, of a tensor whose blocks are worth prefetching, or 0."""
 
 
-class Strided(NamedTuple):
+class EpilogueTensor(NamedTuple):
     """A tensor's place among the kernel's, and its strides in bytes."""
 
-    tensor: Word
-    batch: Word
-    image: Word
-    height: Word
-    width: Word
-    column: Word
+    tensor: IntLike
+    batch: IntLike
+    image: IntLike
+    height: IntLike
+    width: IntLike
+    column: IntLike
 
 
-class Use(NamedTuple):
+class OperandUse(NamedTuple):
     """What an epilogue's code assumes of an operand."""
 
     access: Access
@@ -80,98 +80,102 @@ class Use(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def cycles(epilogue: Epilogue) -> int:
+def estimate_cycles(epilogue: Epilogue) -> int:
     """About what the epilogue takes for one vector."""
     return 2 + len(walk(bind(epilogue.program).schedule.roots)) // 3
 
 
 def epilogue_table(
-    machine: Machine, tail: Tail, strides: Sequence[Sequence[int]], rows: Sequence[int], first_tensor: int
+    machine: Machine,
+    bound_epilogue: BoundEpilogue,
+    strides: Sequence[Sequence[int]],
+    rows: Sequence[int],
+    first_tensor: int,
 ) -> list[int]:
     """`strides` are the tail's, along all five dimensions, and `rows` gives the middle three sizes.
 
     The tail's tensors are the kernel's from `first_tensor` on.
     """
-    binding, accumulators = bind(tail.epilogue.program), tail.epilogue.accumulators
+    binding, accumulators = bind(bound_epilogue.epilogue.program), bound_epilogue.epilogue.accumulators
     images, height, width = rows
     words: list[int] = []
     uses, bulky, dense = [], [], True
     for operand, position in zip(binding.schedule.operands, binding.positions, strict=True):
         if position < accumulators:
-            uses.append(Use("contiguous", True, position))
+            uses.append(OperandUse("contiguous", True, position))
             continue
         _, image, line, row, column = steps = strides[position - accumulators]
         stored, size = operand.role == "store", ITEMSIZE[operand.dtype]
         access: Access = "contiguous" if column == 1 else "strided" if column or stored else "broadcast"
-        uses.append(Use(access, stored or bool(image or line or row)))
+        uses.append(OperandUse(access, stored or bool(image or line or row)))
         if column == 1 and row:
-            bulky.append(size_of(Header) + 8 * len(words))
+            bulky.append(size_of(EpilogueHeader) + 8 * len(words))
         words += first_tensor + position - accumulators, *[step * size for step in steps]
         dense &= (height == 1 or line == width * row) and (images == 1 or image == height * width * row)
     if dense:
         height, width = 1, images * height * width
-    routine = compiled(emit_epilogue, machine, binding.schedule, tuple(uses))
+    routine = compile_routine(emit_epilogue, machine, binding.schedule, tuple(uses))
     first, second, *_ = [*bulky, 0, 0] if dense else (0, 0)
     return [
-        *Header(routine, height, width, first, second),
+        *EpilogueHeader(routine, height, width, first, second),
         *words,
-        *map(float_bits, binding.numbers(tail.numbers, ())),
+        *map(float_bits, binding.numbers(bound_epilogue.numbers, ())),
     ]
 
 
-def touched_regions(f: Routine, sums: Sums) -> Iterator[Region]:
+def touched_ranges(f: RoutineBuilder, sums: EpilogueArguments) -> Iterator[PrefetchRange]:
     """The memory that the epilogue will read and write for a block of sums."""
-    for offset in f.record(Header, sums.table)[-PREFETCHED:]:
-        t = f.record(Strided, sums.table + offset.at_least(size_of(Header)))
+    for offset in f.read_record(EpilogueHeader, sums.table)[-PREFETCHED:]:
+        t = f.read_record(EpilogueTensor, sums.table + offset.at_least(size_of(EpilogueHeader)))
         start = f.word_at(sums.tensors, t.tensor) + sums.batch * t.batch
         start += sums.first_row * t.width + sums.first_column * t.column
-        yield Region(start, sums.columns * t.column, t.width, sums.rows).only_if(f, offset > 0)
+        yield PrefetchRange(start, sums.columns * t.column, t.width, sums.rows).only_if(f, offset > 0)
 
 
-def run_epilogue(f: Routine, sums: Sums) -> None:
-    f.invoke(f.record(Header, sums.table).routine, sums)
+def run_epilogue(f: RoutineBuilder, sums: EpilogueArguments) -> None:
+    f.invoke(f.read_record(EpilogueHeader, sums.table).routine, sums)
 
 
-def emit_epilogue(machine: Machine, schedule: Schedule, uses: tuple[Use, ...]) -> ir.Module:
-    return _Emitter(machine, schedule, uses).emit()
+def emit_epilogue(machine: Machine, schedule: Schedule, uses: tuple[OperandUse, ...]) -> ir.Module:
+    return _EpilogueEmitter(machine, schedule, uses).emit()
 
 
-class _Emitter:
-    def __init__(self, machine: Machine, schedule: Schedule, uses: tuple[Use, ...]) -> None:
-        self.f = f = Routine(machine, Sums)
-        self.args: Sums = f.arguments
+class _EpilogueEmitter:
+    def __init__(self, machine: Machine, schedule: Schedule, uses: tuple[OperandUse, ...]) -> None:
+        self.f = f = RoutineBuilder(machine, EpilogueArguments)
+        self.args: EpilogueArguments = f.arguments
         self.schedule, self.uses = schedule, uses
         accesses = tuple(use.access for use in uses)
         variant = Variant(schedule, accesses, tiled=False, folded=False, outer=False, bulky=(), narrow=())
         self.code = Expressions(f, machine.target, variant)
-        place = self.args.table + size_of(Header)
-        self.tensors: dict[int, Strided] = {}
+        address = self.args.table + size_of(EpilogueHeader)
+        self.tensors: dict[int, EpilogueTensor] = {}
         for index, use in enumerate(uses):
             if use.accumulator is None:
-                self.tensors[index] = f.record(Strided, place)
-                place += size_of(Strided)
+                self.tensors[index] = f.read_record(EpilogueTensor, address)
+                address += size_of(EpilogueTensor)
         by_row: set[Node] = set()
         for node in walk(schedule.roots):
             if node.op == "scalar":
-                self.code.scalars[node] = f.read(place.pointer, node.attr, F64)
+                self.code.scalars[node] = f.read(address.pointer, node.attr, F64)
             if uses[node.attr].varies_by_row if node.op == "load" else by_row.intersection(node.args):
                 by_row.add(node)
         self.hoisted = frontier(schedule.roots, [node for node in walk(schedule.roots) if node in by_row])
 
     def emit(self) -> ir.Module:
         f, args, code = self.f, self.args, self.code
-        with f.over(0, args.columns, CHUNK) as chunk:
+        with f.for_range(0, args.columns, CHUNK) as chunk:
             columns, starts = (args.columns - chunk).at_most(CHUNK), self._starts(chunk)
             parked = self._hoist(columns, self._streams(starts))
-            header, done = f.record(Header, args.table), Cell(f, 0)
-            with f.until(done, args.rows) as first:
+            header, done = f.read_record(EpilogueHeader, args.table), IntVariable(f, 0)
+            with f.while_below(done, args.rows) as first:
                 line, x = (args.first_row + first) // header.width, (args.first_row + first) % header.width
                 image, y = line // header.height, line % header.height
                 count = (args.rows - first).at_most(header.width - x)
                 origins = [(start + first * args.row_stride, args.row_stride) for start in starts]
                 for index, t in self.tensors.items():
                     origins[index] = starts[index] + image * t.image + y * t.height + x * t.width, t.width
-                with f.over(0, count) as row, code.region():
+                with f.for_range(0, count) as row, code.region():
                     self._row(columns, self._streams([at + row * step for at, step in origins]), parked)
                 done.add(count)
         return f.finish()

@@ -13,10 +13,10 @@ from llvmlite import ir
 
 from opcost.backends.cpu.builder import SCALAR, Value, width_of
 from opcost.backends.cpu.job import LINE
-from opcost.backends.cpu.products.integers import Int, Word
+from opcost.backends.cpu.products.integers import Int, IntLike
 from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.operands import ITEMSIZE
-from opcost.backends.cpu.products.routine import Routine
+from opcost.backends.cpu.products.routine import RoutineBuilder
 
 FEW_ROWS = 4  # up to this many rows take turns at a piece of the weights, rather than pack it
 MOST_COLUMNS = 2048  # in one call
@@ -26,41 +26,41 @@ BAND = 8  # the same where each term is a stream of its own
 AHEAD = 256  # bytes by which prefetches lead a stream: a longer lead was slower
 
 
-class Gemv(NamedTuple):
+class GemvArguments(NamedTuple):
     """The arguments of both routines. Offsets and strides are in bytes."""
 
-    addresses: Word
+    addresses: IntLike
     """A table of `rows` addresses of float32 rows."""
-    offset: Word
-    rows: Word
-    terms: Word
-    weights: Word
-    stride: Word
+    offset: IntLike
+    rows: IntLike
+    terms: IntLike
+    weights: IntLike
+    stride: IntLike
     """The weights' step along whichever of terms and columns isn't adjacent."""
-    panel_stride: Word
-    columns: Word
-    sums: Word
+    panel_stride: IntLike
+    columns: IntLike
+    sums: IntLike
     """What the products are added to: rows of MOST_COLUMNS."""
 
 
 def emit_dots(machine: Machine, dtype: str) -> ir.Module:
     """For weights whose terms are adjacent."""
-    f, size = Routine(machine, Gemv), ITEMSIZE[dtype]
+    f, size = RoutineBuilder(machine, GemvArguments), ITEMSIZE[dtype]
     args, lanes = f.arguments, f.lanes
     spacing = args.columns.ceil_div(STREAMS)
-    with f.over(0, spacing) as first, f.over(0, args.rows) as row:
+    with f.for_range(0, spacing) as first, f.for_range(0, args.rows) as row:
         activations = f.word_at(args.addresses, row) + args.offset
         numbers = [first + spacing * at for at in range(STREAMS)]
         columns = [args.weights + number.at_most(args.columns - 1) * args.stride for number in numbers]
         sums = [[f.zeros(lanes), f.zeros(lanes)] for _ in columns]
         rests = [f.zeros(SCALAR) for _ in columns]
-        for term, width in f.narrowing(args.terms, [2 * lanes, lanes, SCALAR]):
+        for term, width in f.strip_mine(args.terms, [2 * lanes, lanes, SCALAR]):
             for column in columns if width > lanes else ():
                 _prefetch(f, column + term * size, width * size)
             for at in range(0, max(width, 1), lanes):
-                x = f.fetch(activations + term * 4, min(width, lanes), offset=4 * at)
+                x = f.load_at(activations + term * 4, min(width, lanes), offset=4 * at)
                 for column, pair, rest in zip(columns, sums, rests, strict=True):
-                    weight = f.floats(column + term * size, min(width, lanes), dtype, size * at)
+                    weight = f.load_floats(column + term * size, min(width, lanes), dtype, size * at)
                     f.accumulate(pair[at // lanes] if width else rest, x, weight)
         for number, (low, high), rest in zip(numbers, sums, rests, strict=True):
             total = f.fadd(f.primitives.finish("sum", f.fadd(f.get(low), f.get(high))), f.get(rest))
@@ -68,46 +68,48 @@ def emit_dots(machine: Machine, dtype: str) -> ir.Module:
     return f.finish()
 
 
-def _prefetch(f: Routine, start: Int, size: int) -> None:
+def _prefetch(f: RoutineBuilder, start: Int, size: int) -> None:
     for line in range(0, size, LINE):
         f.prefetch(start, AHEAD + line, level=1)
 
 
-def _add_to(f: Routine, row: Int, column: Int, value: Value) -> None:
-    place = f.arguments.sums + (row * MOST_COLUMNS + column) * 4
-    f.put(f.fadd(f.fetch(place, width_of(value)), value), place)
+def _add_to(f: RoutineBuilder, row: Int, column: Int, value: Value) -> None:
+    address = f.arguments.sums + (row * MOST_COLUMNS + column) * 4
+    f.store_at(f.fadd(f.load_at(address, width_of(value)), value), address)
 
 
 def emit_scaled_rows(machine: Machine, dtype: str) -> ir.Module:
     """For weights whose columns are adjacent, within a panel at least."""
-    f, panel = Routine(machine, Gemv), machine.panel
+    f, panel = RoutineBuilder(machine, GemvArguments), machine.panel
     args = f.arguments
     by_panel = args.stride < args.panel_stride + 1
     # Unless each panel is a stream, a band takes one term from each of BAND distant parts of the weights.
     bands = f.choose(by_panel, 1, args.terms.ceil_div(BAND))
     groups = args.columns // (STREAMS * panel)
     step, spacing = f.choose(by_panel, 1, STREAMS) * panel, f.choose(by_panel, groups, 1) * panel
-    with f.over(0, bands) as band:
-        with f.over(0, groups) as group:
+    with f.for_range(0, bands) as band:
+        with f.for_range(0, groups) as group:
             _scaled_rows(f, dtype, [group * step + spacing * at for at in range(STREAMS)], panel, band, bands)
         done = groups * (STREAMS * panel)
-        for column, width in f.narrowing(args.columns - done, [panel, f.lanes, SCALAR]):
+        for column, width in f.strip_mine(args.columns - done, [panel, f.lanes, SCALAR]):
             _scaled_rows(f, dtype, [done + column], width, band, bands)
     return f.finish()
 
 
-def _scaled_rows(f: Routine, dtype: str, columns: list[Int], width: int, begin: Int, step: Int) -> None:
+def _scaled_rows(
+    f: RoutineBuilder, dtype: str, columns: list[Int], width: int, begin: Int, step: Int
+) -> None:
     """Add the products of every `step`th term to `width` columns from each of `columns` on."""
     args, size, panel = f.arguments, ITEMSIZE[dtype], f.machine.panel
     starts = [
         args.weights + column // panel * args.panel_stride + column % panel * size for column in columns
     ]
-    with f.over(begin, args.terms, step * CHAIN) as first, f.over(0, args.rows) as row:
+    with f.for_range(begin, args.terms, step * CHAIN) as first, f.for_range(0, args.rows) as row:
         activations, sums = f.word_at(args.addresses, row) + args.offset, [f.zeros(width) for _ in columns]
-        with f.over(first, (first + step * CHAIN).at_most(args.terms), step) as term:
+        with f.for_range(first, (first + step * CHAIN).at_most(args.terms), step) as term:
             x, offset = f.broadcast(activations + term * 4, width), term * args.stride
             for start, total in zip(starts, sums, strict=True):
                 _prefetch(f, start + offset, width * size)
-                f.accumulate(total, x, f.floats(start + offset, width, dtype))
+                f.accumulate(total, x, f.load_floats(start + offset, width, dtype))
         for column, total in zip(columns, sums, strict=True):
             _add_to(f, row, column, f.get(total))

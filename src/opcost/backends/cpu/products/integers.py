@@ -6,7 +6,7 @@ from typing import Any
 
 from opcost.backends.cpu.builder import POINTER, Builder, Value, word
 
-Word = Any
+IntLike = Any
 """An int in a planner, and an `Int` or an int in an emitter."""
 
 
@@ -16,78 +16,78 @@ class Int:
     def __init__(self, builder: Builder, value: Value) -> None:
         self.b, self.value = builder, value
 
-    def __add__(self, other: Word) -> Int:
-        return Int(self.b, self.b.add(self.value, raw(other)))
+    def __add__(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.add(self.value, llvm_value(other)))
 
-    def __sub__(self, other: Word) -> Int:
-        return Int(self.b, self.b.sub(self.value, raw(other)))
+    def __sub__(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.sub(self.value, llvm_value(other)))
 
-    def __rsub__(self, other: Word) -> Int:
-        return Int(self.b, self.b.sub(raw(other), self.value))
+    def __rsub__(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.sub(llvm_value(other), self.value))
 
-    def __mul__(self, other: Word) -> Int:
-        return Int(self.b, self.b.mul(self.value, raw(other)))
+    def __mul__(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.mul(self.value, llvm_value(other)))
 
-    def __floordiv__(self, other: Word) -> Int:
+    def __floordiv__(self, other: IntLike) -> Int:
         """Neither operand may be negative."""
-        return Int(self.b, self.b.udiv(self.value, raw(other)))
+        return Int(self.b, self.b.udiv(self.value, llvm_value(other)))
 
-    def __mod__(self, other: Word) -> Int:
-        return Int(self.b, self.b.urem(self.value, raw(other)))
+    def __mod__(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.urem(self.value, llvm_value(other)))
 
-    def __and__(self, other: Word) -> Int:
-        return Int(self.b, self.b.and_(self.value, raw(other)))
+    def __and__(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.and_(self.value, llvm_value(other)))
 
-    def __or__(self, other: Word) -> Int:
-        return Int(self.b, self.b.or_(self.value, raw(other)))
+    def __or__(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.or_(self.value, llvm_value(other)))
 
-    def __lt__(self, other: Word) -> Value:
-        return self.b.less(self.value, raw(other))
+    def __lt__(self, other: IntLike) -> Value:
+        return self.b.less(self.value, llvm_value(other))
 
-    def __gt__(self, other: Word) -> Value:
-        return self.b.less(raw(other), self.value)
+    def __gt__(self, other: IntLike) -> Value:
+        return self.b.less(llvm_value(other), self.value)
 
-    def __ge__(self, other: Word) -> Value:
-        return self.b.icmp_signed(">=", self.value, raw(other))
+    def __ge__(self, other: IntLike) -> Value:
+        return self.b.icmp_signed(">=", self.value, llvm_value(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def equals(self, other: Word) -> Value:
-        return self.b.same(self.value, raw(other))
+    def equals(self, other: IntLike) -> Value:
+        return self.b.same(self.value, llvm_value(other))
 
-    def within(self, size: Word) -> Value:
+    def within(self, size: IntLike) -> Value:
         """0 <= self < size."""
-        return self.b.icmp_unsigned("<", self.value, raw(size))
+        return self.b.icmp_unsigned("<", self.value, llvm_value(size))
 
-    def at_most(self, other: Word) -> Int:
-        return Int(self.b, self.b.least(self.value, raw(other)))
+    def at_most(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.least(self.value, llvm_value(other)))
 
-    def at_least(self, other: Word) -> Int:
-        return Int(self.b, self.b.select(self < other, raw(other), self.value))
+    def at_least(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.select(self < other, llvm_value(other), self.value))
 
-    def ceil_div(self, other: Word) -> Int:
-        return Int(self.b, self.b.udiv((self + other - 1).value, raw(other)))
+    def ceil_div(self, other: IntLike) -> Int:
+        return Int(self.b, self.b.udiv((self + other - 1).value, llvm_value(other)))
 
     @property
     def pointer(self) -> Value:
         return self.b.inttoptr(self.value, POINTER)
 
 
-def raw(number: Word) -> Value:
+def llvm_value(number: IntLike) -> Value:
     return number.value if isinstance(number, Int) else word(int(number))
 
 
-class Cell:
+class IntVariable:
     """An integer variable."""
 
-    def __init__(self, builder: Builder, initial: Word) -> None:
-        self.b, self.room = builder, builder.variable(raw(initial))
+    def __init__(self, builder: Builder, initial: IntLike) -> None:
+        self.b, self.slot = builder, builder.variable(llvm_value(initial))
 
     def get(self) -> Int:
-        return Int(self.b, self.b.get(self.room))
+        return Int(self.b, self.b.get(self.slot))
 
-    def set(self, number: Word) -> None:
-        self.b.store(raw(number), self.room)
+    def set(self, number: IntLike) -> None:
+        self.b.store(llvm_value(number), self.slot)
 
-    def add(self, number: Word) -> None:
+    def add(self, number: IntLike) -> None:
         self.set(self.get() + number)

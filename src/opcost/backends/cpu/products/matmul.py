@@ -9,27 +9,27 @@ import torch
 from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.products import machine as machines
 from opcost.backends.cpu.products.blocking import (
-    NARROW,
-    Columns,
-    Sum,
+    NARROW_COLUMNS,
+    PlannedGroup,
+    ReductionShape,
     gemm_table,
     packed_weight,
     plain_weight,
     weight_layout,
 )
-from opcost.backends.cpu.products.epilogue import cycles, epilogue_table
-from opcost.backends.cpu.products.gemm import Windows
-from opcost.backends.cpu.products.operands import Group, Matrix
+from opcost.backends.cpu.products.epilogue import epilogue_table, estimate_cycles
+from opcost.backends.cpu.products.gemm import InputWindows
+from opcost.backends.cpu.products.job_builder import JobBuilder
+from opcost.backends.cpu.products.operands import StridedOperand, WeightGroup
 from opcost.backends.cpu.products.panels import pack_panels
-from opcost.backends.cpu.products.repack import Steps
 
 
 def pack_matmul_weight(weight: torch.Tensor) -> torch.Tensor:
-    """A copy of a (k, n) weight, in its own dtype, for a `Group` with `packed=True` on this machine."""
+    """A copy of a (k, n) weight, in its own dtype, for a `WeightGroup` with `packed=True` on this machine."""
     return pack_panels(weight, machines.current().panel)
 
 
-def matmul_job(batch: int, m: int, k: int, a: Matrix, groups: Sequence[Group]) -> Job:
+def matmul_job(batch: int, m: int, k: int, a: StridedOperand, groups: Sequence[WeightGroup]) -> Job:
     """Multiply `a`, with strides along (batch, m, k), by each group's weights, all in one launch.
 
     A group's result has the dimensions (batch, m, n). The job's operands are `a`, and then for each group its
@@ -37,42 +37,47 @@ def matmul_job(batch: int, m: int, k: int, a: Matrix, groups: Sequence[Group]) -
     or float16.
     """
     machine = machines.current()
-    steps = Steps(machine, 1 + sum(len(group.weights) + len(group.tail.strides) for group in groups))
-    tensors = list(range(steps.operands))
+    builder = JobBuilder(
+        machine, 1 + sum(len(group.weights) + len(group.bound_epilogue.strides) for group in groups)
+    )
+    tensors = list(range(builder.operands))
     if a.dtype != "float32" or a.strides[2] != 1:
-        tensors[0], a = _dense(steps, 0, a, batch, m, k)
+        tensors[0], a = _dense(builder, 0, a, batch, m, k)
     # Batches that share their weights are more rows of one product.
     shared = all(group.packed or not weight.strides[0] for group in groups for weight in group.weights)
     images, batches = (batch, 1) if shared else (1, batch)
-    columns, place = [], 1
-    for n, matrices, packed, tail in groups:
+    columns, index = [], 1
+    for n, matrices, packed, bound_epilogue in groups:
         weights = []
         for matrix in matrices:
             if not packed and not weight_layout(matrix):
-                tensors[place], matrix = _dense(steps, place, matrix, batch, k, n)
+                tensors[index], matrix = _dense(builder, index, matrix, batch, k, n)
             weights.append(
-                packed_weight(machine, place, matrix.dtype, k)
+                packed_weight(machine, index, matrix.dtype, k)
                 if packed
-                else plain_weight(machine, place, matrix)
+                else plain_weight(machine, index, matrix)
             )
-            place += 1
+            index += 1
         strides = [
-            (0, b, 0, row, column) if shared else (b, 0, 0, row, column) for b, row, column in tail.strides
+            (0, b, 0, row, column) if shared else (b, 0, 0, row, column)
+            for b, row, column in bound_epilogue.strides
         ]
-        epilogue = epilogue_table(machine, tail, strides, (images, 1, m), place)
-        columns.append(Columns(n, weights, epilogue, cycles(tail.epilogue)))
-        place += len(strides)
+        epilogue = epilogue_table(machine, bound_epilogue, strides, (images, 1, m), index)
+        columns.append(PlannedGroup(n, weights, epilogue, estimate_cycles(bound_epilogue.epilogue)))
+        index += len(strides)
     batch_stride, row_stride, _ = a.byte_strides
-    windows = Windows(batch_stride, batch_stride, 0, row_stride, height=1, width=m, out_height=1, out_width=m)
-    terms = Sum(1, k, short=any(group.n < NARROW for group in groups))
-    steps.call(gemm_table(machine, batches, images * m, terms, windows, columns), tensors)
-    return steps.job()
+    windows = InputWindows(
+        batch_stride, batch_stride, 0, row_stride, height=1, width=m, out_height=1, out_width=m
+    )
+    terms = ReductionShape(1, k, short=any(group.n < NARROW_COLUMNS for group in groups))
+    builder.call(gemm_table(machine, batches, images * m, terms, windows, columns), tensors)
+    return builder.job()
 
 
 def _dense(
-    steps: Steps, place: int, matrix: Matrix, batch: int, rows: int, columns: int
-) -> tuple[int, Matrix]:
+    builder: JobBuilder, index: int, matrix: StridedOperand, batch: int, rows: int, columns: int
+) -> tuple[int, StridedOperand]:
     batch_stride, row, column = matrix.strides
-    source = Matrix(matrix.dtype, (batch_stride, 0, row, column))
-    copy, _ = steps.repack(place, source, (batch if batch_stride else 1, 1, rows, columns))
-    return copy, Matrix("float32", (rows * columns if batch_stride else 0, columns, 1))
+    source = StridedOperand(matrix.dtype, (batch_stride, 0, row, column))
+    copy, _ = builder.repack(index, source, (batch if batch_stride else 1, 1, rows, columns))
+    return copy, StridedOperand("float32", (rows * columns if batch_stride else 0, columns, 1))

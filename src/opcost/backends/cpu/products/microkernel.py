@@ -11,32 +11,32 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from opcost.backends.cpu.builder import Value
-from opcost.backends.cpu.products.integers import Cell, Int, Word, raw
+from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable, llvm_value
 from opcost.backends.cpu.products.machine import TILE_ROWS, Machine
 from opcost.backends.cpu.products.prefetch import Prefetcher
-from opcost.backends.cpu.products.routine import Routine
+from opcost.backends.cpu.products.routine import RoutineBuilder
 
 
-class Tiles(NamedTuple):
+class MicroKernelArguments(NamedTuple):
     """The micro-kernel's arguments. Offsets and strides are in bytes."""
 
-    addresses: Word
+    addresses: IntLike
     """A table of `segments` times `rows` addresses of float32 rows."""
-    offset: Word
+    offset: IntLike
     """What is added to each of those."""
-    rows: Word
-    segments: Word
-    length: Word
+    rows: IntLike
+    segments: IntLike
+    length: IntLike
     """The terms in each segment."""
-    panel: Word
-    segment_stride: Word
-    term_stride: Word
+    panel: IntLike
+    segment_stride: IntLike
+    term_stride: IntLike
     """The panel's step from one segment to the next, and from one term to the next."""
-    sums: Word
-    sums_stride: Word
-    accumulate: Word
+    sums: IntLike
+    sums_stride: IntLike
+    accumulate: IntLike
     """Whether the products are added to the sums, or replace them."""
-    cursor: Word
+    cursor: IntLike
     """What to prefetch meanwhile."""
 
 
@@ -45,52 +45,54 @@ def unrolled(machine: Machine) -> int:
     return 16 // machine.vectors
 
 
-def emit_tiles(machine: Machine, vectors: int) -> ir.Module:
+def emit_microkernel(machine: Machine, vectors: int) -> ir.Module:
     """The micro-kernel for the first `vectors` vectors of a panel's width."""
-    f = Routine(machine, Tiles)
+    f = RoutineBuilder(machine, MicroKernelArguments)
     rows = f.arguments.rows
-    prefetcher, row = Prefetcher(f, f.arguments.cursor), Cell(f, 0)
+    prefetcher, row = Prefetcher(f, f.arguments.cursor), IntVariable(f, 0)
     # Tiles of nearly equal height: a last tile of one or two rows would wait on its few sums' latency.
     count = rows.ceil_div(TILE_ROWS)
     low = rows // count
     tall_rows = (rows - low * count) * (low + 1)
     for height in range(TILE_ROWS, 0, -1):
         end = f.choose(low.equals(height), rows, f.choose(low.equals(height - 1), tall_rows, 0))
-        with f.until(row, end) as first:
+        with f.while_below(row, end) as first:
             _tile(f, first, height, vectors, prefetcher)
             row.add(height)
     prefetcher.save()
     return f.finish()
 
 
-def _tile(f: Routine, first: Int, height: int, vectors: int, prefetcher: Prefetcher) -> None:
+def _tile(f: RoutineBuilder, first: Int, height: int, vectors: int, prefetcher: Prefetcher) -> None:
     args, lanes = f.arguments, f.lanes
     sums = [[f.zeros(lanes) for _ in range(vectors)] for _ in range(height)]
-    with f.over(0, args.segments) as segment:
+    with f.for_range(0, args.segments) as segment:
         table = args.addresses + (segment * args.rows + first) * 8
         rows = [(f.word_at(table, row) + args.offset).pointer for row in range(height)]
         panel = f.variable((args.panel + segment * args.segment_stride).pointer)
-        for start, terms in f.narrowing(args.length, [unrolled(f.machine), 1]):
+        for start, terms in f.strip_mine(args.length, [unrolled(f.machine), 1]):
             if terms > 1:
                 prefetcher.step()
-            offset = raw(start * 4)
-            places = [f.at(row, offset) for row in rows]
+            offset = llvm_value(start * 4)
+            addresses = [f.at(row, offset) for row in rows]
             for term in range(terms):
-                _add_term(f, sums, places, term, f.get(panel))
-                f.store(f.at(f.get(panel), raw(args.term_stride)), panel)
-    places = [(args.sums + (first + row) * args.sums_stride).pointer for row in range(height)]
-    cells = [(sums[row][at], places[row], 4 * lanes * at) for row in range(height) for at in range(vectors)]
+                _add_term(f, sums, addresses, term, f.get(panel))
+                f.store(f.at(f.get(panel), llvm_value(args.term_stride)), panel)
+    addresses = [(args.sums + (first + row) * args.sums_stride).pointer for row in range(height)]
+    cells = [
+        (sums[row][at], addresses[row], 4 * lanes * at) for row in range(height) for at in range(vectors)
+    ]
     with f.if_then(args.accumulate > 0):
-        for total, place, offset in cells:
-            f.store(f.fadd(f.get(total), f.fetch(place, lanes, offset=offset)), total)
-    for total, place, offset in cells:
-        f.put(f.get(total), place, offset)
+        for total, address, offset in cells:
+            f.store(f.fadd(f.get(total), f.load_at(address, lanes, offset=offset)), total)
+    for total, address, offset in cells:
+        f.store_at(f.get(total), address, offset)
 
 
-def _add_term(f: Routine, sums: list[list[Value]], rows: list[Value], term: int, panel: Value) -> None:
-    weights = [f.fetch(panel, f.lanes, offset=4 * f.lanes * at) for at in range(len(sums[0]))]
+def _add_term(f: RoutineBuilder, sums: list[list[Value]], rows: list[Value], term: int, panel: Value) -> None:
+    weights = [f.load_at(panel, f.lanes, offset=4 * f.lanes * at) for at in range(len(sums[0]))]
     for row, totals in zip(rows, sums, strict=True):
         activation = f.broadcast(row, f.lanes, 4 * term)
         for total, weight in zip(totals, weights, strict=True):
             f.accumulate(total, activation, weight)
-    f.keep_order()
+    f.compiler_barrier()

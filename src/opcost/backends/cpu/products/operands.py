@@ -14,10 +14,10 @@ from opcost.backends.cpu.primitives import STORAGE
 from opcost.compiler.program import Program
 
 ITEMSIZE = {dtype: bits(element) // 8 for dtype, element in STORAGE.items()}
-Pair = tuple[int, int]
+HeightWidth = tuple[int, int]
 
 
-class Matrix(NamedTuple):
+class StridedOperand(NamedTuple):
     """A tensor operand of any rank. Each job says which dimensions the strides run along."""
 
     dtype: str
@@ -33,14 +33,14 @@ class Matrix(NamedTuple):
 class Epilogue:
     """An elementwise program whose first `accumulators` inputs stand for raw float32 products.
 
-    The slots' dimensions are ignored: a `Tail` gives the addressing.
+    The slots' dimensions are ignored: a `BoundEpilogue` gives the addressing.
     """
 
     program: Program
     accumulators: int
 
 
-class Tail(NamedTuple):
+class BoundEpilogue(NamedTuple):
     """An epilogue, bound to one call."""
 
     epilogue: Epilogue
@@ -51,32 +51,32 @@ class Tail(NamedTuple):
     dimensions, 0 where it is broadcast. An output may not overlap an input."""
 
 
-class Group(NamedTuple):
+class WeightGroup(NamedTuple):
     """The weights, each `n` columns wide, whose products feed one epilogue."""
 
     n: int
-    weights: Sequence[Matrix]
+    weights: Sequence[StridedOperand]
     """One for each accumulator, with strides along (batch, k, n)."""
     packed: bool
     """Whether the weights come from `pack_matmul_weight`. Their strides are then ignored."""
-    tail: Tail
+    bound_epilogue: BoundEpilogue
 
 
-class Convolution(NamedTuple):
+class ConvolutionShape(NamedTuple):
     """The shape of a convolution or a pooling. Pairs are (height, width), and `size` is the input's."""
 
     batch: int
     in_channels: int
     out_channels: int
     groups: int
-    size: Pair
-    kernel: Pair
-    stride: Pair
-    padding: Pair
-    dilation: Pair
+    size: HeightWidth
+    kernel: HeightWidth
+    stride: HeightWidth
+    padding: HeightWidth
+    dilation: HeightWidth
 
     @property
-    def out_size(self) -> Pair:
+    def out_size(self) -> HeightWidth:
         height, width = (
             (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
             for size, kernel, stride, padding, dilation in zip(*self[4:], strict=True)
@@ -84,7 +84,7 @@ class Convolution(NamedTuple):
         return height, width
 
 
-class Attention(NamedTuple):
+class AttentionShape(NamedTuple):
     """The shape of a scaled dot-product attention. `heads` is a multiple of `kv_heads`."""
 
     batch: int

@@ -11,9 +11,9 @@ import torch
 from opcost.backends.cpu.builder import F32, I16, I32, SCALAR, Value, constant, indices, vector
 from opcost.backends.cpu.memory import Stream
 from opcost.backends.cpu.primitives import STORAGE
-from opcost.backends.cpu.products.integers import Int, Word
+from opcost.backends.cpu.products.integers import Int, IntLike
 from opcost.backends.cpu.products.operands import ITEMSIZE
-from opcost.backends.cpu.products.routine import Routine
+from opcost.backends.cpu.products.routine import RoutineBuilder
 from opcost.compiler.layout import ceil_div
 
 
@@ -30,45 +30,49 @@ def pack_panels(weight: torch.Tensor, panel: int) -> torch.Tensor:
 
 
 def copy_panel(
-    f: Routine, dtype: str, source: Int, stride: Int, terms: Word, columns: Int, panel: Int
+    f: RoutineBuilder, dtype: str, source: Int, stride: Int, terms: IntLike, columns: Int, panel: Int
 ) -> None:
     """Pack weights whose columns are adjacent. `stride` is the bytes from one term to the next."""
     width = f.machine.panel
     with f.if_else(columns.equals(width)) as (whole, partly):
-        with whole, f.over(0, terms) as term:
-            f.put(f.floats(source + term * stride, width, dtype), panel + term * (4 * width))
-        with partly, f.over(0, columns, f.lanes) as column:
+        with whole, f.for_range(0, terms) as term:
+            f.store_at(f.load_floats(source + term * stride, width, dtype), panel + term * (4 * width))
+        with partly, f.for_range(0, columns, f.lanes) as column:
             span = f.span(column, columns)
-            with f.over(0, terms) as term:
+            with f.for_range(0, terms) as term:
                 loaded = f.memory.load(Stream((source + term * stride).pointer, STORAGE[dtype]), span)
-                f.put(f.primitives.decode(loaded, dtype), panel + term * (4 * width) + column * 4)
+                f.store_at(f.primitives.decode(loaded, dtype), panel + term * (4 * width) + column * 4)
 
 
 def transpose_panel(
-    f: Routine, dtype: str, source: Int, stride: Int, terms: Word, columns: Int, panel: Int
+    f: RoutineBuilder, dtype: str, source: Int, stride: Int, terms: IntLike, columns: Int, panel: Int
 ) -> None:
     """Pack weights whose terms are adjacent. `stride` is the bytes from one column to the next.
 
     Each column gives 16 bytes at a time, so no shuffle has to cross a 128-bit lane.
     """
     size, row_bytes = ITEMSIZE[dtype], 4 * f.machine.panel
-    with f.over(0, columns, f.lanes) as first:
+    with f.for_range(0, columns, f.lanes) as first:
         # Lanes beyond the last column repeat it, and their sums are never read.
         starts = [(source + (first + lane).at_most(columns - 1) * stride).pointer for lane in range(f.lanes)]
-        for term, count in f.narrowing(terms, [16 // size, SCALAR]):
-            offset, place = term * size, (panel + first * 4 + term * row_bytes).pointer
+        for term, count in f.strip_mine(terms, [16 // size, SCALAR]):
+            offset, address = term * size, (panel + first * 4 + term * row_bytes).pointer
             if count == SCALAR:
-                with f.over(0, (columns - first).at_most(f.lanes)) as lane:
-                    f.put(f.floats(source + (first + lane) * stride, SCALAR, dtype, offset), place, lane * 4)
+                with f.for_range(0, (columns - first).at_most(f.lanes)) as lane:
+                    f.store_at(
+                        f.load_floats(source + (first + lane) * stride, SCALAR, dtype, offset),
+                        address,
+                        lane * 4,
+                    )
                 continue
-            quads = [f.fetch(start, 4, F32, offset) for start in starts]
+            quads = [f.load_at(start, 4, F32, offset) for start in starts]
             words = _transpose_quads(f, [f.joined(quads[row::4]) for row in range(4)])
             values = words if size == 4 else [half for pair in words for half in _halves(f, pair, dtype)]
             for row, value in enumerate(values):
-                f.put(value, place, row * row_bytes)
+                f.store_at(value, address, row * row_bytes)
 
 
-def _transpose_quads(f: Routine, rows: list[Value]) -> list[Value]:
+def _transpose_quads(f: RoutineBuilder, rows: list[Value]) -> list[Value]:
     """Transpose the 4 x 4 block in each 128-bit lane of four vectors."""
 
     def mix(pair: list[Value], pattern: tuple[int, ...]) -> Value:
@@ -79,7 +83,7 @@ def _transpose_quads(f: Routine, rows: list[Value]) -> list[Value]:
     return [mix(pair, p) for pair in (low, high) for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def _halves(f: Routine, pairs: Value, dtype: str) -> list[Value]:
+def _halves(f: RoutineBuilder, pairs: Value, dtype: str) -> list[Value]:
     """Widen the first, and the second, of the two 16-bit floats in each lane."""
     words, shift = f.bitcast(pairs, vector(I32, f.lanes)), constant(I32, 16, f.lanes)
     if dtype == "bfloat16":

@@ -13,40 +13,46 @@ from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.memory import Access, Span, Stream
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.backends.cpu.products import machine as machines
-from opcost.backends.cpu.products.integers import Int, Word
+from opcost.backends.cpu.products.integers import Int, IntLike
+from opcost.backends.cpu.products.job_builder import JobBuilder
 from opcost.backends.cpu.products.machine import Machine
-from opcost.backends.cpu.products.operands import Convolution, Matrix, Pair
-from opcost.backends.cpu.products.repack import Steps
-from opcost.backends.cpu.products.routine import Kernel, Routine, compiled, head, size_of
+from opcost.backends.cpu.products.operands import ConvolutionShape, HeightWidth, StridedOperand
+from opcost.backends.cpu.products.routine import (
+    JobKernelBuilder,
+    RoutineBuilder,
+    compile_routine,
+    size_of,
+    table_head,
+)
 from opcost.compiler.layout import ceil_div
 
 CHANNELS = 256  # in a block, which is one line of the output
-Kind = Literal["max", "avg"]
+PoolKind = Literal["max", "avg"]
 
 
-class _Axis(NamedTuple):
-    size: Word
-    out_size: Word
-    kernel: Word
-    step: Word
-    padding: Word
-    dilation: Word
-    stride: Word
-    out_stride: Word
+class _PoolAxis(NamedTuple):
+    size: IntLike
+    out_size: IntLike
+    kernel: IntLike
+    step: IntLike
+    padding: IntLike
+    dilation: IntLike
+    stride: IntLike
+    out_stride: IntLike
 
 
-class _Plan(NamedTuple):
-    """An `_Axis` follows for the height, and one for the width. Strides are in bytes."""
+class _PoolPlan(NamedTuple):
+    """An `_PoolAxis` follows for the height, and one for the width. Strides are in bytes."""
 
-    channels: Word
-    counts_padding: Word
-    image_stride: Word
-    channel_stride: Word
-    out_image_stride: Word
-    out_channel_stride: Word
+    channels: IntLike
+    counts_padding: IntLike
+    image_stride: IntLike
+    channel_stride: IntLike
+    out_image_stride: IntLike
+    out_channel_stride: IntLike
 
 
-class _Taps(NamedTuple):
+class _WindowTaps(NamedTuple):
     """The part of a window that lies inside the input, along one axis."""
 
     offset: Int
@@ -56,7 +62,12 @@ class _Taps(NamedTuple):
 
 
 def pool_job(
-    kind: Kind, shape: Convolution, out_size: Pair, count_include_pad: bool, x: Matrix, out: Matrix
+    kind: PoolKind,
+    shape: ConvolutionShape,
+    out_size: HeightWidth,
+    count_include_pad: bool,
+    x: StridedOperand,
+    out: StridedOperand,
 ) -> Job:
     """Pool as torch does; `out_size` carries its `ceil_mode`. The job's operands are `x` and `out`.
 
@@ -65,33 +76,35 @@ def pool_job(
     machine, channels = machines.current(), shape.in_channels
     uses = [(m.dtype, "contiguous" if m.strides[1] == 1 else "strided") for m in (x, out)]
     strides, out_strides = x.byte_strides, out.byte_strides
-    table = head(
-        compiled(emit_pool, machine, kind, *uses),
+    table = table_head(
+        compile_routine(emit_pool, machine, kind, *uses),
         shape.batch * out_size[0] * ceil_div(channels, CHANNELS),
         out_size[1] * ceil_div(min(channels, CHANNELS), machine.lanes) * math.prod(shape.kernel) * 2,
     )
     table += channels, count_include_pad, *strides[:2], *out_strides[:2]
     for axis in zip(shape.size, out_size, *shape[5:], strides[2:], out_strides[2:], strict=True):
-        table += _Axis(*axis)
-    steps = Steps(machine, 2)
-    steps.call(table, (0, 1))
-    return steps.job()
+        table += _PoolAxis(*axis)
+    builder = JobBuilder(machine, 2)
+    builder.call(table, (0, 1))
+    return builder.job()
 
 
 def emit_pool(
-    machine: Machine, kind: Kind, source: tuple[str, Access], result: tuple[str, Access]
+    machine: Machine, kind: PoolKind, source: tuple[str, Access], result: tuple[str, Access]
 ) -> ir.Module:
-    f = Kernel(machine)
-    plan = f.record(_Plan, f.table)
-    down, across = (f.record(_Axis, f.table + size_of(_Plan) + at * size_of(_Axis)) for at in (0, 1))
+    f = JobKernelBuilder(machine)
+    plan = f.read_record(_PoolPlan, f.table)
+    down, across = (
+        f.read_record(_PoolAxis, f.table + size_of(_PoolPlan) + at * size_of(_PoolAxis)) for at in (0, 1)
+    )
     slices = plan.channels.ceil_div(CHANNELS)
-    with f.over(f.begin, f.end) as block, f.over(0, across.out_size) as out_x:
+    with f.for_range(f.begin, f.end) as block, f.for_range(0, across.out_size) as out_x:
         first, line = block % slices * CHANNELS, block // slices
         image, out_y = line // down.out_size, line % down.out_size
         rows, columns = _taps(f, down, out_y), _taps(f, across, out_x)
         corner = f.tensor(0) + image * plan.image_stride + first * plan.channel_stride
-        place = f.tensor(1) + image * plan.out_image_stride + first * plan.out_channel_stride
-        place += out_y * down.out_stride + out_x * across.out_stride
+        address = f.tensor(1) + image * plan.out_image_stride + first * plan.out_channel_stride
+        address += out_y * down.out_stride + out_x * across.out_stride
         padded, inside = rows.padded * columns.padded, rows.inside * columns.inside
         divisor = f.sitofp(f.choose(plan.counts_padding > 0, padded, inside.at_least(1)).value, F32)
 
@@ -104,27 +117,34 @@ def emit_pool(
 
             value = _reduce(f, kind, rows, columns, span.width, load)
             value = f.fdiv(value, f.splat(divisor, span.width)) if kind == "avg" else value
-            stream = Stream(place.pointer, STORAGE[result[0]], result[1], plan.out_channel_stride.value)
+            stream = Stream(address.pointer, STORAGE[result[0]], result[1], plan.out_channel_stride.value)
             f.memory.store(f.primitives.encode(value, result[0]), stream, span)
 
-        f.spans((plan.channels - first).at_most(CHANNELS), 4 * (source[1] == result[1] == "contiguous"), pool)
+        f.for_spans(
+            (plan.channels - first).at_most(CHANNELS), 4 * (source[1] == result[1] == "contiguous"), pool
+        )
     return f.finish()
 
 
-def _taps(f: Routine, axis: _Axis, position: Int) -> _Taps:
+def _taps(f: RoutineBuilder, axis: _PoolAxis, position: Int) -> _WindowTaps:
     start = position * axis.step - axis.padding
     first = (0 - start).at_least(0).ceil_div(axis.dilation)
     end = (axis.size - start).at_least(0).ceil_div(axis.dilation).at_most(axis.kernel)
     padded = (axis.size + axis.padding - start).at_most(axis.kernel)
     offset = (start + first * axis.dilation) * axis.stride
-    return _Taps(offset, (end - first).at_least(0), axis.dilation * axis.stride, padded)
+    return _WindowTaps(offset, (end - first).at_least(0), axis.dilation * axis.stride, padded)
 
 
 def _reduce(
-    f: Routine, kind: Kind, rows: _Taps, columns: _Taps, width: int, load: Callable[[Int], Value]
+    f: RoutineBuilder,
+    kind: PoolKind,
+    rows: _WindowTaps,
+    columns: _WindowTaps,
+    width: int,
+    load: Callable[[Int], Value],
 ) -> Value:
     total = f.variable(constant(F32, -math.inf if kind == "max" else 0, width))
-    with f.over(0, rows.inside) as y, f.over(0, columns.inside) as x:
+    with f.for_range(0, rows.inside) as y, f.for_range(0, columns.inside) as x:
         value = load(rows.offset + columns.offset + y * rows.stride + x * columns.stride)
         f.store(f.primitives.combine("max" if kind == "max" else "sum", f.get(total), value), total)
     return f.get(total)

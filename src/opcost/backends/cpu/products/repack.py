@@ -2,77 +2,53 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from opcost.backends.cpu.builder import SCALAR
-from opcost.backends.cpu.job import Job, KernelCall
-from opcost.backends.cpu.products.integers import Int, Word
+from opcost.backends.cpu.products.integers import Int, IntLike
 from opcost.backends.cpu.products.machine import Machine
-from opcost.backends.cpu.products.operands import ITEMSIZE, Matrix, Pair
-from opcost.backends.cpu.products.routine import Kernel, Routine, compiled, head
+from opcost.backends.cpu.products.operands import ITEMSIZE, HeightWidth, StridedOperand
+from opcost.backends.cpu.products.routine import JobKernelBuilder, RoutineBuilder, compile_routine, table_head
 
-PIECE = 64  # pixels in a block
+BLOCK_PIXELS = 64  # pixels in a block
 
 
-class _Plan(NamedTuple):
+class _RepackPlan(NamedTuple):
     """The source as (image, height, width, channel), with strides in bytes."""
 
-    height: Word
-    width: Word
-    channels: Word
-    image_stride: Word
-    height_stride: Word
-    width_stride: Word
-    channel_stride: Word
-    pad_height: Word
-    pad_width: Word
+    height: IntLike
+    width: IntLike
+    channels: IntLike
+    image_stride: IntLike
+    height_stride: IntLike
+    width_stride: IntLike
+    channel_stride: IntLike
+    pad_height: IntLike
+    pad_width: IntLike
 
 
-class Steps:
-    """Collects the calls and the scratch blocks of a job."""
-
-    def __init__(self, machine: Machine, operands: int) -> None:
-        self.machine, self.operands = machine, operands
-        self.calls: list[KernelCall] = []
-        self.scratch: list[int] = []
-
-    def call(self, table: Sequence[int], tensors: Sequence[int]) -> None:
-        self.calls.append(KernelCall(array("q", table), tensors))
-
-    def reserve(self, size: int) -> int:
-        """The place of a new scratch block."""
-        self.scratch.append(size)
-        return self.operands + len(self.scratch) - 1
-
-    def repack(
-        self, place: int, source: Matrix, sizes: Sequence[int], padding: Pair = (0, 0)
-    ) -> tuple[int, Matrix]:
-        """Copy four dimensions, with zeros around the middle two. Gives the copy's place and layout."""
-        images, channels = sizes[0], sizes[3]
-        height, width = sizes[1] + 2 * padding[0], sizes[2] + 2 * padding[1]
-        copy = self.reserve(4 * images * height * width * channels)
-        kernel, pieces = compiled(emit_repack, self.machine, source.dtype), -(-width // PIECE)
-        cycles = width * channels / pieces / (4 if source.strides[3] == 1 else 1)
-        plan = _Plan(sizes[1], sizes[2], channels, *source.byte_strides, *padding)  # type: ignore[call-arg]
-        self.call([*head(kernel, images * height * pieces, cycles), *plan], (place, copy))
-        return copy, Matrix("float32", (height * width * channels, width * channels, channels, 1))
-
-    def job(self) -> Job:
-        return Job(self.calls, self.operands, self.scratch)
+def repack_table(
+    machine: Machine, source: StridedOperand, sizes: Sequence[int], padding: HeightWidth
+) -> list[int]:
+    images, channels = sizes[0], sizes[3]
+    height, width = sizes[1] + 2 * padding[0], sizes[2] + 2 * padding[1]
+    kernel, pieces = compile_routine(emit_repack, machine, source.dtype), -(-width // BLOCK_PIXELS)
+    cycles = width * channels / pieces / (4 if source.strides[3] == 1 else 1)
+    plan = _RepackPlan(sizes[1], sizes[2], channels, *source.byte_strides, *padding)  # type: ignore[call-arg]
+    return [*table_head(kernel, images * height * pieces, cycles), *plan]
 
 
 def emit_repack(machine: Machine, dtype: str) -> ir.Module:
-    f = Kernel(machine)
-    plan = f.record(_Plan, f.table)
+    f = JobKernelBuilder(machine)
+    plan = f.read_record(_RepackPlan, f.table)
     height, width = plan.height + plan.pad_height * 2, plan.width + plan.pad_width * 2
-    pieces, pixel = width.ceil_div(PIECE), plan.channels * 4
-    with f.over(f.begin, f.end) as block:
-        line, first = block // pieces, block % pieces * PIECE
-        end, y = (first + PIECE).at_most(width), line % height - plan.pad_height
+    pieces, pixel = width.ceil_div(BLOCK_PIXELS), plan.channels * 4
+    with f.for_range(f.begin, f.end) as block:
+        line, first = block // pieces, block % pieces * BLOCK_PIXELS
+        end, y = (first + BLOCK_PIXELS).at_most(width), line % height - plan.pad_height
         start = first.at_least(plan.pad_width)
         count = f.choose(y.within(plan.height), end.at_most(plan.width + plan.pad_width) - start, 0)
         copy = f.tensor(1) + line * width * pixel
@@ -86,24 +62,24 @@ def emit_repack(machine: Machine, dtype: str) -> ir.Module:
 
 
 def widen_rows(
-    f: Routine,
+    f: RoutineBuilder,
     dtype: str,
     source: Int,
     strides: Sequence[Int],
-    rows: Word,
+    rows: IntLike,
     columns: Int,
     copy: Int,
-    step: Word,
+    step: IntLike,
 ) -> None:
     """Copy a matrix with these strides, in bytes, to float32 rows that are `step` bytes apart."""
     size = ITEMSIZE[dtype]
     with f.if_else(strides[1].equals(size)) as (adjacent, apart):
-        with adjacent, f.over(0, rows) as row:
-            start, place = (source + row * strides[0]).pointer, (copy + row * step).pointer
-            for column, width in f.narrowing(columns, [4 * f.lanes, f.lanes, SCALAR]):
-                f.put(f.floats(start, width, dtype, column * size), place, column * 4)
-        with apart, f.over(0, columns) as column:
-            start, place = (source + column * strides[1]).pointer, (copy + column * 4).pointer
-            for first, count in f.narrowing(rows, [4, 1]):
+        with adjacent, f.for_range(0, rows) as row:
+            start, address = (source + row * strides[0]).pointer, (copy + row * step).pointer
+            for column, width in f.strip_mine(columns, [4 * f.lanes, f.lanes, SCALAR]):
+                f.store_at(f.load_floats(start, width, dtype, column * size), address, column * 4)
+        with apart, f.for_range(0, columns) as column:
+            start, address = (source + column * strides[1]).pointer, (copy + column * 4).pointer
+            for first, count in f.strip_mine(rows, [4, 1]):
                 for row in (first + at for at in range(count)):
-                    f.put(f.floats(start, SCALAR, dtype, row * strides[0]), place, row * step)
+                    f.store_at(f.load_floats(start, SCALAR, dtype, row * strides[0]), address, row * step)

@@ -37,14 +37,14 @@ from opcost.backends.cpu.builder import (
 from opcost.backends.cpu.job import CONTEXT_FAULT, CONTEXT_TABLE, CONTEXT_TENSORS, LINE, Fault, Head
 from opcost.backends.cpu.memory import Memory, Span
 from opcost.backends.cpu.primitives import STORAGE, Primitives
-from opcost.backends.cpu.products.integers import Cell, Int, Word, raw
+from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable, llvm_value
 from opcost.backends.cpu.products.machine import Machine, grain
 
 NAME = "routine"
-Record = TypeVar("Record", bound=tuple[Any, ...])
+RecordT = TypeVar("RecordT", bound=tuple[Any, ...])
 
 
-class Routine(Builder):
+class RoutineBuilder(Builder):
     """Builds a module of one function, which takes the fields of a record and returns nothing."""
 
     def __init__(self, machine: Machine, arguments: Any) -> None:
@@ -57,84 +57,84 @@ class Routine(Builder):
         self.ret_void()
         return self.module
 
-    def invoke(self, address: Word, arguments: Sequence[Word]) -> None:
-        self.call_address(raw(address), VOID, *map(raw, arguments))
+    def invoke(self, address: IntLike, arguments: Sequence[IntLike]) -> None:
+        self.call_address(llvm_value(address), VOID, *map(llvm_value, arguments))
 
-    def word_at(self, address: Int, index: Word = 0) -> Int:
-        return Int(self, self.read(address.pointer, raw(index)))
+    def word_at(self, address: Int, index: IntLike = 0) -> Int:
+        return Int(self, self.read(address.pointer, llvm_value(index)))
 
-    def record(self, kind: type[Record], address: Int) -> Record:
+    def read_record(self, kind: type[RecordT], address: Int) -> RecordT:
         pointer = address.pointer
         words: list[Any] = [Int(self, self.read(pointer, index)) for index in range(size_of(kind) // 8)]
         return kind(*words)
 
-    def write(self, address: Int, words: Sequence[Word]) -> None:
+    def write_words(self, address: Int, words: Sequence[IntLike]) -> None:
         pointer = address.pointer
         for index, number in enumerate(words):
-            self.store(raw(number), self.at(pointer, index, I64))
+            self.store(llvm_value(number), self.at(pointer, index, I64))
 
     def stack(self, size: int) -> Int:
         """The address of so many bytes on the stack."""
         return Int(self, self.ptrtoint(self.array(I8, size), I64))
 
-    def choose(self, condition: Value, chosen: Word, other: Word) -> Int:
-        return Int(self, self.select(condition, raw(chosen), raw(other)))
+    def choose(self, condition: Value, chosen: IntLike, other: IntLike) -> Int:
+        return Int(self, self.select(condition, llvm_value(chosen), llvm_value(other)))
 
     @contextmanager
-    def until(self, counter: Cell, end: Word) -> Iterator[Int]:
+    def while_below(self, counter: IntVariable, end: IntLike) -> Iterator[Int]:
         """while counter < end. The body moves the counter."""
-        with self.advance(counter.room, raw(end)) as index:
+        with self.advance(counter.slot, llvm_value(end)) as index:
             yield Int(self, index)
 
     @contextmanager
-    def over(self, begin: Word, end: Word, step: Word = 1) -> Iterator[Int]:
+    def for_range(self, begin: IntLike, end: IntLike, step: IntLike = 1) -> Iterator[Int]:
         """for index in range(begin, end, step), for a step above 0."""
-        counter = Cell(self, begin)
-        with self.until(counter, end) as index:
+        counter = IntVariable(self, begin)
+        with self.while_below(counter, end) as index:
             yield index
             counter.set(index + step)
 
-    def narrowing(self, length: Word, widths: Sequence[int]) -> Iterator[tuple[Int, int]]:
+    def strip_mine(self, length: IntLike, widths: Sequence[int]) -> Iterator[tuple[Int, int]]:
         """Cover a length with a loop for each width in turn. Yields inside each: the index and the width."""
-        counter = Cell(self, 0)
+        counter = IntVariable(self, 0)
         for width in dict.fromkeys(widths):
-            with self.until(counter, length - (max(width, 1) - 1)) as index:
+            with self.while_below(counter, length - (max(width, 1) - 1)) as index:
                 yield index, width
                 counter.set(index + max(width, 1))
 
-    def span(self, start: Int, end: Word) -> Span:
+    def span(self, start: Int, end: IntLike) -> Span:
         """One vector's lanes from `start`, without those from `end` on."""
         left = (end - start).at_most(self.lanes)
         limit = self.splat(self.trunc(left.value, I32), self.lanes)
         mask = self.icmp_signed("<", indices(range(self.lanes)), limit)
         return Span(start.value, self.lanes, mask, left.equals(self.lanes))
 
-    def spans(self, length: Int, vectors: int, body: Callable[[Span], None]) -> None:
+    def for_spans(self, length: Int, vectors: int, body: Callable[[Span], None]) -> None:
         """Cover a length with steps of this many whole vectors, if any, and then masked steps of one."""
         wide = vectors * self.lanes
         bulk = length & -wide
         if wide:
-            with self.over(0, bulk, wide) as start:
+            with self.for_range(0, bulk, wide) as start:
                 body(Span(start.value, wide))
-        with self.over(bulk, length, self.lanes) as start:
+        with self.for_range(bulk, length, self.lanes) as start:
             body(self.span(start, length))
 
-    def _place(self, address: Int | Value, offset: Word) -> Value:
-        return self.at(address.pointer if isinstance(address, Int) else address, raw(offset))
+    def _pointer(self, address: Int | Value, offset: IntLike) -> Value:
+        return self.at(address.pointer if isinstance(address, Int) else address, llvm_value(offset))
 
-    def fetch(self, address: Int | Value, width: int, element: Type = F32, offset: Word = 0) -> Value:
+    def load_at(self, address: Int | Value, width: int, element: Type = F32, offset: IntLike = 0) -> Value:
         """Load a vector, or a scalar, from `offset` bytes beyond an address or a pointer."""
-        return self.load(self._place(address, offset), typ=vector(element, width), align=1)
+        return self.load(self._pointer(address, offset), typ=vector(element, width), align=1)
 
-    def floats(self, address: Int | Value, width: int, dtype: str, offset: Word = 0) -> Value:
+    def load_floats(self, address: Int | Value, width: int, dtype: str, offset: IntLike = 0) -> Value:
         """Load values, and widen them to float32."""
-        return self.primitives.decode(self.fetch(address, width, STORAGE[dtype], offset), dtype)
+        return self.primitives.decode(self.load_at(address, width, STORAGE[dtype], offset), dtype)
 
-    def put(self, value: Value, address: Int | Value, offset: Word = 0) -> None:
-        self.store(value, self._place(address, offset), align=bits(element_of(value)) // 8)
+    def store_at(self, value: Value, address: Int | Value, offset: IntLike = 0) -> None:
+        self.store(value, self._pointer(address, offset), align=bits(element_of(value)) // 8)
 
-    def broadcast(self, address: Int | Value, width: int, offset: Word = 0) -> Value:
-        value = self.fetch(address, SCALAR, F32, offset)
+    def broadcast(self, address: Int | Value, width: int, offset: IntLike = 0) -> Value:
+        value = self.load_at(address, SCALAR, F32, offset)
         return self.splat(value, width) if width else value
 
     def zeros(self, width: int) -> Value:
@@ -147,47 +147,47 @@ class Routine(Builder):
     def accumulate(self, variable: Value, x: Value, y: Value) -> None:
         self.store(self.multiply_add(x, y, self.get(variable)), variable)
 
-    def keep_order(self) -> None:
+    def compiler_barrier(self) -> None:
         """Stop LLVM from moving loads above this point, where their values would crowd out the sums."""
         self.asm(ir.FunctionType(VOID, []), "", "~{memory}", [], side_effect=True)
 
-    def clear(self, address: Int, size: Word) -> None:
+    def clear(self, address: Int, size: IntLike) -> None:
         self.intrinsic(
-            "llvm.memset.p0.i64", VOID, address.pointer, constant(I8, 0), raw(size), constant(I1, 0)
+            "llvm.memset.p0.i64", VOID, address.pointer, constant(I8, 0), llvm_value(size), constant(I1, 0)
         )
 
-    def prefetch(self, address: Int | Value, offset: Word = 0, level: int = 2) -> None:
+    def prefetch(self, address: Int | Value, offset: IntLike = 0, level: int = 2) -> None:
         """Ask for a line in this level of cache. The hint can't fault."""
         hints = [constant(I32, hint) for hint in (0, 4 - level, 1)]
-        self.intrinsic("llvm.prefetch.p0", VOID, self._place(address, offset), *hints)
+        self.intrinsic("llvm.prefetch.p0", VOID, self._pointer(address, offset), *hints)
 
 
-class _KernelArguments(NamedTuple):
+class _JobKernelArguments(NamedTuple):
     begin: Int
     end: Int
     context: Int
 
 
-class Kernel(Routine):
+class JobKernelBuilder(RoutineBuilder):
     """A routine that a job calls on a range of blocks."""
 
     def __init__(self, machine: Machine) -> None:
-        super().__init__(machine, _KernelArguments)
+        super().__init__(machine, _JobKernelArguments)
         self.begin, self.end, self.context = self.arguments
         self.table = self.word_at(self.context, CONTEXT_TABLE) + 8 * len(Head)
         """The address of the words after the table's head."""
         self.tensors = self.context + 8 * CONTEXT_TENSORS
 
-    def tensor(self, index: Word) -> Int:
+    def tensor(self, index: IntLike) -> Int:
         return self.word_at(self.tensors, index)
 
     def fail_if(self, condition: Value, fault: Fault) -> None:
         with self.if_then(condition, likely=False):
-            self.write(self.context + 8 * CONTEXT_FAULT, [fault])
+            self.write_words(self.context + 8 * CONTEXT_FAULT, [fault])
             self.ret_void()
 
     @contextmanager
-    def workspace(self, *sizes: Word) -> Iterator[list[Int]]:
+    def workspace(self, *sizes: IntLike) -> Iterator[list[Int]]:
         """Blocks of these sizes in bytes, each on a cache line, that only this thread uses."""
         offsets = [Int(self, word(0))]
         for size in sizes:
@@ -200,12 +200,12 @@ class Kernel(Routine):
 
 
 @cache
-def compiled(emit: Callable[..., ir.Module], machine: Machine, *variant: Any) -> int:
+def compile_routine(emit: Callable[..., ir.Module], machine: Machine, *variant: Any) -> int:
     """The address of the routine that `emit(machine, *variant)` builds."""
     return target.load(emit(machine, *variant), NAME)
 
 
-def head(kernel: int, blocks: int, cycles: float) -> list[int]:
+def table_head(kernel: int, blocks: int, cycles: float) -> list[int]:
     """The first words of the table of a kernel with one stage, whose blocks each take about `cycles`."""
     return [kernel, 0, 0, blocks, grain(cycles)]
 

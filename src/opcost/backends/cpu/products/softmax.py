@@ -12,13 +12,13 @@ from collections.abc import Callable
 from opcost.backends.cpu.builder import F32, TYPES, Value, constant, width_of
 from opcost.backends.cpu.memory import Span
 from opcost.backends.cpu.products.integers import Int
-from opcost.backends.cpu.products.routine import Routine
+from opcost.backends.cpu.products.routine import RoutineBuilder
 from opcost.compiler.function import inline
 from opcost.compiler.graph import tensor, walk
 from opcost.compiler.statistics import weight
 
 UNROLL = 4
-Adjust = Callable[[Value, Span], Value]
+ScoreAdjuster = Callable[[Value, Span], Value]
 
 
 def state_bytes(lanes: int) -> int:
@@ -26,54 +26,60 @@ def state_bytes(lanes: int) -> int:
     return 8 * lanes
 
 
-def start_row(f: Routine, state: Int) -> None:
-    f.put(constant(F32, -math.inf, f.lanes), state)
-    f.put(constant(F32, 0, f.lanes), state, 4 * f.lanes)
+def start_row(f: RoutineBuilder, state: Int) -> None:
+    f.store_at(constant(F32, -math.inf, f.lanes), state)
+    f.store_at(constant(F32, 0, f.lanes), state, 4 * f.lanes)
 
 
-def score_row(f: Routine, scores: Int, visible: Int, adjust: Adjust, peak_place: Int) -> None:
+def scale_row(f: RoutineBuilder, scores: Int, visible: Int, adjust: ScoreAdjuster, peak_address: Int) -> None:
     """Scale and mask the first `visible` scores in place, and store their largest in every lane."""
     peak = f.variable(constant(F32, -math.inf, f.lanes))
 
     def step(span: Span) -> None:
-        place = scores + Int(f, span.start) * 4
-        value = adjust(f.fetch(place, span.width), span)
+        address = scores + Int(f, span.start) * 4
+        value = adjust(f.load_at(address, span.width), span)
         if span.mask is not None:
             value = f.select(span.mask, value, constant(F32, -math.inf, span.width))
-        f.put(value, place)
+        f.store_at(value, address)
         largest = f.primitives.partial("peak", value, F32, f.lanes)
         f.store(f.primitives.combine("peak", f.get(peak), largest), peak)
 
-    f.spans(visible, UNROLL, step)
-    f.put(f.splat(f.primitives.finish("peak", f.get(peak)), f.lanes), peak_place)
+    f.for_spans(visible, UNROLL, step)
+    f.store_at(f.splat(f.primitives.finish("peak", f.get(peak)), f.lanes), peak_address)
 
 
-def weigh_row(f: Routine, scores: Int, visible: Int, count: Int, peak_place: Int, state: Int) -> Value:
+def exponentiate_row(
+    f: RoutineBuilder, scores: Int, visible: Int, count: Int, peak_address: Int, state: Int
+) -> Value:
     """Turn `score_row`'s scores into `count` weights. Gives the factor by which earlier weights shrink."""
     lanes, zero = f.lanes, constant(F32, 0, f.lanes)
-    old = f.fetch(state, lanes)
-    peak = f.primitives.combine("peak", old, f.fetch(peak_place, lanes))
-    f.put(peak, state)
+    old = f.load_at(state, lanes)
+    peak = f.primitives.combine("peak", old, f.load_at(peak_address, lanes))
+    f.store_at(peak, state)
     shift = f.select(f.fcmp_ordered("==", peak, constant(F32, -math.inf, lanes)), zero, peak)
     total, scored = f.zeros(lanes), (visible + (lanes - 1)) & -lanes
-    for key, width in f.narrowing(scored, [UNROLL * lanes, lanes]):
-        weights = _weight(f, f.fsub(f.fetch(scores + key * 4, width), f.joined([shift] * (width // lanes))))
-        f.put(weights, scores + key * 4)
+    for key, width in f.strip_mine(scored, [UNROLL * lanes, lanes]):
+        weights = _exponential(
+            f, f.fsub(f.load_at(scores + key * 4, width), f.joined([shift] * (width // lanes)))
+        )
+        f.store_at(weights, scores + key * 4)
         f.store(f.fadd(f.get(total), f.primitives.partial("sum", weights, F32, lanes)), total)
-    with f.over(scored, count, lanes) as key:
-        f.put(zero, scores + key * 4)
-    shrink = _weight(f, f.fsub(old, shift))
-    f.put(f.multiply_add(f.fetch(state, lanes, offset=4 * lanes), shrink, f.get(total)), state, 4 * lanes)
-    return shrink
+    with f.for_range(scored, count, lanes) as key:
+        f.store_at(zero, scores + key * 4)
+    rescale = _exponential(f, f.fsub(old, shift))
+    f.store_at(
+        f.multiply_add(f.load_at(state, lanes, offset=4 * lanes), rescale, f.get(total)), state, 4 * lanes
+    )
+    return rescale
 
 
-def row_total(f: Routine, state: Int) -> Value:
+def row_total(f: RoutineBuilder, state: Int) -> Value:
     """What a row's output is divided by: 1 where every key was masked, so that the output is 0."""
-    total = f.primitives.finish("sum", f.fetch(state, f.lanes, offset=4 * f.lanes))
+    total = f.primitives.finish("sum", f.load_at(state, f.lanes, offset=4 * f.lanes))
     return f.select(f.fcmp_ordered("==", total, constant(F32, 0)), constant(F32, 1), total)
 
 
-def _weight(f: Routine, x: Value) -> Value:
+def _exponential(f: RoutineBuilder, x: Value) -> Value:
     leaf = tensor(0, "f32", ())
     (root,), values = inline([weight(leaf)]), {leaf: x}
     for node in walk([root], [leaf]):

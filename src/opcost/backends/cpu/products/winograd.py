@@ -18,29 +18,29 @@ from llvmlite import ir
 from opcost.backends.cpu.builder import Value
 from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.products import prefetch
-from opcost.backends.cpu.products.block import Block, block_routine
+from opcost.backends.cpu.products.block import BlockArguments, block_routine
 from opcost.backends.cpu.products.blocking import even_block
-from opcost.backends.cpu.products.epilogue import Sums, run_epilogue
-from opcost.backends.cpu.products.gemm import Windows
-from opcost.backends.cpu.products.integers import Cell, Int, Word
+from opcost.backends.cpu.products.epilogue import EpilogueArguments, run_epilogue
+from opcost.backends.cpu.products.gemm import InputWindows
+from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable
 from opcost.backends.cpu.products.machine import TILE_ROWS, Machine
 from opcost.backends.cpu.products.microkernel import unrolled
-from opcost.backends.cpu.products.routine import Kernel, compiled, head, size_of
-from opcost.backends.cpu.products.units import Grid, RowTracker, cut, join
+from opcost.backends.cpu.products.routine import JobKernelBuilder, compile_routine, size_of, table_head
+from opcost.backends.cpu.products.units import RowTracker, WorkGrid, make_grid, merge_units
 from opcost.backends.cpu.products.winograd_weights import CHANNELS, POSITIONS
 from opcost.compiler.layout import ceil_div
 
 MOST_ROWS = 56  # in a block, whose 16 matrices of inputs and of products should stay near the core
 
 
-class _Plan(NamedTuple):
-    """A `Grid` follows, then the `Windows`, and then the epilogue's table."""
+class _WinogradPlan(NamedTuple):
+    """A `WorkGrid` follows, then the `InputWindows`, and then the epilogue's table."""
 
-    routine: Word
-    channels: Word
-    block_channels: Word
-    columns: Word
-    weight_offset: Word
+    routine: IntLike
+    channels: IntLike
+    block_channels: IntLike
+    columns: IntLike
+    weight_offset: IntLike
     """Where the transformed weights start in the kernel's second tensor."""
 
 
@@ -49,22 +49,22 @@ def patches(out_size: tuple[int, int]) -> int:
 
 
 def winograd_table(machine: Machine, rows: int, channels: int, columns: int, weight_offset: int) -> list[int]:
-    """The table up to the `Windows`."""
+    """The table up to the `InputWindows`."""
     row_blocks, panels = ceil_div(rows, MOST_ROWS), ceil_div(columns, machine.panel)
     block_rows = ceil_div(rows, row_blocks)
     block_panels = ceil_div(machine.l2 // (3 * 4 * POSITIONS * block_rows), machine.panel)
-    grid, units = cut(1, rows, row_blocks, panels, block_panels)
+    grid, units = make_grid(1, rows, row_blocks, panels, block_panels)
     depth = even_block(channels, machine.depth, CHANNELS)
-    plan = _Plan(block_routine(machine, "float32", "packed"), channels, depth, columns, weight_offset)
+    plan = _WinogradPlan(block_routine(machine, "float32", "packed"), channels, depth, columns, weight_offset)
     cycles = block_rows * POSITIONS * channels * machine.vectors / 2 / grid.slices
-    return [*head(compiled(emit_winograd, machine), units, cycles), *plan, *grid]
+    return [*table_head(compile_routine(emit_winograd, machine), units, cycles), *plan, *grid]
 
 
 def emit_winograd(machine: Machine) -> ir.Module:
-    return _Emitter(machine).emit()
+    return _WinogradEmitter(machine).emit()
 
 
-class _Run(NamedTuple):
+class _PatchRun(NamedTuple):
     """Patches that follow each other in one line, from `row` of their block on."""
 
     row: Int
@@ -75,13 +75,13 @@ class _Run(NamedTuple):
     """The first output pixel."""
 
 
-class _Emitter:
+class _WinogradEmitter:
     def __init__(self, machine: Machine) -> None:
-        self.f = f = Kernel(machine)
-        self.plan = plan = f.record(_Plan, f.table)
-        self.grid = grid = f.record(Grid, f.table + size_of(_Plan))
-        self.windows = f.record(Windows, f.table + size_of(_Plan) + size_of(Grid))
-        self.epilogue = f.table + size_of(_Plan) + size_of(Grid) + size_of(Windows)
+        self.f = f = JobKernelBuilder(machine)
+        self.plan = plan = f.read_record(_WinogradPlan, f.table)
+        self.grid = grid = f.read_record(WorkGrid, f.table + size_of(_WinogradPlan))
+        self.windows = f.read_record(InputWindows, f.table + size_of(_WinogradPlan) + size_of(WorkGrid))
+        self.epilogue = f.table + size_of(_WinogradPlan) + size_of(WorkGrid) + size_of(InputWindows)
         self.width, self.cursor = machine.panel, prefetch.idle_cursor(f, 2)
         self.most_rows = grid.rows.ceil_div(grid.row_blocks)
         # Odd numbers of lines between rows, and between positions, spread them over the cache's sets.
@@ -97,54 +97,54 @@ class _Emitter:
         with f.workspace(*matrices, self.most_rows * 8, self.input_row) as blocks:
             self.inputs, self.products, self.sums, self.addresses, self.zeros = blocks
             f.clear(self.zeros, self.input_row)
-            with f.over(0, self.most_rows) as row:
-                f.write(self.addresses + row * 8, [self.inputs + row * self.input_row])
-            unit, tracker = Cell(f, f.begin), RowTracker(f)
-            with f.until(unit, f.end) as first:
-                units, batch, top, rows, panel, panels = join(f, self.grid, first, self.grid.panels)
+            with f.for_range(0, self.most_rows) as row:
+                f.write_words(self.addresses + row * 8, [self.inputs + row * self.input_row])
+            unit, tracker = IntVariable(f, f.begin), RowTracker(f)
+            with f.while_below(unit, f.end) as first:
+                units, batch, top, rows, panel, panels = merge_units(f, self.grid, first, self.grid.panels)
                 with f.if_then(tracker.moved(batch, top, rows)), self._runs(top, top + rows) as run:
                     self._transform_inputs(run)
                 columns = (panels * self.width).at_most(plan.columns - panel * self.width)
                 self._multiply(rows, panel, panels, columns)
                 with self._runs(top, top + rows) as run:
-                    self._finish(run, panel * self.width, columns)
+                    self._transform_outputs(run, panel * self.width, columns)
                 unit.add(units)
         return f.finish()
 
     @contextmanager
-    def _runs(self, top: Int, bottom: Int) -> Iterator[_Run]:
-        f, position = self.f, Cell(self.f, top)
+    def _runs(self, top: Int, bottom: Int) -> Iterator[_PatchRun]:
+        f, position = self.f, IntVariable(self.f, top)
         down, across = self.windows.out_height.ceil_div(2), self.windows.out_width.ceil_div(2)
-        with f.until(position, bottom) as patch:
+        with f.while_below(position, bottom) as patch:
             line, x = patch // across, patch % across
             count = (bottom - patch).at_most(across - x)
-            yield _Run(patch - top, count, line // down, line % down * 2, x * 2)
+            yield _PatchRun(patch - top, count, line // down, line % down * 2, x * 2)
             position.add(count)
 
-    def _transform_inputs(self, run: _Run) -> None:
+    def _transform_inputs(self, run: _PatchRun) -> None:
         f, w = self.f, self.windows
         pixels = f.stack(8 * POSITIONS)
-        with f.over(0, run.patches) as patch:
-            with f.over(0, 4) as down:
+        with f.for_range(0, run.patches) as patch:
+            with f.for_range(0, 4) as down:
                 y, left = run.y + down - w.y_padding, run.x + patch * 2 - w.x_padding
                 line = f.tensor(0) + run.image * w.image_stride + y * w.y_stride
                 width, xs = f.choose(y.within(w.height), w.width, 0), [left + at for at in range(4)]
-                f.write(
+                f.write_words(
                     pixels + down * 32,
                     [f.choose(x.within(width), line + x * w.x_stride, self.zeros) for x in xs],
                 )
-            for number, (combine, *lines) in enumerate(self._input_rules()):
+            for number, (combine, *lines) in enumerate(self._input_transform()):
                 starts = [[f.word_at(pixels, 4 * line + x).pointer for line in lines] for x in range(4)]
-                place = self.inputs + (run.row + patch) * self.input_row + self.input_matrix * (4 * number)
-                places = [(place + self.input_matrix * x).pointer for x in range(4)]
-                with f.over(0, self.plan.channels * 4, 4 * CHANNELS) as offset:
+                address = self.inputs + (run.row + patch) * self.input_row + self.input_matrix * (4 * number)
+                addresses = [(address + self.input_matrix * x).pointer for x in range(4)]
+                with f.for_range(0, self.plan.channels * 4, 4 * CHANNELS) as offset:
                     values = [
-                        combine(*(f.fetch(at, CHANNELS, offset=offset) for at in pair)) for pair in starts
+                        combine(*(f.load_at(at, CHANNELS, offset=offset) for at in pair)) for pair in starts
                     ]
-                    for (across, one, other), at in zip(self._input_rules(), places, strict=True):
-                        f.put(across(values[one], values[other]), at, offset)
+                    for (across, one, other), at in zip(self._input_transform(), addresses, strict=True):
+                        f.store_at(across(values[one], values[other]), at, offset)
 
-    def _input_rules(self) -> list[tuple[Value, int, int]]:
+    def _input_transform(self) -> list[tuple[Value, int, int]]:
         """The rows of B^T."""
         return [(self.f.fsub, 0, 2), (self.f.fadd, 1, 2), (self.f.fsub, 2, 1), (self.f.fsub, 1, 3)]
 
@@ -154,45 +154,51 @@ class _Emitter:
         start, following = (
             first + number * panel_stride for number in (panel, (panel + panels) % self.grid.panels)
         )
-        with f.over(0, POSITIONS) as position:
+        with f.for_range(0, POSITIONS) as position:
             weights, last = start + position * self.weight_matrix, position.equals(POSITIONS - 1)
             coming = f.choose(last, following, weights + self.weight_matrix)
             inputs = self.inputs + (position + 1) % POSITIONS * self.input_matrix
-            regions = [
-                prefetch.Region(coming, self.weight_matrix, panel_stride, panels),
-                prefetch.Region(inputs, self.input_row, self.input_row, rows),
+            ranges = [
+                prefetch.PrefetchRange(coming, self.weight_matrix, panel_stride, panels),
+                prefetch.PrefetchRange(inputs, self.input_row, self.input_row, rows),
             ]
             steps = rows.ceil_div(TILE_ROWS) * panels * (plan.channels // unrolled(f.machine))
-            prefetch.schedule(f, self.cursor, regions, steps)
-            with f.over(0, plan.channels, plan.block_channels) as term:
+            prefetch.schedule(f, self.cursor, ranges, steps)
+            with f.for_range(0, plan.channels, plan.block_channels) as term:
                 length = (plan.channels - term).at_most(plan.block_channels)
                 activations = self.addresses, position * self.input_matrix + term * 4, rows, 1, length, 0, 1
                 sums = self.products + position * self.product_matrix, self.product_row, term
                 block = weights + term * row, row, panel_stride, columns
                 # Packed float32 weights need no room for a panel, but 0 would ask for streaming.
-                f.invoke(plan.routine, Block(*activations, *block, *sums, self.zeros, self.cursor))
+                f.invoke(plan.routine, BlockArguments(*activations, *block, *sums, self.zeros, self.cursor))
 
-    def _finish(self, run: _Run, first_column: Int, columns: Int) -> None:
+    def _transform_outputs(self, run: _PatchRun, first_column: Int, columns: Int) -> None:
         """Transform a run's products to two lines of outputs, and run the epilogue on each."""
         f, w, line_bytes = self.f, self.windows, self.product_matrix * 2
-        with f.over(0, run.patches) as patch, f.over(0, columns * 4, 4 * f.lanes) as offset:
+        with f.for_range(0, run.patches) as patch, f.for_range(0, columns * 4, 4 * f.lanes) as offset:
             start = self.products + (run.row + patch) * self.product_row + offset
             lines = [
-                self._gather(*(f.fetch(start + self.product_matrix * (4 * y + x), f.lanes) for x in range(4)))
+                self._output_transform(
+                    *(f.load_at(start + self.product_matrix * (4 * y + x), f.lanes) for x in range(4))
+                )
                 for y in range(4)
             ]
             for x, column in enumerate(zip(*lines, strict=True)):
-                for y, value in enumerate(self._gather(*column)):
-                    f.put(value, self.sums + line_bytes * y + (patch * 2 + x) * self.product_row + offset)
-        with f.over(0, (w.out_height - run.y).at_most(2)) as down:
+                for y, value in enumerate(self._output_transform(*column)):
+                    f.store_at(
+                        value, self.sums + line_bytes * y + (patch * 2 + x) * self.product_row + offset
+                    )
+        with f.for_range(0, (w.out_height - run.y).at_most(2)) as down:
             first = (run.image * w.out_height + run.y + down) * w.out_width + run.x
-            place = first, (run.patches * 2).at_most(w.out_width - run.x), first_column, columns
+            position = first, (run.patches * 2).at_most(w.out_width - run.x), first_column, columns
             run_epilogue(
                 f,
-                Sums(self.epilogue, f.tensors, self.sums + line_bytes * down, self.product_row, 0, 0, *place),
+                EpilogueArguments(
+                    self.epilogue, f.tensors, self.sums + line_bytes * down, self.product_row, 0, 0, *position
+                ),
             )
 
-    def _gather(self, *m: Value) -> list[Value]:
+    def _output_transform(self, *m: Value) -> list[Value]:
         """A^T m."""
         f = self.f
         return [f.fadd(f.fadd(m[1], m[2]), m[0]), f.fsub(f.fsub(m[1], m[2]), m[3])]

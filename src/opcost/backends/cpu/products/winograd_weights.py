@@ -12,28 +12,34 @@ import torch
 from llvmlite import ir
 
 from opcost.backends.cpu.builder import F32, Value, constant
-from opcost.backends.cpu.products.block import Layout
-from opcost.backends.cpu.products.blocking import Weight
+from opcost.backends.cpu.products.block import WeightLayout
+from opcost.backends.cpu.products.blocking import PlannedWeight
 from opcost.backends.cpu.products.gemm import WeightPlan
-from opcost.backends.cpu.products.integers import Word
+from opcost.backends.cpu.products.integers import IntLike
 from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.panels import copy_panel, pack_panels, transpose_panel
-from opcost.backends.cpu.products.routine import Kernel, Routine, compiled, head, size_of
+from opcost.backends.cpu.products.routine import (
+    JobKernelBuilder,
+    RoutineBuilder,
+    compile_routine,
+    size_of,
+    table_head,
+)
 from opcost.compiler.layout import ceil_div
 
 POSITIONS, TAPS = 16, 9
 CHANNELS = 16  # in a block of the kernel: the input channels are a multiple of this
 
 
-class _Plan(NamedTuple):
+class _TransformPlan(NamedTuple):
     """A `WeightPlan` follows."""
 
-    channels: Word
-    columns: Word
-    interleaved: Word
+    channels: IntLike
+    columns: IntLike
+    interleaved: IntLike
 
 
-def transformed(weight: torch.Tensor, panel: int) -> torch.Tensor:
+def transform_weight(weight: torch.Tensor, panel: int) -> torch.Tensor:
     """From a float32 (o, i, 3, 3) weight."""
     values = weight.detach().permute(2, 3, 1, 0)
     for dim in range(2):
@@ -44,13 +50,13 @@ def transformed(weight: torch.Tensor, panel: int) -> torch.Tensor:
 
 
 def transform_table(
-    machine: Machine, dtype: str, weight: Weight, channels: int, columns: int, interleaved: bool
+    machine: Machine, dtype: str, weight: PlannedWeight, channels: int, columns: int, interleaved: bool
 ) -> list[int]:
     """For a kernel whose tensors are the weight and the result."""
-    kernel = compiled(emit_transform, machine, dtype, weight.layout)
+    kernel = compile_routine(emit_transform, machine, dtype, weight.layout)
     blocks = ceil_div(columns, machine.panel) * channels // CHANNELS
     return [
-        *head(kernel, blocks, 50 * CHANNELS * machine.vectors),
+        *table_head(kernel, blocks, 50 * CHANNELS * machine.vectors),
         channels,
         columns,
         interleaved,
@@ -58,9 +64,12 @@ def transform_table(
     ]
 
 
-def emit_transform(machine: Machine, dtype: str, layout: Layout) -> ir.Module:
-    f, row = Kernel(machine), 4 * machine.panel
-    plan, weight = f.record(_Plan, f.table), f.record(WeightPlan, f.table + size_of(_Plan))
+def emit_transform(machine: Machine, dtype: str, layout: WeightLayout) -> ir.Module:
+    f, row = JobKernelBuilder(machine), 4 * machine.panel
+    plan, weight = (
+        f.read_record(_TransformPlan, f.table),
+        f.read_record(WeightPlan, f.table + size_of(_TransformPlan)),
+    )
     taps, slices, interleaved = (
         f.stack(TAPS * CHANNELS * row),
         plan.channels // CHANNELS,
@@ -74,27 +83,29 @@ def emit_transform(machine: Machine, dtype: str, layout: Layout) -> ir.Module:
     block_step = f.choose(interleaved, TAPS * CHANNELS, CHANNELS) * weight.term_stride
     f.clear(taps, TAPS * CHANNELS * row)
     result = f.tensor(1)
-    with f.over(f.begin, f.end) as block:
+    with f.for_range(f.begin, f.end) as block:
         panel, first = block // slices, block % slices * CHANNELS
         source = f.tensor(0) + panel * weight.panel_stride + block % slices * block_step
         columns = (plan.columns - panel * machine.panel).at_most(machine.panel)
         pack = transpose_panel if layout == "terms" else copy_panel
-        with f.over(0, TAPS) as piece:
+        with f.for_range(0, TAPS) as piece:
             start, stride = source + piece * piece_step, weight.term_stride.at_least(weight.column_stride)
-            with f.over(0, columns if layout == "terms" else 0) as column:
+            with f.for_range(0, columns if layout == "terms" else 0) as column:
                 f.prefetch(start + column * stride, block_step)
             pack(f, dtype, start, stride, CHANNELS, columns, taps + piece * (CHANNELS * row))
         # One line of positions at a time: all 16 lie a power of two apart, and would fight for a cache set.
         for line in range(4):
-            with f.over(0, CHANNELS) as channel, f.over(0, row, 4 * f.lanes) as offset:
+            with f.for_range(0, CHANNELS) as channel, f.for_range(0, row, 4 * f.lanes) as offset:
                 start = taps + channel * channel_step + offset
-                loaded = [f.fetch(start + tap_step * tap, f.lanes) for tap in range(TAPS)]
+                loaded = [f.load_at(start + tap_step * tap, f.lanes) for tap in range(TAPS)]
                 term = (panel * POSITIONS + 4 * line) * plan.channels + first + channel
-                for at, value in enumerate(_spread(f, *(_spread(f, *loaded[x::3])[line] for x in range(3)))):
-                    f.put(value, result + (term + plan.channels * at) * row + offset)
+                for at, value in enumerate(
+                    _weight_transform(f, *(_weight_transform(f, *loaded[x::3])[line] for x in range(3)))
+                ):
+                    f.store_at(value, result + (term + plan.channels * at) * row + offset)
     return f.finish()
 
 
-def _spread(f: Routine, first: Value, middle: Value, last: Value) -> list[Value]:
+def _weight_transform(f: RoutineBuilder, first: Value, middle: Value, last: Value) -> list[Value]:
     ends, half = f.fadd(first, last), constant(F32, 0.5, f.lanes)
     return [first, f.fmul(f.fadd(ends, middle), half), f.fmul(f.fsub(ends, middle), half), last]
