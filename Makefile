@@ -3,9 +3,9 @@ BIN := .venv/bin
 OLDEST_PYTHON ?= python3.10
 OLDEST ?= .venv-oldest
 
-.PHONY: demo test test-oldest lint sweep bench
+.PHONY: demo test test-oldest lint docs sweep bench
 
-demo: .venv/development
+demo: .venv/demo
 	$(BIN)/opcost demo
 
 # Idle threads must sleep, as two processes share the cores.
@@ -21,6 +21,10 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the API reference from the docstrings.
+docs: .venv/demo
+	$(BIN)/python -m tools.api_reference
 
 # The long checks, of which `make test` runs a sample.
 sweep: .venv/development
@@ -38,12 +42,18 @@ bench: .venv/benchmarks
 	$(BIN)/python benchmarks/model_speed.py
 	$(BIN)/python benchmarks/acceleration.py
 
+# Only opcost and its dependencies, in the versions that the tests use, so that `make test` can add to them.
+.venv/demo: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements-dev.txt -e .
+	touch $@
+
 .venv/development: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt -e .
 	@# Without its dependencies, one of which would replace the thop that the tests compare with.
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps ultralytics==8.4.190
-	touch $@
+	touch .venv/demo $@
 
 .venv/benchmarks: .venv/development requirements-bench.txt
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-bench.txt
