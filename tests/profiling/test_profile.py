@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opcost
 from opcost.loaders.demo import Norm
-from opcost.reports.measurement import MemoryLevel
+from opcost.reports.ceilings import MemoryLevel
 
 approx = pytest.approx
 

@@ -9,7 +9,7 @@ from opcost.measure.timers import Race
 from opcost.profiling import snippets
 from opcost.profiling.chains import Chain
 from opcost.profiling.gains import Racer
-from opcost.profiling.observers import Step
+from opcost.profiling.records import OperatorCall
 from opcost.reports import units
 from opcost.reports.measurement import Bound, Finding
 
@@ -121,11 +121,11 @@ def _gain(raced: Sequence[tuple[Race, float]], backward: bool) -> _Gain | None:
     return _Gain(speedup, saved, backward) if speedup >= _WORTH_SAYING and saved > 0 else None
 
 
-def _seconds(step: Step) -> float:
+def _seconds(step: OperatorCall) -> float:
     return step.seconds + sum(effect.seconds for effect in step.effects)
 
 
-def _general_advice(finding: Finding, lead: Step) -> str:
+def _general_advice(finding: Finding, lead: OperatorCall) -> str:
     assert lead.cost is not None  # An operator with no rule has no floor, and so no finding.
     if finding.bound == "overhead":
         text = "These calls are too small for their overhead. Use a larger batch, or fewer, larger calls."
@@ -149,7 +149,7 @@ def _general_advice(finding: Finding, lead: Step) -> str:
     return f"{text} (Not measured.)"
 
 
-def _product_advice(finding: Finding, lead: Step) -> str:
+def _product_advice(finding: Finding, lead: OperatorCall) -> str:
     narrower = ", or a narrower dtype" * any(value.dtype.itemsize > 2 for value in lead.inputs)
     sides = [size for value in lead.inputs if len(value.shape) > 1 for size in value.shape[-2:]]
     if finding.bound == "memory":

@@ -20,7 +20,7 @@ from opcost.lowering.decompositions import decomposition_of
 from opcost.lowering.fragment import Entry, Ref, Spec, leaves, mapped
 from opcost.lowering.operators import supports
 from opcost.lowering.recording import Recording
-from opcost.profiling.observers import Step, Value
+from opcost.profiling.records import OperatorCall, TensorInfo
 from opcost.torch_private.dispatch import is_operator, schema_of
 from opcost.torch_private.kernels import undisturbed
 
@@ -31,7 +31,7 @@ _NEED_VALUES = ("aten._local_scalar_dense", "aten.nonzero", "aten.equal")
 class Chain:
     """Steps that feed each other, in order, with the views between them. It may be one step."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[OperatorCall, ...]
     fusable: bool = False
     accelerable: bool = False
     """Whether it is in a module that `accelerate` can capture."""
@@ -40,23 +40,23 @@ class Chain:
     """Whether it is part of one module's own code, where a fused function could stand in for it."""
 
     @cached_property
-    def working(self) -> list[Step]:
+    def working(self) -> list[OperatorCall]:
         """The steps that aren't free."""
         return [step for step in self.steps if not step.is_free]
 
     @cached_property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[TensorInfo]:
         """What it takes from outside."""
         taken = dict.fromkeys(value for step in self.steps for value in step.inputs)
         return [value for value in taken if value.producer not in self.steps]
 
     @cached_property
-    def needed(self) -> list[Step]:
+    def needed(self) -> list[OperatorCall]:
         """The steps without the copies that autograd made for itself."""
         return [step for step in self.steps if _is_needed(step)]
 
     @cached_property
-    def outputs(self) -> list[Value]:
+    def outputs(self) -> list[TensorInfo]:
         """What is used outside, and the first result of an unused step, as the model may keep it."""
         found = []
         for step in self.needed:
@@ -67,27 +67,27 @@ class Chain:
         return found
 
 
-def _is_needed(step: Step) -> bool:
+def _is_needed(step: OperatorCall) -> bool:
     saving = step.name in ("aten.detach", "aten.clone")
     return not saving or any(value.consumers or value.returned for value in step.outputs)
 
 
-def _spec(value: Value) -> Spec | None:
+def _spec(value: TensorInfo) -> Spec | None:
     return None if value.stride is None else Spec(value.shape, value.stride, value.dtype, value.device)
 
 
 class _RunGraph:
     def __init__(self, backward: bool) -> None:
         self.builder, self.backward = Builder(), backward
-        self.nodes: dict[Value, Node] = {}
+        self.nodes: dict[TensorInfo, Node] = {}
 
-    def node(self, value: Value) -> Node:
+    def node(self, value: TensorInfo) -> Node:
         if value not in self.nodes:
             with self.builder.graph.inserting_after():
                 self.nodes[value] = self.builder.input(_spec(value))
         return self.nodes[value]
 
-    def add(self, step: Step) -> None:
+    def add(self, step: OperatorCall) -> None:
         trains = self.backward and step.grad_enabled and any(value.requires_grad for value in step.inputs)
         origin, schema = Origin(step.name, step.place.module, source=step, trains=trains), schema_of(step.op)
         operands = [self.node(value) for value in step.inputs]
@@ -104,7 +104,7 @@ class _RunGraph:
         self.builder.replay(entries, nodes, origin)
         self.nodes |= {value: nodes[ref] for value, ref in zip(step.outputs, results, strict=True)}
 
-    def finish(self, steps: Sequence[Step]) -> Graph:
+    def finish(self, steps: Sequence[OperatorCall]) -> Graph:
         """The model may keep the first result of a step that nothing uses."""
         kept = [value for step in steps for value in step.outputs if value.returned]
         unused = (step for step in steps if not any(value.consumers for value in step.outputs))
@@ -112,20 +112,24 @@ class _RunGraph:
         return self.builder.output([self.nodes[value] for value in kept])
 
 
-def _entries(step: Step, refs: dict[Value, Ref]) -> tuple[Sequence[Entry], Sequence[Ref]]:
+def _entries(step: OperatorCall, refs: dict[TensorInfo, Ref]) -> tuple[Sequence[Entry], Sequence[Ref]]:
     """A step as a captured graph would have it, and the tensors that stand for its results."""
     if decomposition_of(step.op):
         device = step.inputs[0].device
         recording = Recording(lambda tensor: Spec.of(tensor)._replace(device=device), lambda value: value)
         metas = {v: torch.empty_strided(v.shape, v.stride or (), dtype=v.dtype, device="meta") for v in refs}
         refs |= {value: recording.give(tensor) for value, tensor in metas.items()}
-        args, kwargs = mapped((step.args, step.kwargs), lambda v: metas[v] if isinstance(v, Value) else v)
+        args, kwargs = mapped(
+            (step.args, step.kwargs), lambda v: metas[v] if isinstance(v, TensorInfo) else v
+        )
         with recording.pushed():
             results = [recording.ref(t) for t in leaves(step.op(*args, **kwargs)) if t is not None]
         if recording.is_complete and len(results) == len(step.outputs):
             return recording.entries, results  # type: ignore[return-value]
     schema = schema_of(step.op)
-    args, kwargs = mapped((tuple(step.args), step.kwargs), lambda v: refs[v] if isinstance(v, Value) else v)
+    args, kwargs = mapped(
+        (tuple(step.args), step.kwargs), lambda v: refs[v] if isinstance(v, TensorInfo) else v
+    )
     bound = schema.bind(args, kwargs)
     written = [ref for ref in leaves([bound[p.name] for p in schema.parameters if p.written]) if ref]
     outputs = [Ref(_spec(value)) for value in step.outputs]  # type: ignore[arg-type]
@@ -135,7 +139,7 @@ def _entries(step: Step, refs: dict[Value, Ref]) -> tuple[Sequence[Entry], Seque
     ], outputs
 
 
-def find_chains(steps: Sequence[Step], model: nn.Module | None, backward: bool) -> list[Chain]:
+def find_chains(steps: Sequence[OperatorCall], model: nn.Module | None, backward: bool) -> list[Chain]:
     """Put every forward step that isn't free in one chain: a kernel's or an epilogue's, or its own."""
     forward = [step for step in steps if step.place.phase == "forward"]
     with undisturbed():
@@ -175,12 +179,12 @@ def find_chains(steps: Sequence[Step], model: nn.Module | None, backward: bool) 
     return sorted([*chains, *(Chain((step,)) for step in left)], key=lambda chain: order[chain.steps[0]])
 
 
-def _can_capture(module: nn.Module | None, step: Step) -> bool:
+def _can_capture(module: nn.Module | None, step: OperatorCall) -> bool:
     """A step of an exported graph brings the text of its line along."""
     return module is not None and not (isinstance(module, torch.jit.ScriptModule) or step.source.text)
 
 
-def _with_views(members: Iterable[Step]) -> set[Step]:
+def _with_views(members: Iterable[OperatorCall]) -> set[OperatorCall]:
     """Some steps, and the views through which they feed each other."""
     found = set(members)
     for value in [value for step in found for value in step.inputs]:

@@ -11,7 +11,7 @@ from opcost.profiling.advice import Case, advise
 from opcost.profiling.chains import Chain
 from opcost.profiling.floors import Floors
 from opcost.profiling.gains import Racer
-from opcost.profiling.observers import Step, timing_of
+from opcost.profiling.records import OperatorCall, timing_of
 from opcost.reports.measurement import Finding, main_bound
 
 _LEAST_SHARE = 0.01  # Of the operators' time.
@@ -97,7 +97,7 @@ def _finding(cases: Sequence[Case], racer: Racer) -> Finding:
     return advise(finding, cases, position, racer)
 
 
-def _with_effects(step: Step) -> list[Step]:
+def _with_effects(step: OperatorCall) -> list[OperatorCall]:
     return [step, *step.effects]
 
 

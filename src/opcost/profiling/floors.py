@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from opcost.costs import Convention, Cost
-from opcost.profiling.observers import Step, Value
+from opcost.profiling.records import OperatorCall as Step
+from opcost.profiling.records import TensorInfo as Value
 from opcost.reports.ceilings import Ceilings
 from opcost.reports.measurement import Bound
 

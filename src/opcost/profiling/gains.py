@@ -15,7 +15,7 @@ from opcost.measure.agreement import agree, is_narrow
 from opcost.measure.timers import Race, Timer, compare
 from opcost.profiling import snippets
 from opcost.profiling.chains import Chain
-from opcost.profiling.observers import Step, Value
+from opcost.profiling.records import OperatorCall, TensorInfo
 from opcost.profiling.snippets import Snippet
 from opcost.runtime.tensors import tensors_in
 
@@ -34,7 +34,7 @@ class Racer:
         self._spent = 0.0
         self._results: dict[Hashable, Race | None] = {}
 
-    def kernel(self, step: Step, backward: bool = False) -> Race | None:
+    def kernel(self, step: OperatorCall, backward: bool = False) -> Race | None:
         """One step against its kernel in ``opcost.functional``."""
         call = snippets.kernel_call(step)
         if call is None:
@@ -64,8 +64,8 @@ class Racer:
         self,
         original: Snippet,
         changed: Snippet,
-        inputs: Sequence[Value],
-        changed_inputs: Sequence[Value],
+        inputs: Sequence[TensorInfo],
+        changed_inputs: Sequence[TensorInfo],
         backward: bool,
     ) -> Race | None:
         layouts = tuple(
@@ -86,7 +86,9 @@ class Racer:
             self._spent += self._timer.now() - start
         return self._results.get(key)
 
-    def _run(self, code: Sequence[Snippet], inputs: Sequence[Sequence[Value]], backward: bool) -> Race | None:
+    def _run(
+        self, code: Sequence[Snippet], inputs: Sequence[Sequence[TensorInfo]], backward: bool
+    ) -> Race | None:
         largest = max(value.bytes for value in inputs[0])
         values = [
             _sample(value, positive=value.bytes < largest, seed=seed) for seed, value in enumerate(inputs[0])
@@ -127,7 +129,7 @@ def _with_backward(call: partial[Any], gradients: list[Tensor]) -> Any:
     return torch.autograd.grad([out for out, _ in pairs], needed, [g for _, g in pairs], allow_unused=True)
 
 
-def _sample(value: Value, positive: bool, seed: int) -> Tensor:
+def _sample(value: TensorInfo, positive: bool, seed: int) -> Tensor:
     """Ordinary values. The small operands are scales and variances, so they are kept above 0."""
     shape = [
         min(size, 1) if stride == 0 else size
@@ -142,7 +144,7 @@ def _sample(value: Value, positive: bool, seed: int) -> Tensor:
     return data.to(value.dtype).expand(value.shape)
 
 
-def _laid_out(data: Tensor, value: Value, backward: bool) -> Tensor:
+def _laid_out(data: Tensor, value: TensorInfo, backward: bool) -> Tensor:
     tensor = torch.empty_strided(value.shape, value.stride or (), dtype=value.dtype, device=value.device)
     _fill(tensor, data)
     return tensor.requires_grad_(backward and value.requires_grad)
@@ -154,7 +156,7 @@ def _fill(tensor: Tensor, data: Tensor) -> None:
     tensor[once].copy_(data[once])
 
 
-def _channels_last(value: Value) -> Value:
+def _channels_last(value: TensorInfo) -> TensorInfo:
     if len(value.shape) != 4:
         return value
     return replace(

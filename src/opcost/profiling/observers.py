@@ -2,82 +2,28 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opcost.costs import Cost
 from opcost.counting.pricing import Pricer
 from opcost.graph.observed import Watcher, owner_of
-from opcost.measure.timers import Timer, Timing
-from opcost.reports.measurement import Bound
+from opcost.measure.timers import Timer
+from opcost.profiling.records import OperatorCall, TensorInfo
 from opcost.runtime.observer import Observer
 from opcost.runtime.scopes import Place, Scopes
 from opcost.runtime.tensors import distinct_bytes, is_strided, named_tensors, tensors_in
-from opcost.source_lines import SourceLine, calling_line
+from opcost.source_lines import calling_line
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
 from opcost.torch_private.interception import intercepting
 from opcost.torch_private.tensor_state import is_view
-
-
-@dataclass(eq=False)
-class Value:
-    """A tensor between two writes, without its data."""
-
-    shape: tuple[int, ...]
-    stride: tuple[int, ...] | None  # None for a sparse or nested tensor.
-    dtype: torch.dtype
-    device: torch.device
-    bytes: int
-    requires_grad: bool = False
-    is_view: bool = False
-    weight: str = ""  # The last part of its name, if it is a parameter or buffer, or a view of one.
-    producer: Step | None = None
-    consumers: list[Step] = field(default_factory=list)  # In the forward pass.
-    returned: bool = False  # By the model.
-
-    def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.shape)) or 'scalar'}:{str(self.dtype).removeprefix('torch.')}"
-
-
-@dataclass(eq=False, repr=False)
-class Step:
-    """One call of one operator. Its arguments have a Value in place of each tensor."""
-
-    op: Operator
-    place: Place
-    args: list[Any]
-    kwargs: dict[str, Any]
-    inputs: list[Value]
-    cost: Cost | None  # None when it has no rule.
-    source: SourceLine
-    outputs: list[Value] = field(default_factory=list)
-    returns_many: bool = False
-    grad_enabled: bool = False
-    effects: list[Step] = field(default_factory=list)  # The backward steps that this one caused.
-    samples: list[float] = field(default_factory=list)
-    seconds: float = 0.0  # From `settle_times`.
-    floor_seconds: float | None = None
-    bound: Bound | None = None
-    speedup: float | None = None
-
-    @property
-    def name(self) -> str:
-        return schema_of(self.op).name
-
-    @property
-    def is_free(self) -> bool:
-        """Whether it neither computes nor moves anything, as a view."""
-        cost = self.cost
-        return cost is not None and not (cost.bytes or cost.macs or cost.ops or cost.special)
 
 
 class _RegionWatcher(Watcher):
@@ -119,14 +65,14 @@ class _KernelObserver(Observer):
         return self.run_kernel((place, op, self._seen[place, op]), place, op, args, kwargs, inputs)
 
 
-class Survey(_KernelObserver):
+class CallRecorder(_KernelObserver):
     """Notes each call's cost, arguments, source line, and which calls feed and cause which."""
 
     def __init__(self, model: nn.Module | None, pricer: Pricer) -> None:
         super().__init__(model, pricer)
-        self.steps: dict[Hashable, Step] = {}
+        self.steps: dict[Hashable, OperatorCall] = {}
         self._values = WeakIdKeyDictionary()
-        self._makers: dict[int, Step] = {}  # By the number of the autograd node that each made.
+        self._makers: dict[int, OperatorCall] = {}  # By the number of the autograd node that each made.
         self._next_node = graph.next_node_number()
         named = [*model.named_parameters(), *model.named_buffers()] if model is not None else []
         self._weights = {id(tensor): name.rpartition(".")[2] for name, tensor in named}
@@ -139,7 +85,7 @@ class Survey(_KernelObserver):
             arguments = self._template(args), {name: self._template(value) for name, value in kwargs.items()}
         out = dispatch.run(op, args, kwargs, inputs)
         cost = self._pricer.price(op, args, kwargs, out)
-        step = self.steps[key] = Step(op, place, *arguments, values, cost, calling_line())
+        step = self.steps[key] = OperatorCall(op, place, *arguments, values, cost, calling_line())
         step.returns_many, step.grad_enabled = not isinstance(out, Tensor), torch.is_grad_enabled()
         with dispatch.unobserved():
             for tensor in tensors_in(out):
@@ -156,7 +102,7 @@ class Survey(_KernelObserver):
             if tensor in self._values:
                 self._values[tensor].returned = True
 
-    def _link(self, step: Step) -> None:
+    def _link(self, step: OperatorCall) -> None:
         if step.place.phase == "forward":
             for value in step.inputs:
                 value.consumers.append(step)
@@ -169,19 +115,19 @@ class Survey(_KernelObserver):
             if node is not None and (maker := self._makers.get(graph.node_number(node))):
                 maker.effects.append(step)
 
-    def _value(self, tensor: Tensor) -> Value:
+    def _value(self, tensor: Tensor) -> TensorInfo:
         if tensor not in self._values:
             self._values[tensor] = self._describe(tensor)
-        value: Value = self._values[tensor]
+        value: TensorInfo = self._values[tensor]
         # Autograd sets these on a result only after we have seen it.
         value.requires_grad, value.is_view = tensor.requires_grad, is_view(tensor)
         return value
 
-    def _describe(self, tensor: Tensor) -> Value:
+    def _describe(self, tensor: Tensor) -> TensorInfo:
         shape = (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
         stride = tensor.stride() if is_strided(tensor) else None
         weight = self._weights.get(id(tensor), "")
-        return Value(shape, stride, tensor.dtype, tensor.device, distinct_bytes(tensor), weight=weight)
+        return TensorInfo(shape, stride, tensor.dtype, tensor.device, distinct_bytes(tensor), weight=weight)
 
     def _template(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -189,7 +135,7 @@ class Survey(_KernelObserver):
         return self._value(argument) if isinstance(argument, Tensor) else argument
 
 
-class Stopwatch(_KernelObserver):
+class CallTimer(_KernelObserver):
     """Times each call. Nothing of ours runs inside a span."""
 
     def __init__(self, model: nn.Module | None, pricer: Pricer, timer: Timer) -> None:
@@ -207,31 +153,10 @@ class Stopwatch(_KernelObserver):
         self._spans.append((key, span))
         return out
 
-    def add_samples(self, steps: dict[Any, Step]) -> bool:
+    def add_samples(self, steps: dict[Any, OperatorCall]) -> bool:
         """Give each step its time in this run. Returns whether the run made just the surveyed calls."""
         times = {key: self._timer.seconds(span) for key, span in self._spans}
         for key, step in steps.items():
             step.samples.append(times.get(key, 0.0))
         # Whether autograd copies a gradient or takes it over hangs on who holds it, which a survey changes.
         return all(key[0].phase == "backward" for key in times.keys() ^ steps.keys())
-
-
-def settle_times(steps: Iterable[Step]) -> None:
-    """Give each step its median, scaled so that the calls of one operator add up to their joint median.
-
-    Page faults fall on other calls in every run. Each call's own median would leave them out.
-    """
-    groups: dict[Hashable, list[Step]] = defaultdict(list)
-    for step in steps:
-        step.seconds = timing_of([step]).median
-        groups[step.place.phase, step.name].append(step)
-    for group in groups.values():
-        if apart := sum(step.seconds for step in group):
-            scale = timing_of(group).median / apart
-            for step in group:
-                step.seconds *= scale
-
-
-def timing_of(steps: Iterable[Step]) -> Timing:
-    """The time of some steps together, run by run."""
-    return Timing(tuple(map(sum, zip(*(step.samples for step in steps), strict=True))))

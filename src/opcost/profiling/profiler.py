@@ -24,7 +24,8 @@ from opcost.profiling.chains import find_chains
 from opcost.profiling.findings import find
 from opcost.profiling.floors import Floors
 from opcost.profiling.gains import Racer
-from opcost.profiling.observers import Step, Stopwatch, Survey, settle_times, timing_of
+from opcost.profiling.observers import CallRecorder, CallTimer
+from opcost.profiling.records import OperatorCall, settle_times, timing_of
 from opcost.reports.measurement import Measurement, main_bound, overall_speedup
 from opcost.reports.report import Entry, Phase, Report
 from opcost.runtime.call import Backward, Call, is_offloaded, state_of
@@ -85,7 +86,7 @@ def profile(
         )
 
     pricer, snapshot = Pricer(rules), Snapshot(call)
-    survey = Survey(call.module, pricer)
+    survey = CallRecorder(call.module, pricer)
     with snapshot.watching(), survey.observing():
         survey.note_returned(call.run())
     steps = list(survey.steps.values())
@@ -93,7 +94,7 @@ def profile(
     timer = timer_for(device)
     try:
         whole, steady = _time(
-            call, snapshot, timer, partial(Stopwatch, call.module, pricer, timer), survey.steps, repeats
+            call, snapshot, timer, partial(CallTimer, call.module, pricer, timer), survey.steps, repeats
         )
     finally:
         snapshot.restore()
@@ -126,7 +127,7 @@ def _settle_lazy_modules(call: Call) -> None:
             call.forward()
 
 
-def _device(steps: Sequence[Step]) -> torch.device:
+def _device(steps: Sequence[OperatorCall]) -> torch.device:
     """Where the work is. A model on a GPU does a little on the CPU too."""
     devices = {
         value.device for step in steps for value in step.outputs if value.device.type not in ("cpu", "meta")
@@ -143,8 +144,8 @@ def _time(
     call: Call,
     snapshot: Snapshot,
     timer: Timer,
-    stopwatch: Callable[[], Stopwatch],
-    steps: dict[Hashable, Step],
+    stopwatch: Callable[[], CallTimer],
+    steps: dict[Hashable, OperatorCall],
     repeats: int | None,
 ) -> tuple[Timing, bool]:
     """Give the steps their samples. Returns the unobserved time, and whether every run made the same calls.
@@ -185,7 +186,7 @@ def _reset(snapshot: Snapshot) -> None:
     snapshot.clear_gradients()
 
 
-def _assign_floors(steps: Sequence[Step], device: torch.device, weight_bytes: int) -> Floors:
+def _assign_floors(steps: Sequence[OperatorCall], device: torch.device, weight_bytes: int) -> Floors:
     """If an operator beats its floor, the machine was busy when it was measured, so it gets one more try."""
     for again in (False, True):
         log.info("measuring the machine's ceilings")
@@ -204,8 +205,8 @@ def _wanted_repeats(elapsed: float, *timings: Timing) -> int:
     return next(repeats for seconds, repeats in _REPEATS if elapsed < seconds)
 
 
-def _entries(steps: Sequence[Step]) -> tuple[Entry, ...]:
-    groups: dict[tuple[Phase, str, str], list[Step]] = defaultdict(list)
+def _entries(steps: Sequence[OperatorCall]) -> tuple[Entry, ...]:
+    groups: dict[tuple[Phase, str, str], list[OperatorCall]] = defaultdict(list)
     for step in steps:
         groups[step.place.phase, step.place.module, step.name].append(step)
     entries = []

@@ -13,7 +13,7 @@ import torch
 
 import opcost
 from opcost.profiling.chains import Chain
-from opcost.profiling.observers import Step, Value
+from opcost.profiling.records import OperatorCall, TensorInfo
 from opcost.torch_private.dispatch import schema_of
 
 _STATISTICS = "{self}, dim={dim}, correction={correction}, keepdim={keepdim}"
@@ -50,7 +50,7 @@ class Snippet:
         return namespace["chain"]
 
 
-def kernel_call(step: Step) -> str | None:
+def kernel_call(step: OperatorCall) -> str | None:
     """The ``opcost.functional`` call that replaces one step, if there is one."""
     schema = schema_of(step.op)
     template = _KERNELS.get(_base_name(step)) if step.name.startswith("aten.") else None
@@ -66,12 +66,12 @@ def kernel_call(step: Step) -> str | None:
     )
 
 
-def kernel_snippet(step: Step, call: str) -> Snippet:
+def kernel_snippet(step: OperatorCall, call: str) -> Snippet:
     """A `kernel_call` as a function."""
     return Snippet(f"def chain({', '.join(_input_names(Chain((step,))).values())}):\n    return {call}")
 
 
-def original_snippet(chain: Chain, in_place: bool, outputs: list[Value] | None = None) -> Snippet:
+def original_snippet(chain: Chain, in_place: bool, outputs: list[TensorInfo] | None = None) -> Snippet:
     """The very ATen calls that ran. Without ``in_place``, writes go to new tensors."""
     names = _input_names(chain)
     lines = [f"def chain({', '.join(names.values())}):"]
@@ -89,7 +89,7 @@ def fused_snippet(chain: Chain) -> Snippet:
     names = _input_names(chain)
     lines = ["@opcost.fuse", f"def chain({', '.join(names.values())}):"]
     uses = Counter([*(value for step in chain.needed for value in step.inputs), *chain.outputs])
-    precedence: dict[Value, int] = {}
+    precedence: dict[TensorInfo, int] = {}
     for step in chain.needed:
         text, binding = _expression(step, names, precedence)
         if (
@@ -107,7 +107,9 @@ def fused_snippet(chain: Chain) -> Snippet:
     return Snippet("\n".join([*lines, f"    return {', '.join(names[value] for value in chain.outputs)}"]))
 
 
-def _expression(step: Step, names: Mapping[Value, str], precedence: Mapping[Value, int]) -> tuple[str, int]:
+def _expression(
+    step: OperatorCall, names: Mapping[TensorInfo, str], precedence: Mapping[TensorInfo, int]
+) -> tuple[str, int]:
     name = _base_name(step)
     if name in _INFIX and len(step.args) == 2 and not step.kwargs:
         symbol, binding = _INFIX[name]
@@ -128,23 +130,23 @@ def _expression(step: Step, names: Mapping[Value, str], precedence: Mapping[Valu
     return f"{home}.{name}({_arguments(step, names)})", _ATOM
 
 
-def _base_name(step: Step) -> str:
+def _base_name(step: OperatorCall) -> str:
     return step.name.removeprefix("aten.").removesuffix("_")
 
 
-def _targets(step: Step, names: Mapping[Value, str]) -> str:
+def _targets(step: OperatorCall, names: Mapping[TensorInfo, str]) -> str:
     return ", ".join(names[value] for value in step.outputs) + "," * (
         step.returns_many and len(step.outputs) == 1
     )
 
 
-def _arguments(step: Step, names: Mapping[Value, str]) -> str:
+def _arguments(step: OperatorCall, names: Mapping[TensorInfo, str]) -> str:
     keywords = (f"{key}={_literal(value, names)}" for key, value in step.kwargs.items())
     return ", ".join([*(_literal(value, names) for value in step.args), *keywords])
 
 
-def _literal(value: Any, names: Mapping[Value, str]) -> str:
-    if isinstance(value, Value):
+def _literal(value: Any, names: Mapping[TensorInfo, str]) -> str:
+    if isinstance(value, TensorInfo):
         return names[value]
     if isinstance(value, list):
         return f"[{', '.join(_literal(item, names) for item in value)}]"
@@ -153,15 +155,15 @@ def _literal(value: Any, names: Mapping[Value, str]) -> str:
     return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
 
 
-def _input_names(chain: Chain) -> dict[Value, str]:
-    names: dict[Value, str] = {}
+def _input_names(chain: Chain) -> dict[TensorInfo, str]:
+    names: dict[TensorInfo, str] = {}
     for value in chain.inputs:
         usable = value.weight.isidentifier() and not keyword.iskeyword(value.weight)
         names[value] = _unused(value.weight if usable else "x", names)
     return names
 
 
-def _unused(wanted: str, names: Mapping[Value, str]) -> str:
+def _unused(wanted: str, names: Mapping[TensorInfo, str]) -> str:
     taken = {"torch", "opcost", "float", *names.values()}
     return next(
         name
