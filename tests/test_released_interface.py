@@ -1,4 +1,4 @@
-"""Programs written for a released version keep working: its names, signatures and flags are all still here."""
+"""The names, signatures and flags of every released version are all still here."""
 
 import enum
 import inspect

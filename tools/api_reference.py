@@ -25,7 +25,7 @@ else in the package may change. For the `opcost` command, see [the command line]
 RESULTS = """\
 ## Result types
 
-opcost returns objects of these types. Their members are public, but the classes aren't meant to be imported."""
+opcost returns objects of these types. Their members are public, but the classes' own names aren't."""
 
 
 def undocumented(names: dict[str, PublicName]) -> list[str]:
