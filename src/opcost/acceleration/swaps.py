@@ -103,6 +103,7 @@ def swaps_of(times: Stopwatch, names: Mapping[nn.Module, str]) -> Iterator[Swap]
                 seconds_before=sum(seconds.get((root, (graph, s)), 0.0) / shares[s] for s in sources[region]),
                 seconds_after=seconds[root, region],
                 trains=region.trains,
+                ops=tuple(operators_of(region)),
             )
 
 

@@ -22,6 +22,7 @@ class Swap:
     seconds_before: float
     seconds_after: float
     trains: bool  # Whether it acts when a gradient is needed.
+    ops: tuple[str, ...] = ()  # The operators that it replaces, such as "addmm" and "gelu".
 
     @property
     def module(self) -> str:
