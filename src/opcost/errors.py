@@ -2,11 +2,11 @@
 
 
 class OpcostError(Exception):
-    """The base of every error of opcost's own."""
+    """The base class of every error that opcost defines."""
 
 
 class FuseError(OpcostError):
-    """A function holds code that can't become one kernel."""
+    """A function given to `fuse` holds code that can't become a kernel."""
 
 
 class CountError(OpcostError, ValueError):

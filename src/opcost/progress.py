@@ -12,7 +12,10 @@ log = logging.getLogger("opcost")
 
 
 class StatusLine(logging.Handler):
-    """While entered, each message rewrites one line. A thread that drew it would disturb timings."""
+    """A logging handler that, while entered, shows each message by rewriting one line of the terminal.
+
+    There is no animation, since a thread that drew one would disturb timings.
+    """
 
     def __init__(self, level: int = logging.DEBUG) -> None:
         super().__init__(level)
@@ -42,7 +45,7 @@ class StatusLine(logging.Handler):
 
 @contextmanager
 def shown_on_terminal() -> Iterator[None]:
-    """Show progress, unless stderr is no terminal or the program handles the logger itself."""
+    """Show progress in the block, unless stderr isn't a terminal or the program has configured the logger."""
     is_wanted = sys.stderr is not None and sys.stderr.isatty() and not log.handlers and not log.level
     with StatusLine(logging.INFO) if is_wanted else nullcontext():
         yield

@@ -1,4 +1,4 @@
-"""The line of the user's code that an operator was called from."""
+"""Finding the line of the user's code that is calling an operator."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ _STANDARD = _folder(sysconfig.get_path("stdlib"))
 
 
 class SourceLine(NamedTuple):
-    """A line in a file."""
+    """A line in a source file. The default value stands for an unknown line."""
 
     file: str = ""
     line: int = 0
-    text: str = ""  # Given where the file may no longer hold it.
+    text: str = ""  # Set if the file may be missing or changed, as for an exported program.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.file else ""
@@ -45,14 +45,14 @@ class SourceLine(NamedTuple):
 def call_from(
     source: SourceLine, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Call a function on behalf of a line that isn't running, as for a node of an exported graph."""
+    """Call ``function`` so that `calling_line` returns ``source`` meanwhile, as for an exported node."""
     return function(*args, **kwargs)
 
 
 def calling_line() -> SourceLine:
-    """The innermost line that isn't torch's, opcost's or Python's own.
+    """Return the innermost line on the stack that isn't in torch, opcost or the standard library.
 
-    The command line can run a model made of torch's layers alone. Then it is the layer's line.
+    The command line can run a model made only of torch's layers. The result is then the line in the layer.
     """
     frame: FrameType | None = sys._getframe(1)
     layer = SourceLine()
@@ -72,11 +72,12 @@ def calling_line() -> SourceLine:
 
 @cache
 def _is_users(file: str) -> bool:
+    """Return whether a file is the demo model, or is outside torch, opcost and the standard library."""
     standard = file.startswith(_STANDARD) and "-packages" not in file
     generated = file.startswith(("<frozen", "<eval_with_key>", "<opcost"))
     return file == _DEMO or not (standard or generated or file.startswith((_TORCH, _OPCOST)))
 
 
 def is_own_code(file: str) -> bool:
-    """Whether a file is the user's own, and not one of an installed library."""
+    """Return whether a file is the user's own, and not part of an installed library."""
     return "-packages" not in file and _is_users(file)

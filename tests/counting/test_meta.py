@@ -120,7 +120,7 @@ def test_large_values_that_nobody_asks_for_are_never_computed(monkeypatch):
         for _ in range(100):
             x = x @ x
 
-    monkeypatch.setattr("opcost.counting.lazy_values.Contents.evaluate", lambda _: pytest.fail("computed"))
+    monkeypatch.setattr("opcost.counting.lazy_values.LazyStorage.evaluate", lambda _: pytest.fail("computed"))
     assert count(chain).macs == 100 * 1024**3
 
 

@@ -25,9 +25,12 @@ SPECIAL_FUNCTIONS = (
 
 @dataclass(frozen=True)
 class Convention:
-    """A name, and the FLOPs that it gives to each kind of work.
+    """A named set of weights, which give the FLOPs of each kind of work in a `Cost`.
 
-    ``weights`` has ``"macs"``, ``"ops"``, and each special function whose weight isn't the usual 1.
+    Attributes:
+        name: "standard", "matmul", "executed", or "custom" for a user's weights.
+        weights: The FLOPs for ``"macs"``, for ``"ops"``, and for each special function whose weight isn't the
+            usual 1. Under "matmul", special functions weigh 0.
     """
 
     name: str = "standard"
@@ -35,7 +38,18 @@ class Convention:
 
     @staticmethod
     def of(choice: ConventionLike, also_known: Iterable[str] = ()) -> Convention:
-        """Read a user's choice. ``also_known`` names the special functions that users' rules brought in."""
+        """Make a convention from a user's choice.
+
+        Args:
+            choice: A convention, the name of one, or a mapping of weights that override the standard ones.
+            also_known: Special functions from users' rules, which the mapping may name too.
+
+        Returns:
+            The convention.
+
+        Raises:
+            CountError: A name is unknown, or a weight isn't an integer of 0 or more.
+        """
         if isinstance(choice, Convention):
             return choice
         if isinstance(choice, Mapping):
@@ -52,7 +66,7 @@ class Convention:
         )
 
     def flops(self, cost: Cost) -> int:
-        """Price ``cost``."""
+        """Return the FLOPs of ``cost`` under this convention."""
         unlisted = 0 if self.name == "matmul" else 1
         special = sum(self.weights.get(name, unlisted) * calls for name, calls in cost.special.items())
         return self.weights["macs"] * cost.macs + self.weights["ops"] * cost.ops + special
@@ -70,6 +84,7 @@ _STANDARD = Convention().weights
 
 
 def _checked_weights(weights: Mapping[str, int], also_known: Iterable[str]) -> dict[str, int]:
+    """Validate a user's weights, and return them as Python integers."""
     known = list(dict.fromkeys((*_STANDARD, *SPECIAL_FUNCTIONS, *also_known)))
     for name in weights:
         if name not in known:
@@ -80,5 +95,5 @@ def _checked_weights(weights: Mapping[str, int], also_known: Iterable[str]) -> d
 
 
 def _executed_weights() -> dict[str, int]:
-    """A function with no kernel of ours keeps its standard weight of 1."""
+    """Return the operations that our kernel runs for each special function, if it has a kernel."""
     return {name: weight for name in SPECIAL_FUNCTIONS if (weight := executed(name)) is not None}

@@ -1,4 +1,4 @@
-"""What an operator does, before any convention turns it into FLOPs."""
+"""`Cost`, the record of what an operator does before a convention turns it into FLOPs."""
 
 from __future__ import annotations
 
@@ -12,14 +12,18 @@ from opcost.errors import CountError
 
 @dataclass(frozen=True)
 class Cost:
-    """Exact counts of work. Costs add, and multiply by a whole number.
+    """Exact counts of an operator's work. Costs can be added, and multiplied by a whole number.
 
     Attributes:
         macs: Multiply-accumulates of matrix products, convolutions and attention.
         ops: Plain operations: add, subtract, multiply, divide, compare, min and max.
         special: Calls of each special function, under torch's name for it, such as ``{"exp": 8}``.
-        bytes: Memory traffic. A rule may leave it out, for each input read and each output written once.
-        masked_macs: The part of ``macs`` that goes to pairs which attention's mask hides.
+        bytes: Bytes read and written. If a rule leaves this as None, each input counts as read once and each
+            output as written once.
+        masked_macs: The part of ``macs`` that is spent on query-key pairs which attention's mask hides.
+
+    Raises:
+        CountError: A count isn't an integer of 0 or more, or ``special`` isn't a mapping from names.
     """
 
     macs: int = 0
@@ -59,7 +63,7 @@ class Cost:
 
     @staticmethod
     def total(costs: Iterable[Cost]) -> Cost:
-        """Add many costs. The result leaves out ``bytes`` only if all of them do."""
+        """Return the sum of ``costs``. Its ``bytes`` is None only if that of every cost is."""
         macs = ops = masked_macs = 0
         traffic: int | None = None
         special: dict[str, int] = {}
@@ -75,7 +79,7 @@ class Cost:
 
 
 def whole_number(value: Any, what: str) -> int:
-    """Return ``value`` as a Python integer, or say why ``what`` can't be it."""
+    """Return ``value`` as a non-negative Python integer, or raise a CountError that calls it ``what``."""
     try:
         number = operator.index(value)
     except TypeError:

@@ -1,4 +1,4 @@
-"""The values that we assume for meta tensors when a model asks, each with its note for the report."""
+"""The values that we assume for meta tensors when a model reads them, each with a note for the report."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ ARBITRARY_CHOICES = (
     "runs to its length limit."
 )
 
+# A function that makes the assumed values, and the note that tells the user of them.
 Assumption = tuple[Callable[[], Tensor], str]
 
-# The operators that choose by score, each with the position of the indices among its results.
+# The operators that pick elements by score, each with the position of the indices among its results.
 CHOOSERS = {"aten.topk": 1, "aten.max": 1, "aten.argmax": 0, "aten.multinomial": 0}
-_TOKEN = 7  # Clear of the ids that vocabularies start with: padding, start, end and unknown.
+_TOKEN = 7  # This avoids the ids that vocabularies start with: padding, start, end and unknown.
 _FILLS = {
     r".*padding_mask|.*token_type_ids": 0,  # torch's padding masks are true where they hide.
     r"(.*attention_)?mask|labels": 1,
@@ -38,7 +39,7 @@ _FILLS = {
 
 
 def for_input(name: str, tensor: Tensor) -> Assumption | None:
-    """Values for a batch of token ids, its positions or its padding mask, which ``name`` tells apart."""
+    """Assume values for token ids, positions or a padding mask, going by ``name``. Other inputs give None."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dim() not in (1, 2):
         return None
     if re.fullmatch(r".*position_ids|cache_position", name):
@@ -52,7 +53,10 @@ def for_input(name: str, tensor: Tensor) -> Assumption | None:
 
 
 def for_choice(schema: Schema, args: Args, kwargs: Kwargs, indices: Tensor) -> Assumption | None:
-    """Indices that go round all the candidates in turn, starting far from a vocabulary's special tokens."""
+    """Assume indices for top-k, argmax or sampling that cycle through all the candidates.
+
+    The cycle starts in the middle, far from a vocabulary's special tokens.
+    """
     scores, named = args[0], schema.bind(args, kwargs)
     dim: Any = named.get("dim", -1)
     if not (scores.is_floating_point() and scores.dim() and dim in (-1, scores.dim() - 1)):

@@ -1,4 +1,4 @@
-"""`count` and `Counter`."""
+"""`count` and `Counter`, the public ways to count a model's work."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from torch import nn
 from opcost.costs import Convention, ConventionLike
 from opcost.counting.assumptions import ORDINARY_INPUTS
 from opcost.counting.meta import ASSUMED_WRONGLY, missing_values
-from opcost.counting.model_watch import by_name
+from opcost.counting.model_tracker import by_name
 from opcost.counting.pricing import Pricer
-from opcost.counting.recorder import Recorder
+from opcost.counting.recorder import CostRecorder
 from opcost.counting.registry import RuleFunction
 from opcost.counting.reporting import report_of
 from opcost.errors import CountError
@@ -32,6 +32,7 @@ from opcost.torch_private.tensor_state import fake_mode_of
 
 @contextmanager
 def _explaining_depth() -> Iterator[None]:
+    """Turn a RecursionError into a CountError that says how to raise the limit."""
     try:
         yield
     except RecursionError as error:
@@ -56,20 +57,32 @@ def count(
     """Run a model once and count its MACs, FLOPs, bytes and memory, leaving it and its inputs as they were.
 
     Args:
-        model: A module, an exported program or any function. It runs in the mode that it is in.
-        args: A tuple of arguments, or one value. A mapping (a tokenizer's output) is keyword arguments.
-        kwargs: Keyword arguments.
-        backward: Whether to run a backward pass too, from the output's ``loss`` if it has one and else from
-            the sum of its floating-point tensors; or a function from the output to the loss.
-        convention: ``"standard"``, ``"matmul"``, ``"executed"``, or weights such as ``{"exp": 17}``.
-        strict: Raise, and don't just warn, if an operator has no rule.
-        rules: A mapping from operator to rule, as `rule` takes them, for this count alone.
+        model: A module, an exported program or any function. A module runs in its current mode, train or
+            eval.
+        args: A tuple of positional arguments, or one value. A mapping, such as a tokenizer's output, is taken
+            as keyword arguments.
+        kwargs: Keyword arguments for the model.
+        backward: Whether to run a backward pass too. It starts from the output's ``loss`` if there is one,
+            and otherwise from the sum of its floating-point tensors. A function from the output to the loss
+            is also accepted.
+        convention: How to turn the counts into FLOPs: ``"standard"``, ``"matmul"``, ``"executed"``, or a
+            mapping of weights such as ``{"exp": 17}``.
+        strict: Whether an operator with no cost rule is an error. Otherwise it gives a warning, and is listed
+            in the report's ``uncounted``.
+        rules: A mapping from operator to cost rule, in the forms that `rule` takes, for this count alone.
+
+    Returns:
+        A `Report` with the totals, and the cost of each operator in each module and phase.
+
+    Raises:
+        CountError: An argument or a rule is invalid, the model needs the values of a meta or fake tensor, or
+            ``strict`` is set and an operator has no rule.
     """
     pricer = Pricer(rules)
     _check_convention(convention, pricer)
     call = Call.of(model, args, kwargs, backward)
     setup = call.setup()
-    recorder = Recorder(call.module, pricer)
+    recorder = CostRecorder(call.module, pricer)
     snapshot = Snapshot(call)
     function = call.model.forward if isinstance(call.model, nn.Module) else call.model
     arguments = by_name(function, call.args, call.kwargs)
@@ -84,10 +97,19 @@ def count(
 
 
 class Counter:
-    """Counts what this thread runs in a ``with`` block, such as a training step, and changes none of it.
+    """A context manager that counts what this thread runs, such as a training step, without changing it.
 
-    With a ``model``, the report has a row for each of its modules. The options are those of `count`.
-    Each ``with`` starts from zero.
+    Each ``with`` block starts from zero. Read the result from `report`.
+
+    Args:
+        model: The module whose submodules get rows in the report. With None, there are no rows for modules.
+        convention: How to turn the counts into FLOPs, as in `count`.
+        strict: Whether an operator with no cost rule is an error on leaving the block, and not a warning.
+        rules: A mapping from operator to cost rule, as in `count`.
+
+    Raises:
+        CountError: An argument or a rule is invalid, the counter is entered while it is already counting, or
+            ``strict`` is set and an operator has no rule.
     """
 
     _is_steady = False
@@ -107,13 +129,17 @@ class Counter:
         self._convention = convention
         self._strict = strict
         self._rules = rules
-        self._recorder: Recorder | None = None
+        self._recorder: CostRecorder | None = None
         self._block: ExitStack | None = None
         self._finished: Report | None = None
 
     @property
     def report(self) -> Report:
-        """The count: so far if read inside the block, and final after it."""
+        """The `Report` of the count: so far if read inside the block, and final after it.
+
+        Raises:
+            CountError: The counter has never been entered.
+        """
         if self._recorder is not None:
             setup = describe_setup(self._model, self._recorder.scopes.first_inputs)
             return report_of(self._recorder, self._convention, setup)
@@ -126,7 +152,7 @@ class Counter:
     def __enter__(self) -> Counter:
         if self._block is not None:
             raise CountError("this Counter is already counting; make another to nest inside it")
-        recorder = Recorder(self._model, Pricer(self._rules), steady=self._is_steady)
+        recorder = CostRecorder(self._model, Pricer(self._rules), steady=self._is_steady)
         block = _recording(recorder, {}, {})
         with ExitStack() as on_failure:
             with safe_interrupts():
@@ -150,7 +176,7 @@ class Counter:
 
 
 class SteadyCounter(Counter):
-    """A `Counter` whose memory figures for a first training step are those of the later ones."""
+    """A `Counter` that includes optimizer state from the start, so a first step shows later steps' memory."""
 
     _is_steady = True
 
@@ -167,7 +193,7 @@ def check_complete(uncounted: Mapping[str, int], strict: bool, stacklevel: int =
 
 
 def _check_convention(convention: ConventionLike, pricer: Pricer) -> None:
-    """Fail before the run, unless an unknown name may be a special function that a user's rule brings in."""
+    """Reject a bad convention before the run. With users' rules, unknown names are checked after it."""
     Convention.of(
         convention, convention if pricer.has_users_rules and isinstance(convention, Mapping) else ()
     )
@@ -175,8 +201,9 @@ def _check_convention(convention: ConventionLike, pricer: Pricer) -> None:
 
 @contextmanager
 def _recording(
-    recorder: Recorder, arguments: Mapping[str, Any], variables: Mapping[str, Any]
+    recorder: CostRecorder, arguments: Mapping[str, Any], variables: Mapping[str, Any]
 ) -> Iterator[None]:
+    """Record the block, and turn errors about a meta tensor's missing values into a CountError."""
     try:
         with recorder.recording(arguments, variables):
             yield
@@ -193,7 +220,8 @@ def _recording(
         raise
 
 
-def _run(call: Call, recorder: Recorder) -> None:
+def _run(call: Call, recorder: CostRecorder) -> None:
+    """Run the call's forward pass and, if it asks for one, its backward pass."""
     try:
         output = call.forward()
     except (RuntimeError, TypeError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""Small calls of each operator, for `explain` to count."""
+"""Small example calls of operators, which `explain` counts to illustrate their rules."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from opcost.torch_private.dispatch import Operator, Parameter, overloads_of, schema_of
+from opcost.torch_private.dispatch import Operator, SchemaArgument, overloads_of, schema_of
 
 
 @dataclass(frozen=True)
-class Operand:
-    """A tensor in an example, which prints as its shape."""
+class ExampleTensor:
+    """The shape and dtype of a tensor argument in an example. It prints as its shape."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32
@@ -25,8 +25,8 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Example:
-    """A call of an operator."""
+class OperatorExample:
+    """A small call of one operator, with an `ExampleTensor` in place of each tensor argument."""
 
     name: str
     op: Operator
@@ -34,8 +34,10 @@ class Example:
     device: str = "cpu"
 
     def inputs(self, *, backward: bool = False) -> tuple[Any, ...]:
+        """Make the arguments, as zeros. With ``backward``, those that can take a gradient require one."""
+
         def make(value: Any) -> Any:
-            if not isinstance(value, Operand):
+            if not isinstance(value, ExampleTensor):
                 return [make(item) for item in value] if isinstance(value, list) else value
             tensor = torch.zeros(value.shape, dtype=value.dtype, device=self.device)
             return tensor.requires_grad_(backward and value.trains and tensor.is_floating_point())
@@ -46,16 +48,16 @@ class Example:
         return f"{self.name.removeprefix('aten.')}({', '.join(map(repr, self.args))})"
 
 
-def _floats(*shape: int) -> Operand:
-    return Operand(shape)
+def _floats(*shape: int) -> ExampleTensor:
+    return ExampleTensor(shape)
 
 
-def _indices(*shape: int) -> Operand:
-    return Operand(shape, torch.int64)
+def _indices(*shape: int) -> ExampleTensor:
+    return ExampleTensor(shape, torch.int64)
 
 
 def _recurrent(gates: int) -> tuple[Any, ...]:
-    """3 steps of 4 inputs and 8 hidden units."""
+    """Return the arguments of a recurrent layer with 3 steps, 4 inputs and 8 hidden units."""
     state = _floats(1, 1, 8)
     weights = [_floats(gates * 8, 4), _floats(gates * 8, 8), _floats(gates * 8), _floats(gates * 8)]
     return (
@@ -72,9 +74,9 @@ def _recurrent(gates: int) -> tuple[Any, ...]:
 
 
 _ROWS, _FEATURES, _IMAGE, _HEADS = _floats(4, 8), _floats(8), _floats(1, 4, 8, 8), _floats(1, 2, 8, 4)
-_CHANNELS, _STATISTICS = _floats(4), Operand((4,), trains=False)
+_CHANNELS, _STATISTICS = _floats(4), ExampleTensor((4,), trains=False)
 
-# For operators whose arguments have to fit each other.
+# These operators' arguments have to fit each other, so they can't be guessed from the schema.
 _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "linear": (_ROWS, _floats(16, 8), _floats(16)),
     "addmm": (_floats(16), _ROWS, _floats(8, 16)),
@@ -115,8 +117,8 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "gather": (_ROWS, 1, _indices(4, 2)),
     "scatter": (_ROWS, 1, _indices(4, 2), _floats(4, 2)),
     "scatter_add": (_ROWS, 1, _indices(4, 2), _floats(4, 2)),
-    "where": (Operand((4, 8), torch.bool), _ROWS, _ROWS),
-    "masked_fill": (_ROWS, Operand((4, 8), torch.bool), 0),
+    "where": (ExampleTensor((4, 8), torch.bool), _ROWS, _ROWS),
+    "masked_fill": (_ROWS, ExampleTensor((4, 8), torch.bool), 0),
     "view": (_ROWS, [32]),
     "reshape": (_ROWS, [32]),
     "permute": (_ROWS, [1, 0]),
@@ -130,7 +132,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "upsample_bilinear2d": (_IMAGE, [16, 16], False),
     "upsample_bicubic2d": (_IMAGE, [16, 16], False),
     "grid_sampler": (_IMAGE, _floats(1, 4, 4, 2), 0, 0, False),
-    "fft_fft": (Operand((8,), torch.complex64),),
+    "fft_fft": (ExampleTensor((8,), torch.complex64),),
     "fft_rfft": (_FEATURES,),
     "cdist": (_ROWS, _ROWS),
     "pdist": (_ROWS,),
@@ -139,30 +141,31 @@ _SHAPES = [(4, 4), (4,), (2, 4, 4), (1, 2, 4, 4), (1, 2, 4, 4, 4)]
 _BY_TYPE = {"number": 2, "float": 0.5, "bool": False, "int": 1, "List[int]": [2]}
 
 
-def written_examples() -> dict[str, Example]:
+def written_examples() -> dict[str, OperatorExample]:
+    """Return the examples of `_ARGUMENTS`, by the operator's qualified name."""
     return {
-        f"aten.{name}": Example(name, getattr(torch.ops.aten, name), args)
+        f"aten.{name}": OperatorExample(name, getattr(torch.ops.aten, name), args)
         for name, args in _ARGUMENTS.items()
     }
 
 
-def guessed_examples(name: str, *, elementwise: bool) -> Iterator[Example]:
-    """Calls that fit an operator's schema and may not run: on meta tensors, so that none can do harm."""
+def guessed_examples(name: str, *, elementwise: bool) -> Iterator[OperatorExample]:
+    """Yield calls that fit an operator's schema. They may be invalid, so they use meta tensors."""
     for shape in [(1,), *_SHAPES] if elementwise else _SHAPES:
         for op in overloads_of(name):
             required = [parameter for parameter in schema_of(op).parameters if parameter.required]
             args = tuple(_guess(parameter, shape) for parameter in required)
             has_tensor = any("Tensor" in parameter.type for parameter in required)
             if has_tensor and ... not in args and not any(p.keyword_only for p in required):
-                yield Example(name, op, args, "meta")
+                yield OperatorExample(name, op, args, "meta")
 
 
-def _guess(parameter: Parameter, shape: tuple[int, ...]) -> Any:
-    """An argument, or ``...`` if we have none to offer."""
+def _guess(parameter: SchemaArgument, shape: tuple[int, ...]) -> Any:
+    """Guess a value for one argument from its type and name, or return ``...`` if there is no guess."""
     if parameter.type == "Tensor":
-        return Operand(shape)
+        return ExampleTensor(shape)
     if parameter.type == "List[Tensor]":
-        return [Operand(shape)] * 2
+        return [ExampleTensor(shape)] * 2
     if parameter.name.startswith("dim"):
         return [-1] if "List" in parameter.type else -1
     return None if parameter.type.startswith("Optional") else _BY_TYPE.get(parameter.type, ...)

@@ -1,4 +1,4 @@
-"""An operator's formula in words, and its count under each convention."""
+"""`explain`, which gives an operator's formula in words and its count under each convention."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from difflib import get_close_matches
 
 from opcost.costs import CONVENTIONS, Convention, Cost
 from opcost.counting.counter import count
-from opcost.counting.examples import Example, Operand, guessed_examples, written_examples
+from opcost.counting.examples import ExampleTensor, OperatorExample, guessed_examples, written_examples
 from opcost.counting.pricing import Pricer
-from opcost.counting.registry import BUILTIN, Rule, forms_of, qualified
+from opcost.counting.registry import BUILTIN, CostRule, forms_of, qualified
 from opcost.counting.rules.movement import VIEW
 from opcost.errors import CountError
 from opcost.reports.report import Entry
@@ -44,7 +44,17 @@ _WIDTH = 80
 
 
 def explain(operator: str) -> str:
-    """Describe how an operator is counted, given a name such as "sigmoid", "aten.addmm" or "nn.Conv2d"."""
+    """Describe how an operator is counted.
+
+    Args:
+        operator: The name of an operator, function or layer, such as "sigmoid", "aten.addmm" or "nn.Conv2d".
+
+    Returns:
+        Text with the operator's formula, and the count of a small example under each convention.
+
+    Raises:
+        CountError: No operator has that name. The message suggests close ones.
+    """
     name = _resolve(operator)
     rule = _rule_for(name)
     example, entries = _counted_example(name, rule)
@@ -65,9 +75,10 @@ def explain(operator: str) -> str:
     return "\n".join([*lines, "", *_figures(example, entries)])
 
 
-def _figures(example: Example, entries: list[Entry]) -> list[str]:
+def _figures(example: OperatorExample, entries: list[Entry]) -> list[str]:
+    """Format an example's counts, and its FLOPs under each convention."""
     cost = Cost.total(entry.cost for entry in entries)
-    shapes = {argument.shape for argument in example.args if isinstance(argument, Operand)}
+    shapes = {argument.shape for argument in example.args if isinstance(argument, ExampleTensor)}
     if entries and entries[0].phase == "backward":
         heading = f"In the backward pass of {example}"
     else:
@@ -89,6 +100,9 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 
 
 def _resolve(operator: str) -> str:
+    """Return the qualified name of the operator that a user means, ignoring case, underscores
+    and prefixes.
+    """
     known = all_operator_names() | BUILTIN.keys() | Pricer().users_rules.keys()
     typed = operator.strip()
     for prefix in ("torch.ops.", "torch.", "opcost.", "nn.", "functional.", "F.", "Tensor."):
@@ -115,14 +129,16 @@ def _resolve(operator: str) -> str:
 
 
 def _loosely(name: str) -> str:
+    """Normalise a name for matching, by dropping its case, underscores and dots."""
     return name.lower().replace("_", "").replace(".", "")
 
 
 def _preference(name: str) -> tuple[bool, int, str]:
+    """Return a sort key that puts ATen's operators first, and then the shortest names."""
     return not name.startswith("aten."), len(name), name
 
 
-def _rule_for(name: str) -> Rule | None:
+def _rule_for(name: str) -> CostRule | None:
     pricer = Pricer()
     named = [
         table[form] for table in (pricer.users_rules, BUILTIN) for form in forms_of(name) if form in table
@@ -131,8 +147,12 @@ def _rule_for(name: str) -> Rule | None:
     return next(iter(named + views), None)
 
 
-def _counted_example(name: str, rule: Rule | None) -> tuple[Example | None, list[Entry]]:
-    """The operator's own example; else the first guess that runs; else an example that it is a part of."""
+def _counted_example(name: str, rule: CostRule | None) -> tuple[OperatorExample | None, list[Entry]]:
+    """Find and count an example of an operator.
+
+    The written example comes first, then the first guess that runs, then a written example of another
+    operator that calls this one.
+    """
     written = written_examples()
     elementwise = rule is not None and "each element" in rule.formula.replace("real ", "")
     # Guessed shapes would mean nothing to a backward operator, whose forward pass has to make them.
@@ -148,8 +168,8 @@ def _counted_example(name: str, rule: Rule | None) -> tuple[Example | None, list
     return None, []
 
 
-def _entries(example: Example, *, backward: bool = False) -> list[Entry] | None:
-    """None if the example doesn't run or isn't counted in full."""
+def _entries(example: OperatorExample, *, backward: bool = False) -> list[Entry] | None:
+    """Count an example. Return None if it doesn't run, or if part of it has no rule."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""Counting a composite operator as one, whichever parts torch runs for it.
+"""Counting a composite operator, such as attention, as one operator, whichever parts torch runs for it.
 
 The parts still run, so results don't change, but they are left out of the count, forward and backward.
 """
@@ -27,21 +27,21 @@ from opcost.torch_private.tensor_state import inner_tensors
 ATTENTION = "aten.scaled_dot_product_attention"
 # torch runs a complex convolution as three real ones, where a complex MAC is four.
 CONVOLUTIONS = tuple(f"aten.conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))
-# torch runs these as a product and a sum, neither of which has MACs: tensordot, if it has one result.
+# torch runs these as a product and a sum, which count no MACs. tensordot does so only if it has one result.
 DOT_PRODUCTS, TENSORDOT = "aten.linalg_vecdot", "aten.tensordot"
 # Beyond 25 points, torch works out the gradients of both sets whether or not they are needed.
 DISTANCES = "aten.cdist"
 FUSED = (ATTENTION, DOT_PRODUCTS, TENSORDOT, DISTANCES, *CONVOLUTIONS)
-# These count as one where no gradient is wanted. Under any mode torch finds a spectrum's vectors too, and
-# it makes one-hot rows in another way on each device.
+# These count as one operator when no gradient is needed. Under any mode torch also computes the eigenvectors
+# or singular vectors, and its one_hot runs different operators on each device.
 WHOLE = ("aten.linalg_svdvals", "aten.linalg_eigvalsh", "aten.linalg_eigvals", "aten.one_hot")
 
-# The cost of the backward pass, from whether each tensor argument needs its gradient.
-Gradient = Callable[[Sequence[bool]], Cost]
+# A function from `needs_input_grad`, one flag for each tensor argument, to the cost of the backward pass.
+BackwardCost = Callable[[Sequence[bool]], Cost]
 
 
 def is_fused(op: Operator, args: Args) -> bool:
-    """Whether this call counts as one operator, forward and backward."""
+    """Return whether this call counts as one operator, forward and backward."""
     name = schema_of(op).name
     if name not in FUSED or (name in CONVOLUTIONS and not args[0].is_complex()):
         return False
@@ -51,6 +51,7 @@ def is_fused(op: Operator, args: Args) -> bool:
 
 
 def _is_one_sum(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]) -> bool:
+    """Return whether a tensordot contracts every element of both operands into a single result."""
     try:
         return a.numel() == b.numel() == products.contracted(a, b, a_dims, b_dims) > 1
     except IndexError:  # torch's own error says more.
@@ -58,15 +59,17 @@ def _is_one_sum(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[in
 
 
 @dataclass
-class _Saved:
-    """What a fused kernel's autograd node would hold. The real output's node keeps this alive."""
+class _SavedForBackward:
+    """The edges and storages that a fused kernel's autograd node would hold. The real node
+    keeps this alive.
+    """
 
     edges: list[graph.Node | None]
     storages: list[torch.UntypedStorage] = field(default_factory=list)
 
 
 class FusedCall:
-    """One call of a fused operator, and what its backward pass will cost."""
+    """One call of an operator that counts as one, with what is needed to price its backward pass later."""
 
     def __init__(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
         self._op = op
@@ -75,12 +78,12 @@ class FusedCall:
         self._requires_grad = [tensor.requires_grad for tensor in inputs]
         self._input_bytes = [tensor.numel() * tensor.element_size() for tensor in inputs]
         self.dtype = inputs[0].dtype  # Of its products.
-        self._gradient: Gradient | None = None
-        self._saved: Callable[[], _Saved | None] = lambda: None
+        self._gradient: BackwardCost | None = None
+        self._saved: Callable[[], _SavedForBackward | None] = lambda: None
 
     @staticmethod
     def isolated(args: Args) -> Args:
-        """Arguments with an autograd node each, so that adding up their gradients isn't one of the parts."""
+        """Alias each argument that needs a gradient, so that accumulating it falls outside the fused call."""
         if not torch.is_grad_enabled():
             return args
         return [
@@ -88,6 +91,7 @@ class FusedCall:
         ]
 
     def run(self, args: Args, kwargs: Kwargs) -> Tensor:
+        """Run the operator. On meta tensors, apply autocast and use the attention kernel that a CPU would."""
         if args[0].is_meta:
             args, kwargs = cast_arguments(self._op, args, kwargs)
         bound = schema_of(self._op).bind(args, kwargs)
@@ -97,7 +101,9 @@ class FusedCall:
         return out
 
     def prepare_backward(self, args: Args, kwargs: Kwargs, out: Tensor) -> list[Tensor]:
-        """Return the tensors that a fused kernel would save, and keep their memory alive as it would."""
+        """Prepare the backward cost. Return the tensors that a fused kernel would save, and
+        keep them alive.
+        """
         self.dtype = out.dtype  # Autocast may have narrowed it.
         if out.grad_fn is None:
             return []
@@ -119,26 +125,34 @@ class FusedCall:
             self._gradient = convolution_gradient(inputs, out, transposed="transpose" in self.name)
         if graph.checkpoint_region() is not None:
             held = []
-        saved = _Saved([tensor.grad_fn for tensor in inputs], [s for t in held for s in storages_of(t)])
-        out.grad_fn.metadata[_Saved] = saved  # type: ignore[index]
+        saved = _SavedForBackward(
+            [tensor.grad_fn for tensor in inputs], [s for t in held for s in storages_of(t)]
+        )
+        out.grad_fn.metadata[_SavedForBackward] = saved  # type: ignore[index]
         self._saved = weakref.ref(saved)
         return held
 
     def backward(self) -> tuple[Cost, int]:
-        """The cost of the running backward pass through this call, and the bytes of its gradients."""
-        needs = self._requires_grad
+        """Return the cost of the running backward pass through this call, and the bytes of its gradients."""
+        needs_input_grad = self._requires_grad
         if (saved := self._saved()) is not None:
-            needs = [need and graph.will_run(edge) for need, edge in zip(needs, saved.edges, strict=True)]
+            needs_input_grad = [
+                need and graph.will_run(edge)
+                for need, edge in zip(needs_input_grad, saved.edges, strict=True)
+            ]
         assert self._gradient is not None
-        return self._gradient(needs), sum(n for n, need in zip(self._input_bytes, needs, strict=True) if need)
+        return self._gradient(needs_input_grad), sum(
+            n for n, need in zip(self._input_bytes, needs_input_grad, strict=True) if need
+        )
 
     def release(self) -> None:
+        """Free the saved storages, once the backward pass has left this call."""
         if (saved := self._saved()) is not None:
             saved.storages.clear()
 
 
 def _suits_flash_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **options: Any) -> bool:
-    """Whether these are meta tensors for which the CPU would take its fused kernel."""
+    """Return whether these are meta tensors for which a CPU would use its flash attention kernel."""
     if not (query.is_meta and query.dim() == key.dim() == 4 and key.shape == value.shape and key.numel()):
         return False
     same_heads = query.size(1) % key.size(1) == 0 if options["enable_gqa"] else query.size(1) == key.size(1)
@@ -154,7 +168,9 @@ def _suits_flash_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: An
 
 
 def _flash_on_meta(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **options: Any) -> Tensor:
-    """Results laid out as a fused kernel's are, so that later copies are those of a real device."""
+    """Run flash attention on meta tensors, so the result's strides, and any later copies, match
+    a device's.
+    """
     if attn_mask is not None:
         attn_mask = attn_mask.expand(*query.shape[:-1], key.size(-2)).to(query.dtype)
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default

@@ -1,4 +1,4 @@
-"""Gradients of products that torch computes with some other operator than the product that they are."""
+"""Counting MACs for those gradients of matrix products that torch computes in some other way."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from opcost.runtime.tensors import is_sparse, size
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private.dispatch import Args
 
-# By autograd node: the dimensions of the two factors that make up the gradient.
+# The backward nodes that compute an outer product with `mul`, each with the ranks of its two factors.
 _OUTER_PRODUCTS = {
     "MvBackward0": {1, 2},
     "AddmvBackward0": {1, 2},
@@ -24,13 +24,13 @@ _SPARSE_PRODUCT = "SparseAddmmBackward0"
 
 
 def is_running() -> bool:
-    """Whether the backward pass is at such a product, where an operator's shapes don't settle its cost."""
+    """Return whether the running autograd node is a product's gradient that `as_product` has to correct."""
     node = type(graph.running_node()).__name__
     return node in _OUTER_PRODUCTS or node == _SPARSE_PRODUCT
 
 
 def as_product(name: str, args: Args, out: Any, cost: Cost) -> Cost:
-    """The cost of an operator that runs while `is_running`."""
+    """Correct the cost of an operator inside a product's gradient to the MACs of the product it computes."""
     node = graph.running_node()
     factors = [value for value in args if isinstance(value, Tensor)]
     if name == "aten.mul" and {x.dim() for x in factors} == _OUTER_PRODUCTS.get(type(node).__name__):

@@ -1,4 +1,4 @@
-"""The cost of our own kernels. Only their bytes differ from those of the code that they replace."""
+"""The cost rule for our own kernels, which count as the operators they replace, except for their bytes."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""Values for those meta tensors that don't depend on weights.
+"""Computing the values of those meta tensors that don't depend on weights.
 
 Many models branch on their masks, positions or token ids. On the meta device that fails, and on fake tensors
-transformers takes other paths. So we note how each such tensor was made, and work it out on the side when the
-model, or a rule, asks for it. That keeps the path of a real run.
+transformers takes other code paths. So we record how each such tensor was made, and compute it on the CPU
+when the model or a cost rule needs its values. The model then takes the same path as in a real run.
 """
 
 from __future__ import annotations
@@ -19,8 +19,15 @@ from torch import Tensor
 
 from opcost.counting import assumptions, meta
 from opcost.counting.assumptions import Assumption
-from opcost.counting.lazy_values import CPU, LARGEST_BYTES, Contents, Unavailable, View, substituted
-from opcost.counting.literals import Literals
+from opcost.counting.lazy_values import (
+    CPU,
+    LARGEST_BYTES,
+    LazyStorage,
+    LazyView,
+    ValuesUnavailable,
+    substituted,
+)
+from opcost.counting.literals import LiteralRecorder
 from opcost.runtime.tensors import has_values, is_strided, tensors_in
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, Schema, schema_of
@@ -30,38 +37,44 @@ NOT_RUN = object()
 
 _NEEDS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 _OVERWRITING = ("aten.fill_", "aten.zero_", "aten.copy_")
-_DEEPEST = 48  # An expression is evaluated by recursion.
-_LARGEST_UNASKED = 1 << 20  # Bytes. A deeper one is worked out at once if it is this cheap, or else dropped.
-_LARGEST_COPIED = 1 << 22  # Elements of a floating-point tensor that moves to meta, and may be a weight.
+_MAX_DEPTH = 48  # An expression is evaluated by recursion.
+# An expression that is too deep is evaluated at once if it is this small, and otherwise forgotten.
+_LARGEST_EAGER_BYTES = 1 << 20
+# A real floating-point tensor with more elements than this is taken for a weight, and not copied.
+_LARGEST_COPIED = 1 << 22
 
-_Table = WeakKeyDictionary[torch.UntypedStorage, Contents | None]
-_lasting: _Table = WeakKeyDictionary()  # What `known_values` has learnt.
+_StorageTable = WeakKeyDictionary[torch.UntypedStorage, LazyStorage | None]
+_persistent: _StorageTable = WeakKeyDictionary()  # Filled by `known_values`, and read by every later count.
 
 
-class _Active(threading.local):
+class _ActiveTables(threading.local):
+    """The `KnownValues` of the counts that are running in this thread, outermost first."""
+
     def __init__(self) -> None:
         self.stores: list[KnownValues] = []
 
 
-_active = _Active()
+_active = _ActiveTables()
 
 
 @contextmanager
 def known_values() -> Iterator[None]:
     """Remember the values of meta tensors made inside, such as buffers and inputs, for later counts."""
-    values = KnownValues(_lasting)
-    with _Learner(values).pushed(), Literals(values.learn):
+    values = KnownValues(_persistent)
+    with _ValueRecorder(values).pushed(), LiteralRecorder(values.learn):
         yield
 
 
 def note(text: str) -> None:
-    """Tell the reader of each running count's report what a rule had to assume."""
+    """Add a note to the report of each running count, to say what a rule had to assume."""
     for store in _active.stores:
         store.notes[text] = None
 
 
-def expression_of(tensor: Tensor) -> View | None:
-    """How a meta tensor follows from what the running count knows, if it does."""
+def expression_of(tensor: Tensor) -> LazyView | None:
+    """Return the lazy expression for a meta tensor's values, or None if the running count
+    doesn't know them.
+    """
     view = _active.stores[-1].view(tensor) if _active.stores else None
     if view is not None and view.contents is not None:
         for text in view.contents.assumptions:
@@ -70,56 +83,64 @@ def expression_of(tensor: Tensor) -> View | None:
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
-    """The tensor if it has values, else a CPU tensor of those that it is known to have."""
+    """Return a real tensor itself, or a meta tensor's values on the CPU, or None if they aren't known."""
     if has_values(tensor):
         return tensor
-    with suppress(Unavailable), evaluating():
+    with suppress(ValuesUnavailable), evaluating():
         return None if (view := expression_of(tensor)) is None else view.evaluate()
     return None
 
 
 @contextmanager
 def evaluating() -> Iterator[None]:
-    """Work on the side, unseen by any mode and with no effect on the random state."""
+    """Hide the block's work from dispatch modes and autograd, and restore the random state afterwards."""
     with dispatch.unobserved(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         yield
 
 
 class KnownValues:
-    """The contents of each meta storage that follows from constants, inputs and assumptions alone."""
+    """A table of lazy expressions for meta storages that depend only on constants, inputs and assumptions."""
 
-    def __init__(self, table: _Table | None = None) -> None:
-        self.notes: dict[str, None] = {}  # In order, once each.
-        self._table: _Table = WeakKeyDictionary() if table is None else table
+    def __init__(self, table: _StorageTable | None = None) -> None:
+        self.notes: dict[str, None] = {}  # A dict serves as an ordered set.
+        self._table: _StorageTable = WeakKeyDictionary() if table is None else table
 
     @contextmanager
-    def serving_rules(self) -> Iterator[None]:
+    def visible_to_rules(self) -> Iterator[None]:
+        """Make this the table that cost rules read through `values_of` and `expression_of` in the block."""
         _active.stores.append(self)
         try:
             yield
         finally:
             _active.stores.remove(self)
 
-    def view(self, tensor: Tensor) -> View | None:
+    def view(self, tensor: Tensor) -> LazyView | None:
+        """Return the lazy expression for a meta tensor's values, or None if they aren't known."""
         contents = self._contents(tensor)
-        return None if contents is None else View.of(tensor, contents)
+        return None if contents is None else LazyView.of(tensor, contents)
 
     def assume_input(self, name: str, tensor: Tensor) -> None:
+        """Assume values for a meta input whose values are unknown, if its name suggests some."""
         if _is_plain_meta(tensor) and self._contents(tensor) is None:
             self._assume(tensor, assumptions.for_input(name, tensor))
 
     def learn(self, tensor: Tensor, values: Tensor) -> None:
-        """Note the values of a new meta tensor."""
+        """Record that a new meta tensor has these values."""
         if _is_plain_meta(tensor):
-            self._set(tensor, Contents(tensor.untyped_storage().nbytes(), View.of(tensor), lambda: values))
+            self._set(
+                tensor, LazyStorage(tensor.untyped_storage().nbytes(), LazyView.of(tensor), lambda: values)
+            )
 
-    def answer(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
-        """The result of an operator that needs its meta inputs' values, if we have them; else NOT_RUN."""
+    def run_on_values(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
+        """Run an operator that reads its meta inputs, such as ``item`` or ``nonzero``, on the known values.
+
+        Return NOT_RUN if the operator doesn't need values, or if they aren't known.
+        """
         name = schema_of(op).name
         is_copy_out = kwargs.get("device") == CPU or (name == "aten.copy_" and not args[0].is_meta)
         if not (_needs_values(op) or (is_copy_out and name in ("aten._to_copy", "aten.copy_"))):
             return NOT_RUN
-        with suppress(Unavailable):
+        with suppress(ValuesUnavailable):
             if name == "aten.index":  # Only a mask decides the result's shape.
                 if not any(index is not None and index.dtype == torch.bool for index in args[1]):
                     return NOT_RUN
@@ -133,13 +154,13 @@ class KnownValues:
                 if is_copy_out:
                     return real
                 out = meta.on_meta(real)
-            for shadow, values in zip(tensors_in(out), tensors_in(real), strict=True):
-                self.learn(shadow, values)
+            for meta_tensor, values in zip(tensors_in(out), tensors_in(real), strict=True):
+                self.learn(meta_tensor, values)
             return tuple(out) if isinstance(real, tuple) else out
         return NOT_RUN
 
     def record(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], out: Any) -> None:
-        """Note what an operator on meta tensors has made or changed."""
+        """Update the table after an operator has run on meta tensors."""
         schema = schema_of(op)
         if schema.is_view or "empty" in schema.name:
             return
@@ -155,6 +176,7 @@ class KnownValues:
     def _record_known(
         self, schema: Schema, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], out: Any
     ) -> None:
+        """Record expressions for the results of an operator whose inputs are all known."""
         sources = [contents for tensor in inputs if (contents := self._contents(tensor)) is not None]
         assumed = frozenset().union(*(contents.assumptions for contents in sources))
         depth = 1 + max((contents.depth for contents in sources), default=0)
@@ -175,16 +197,17 @@ class KnownValues:
             results = [(at, t) for at, t in made if _is_plain_meta(t) and id(t.untyped_storage()) not in old]
         for index, tensor in results:
             size = tensor.untyped_storage().nbytes()
-            contents = Contents(size, View.of(tensor), op, *captured, index, depth, widest, assumed)
-            with suppress(Unavailable):
-                if depth > _DEEPEST:
-                    if max(size, widest) > _LARGEST_UNASKED:
+            contents = LazyStorage(size, LazyView.of(tensor), op, *captured, index, depth, widest, assumed)
+            with suppress(ValuesUnavailable):
+                if depth > _MAX_DEPTH:
+                    if max(size, widest) > _LARGEST_EAGER_BYTES:
                         continue
                     with evaluating():
                         contents.freeze()
                 self._set(tensor, contents)
 
     def _forget_written(self, schema: Schema, args: Args, kwargs: Kwargs) -> None:
+        """Mark the tensors that an operator has written to as unknown."""
         bound = schema.bind(args, kwargs)
         for tensor in tensors_in([bound[p.name] for p in schema.parameters if p.written]):
             if self._contents(tensor) is not None:
@@ -192,26 +215,27 @@ class KnownValues:
 
     def _assume(self, tensor: Tensor, assumption: Assumption | None) -> None:
         if assumption is not None:
-            layout = View.of(tensor)
+            layout = LazyView.of(tensor)
             layout.shape = tuple(
                 n if step else 1 for n, step in zip(layout.shape, layout.stride, strict=True)
             )
             size = tensor.untyped_storage().nbytes()
-            self._set(tensor, Contents(size, layout, assumption[0], assumptions=frozenset(assumption[1:])))
+            self._set(tensor, LazyStorage(size, layout, assumption[0], assumptions=frozenset(assumption[1:])))
 
-    def _set(self, tensor: Tensor, contents: Contents | None) -> None:
+    def _set(self, tensor: Tensor, contents: LazyStorage | None) -> None:
         self._table[tensor.untyped_storage()] = contents
 
-    def _contents(self, tensor: Tensor) -> Contents | None:
+    def _contents(self, tensor: Tensor) -> LazyStorage | None:
         if type(tensor) not in PLAIN or not tensor.is_meta:
             return None
         try:
             storage = tensor.untyped_storage()
         except RuntimeError:  # It is sparse, or a transform's wrapper.
             return None
-        return self._table.get(storage, _lasting.get(storage) if _lasting else None)
+        return self._table.get(storage, _persistent.get(storage) if _persistent else None)
 
     def _knows(self, tensor: Tensor) -> bool:
+        """Return whether a meta tensor's values are known, or a real tensor is small enough to copy."""
         if tensor.is_meta or type(tensor) is not Tensor or not is_strided(tensor):
             return self._contents(tensor) is not None
         return (
@@ -221,30 +245,32 @@ class KnownValues:
         )
 
     def _captured(self, value: Any) -> Any:
-        """An argument as it is now, holding on to none of the model's tensors."""
+        """Capture an argument's present value for an expression, without keeping the model's
+        tensors alive.
+        """
         if isinstance(value, Tensor):
             if value.is_meta or not self._knows(value):
-                return View.of(value, self._contents(value))
+                return LazyView.of(value, self._contents(value))
             with dispatch.unobserved():
                 return value.detach().to(CPU, copy=True)
         return [self._captured(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _read(self, value: Any) -> Any:
-        """An argument with real tensors for its meta ones."""
+        """Return an argument with its meta tensors evaluated on the CPU, or raise `ValuesUnavailable`."""
         if isinstance(value, list | tuple):
             return [self._read(item) for item in value]
         if not (isinstance(value, Tensor) and value.is_meta):
-            return substituted(value, View.evaluate)
+            return substituted(value, LazyView.evaluate)
         if (contents := self._contents(value)) is None:
-            raise Unavailable
+            raise ValuesUnavailable
         with evaluating():
-            values = View.of(value, contents).evaluate()
+            values = LazyView.of(value, contents).evaluate()
         self.notes.update(dict.fromkeys(sorted(contents.assumptions)))
         return values
 
 
-class _Learner(dispatch.Mode):
-    """Feeds a store while no count is running."""
+class _ValueRecorder(dispatch.Mode):
+    """A dispatch mode that records known values while no count is running, as when a model is built."""
 
     def __init__(self, values: KnownValues) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -254,7 +280,7 @@ class _Learner(dispatch.Mode):
         inputs = tensors_in(*args, *kwargs.values())
         if not meta.is_involved(inputs, kwargs):
             return dispatch.run(op, args, kwargs, inputs)
-        if (out := self._values.answer(op, args, kwargs, inputs)) is NOT_RUN:
+        if (out := self._values.run_on_values(op, args, kwargs, inputs)) is NOT_RUN:
             out = meta.run(op, args, kwargs, inputs)
             self._values.record(op, args, kwargs, inputs, out)
         return out
@@ -267,7 +293,7 @@ def _needs_values(op: Operator) -> bool:
 
 @cache
 def _ignores_first(name: str) -> bool:
-    """Whether an operator takes no more than a shape and a dtype from its first argument."""
+    """Return whether an operator uses only the shape and dtype of its first argument."""
     return name.endswith("_like") or name.startswith("aten.new_") or name in _OVERWRITING
 
 

@@ -1,4 +1,4 @@
-"""The places where Python's numbers and meta tensors meet without an operator that a dispatch mode sees."""
+"""Catching the calls that mix Python numbers with meta tensors but never reach a dispatch mode."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ from opcost.torch_private.dispatch import Args, Kwargs, unobserved
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
 
-class Literals(TorchFunctionMode):
-    """Tells ``learn`` the values of each meta tensor that is made from numbers.
+class LiteralRecorder(TorchFunctionMode):
+    """A function mode that calls ``learn(tensor, values)`` for each meta tensor made from Python numbers.
 
+    The mode also lets a meta tensor be indexed by a list of integers, and a known meta scalar be formatted.
     ``on_autocast`` is called once, before the first call that is made under autocast.
     """
 

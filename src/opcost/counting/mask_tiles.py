@@ -1,4 +1,4 @@
-"""Counting the large entries of a meta mask that is too big to work out whole.
+"""Counting the visible entries of a meta attention mask that is too large to evaluate whole.
 
 A mask for 128k tokens has 17 billion entries, but is an elementwise function of a few vectors. Interval
 arithmetic shows most of its tiles to be all visible or all hidden. Only those along an edge are computed.
@@ -13,34 +13,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcost.counting.lazy_values import CPU, Contents, Unavailable, View
+from opcost.counting.lazy_values import CPU, LazyStorage, LazyView, ValuesUnavailable
 from opcost.torch_private.dispatch import schema_of
 
 Interval = tuple[float, float]
 
-_WHOLE_BYTES = 1 << 22  # Contents up to this size are worked out whole.
-_TILE = 1 << 18  # Entries in one matrix of a tile that is computed.
-_MOST_COMPUTED = 1 << 31  # Entries, over all tiles: some seconds of work.
+_WHOLE_BYTES = 1 << 22  # A storage up to this size is evaluated whole.
+_TILE = 1 << 18  # The most entries in one matrix of a tile that is evaluated.
+_MOST_COMPUTED = 1 << 31  # We give up after evaluating this many entries, which takes some seconds.
 _ANYTHING = (-math.inf, math.inf)
 _COPIES = ("_to_copy", "clone")
 _TRIANGLES = ("tril", "triu")
 _CONSTANTS = {"ones": 1, "zeros": 0, "ones_like": 1, "zeros_like": 0, "new_ones": 1, "new_zeros": 0}
 
 
-def count_above(mask: View, threshold: float) -> int:
-    """How many entries of ``mask``, which has two dimensions or more, are above ``threshold``."""
+def count_above(mask: LazyView, threshold: float) -> int:
+    """Count the entries above ``threshold`` in a mask of two or more dimensions, or raise
+    `ValuesUnavailable`.
+    """
     assert mask.contents is not None
     key = (mask.shape, mask.stride, mask.offset, threshold)
     if key not in mask.contents.answers:
         mask.contents.answers[key] = None
         mask.contents.answers[key] = _count_by_tiles(mask, threshold)
     if (answer := mask.contents.answers[key]) is None:
-        raise Unavailable
+        raise ValuesUnavailable
     return int(answer)
 
 
 def count_in(values: Tensor, threshold: float) -> int:
-    """The same for a real tensor. An axis that is broadcast is read once."""
+    """Count the entries above ``threshold`` in a real tensor. A broadcast axis is read only once."""
     distinct = values[tuple(slice(None) if stride else slice(0, 1) for stride in values.stride())]
     found = (
         distinct if values.dtype == torch.bool and 0 <= threshold < 1 else distinct > threshold
@@ -48,7 +50,8 @@ def count_in(values: Tensor, threshold: float) -> int:
     return int(found) * (values.numel() // max(distinct.numel(), 1))
 
 
-def _count_by_tiles(mask: View, threshold: float) -> int:
+def _count_by_tiles(mask: LazyView, threshold: float) -> int:
+    """Halve the mask's matrices until each tile is decided by its bounds, or is small enough to evaluate."""
     *leading, height, width = mask.shape
     total, computed, pending = 0, 0, [(range(height), range(width))]
     while pending:
@@ -57,11 +60,11 @@ def _count_by_tiles(mask: View, threshold: float) -> int:
         low, high = _bounds(mask, rows, columns) if area else (threshold, threshold)
         if low > threshold or high <= threshold:
             total += math.prod(leading) * area * (low > threshold)
-        elif area <= _TILE or _is_small(mask):
+        elif area <= _TILE or _is_evaluated_whole(mask):
             tile = _tile(mask, rows, columns)
             total += count_in(tile.expand(*leading, len(rows), len(columns)), threshold)
             if (computed := computed + tile.numel()) > _MOST_COMPUTED:
-                raise Unavailable
+                raise ValuesUnavailable
         elif len(rows) > len(columns):
             pending += [(half, columns) for half in _halves(rows)]
         else:
@@ -73,13 +76,13 @@ def _halves(span: range) -> tuple[range, range]:
     return span[: len(span) // 2], span[len(span) // 2 :]
 
 
-def _is_small(view: View) -> bool:
-    """Whether to work a view's contents out whole: they are small, or not a function of their position."""
+def _is_evaluated_whole(view: LazyView) -> bool:
+    """Return whether to evaluate a view whole, because it is small or can't be evaluated tile by tile."""
     return view.contents is None or view.contents.size <= _WHOLE_BYTES or not _is_tiled(view, view.contents)
 
 
-def _is_tiled(view: View, contents: Contents) -> bool:
-    """Whether a view's matrices are those that an elementwise operator made, or their top left corners."""
+def _is_tiled(view: LazyView, contents: LazyStorage) -> bool:
+    """Return whether a view's matrices are those an elementwise operator made, or their top left corners."""
     made, name = contents.layout, _name(contents)
     is_elementwise = torch.Tag.pointwise in getattr(contents.op, "tags", ()) or name in (
         *_COPIES,
@@ -99,29 +102,34 @@ def _is_tiled(view: View, contents: Contents) -> bool:
     return is_dense and is_aligned and is_corner and same_rows and view.dtype == made.dtype
 
 
-def _name(contents: Contents) -> str:
+def _name(contents: LazyStorage) -> str:
+    """Return the bare name of the ATen operator that made a storage, such as "add", or "" if none did."""
     return (
         schema_of(contents.op).name.removeprefix("aten.").rstrip("_") if hasattr(contents.op, "tags") else ""
     )
 
 
-def _constant(contents: Contents) -> Any:
+def _constant(contents: LazyStorage) -> Any:
+    """Return the number that a storage was filled with, or None if it wasn't made by a fill."""
     name = _name(contents)
-    if name in ("full", "full_like", "new_full", "fill") and not isinstance(contents.args[-1], View | Tensor):
+    if name in ("full", "full_like", "new_full", "fill") and not isinstance(
+        contents.args[-1], LazyView | Tensor
+    ):
         return contents.args[-1]
     return _CONSTANTS.get(name)
 
 
 def _cut(values: Tensor, rows: range, columns: range) -> Tensor:
-    """A tile of a tensor whose last axes may be broadcast."""
+    """Slice a tile out of a tensor, keeping broadcast axes at length 1."""
     for dim, span in list(zip((-1, -2), (columns, rows), strict=True))[: values.dim()]:
         is_broadcast = values.size(dim) == 1 or values.stride(dim) == 0
         values = values.narrow(dim, 0, 1) if is_broadcast else values.narrow(dim, span.start, len(span))
     return values
 
 
-def _tile(view: View, rows: range, columns: range) -> Tensor:
-    if _is_small(view):
+def _tile(view: LazyView, rows: range, columns: range) -> Tensor:
+    """Evaluate one tile of a view, by running its operator on the same tile of each operand."""
+    if _is_evaluated_whole(view):
         return _cut(view.evaluate(), rows, columns)
     contents = view.contents
     assert contents is not None
@@ -131,12 +139,12 @@ def _tile(view: View, rows: range, columns: range) -> Tensor:
         contents.size // made.dtype.itemsize // area * math.prod(shape), dtype=made.dtype, device=CPU
     )
 
-    def tile_of(layout: View) -> Tensor:
+    def tile_of(layout: LazyView) -> Tensor:
         strides = [step // area * math.prod(shape) for step in layout.stride[:-2]]
         start = layout.offset // area * math.prod(shape)
         return flat.as_strided((*layout.shape[:-2], *shape), (*strides, shape[1], 1), start)
 
-    def operand(value: View) -> Tensor:
+    def operand(value: LazyView) -> Tensor:
         return _tile(value, rows, columns)
 
     result = tile_of(made)
@@ -151,17 +159,17 @@ def _tile(view: View, rows: range, columns: range) -> Tensor:
         else:
             result.copy_(contents.run(operand))
     except (RuntimeError, TypeError) as error:
-        raise Unavailable from error
+        raise ValuesUnavailable from error
     return tile_of(view)
 
 
 def _bounds(value: Any, rows: range, columns: range) -> Interval:
-    """Numbers between which all of a tile's entries lie."""
+    """Return a lower and an upper bound on the entries of a tile, by interval arithmetic."""
     if isinstance(value, bool | int | float):
         return float(value), float(value)
-    if not isinstance(value, View | Tensor):
+    if not isinstance(value, LazyView | Tensor):
         return _ANYTHING
-    if isinstance(value, Tensor) or _is_small(value):
+    if isinstance(value, Tensor) or _is_evaluated_whole(value):
         tile = _cut(value if isinstance(value, Tensor) else value.evaluate(), rows, columns)
         return float(tile.min()), float(tile.max())
     contents = value.contents
@@ -174,7 +182,9 @@ def _bounds(value: Any, rows: range, columns: range) -> Interval:
         diagonal = sum(contents.args[1:])
         beyond = (columns[0] - rows[-1] - diagonal, columns[-1] - rows[0] - diagonal)
         return _where(_RULES["le" if name == "tril" else "ge"](beyond, (0, 0)), operands[0], (0, 0))
-    are_truths = all(low >= 0 and high <= 1 for low, high in operands) and all(map(_is_whole, contents.args))
+    are_truths = all(low >= 0 and high <= 1 for low, high in operands) and all(
+        map(_is_integral, contents.args)
+    )
     if name == "bitwise_not" and is_boolean:
         return _not(operands[0])
     if name in _LOGIC and are_truths:
@@ -188,8 +198,11 @@ def _bounds(value: Any, rows: range, columns: range) -> Interval:
     return (0, 1) if is_boolean else _ANYTHING
 
 
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, int) or (isinstance(value, View | Tensor) and not value.dtype.is_floating_point)
+def _is_integral(value: Any) -> bool:
+    """Return whether a number or a tensor is of an integer or boolean type."""
+    return isinstance(value, int) or (
+        isinstance(value, LazyView | Tensor) and not value.dtype.is_floating_point
+    )
 
 
 def _less(a: Interval, b: Interval) -> Interval:

@@ -1,4 +1,4 @@
-"""Running operators on meta tensors: quickly, and with a clear error where values are needed."""
+"""Running operators on meta tensors, with a cache for speed and a clear error where values are needed."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CACHE_SIZE = 512  # A transformer's layer, forward and backward, takes about 10
 
 ASSUMED_WRONGLY = "it failed on the values assumed for its meta inputs"
 
-# How torch words it when a meta or fake tensor is asked for its values.
+# These phrases mark torch's errors for reading the values of a meta or fake tensor.
 _NO_VALUES = (
     "cannot be called on meta tensors",
     "Cannot copy out of meta tensor",
@@ -39,32 +39,34 @@ _NO_VALUES = (
 )
 
 
-class _Layout(NamedTuple):
+class _MetaLayout(NamedTuple):
+    """The shape, strides and dtype from which a cached meta result is rebuilt."""
+
     shape: torch.Size
     stride: tuple[int, ...]
     dtype: torch.dtype
 
 
-class _Result(NamedTuple):
-    """Enough to rebuild what an operator returned: for each tensor, a layout or the input that it is."""
+class _CachedResult(NamedTuple):
+    """An operator's cached result and cost. Each item is a new tensor's layout, or the index of an input."""
 
     container: type | None
-    items: tuple[_Layout | int | None, ...]
+    items: tuple[_MetaLayout | int | None, ...]
     cost: Cost | None
 
 
 class MetaCache:
-    """Results and costs by operator, shapes, strides, dtypes and scalars.
+    """A cache of meta results and their costs, keyed by operator, shapes, strides, dtypes and scalars.
 
-    Most of torch's shape functions are written in Python, and a model's layers ask them the same questions.
+    Most of torch's shape functions are slow Python, and a model's layers repeat the same calls.
     """
 
     def __init__(self) -> None:
-        self._results: dict[Hashable, _Result] = {}
+        self._results: dict[Hashable, _CachedResult] = {}
 
     @staticmethod
     def key(op: Operator, args: Args, kwargs: Kwargs) -> Hashable | None:
-        """None unless the arguments are plain meta tensors and constants."""
+        """Return a call's cache key, or None unless its arguments are plain meta tensors and constants."""
         storages: list[int] = []
         try:
             values = _signature((*args, *kwargs.values()), storages)
@@ -73,6 +75,7 @@ class MetaCache:
         return (id(op), values, *kwargs, torch.get_default_dtype())
 
     def replay(self, key: Hashable, inputs: list[Tensor]) -> tuple[Any, Cost | None] | None:
+        """Return a rebuilt result and its cost, or None on a cache miss."""
         result = self._results.get(key)
         if result is None:
             return None
@@ -81,26 +84,26 @@ class MetaCache:
         return result.container(_rebuild(item, inputs) for item in result.items), result.cost
 
     def store(self, key: Hashable, inputs: list[Tensor], out: Any, cost: Cost | None) -> None:
-        """Keep a result made of new meta tensors and of inputs written in place; not one with views."""
+        """Cache a result that consists of new meta tensors and inputs written in place, but not views."""
         container = type(out) if type(out) in (tuple, list) else None
         taken = {id(tensor.untyped_storage()) for tensor in inputs}
         positions = {id(tensor): index for index, tensor in enumerate(inputs)}
-        items: list[_Layout | int | None] = []
+        items: list[_MetaLayout | int | None] = []
         for item in out if container else (out,):
             if item is None or id(item) in positions:
                 items.append(positions.get(id(item)))
             elif _is_plain(item) and item.storage_offset() == 0 and id(item.untyped_storage()) not in taken:
                 taken.add(id(item.untyped_storage()))
-                items.append(_Layout(item.shape, item.stride(), item.dtype))
+                items.append(_MetaLayout(item.shape, item.stride(), item.dtype))
             else:
                 return
         if len(self._results) >= _CACHE_SIZE:  # A learning rate that changes each step would fill any size.
             self._results.clear()
-        self._results[key] = _Result(container, tuple(items), cost)
+        self._results[key] = _CachedResult(container, tuple(items), cost)
 
 
 def is_involved(inputs: list[Tensor], kwargs: Kwargs) -> bool:
-    """Whether an operator takes or makes meta tensors."""
+    """Return whether an operator takes or makes meta tensors."""
     for tensor in inputs:
         if tensor.is_meta:
             return True
@@ -108,7 +111,7 @@ def is_involved(inputs: list[Tensor], kwargs: Kwargs) -> bool:
 
 
 def run(op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
-    """Run an operator. The grouped product's shape function takes only 16 bits, though kernels take more."""
+    """Run an operator, with our own shape function for `_grouped_mm`, as torch's takes only 16-bit floats."""
     if dispatch.schema_of(op).name == "aten._grouped_mm" and any(
         t.untyped_storage().device == META for t in inputs
     ):
@@ -117,7 +120,7 @@ def run(op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
 
 
 def on_meta(value: Any) -> Any:
-    """``value`` with each tensor in it replaced by one of the same layout and no data."""
+    """Return ``value`` with each tensor in it replaced by a meta tensor of the same layout."""
     if isinstance(value, Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=META)
     if isinstance(value, torch.device):
@@ -128,7 +131,7 @@ def on_meta(value: Any) -> Any:
 
 
 def missing_values(error: BaseException, module: str) -> CountError | None:
-    """A clearer error than torch's, if ``error`` comes from asking a meta or fake tensor for its values."""
+    """Return a clearer error if ``error`` comes from reading a meta or fake tensor's values, or else None."""
     if isinstance(error, CountError):
         return None
     if not (isinstance(error, VALUE_ERRORS) or any(words in str(error) for words in _NO_VALUES)):
@@ -144,6 +147,7 @@ def missing_values(error: BaseException, module: str) -> CountError | None:
 def _grouped_product(
     a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor:
+    """Return an empty tensor with the shape and dtype of a grouped product's result."""
     both_flat = a.dim() == b.dim() == 2
     if a.size(-1) != b.size(-2):
         raise RuntimeError(f"grouped_mm: can't multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
@@ -151,8 +155,8 @@ def _grouped_product(
     return a.new_empty((*groups, a.size(-2), b.size(-1)), dtype=out_dtype or a.dtype)
 
 
-def _rebuild(item: _Layout | int | None, inputs: list[Tensor]) -> Tensor | None:
-    if isinstance(item, _Layout):
+def _rebuild(item: _MetaLayout | int | None, inputs: list[Tensor]) -> Tensor | None:
+    if isinstance(item, _MetaLayout):
         return torch.empty_strided(item.shape, item.stride, dtype=item.dtype, device=META)
     return None if item is None else inputs[item]
 
@@ -164,6 +168,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _signature(values: Args, storages: list[int]) -> tuple[Any, ...]:
+    """Return a hashable description of some arguments, or raise TypeError for one that can't be cached."""
     parts: list[Any] = []
     for value in values:
         kind = type(value)

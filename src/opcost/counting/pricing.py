@@ -1,4 +1,4 @@
-"""The cost of one call of one operator."""
+"""Finding the cost of one call of one operator."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import nn
 
 from opcost.costs import Cost
 from opcost.counting import gradients, meta
-from opcost.counting.registry import BUILTIN, Rule, RuleFunction, forms_of, users_rules
+from opcost.counting.registry import BUILTIN, CostRule, RuleFunction, forms_of, users_rules
 from opcost.counting.rules.movement import NOTHING, VIEW
 from opcost.errors import CountError
 from opcost.runtime.tensors import distinct_bytes, is_strided, named_tensors, tensors_in
@@ -21,16 +21,19 @@ from opcost.torch_private.dispatch import Args, Kwargs, Operator, Schema, schema
 
 
 class Pricer:
-    """Prices calls by the rules given, then those from `opcost.rule`, then the built-in ones."""
+    """The look-up of cost rules: first those given here, then those from `opcost.rule`, then
+    built-in ones.
+    """
 
     def __init__(self, extra_rules: Mapping[Any, RuleFunction] | None = None) -> None:
         given = users_rules(extra_rules)
         self.has_users_rules = bool(given)
         self.users_rules = {name: rule for name, rule in given.items() if isinstance(name, str)}
         self._class_rules = {kind: rule for kind, rule in given.items() if isinstance(kind, type)}
-        self._found: dict[int, Rule | None] = {}  # By the operator's id, which `schema_of` keeps alive.
+        self._found: dict[int, CostRule | None] = {}  # By the operator's id, which `schema_of` keeps alive.
 
-    def rule_for(self, op: Operator) -> Rule | None:
+    def rule_for(self, op: Operator) -> CostRule | None:
+        """Return an operator's rule, or None if it has none."""
         if id(op) not in self._found:
             schema = schema_of(op)
             names = list(forms_of(schema.name, schema.overload))
@@ -39,17 +42,20 @@ class Pricer:
             self._found[id(op)] = next(found, VIEW if is_view else None) or _registered_with_torch(op)
         return self._found[id(op)]
 
-    def rule_for_call(self, name: str, kind: type | None = None) -> Rule | None:
-        """The user's rule for an autograd Function or a Triton kernel."""
+    def rule_for_call(self, name: str, kind: type | None = None) -> CostRule | None:
+        """Return the user's rule for an autograd Function or a Triton kernel, if there is one."""
         return (kind and self._class_rules.get(kind)) or self.users_rules.get(name)
 
-    def rule_for_module(self, module: nn.Module) -> Rule | None:
-        """The user's rule for a module's class, or for the nearest of its bases."""
+    def rule_for_module(self, module: nn.Module) -> CostRule | None:
+        """Return the user's rule for a module's class or its nearest base class, if there is one."""
         bases = type(module).__mro__ if self._class_rules else ()
         return next((self._class_rules[base] for base in bases if base in self._class_rules), None)
 
-    def price_call(self, name: str, rule: Rule, args: Args, kwargs: Kwargs, out: Any) -> Cost:
-        """The cost of such a call. By default it reads its tensors, and a module's weights too."""
+    def price_call(self, name: str, rule: CostRule, args: Args, kwargs: Kwargs, out: Any) -> Cost:
+        """Price a call of a Function, Triton kernel or module by a user's rule.
+
+        If the rule gives no bytes, they are those of the arguments, the results and a module's weights.
+        """
         with dispatch.unobserved(), torch.no_grad():
             cost = _checked(name, partial(rule.apply_to_call, args, kwargs, out))
             if cost.bytes is not None:
@@ -59,7 +65,7 @@ class Pricer:
             return replace(cost, bytes=distinct_bytes(read) + distinct_bytes(written))
 
     def price(self, op: Operator, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
-        """The cost of ``out = op(*args, **kwargs)``, with its bytes; None if no rule covers it.
+        """Return the cost of ``out = op(*args, **kwargs)`` with its bytes, or None if no rule covers it.
 
         A composite operator with no rule of its own, such as ``aten.conv2d``, costs what its parts cost.
         """
@@ -77,12 +83,16 @@ class Pricer:
             return replace(cost, bytes=_traffic(schema, args, kwargs, out))
 
     def _price_parts(self, op: Operator, args: Args, kwargs: Kwargs) -> Cost | None:
+        """Price a composite operator by running its parts on meta tensors. Return None if that fails."""
         if not all(map(is_strided, tensors_in(*args, *kwargs.values()))):
             return None
-        parts = _Parts(self)
+        parts = _PartsPricer(self)
         try:
-            shadows = [meta.on_meta(value) for value in args], {k: meta.on_meta(v) for k, v in kwargs.items()}
-            parts.take_apart(op, *shadows)
+            meta_arguments = (
+                [meta.on_meta(value) for value in args],
+                {k: meta.on_meta(v) for k, v in kwargs.items()},
+            )
+            parts.take_apart(op, *meta_arguments)
         except RuntimeError:  # It needs values.
             return None
         costs = [cost for cost in parts.costs if cost is not None]
@@ -90,12 +100,12 @@ class Pricer:
 
 
 def price(op: Operator, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
-    """The cost of one call under the rules in force, or None if they don't cover it."""
+    """Return the cost of one call under the built-in and registered rules, or None if they don't cover it."""
     return Pricer().price(op, args, kwargs, out)
 
 
-class _Parts(dispatch.Mode):
-    """Collects the costs of the operators that a composite one calls."""
+class _PartsPricer(dispatch.Mode):
+    """A dispatch mode that collects the costs of the operators that a composite operator calls."""
 
     def __init__(self, pricer: Pricer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -114,7 +124,7 @@ class _Parts(dispatch.Mode):
         return out
 
 
-def _apply(rule: Rule, schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+def _apply(rule: CostRule, schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
     if schema.name.startswith("aten._foreach_"):
         return _apply_to_each(rule, schema, args, kwargs, out)
     if rule.is_builtin:
@@ -123,6 +133,7 @@ def _apply(rule: Rule, schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> 
 
 
 def _checked(name: str, users_rule: Callable[[], Cost | None]) -> Cost:
+    """Call a user's rule, and raise CountError if it fails or returns no `Cost`."""
     try:
         cost = users_rule()
     except Exception as error:
@@ -132,8 +143,8 @@ def _checked(name: str, users_rule: Callable[[], Cost | None]) -> Cost:
     return cost
 
 
-def _registered_with_torch(op: Operator) -> Rule | None:
-    """A library's formula for torch's flop counter, which counts two FLOPs for each MAC."""
+def _registered_with_torch(op: Operator) -> CostRule | None:
+    """Make a rule from a formula that a library registered with torch's flop counter, at two FLOPs a MAC."""
     formula = dispatch.flop_formula(op)
     if formula is None or schema_of(op).name.startswith(("aten.", "higher_order.")):
         return None
@@ -142,11 +153,13 @@ def _registered_with_torch(op: Operator) -> Rule | None:
         macs, odd = divmod(round(formula(*args, **kwargs, out_val=out)), 2)
         return Cost(macs=macs, ops=odd)
 
-    return Rule(cost, "The formula registered with torch's flop counter.", is_builtin=False, by_shape=False)
+    return CostRule(
+        cost, "The formula registered with torch's flop counter.", is_builtin=False, by_shape=False
+    )
 
 
-def _apply_to_each(rule: Rule, schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
-    """A ``_foreach_`` operator is the plain one on each tensor of its lists."""
+def _apply_to_each(rule: CostRule, schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+    """Price a ``_foreach_`` operator by applying the plain operator's rule to each tensor of its lists."""
     single = replace(schema, name=schema.name.replace("._foreach_", "."))
     costs = []
     for index, result in enumerate(out or kwargs.get("out") or args[0]):
@@ -159,7 +172,7 @@ def _apply_to_each(rule: Rule, schema: Schema, args: Args, kwargs: Kwargs, out: 
 
 
 def _traffic(schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> int:
-    """Each distinct input element read once, and each output written once."""
+    """Return an operator's default bytes: each distinct input element read once, each output written once."""
     if not schema.writes:
         return distinct_bytes(*args, *kwargs.values()) + distinct_bytes(out)
     bound = schema.bind(args, kwargs)

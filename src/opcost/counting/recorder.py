@@ -1,4 +1,4 @@
-"""The observer that adds up costs."""
+"""The dispatch mode that adds up the cost of each operator during a count."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from opcost.counting import fused_calls, gradients, meta
 from opcost.counting.assumptions import CHOOSERS
 from opcost.counting.fused_calls import FusedCall
 from opcost.counting.known_values import NOT_RUN, KnownValues
-from opcost.counting.literals import Literals
-from opcost.counting.memory import Memory
-from opcost.counting.model_watch import ModelWatch
-from opcost.counting.outside_operators import OutsideOperators, foreign_calls
+from opcost.counting.literals import LiteralRecorder
+from opcost.counting.memory import MemoryTracker
+from opcost.counting.model_tracker import ModelTracker
+from opcost.counting.non_operator_calls import NonOperatorCalls, foreign_calls
 from opcost.counting.pricing import Pricer
 from opcost.counting.rules import collectives
 from opcost.counting.rules.movement import NOTHING, VIEW
 from opcost.counting.tally import Tally
-from opcost.counting.timeline import Kind
+from opcost.counting.timeline import MemoryKind
 from opcost.runtime.call import state_of
 from opcost.runtime.observer import Observer
 from opcost.runtime.scopes import Place
-from opcost.runtime.shared import Shared
+from opcost.runtime.shared import SharedContext
 from opcost.runtime.tensors import named_tensors, tensors_in
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private import dispatch
@@ -37,34 +37,39 @@ from opcost.torch_private.meta_autocast import accepting_meta_as_device_type, au
 
 _IN_BACKWARD = ("backward", "recompute")
 _ACCUMULATING = ("aten.detach", "aten.clone", "aten.new_empty_strided", "aten.add", "aten.add_")
-_TELLING = frozenset({*_ACCUMULATING, *CHOOSERS, "aten.cat"})  # Of a gradient, a router or a cache.
-_interception = Shared(intercepting, per_thread=True)
-_autocast = Shared(autocast_on_meta, per_thread=True)
-_meta_device_type = Shared(accepting_meta_as_device_type, per_thread=False)
+# These operators can reveal a gradient, a router or a key-value cache.
+_REVEALING = frozenset({*_ACCUMULATING, *CHOOSERS, "aten.cat"})
+_interception = SharedContext(intercepting, per_thread=True)
+_autocast = SharedContext(autocast_on_meta, per_thread=True)
+_meta_device_type = SharedContext(accepting_meta_as_device_type, per_thread=False)
 
 
-class Recorder(Observer):
-    """Counts each operator, and follows the memory of the tensors that pass by."""
+class CostRecorder(Observer):
+    """An observer that counts each operator, and tracks the memory of its inputs and results."""
 
     def __init__(self, model: nn.Module | None, pricer: Pricer, *, steady: bool = False) -> None:
-        """With ``steady``, memory is that of a later step, when the optimizer has its state."""
+        """With ``steady``, memory is that of a later training step, when the optimizer has its state."""
         super().__init__(model, on_node=self._note_saved)
         self.pricer = pricer
         self.tally = Tally()
         self.uncounted: Counter[str] = Counter()
-        self.memory = Memory(steady=steady)
+        self.memory = MemoryTracker(steady=steady)
         self.values = KnownValues()
-        self.outside = OutsideOperators(self)
-        self.model = ModelWatch(model, self.scopes, self.memory, self.values, self.outside)
+        self.non_operators = NonOperatorCalls(self)
+        self.model = ModelTracker(model, self.scopes, self.memory, self.values, self.non_operators)
         self._module = model
         self._cache = meta.MetaCache()
         self._in_backward = False
-        self._whole: _Whole | None = None
+        self._whole: _CompositeCall | None = None
         self._fused_backward: tuple[FusedCall, int] | None = None
 
     @contextmanager
     def recording(self, arguments: Mapping[str, Any], variables: Mapping[str, Any]) -> Iterator[None]:
-        """``arguments`` are the model's by name, and ``variables`` the state that its code names."""
+        """Count the operators that this thread runs inside the block.
+
+        ``arguments`` are the model's arguments by name, and ``variables`` the globals and closure variables
+        that its code uses.
+        """
         with dispatch.unobserved():
             self.model.start(arguments, variables)
         names = [*fused_calls.FUSED, *fused_calls.WHOLE, *self.pricer.users_rules]
@@ -78,17 +83,18 @@ class Recorder(Observer):
             self.scopes.listener = self.model
             for setting in (_interception, foreign_calls):
                 stack.enter_context(setting.held())
-            stack.enter_context(self.values.serving_rules())
+            stack.enter_context(self.values.visible_to_rules())
             if meta_models or any(tensor.is_meta for _, tensor in named_tensors((arguments, variables))):
                 stack.enter_context(_meta_device_type.held())
                 stack.enter_context(self.model.assuming_inputs_of(meta_models))
                 stack.enter_context(
-                    Literals(self.values.learn, lambda: stack.enter_context(_autocast.held()))
+                    LiteralRecorder(self.values.learn, lambda: stack.enter_context(_autocast.held()))
                 )
             with self.observing():
                 yield
 
     def observe(self, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
+        """Run one operator, add its cost to the tally, and update the tracked memory."""
         schema, rule = schema_of(op), self.pricer.rule_for(op)
         if schema.is_composite and self._whole is None and (rule is None or rule.is_builtin):
             # inference_mode skips autograd, where these are usually taken apart.
@@ -96,16 +102,16 @@ class Recorder(Observer):
             if kernel is not None:
                 return self.run_parts(op, kernel, args, kwargs)
         if self._in_backward != (place.phase in _IN_BACKWARD) or place.fused or self._fused_backward:
-            self._follow_backward(place)
+            self._track_backward(place)
         if place.phase != self.memory.phase:
             self._enter_phase(place)
         if self._module is None:
-            self.model.meet_parameters(inputs)
+            self.model.track_parameters(inputs)
         cost: Cost | None
         if rule is VIEW:
             out, cost = op(*args, **kwargs), NOTHING
         else:
-            # The cost of a fused operator's part goes unused, so it needn't follow from shapes.
+            # The cost of a fused operator's part is discarded, so a cached cost will always do.
             is_part = place.fused is not None or self._whole is not None
             by_shape = rule is not None and (rule.by_shape or (rule.is_builtin and is_part))
             out, cost = self._run(op, args, kwargs, inputs, by_shape=by_shape)
@@ -114,18 +120,20 @@ class Recorder(Observer):
         elif place.fused is None:
             self.record(place, schema.name, cost, inputs)
         if not schema.name.startswith("aten."):
-            self._follow_ranks(place, op, args, kwargs)
+            self._track_ranks(place, op, args, kwargs)
         if place.fused is None and not (self._whole is not None and self._whole.hides_memory):
-            self._follow_memory(place, inputs, () if rule is VIEW else tensors_in(out))
-            if schema.name in _TELLING:
-                self._follow_model(place, schema.name, inputs, out)
-        if self.outside.function is not None:
-            self.outside.function.see(schema, args, kwargs, inputs, out)
+            self._track_memory(place, inputs, () if rule is VIEW else tensors_in(out))
+            if schema.name in _REVEALING:
+                self._track_model(place, schema.name, inputs, out)
+        if self.non_operators.function is not None:
+            self.non_operators.function.see(schema, args, kwargs, inputs, out)
         return out
 
     def record(self, place: Place, name: str, cost: Cost | None, operands: Sequence[Any] = ()) -> None:
-        """Add a call to the count. The first of ``operands`` gives the dtype of its products."""
-        if self.outside.is_hiding:
+        """Add a call to the tally, or to `uncounted` if ``cost`` is None. ``operands`` give its
+        MACs' dtype.
+        """
+        if self.non_operators.is_hiding:
             return
         if cost is None:
             self.uncounted[name] += 1
@@ -140,7 +148,7 @@ class Recorder(Observer):
             self.memory.finish_step()
 
     def takes_whole(self, op: Operator, args: Args) -> bool:
-        """Whether a composite operator's forward pass is priced by its own rule, and not by its parts."""
+        """Return whether a composite operator's forward pass is priced by its own rule, not by its parts."""
         rule = self.pricer.rule_for(op)
         if rule is not None and not rule.is_builtin:
             return True
@@ -148,17 +156,23 @@ class Recorder(Observer):
         return is_listed and not (args[0].requires_grad and torch.is_grad_enabled())
 
     @contextmanager
-    def counting_whole(self, op: Operator, args: Args, kwargs: Kwargs, *, fused: bool) -> Iterator[_Whole]:
-        """Count one call of ``op`` in place of the operators that run inside."""
+    def counting_whole(
+        self, op: Operator, args: Args, kwargs: Kwargs, *, fused: bool
+    ) -> Iterator[_CompositeCall]:
+        """Count one call of ``op`` in place of the operators that run inside the block.
+
+        The caller sets ``out`` and ``saved`` on the yielded object. With ``fused``, the parts' memory is
+        hidden too.
+        """
         if self._whole is not None:
-            yield _Whole(op, fused)
+            yield _CompositeCall(op, fused)
             return
         inputs = tensors_in(*args, *kwargs.values())
         place = self.scopes.locate(inputs)
-        self._follow_backward(place)
+        self._track_backward(place)
         if place.phase != self.memory.phase:
             self._enter_phase(place)
-        whole = self._whole = _Whole(op, fused)
+        whole = self._whole = _CompositeCall(op, fused)
         try:
             yield whole
         finally:
@@ -170,18 +184,19 @@ class Recorder(Observer):
                 self.record(
                     place, schema_of(op).name, cost, tensors_in(whole.out) if fused and is_done else inputs
                 )
-        self._follow_memory(place, inputs, tensors_in(whole.out, *whole.saved))
+        self._track_memory(place, inputs, tensors_in(whole.out, *whole.saved))
         if place.phase == "forward":
             self.memory.save(whole.saved)
 
     def _run(
         self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], *, by_shape: bool
     ) -> tuple[Any, Cost | None]:
+        """Run and price an operator. With ``by_shape``, a call on meta tensors may come from the cache."""
         if not meta.is_involved(inputs, kwargs):
             out = meta.run(op, args, kwargs, inputs)
             return out, self.pricer.price(op, args, kwargs, out)
         release_casts()
-        if (out := self.values.answer(op, args, kwargs, inputs)) is not NOT_RUN:
+        if (out := self.values.run_on_values(op, args, kwargs, inputs)) is not NOT_RUN:
             return out, self.pricer.price(op, args, kwargs, out)
         # A mode beneath us has to see the operator itself.
         may_replay = by_shape and not dispatch.any_active_mode() and not gradients.is_running()
@@ -202,14 +217,15 @@ class Recorder(Observer):
                 out = op(*map(meta.on_meta, args), **kwargs)
         return self.pricer.price(op, args, kwargs, out)
 
-    def _follow_ranks(self, place: Place, op: Operator, args: Args, kwargs: Kwargs) -> None:
+    def _track_ranks(self, place: Place, op: Operator, args: Args, kwargs: Kwargs) -> None:
+        """Record a collective's traffic, and label the buffers that FSDP uses."""
         schema = schema_of(op)
         with dispatch.unobserved():
             if kind := collectives.KINDS.get(schema.name):
                 transfer = collectives.transfer(kind, schema.bind(args, kwargs))
                 self.tally.add_transfer(place.phase, place.module, transfer)
             elif schema.name == collectives.GATHERED_WEIGHTS:
-                self.memory.label(kwargs["out"], Kind.WEIGHTS)
+                self.memory.label(kwargs["out"], MemoryKind.WEIGHTS)
             if schema.name.startswith("fsdp."):
                 self.memory.mark_weight_sized(tensors_in(*args, *kwargs.values()))
 
@@ -218,19 +234,20 @@ class Recorder(Observer):
             self.model.label_gradients()
         self.memory.phase = place.phase
 
-    def _follow_model(self, place: Place, name: str, inputs: list[Tensor], out: Any) -> None:
+    def _track_model(self, place: Place, name: str, inputs: list[Tensor], out: Any) -> None:
+        """Label an operator's result as a gradient or a cache, or record it as a router's choice."""
         if place.phase == "backward":
             if name in _ACCUMULATING and isinstance(graph.leaf_of(graph.running_node()), nn.Parameter):
-                self.memory.label([out], Kind.GRADIENTS)
+                self.memory.label([out], MemoryKind.GRADIENTS)
         elif name in CHOOSERS and place.phase == "forward":
             for indices in tensors_in(out)[CHOOSERS[name] :]:
                 self.model.note_choice(place.module, inputs[0], indices)
         elif name == "aten.cat" and inputs and id(inputs[0]) in self.model.replaceable:
-            self.memory.label([out], Kind.CACHE)
+            self.memory.label([out], MemoryKind.CACHE)
             self.memory.release(inputs[0])
 
-    def _follow_backward(self, place: Place) -> None:
-        """Notice a backward pass starting, and its entering and leaving a fused operator's parts."""
+    def _track_backward(self, place: Place) -> None:
+        """Notice the start of a backward pass, and price a fused operator when the pass enters its parts."""
         in_backward = place.phase in _IN_BACKWARD
         if in_backward and not self._in_backward:
             self.memory.start_backward()
@@ -243,30 +260,31 @@ class Recorder(Observer):
         self._fused_backward = now
         if now is not None:
             cost, gradient_bytes = place.fused.backward()
-            self.memory.borrow(gradient_bytes)
+            self.memory.sample(gradient_bytes)
             self.record(place, f"{place.fused.name}_backward", cost, [place.fused])
 
-    def _follow_memory(self, place: Place, inputs: list[Tensor], results: Sequence[Tensor]) -> None:
+    def _track_memory(self, place: Place, inputs: list[Tensor], results: Sequence[Tensor]) -> None:
         checkpoint = graph.checkpoint_region() if place.phase == "forward" else None
         self.memory.add(inputs, results, checkpoint)
         if checkpoint is not None:  # It keeps what comes from outside, to run its function again.
             self.memory.save(inputs, unless_made_in=checkpoint)
 
     def _note_saved(self, node: graph.Node) -> None:
+        """Count the tensors that a new autograd node has saved, unless a backward pass made the node."""
         is_forward = not self._in_backward or graph.backward_id() == graph.NO_BACKWARD
         if is_forward and (saved := graph.saved_tensors(node)):
             self.memory.save(saved)
 
 
 def _product_dtype(name: str, operands: Sequence[Any]) -> str:
-    """Operators that quantise their input take it as floats, and multiply it as integers."""
+    """Name the dtype in which an operator multiplies. One that quantises float inputs multiplies in int8."""
     if "int8_mixed" in name or (name.startswith("quantized.") and name.endswith("_dynamic")):
         return "int8"
     return str(operands[0].dtype).removeprefix("torch.") if operands else ""
 
 
-class _Whole:
-    """A call that is being counted as one."""
+class _CompositeCall:
+    """The state of a composite operator's call while it is being counted as one operator."""
 
     def __init__(self, op: Operator, hides_memory: bool) -> None:
         self.hides_memory = hides_memory
@@ -276,13 +294,16 @@ class _Whole:
         self._only_products = schema_of(op).name == fused_calls.ATTENTION
 
     def note(self, part: Cost | None) -> None:
+        """Set `ran` if a part with this cost is the operator's main work, and not just a copy or a view."""
         if part is None or part.macs or (not self._only_products and (part.ops or part.special)):
             self.ran = True
 
 
 def _run_as_one(op: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Run a composite operator that we fuse or that a user's rule prices, for this thread's counters."""
-    recorders = [mode for mode in dispatch.active_modes() if isinstance(mode, Recorder)]
+    """Run an intercepted composite operator, and have this thread's counters count it as one if
+    they should.
+    """
+    recorders = [mode for mode in dispatch.active_modes() if isinstance(mode, CostRecorder)]
     fused = bool(recorders) and fused_calls.is_fused(op, args)
     with ExitStack() as stack:
         wholes = [

@@ -1,4 +1,4 @@
-"""Which rule prices which operator."""
+"""The registry of cost rules, and the decorators that add to it."""
 
 from __future__ import annotations
 
@@ -26,22 +26,22 @@ from opcost.torch_private.foreign_calls import kernel_name
 
 RuleKey = str | type  # An operator's name, or the class of a Function or a module.
 RuleFunction = Callable[..., Cost | None]
-_Function = TypeVar("_Function", bound=RuleFunction)
+_RuleT = TypeVar("_RuleT", bound=RuleFunction)
 
 
 @dataclass(frozen=True)
-class Rule:
+class CostRule:
     """A function from an operator's arguments and result to its cost, with its formula in words.
 
     The function's positional parameters get the operator's first arguments, and its keyword-only parameters
-    those of the same name, so it can leave out any that it doesn't need. ``out`` gets the result. A
-    built-in rule for many schemas at once can take ``arguments``, which has them all by name.
+    get those of the same name, so it can leave out any that it doesn't need. ``out`` gets the result. A
+    built-in rule that serves many schemas can take ``arguments``, a dict of them all by name.
     """
 
     function: RuleFunction
     formula: str
     is_builtin: bool = True
-    by_shape: bool = True  # Whether shapes, dtypes and scalars settle the cost, so that it can be remembered.
+    by_shape: bool = True  # Whether the cost depends only on shapes, dtypes and scalars, so can be cached.
 
     def __call__(self, schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
         named = schema.bind(args, kwargs)
@@ -56,7 +56,7 @@ class Rule:
         return self.function(*values, **{name: named[name] for name in wanted if name in named})
 
     def apply_to_call(self, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
-        """The same for a call that has no schema, such as a module's."""
+        """Apply the rule to a call that has no schema, such as a module's."""
         positional, takes_all_positional, keywords, takes_all_keywords = self._signature
         values = args if takes_all_positional else args[: len(positional)]
         named, wanted = {**kwargs, "out": out}, [*positional[len(values) :], *keywords]
@@ -64,6 +64,9 @@ class Rule:
 
     @cached_property
     def _signature(self) -> tuple[list[str], bool, list[str], bool]:
+        """The function's positional names, whether it has ``*args``, its keywords, and whether
+        it has ``**``.
+        """
         parameters = inspect.signature(self.function).parameters.values()
         kinds = {parameter.kind for parameter in parameters}
         positional = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL and p.name != "out"]
@@ -76,51 +79,59 @@ class Rule:
         )
 
 
-BUILTIN: dict[str, Rule] = {}
-REGISTERED: dict[RuleKey, Rule] = {}
+BUILTIN: dict[str, CostRule] = {}
+REGISTERED: dict[RuleKey, CostRule] = {}
 
 
-def formula(names: str, words: str, *, by_shape: bool = True) -> Callable[[_Function], _Function]:
+def formula(names: str, words: str, *, by_shape: bool = True) -> Callable[[_RuleT], _RuleT]:
     """Make a function the built-in rule of the operators in ``names``, which needn't exist yet.
 
     Names are separated by spaces, and one with no namespace is ATen's. The rule also prices each one's
     in-place, ``out=`` and ``_foreach_`` forms.
     """
 
-    def register(function: _Function) -> _Function:
+    def register(function: _RuleT) -> _RuleT:
         for name in map(qualified, names.split()):
             assert name not in BUILTIN, f"{name} has two rules"
-            BUILTIN[name] = Rule(function, words, by_shape=by_shape)
+            BUILTIN[name] = CostRule(function, words, by_shape=by_shape)
         return function
 
     return register
 
 
-def rule(op: Any) -> Callable[[_Function], _Function]:
-    """Price an operator that opcost doesn't know, or replace opcost's rule for one, in every later count.
+def rule(op: Any) -> Callable[[_RuleT], _RuleT]:
+    """Return a decorator that registers a function as the cost rule of ``op``, for every later count.
 
-    ``op`` is an operator such as ``torch.ops.mylib.my_op``, one of its overloads, or its name. The function
-    takes the operator's arguments, and its result as ``out``, and returns a `Cost`::
+    Use it to price an operator that opcost doesn't know, or to replace a built-in rule. The function takes
+    the operator's arguments, and its result as ``out``, and returns a `Cost`::
 
         @opcost.rule(torch.ops.mylib.my_op)
         def _(x, weight, *, out):
             return opcost.Cost(macs=out.numel() * x.shape[-1])
 
-    ``op`` can also be a ``torch.autograd.Function``, whose rule takes the arguments of ``apply``; a module
-    class, whose rule takes the module and then its arguments; or a Triton kernel. Such a rule stands for all
-    the operators inside the forward call.
+    Args:
+        op: An operator such as ``torch.ops.mylib.my_op``, one of its overloads, or its name. It can also be a
+            ``torch.autograd.Function``, whose rule takes the arguments of ``apply``; a module class, whose
+            rule takes the module and then its arguments; or a Triton kernel. Such a rule replaces the count
+            of all the operators inside the forward call.
+
+    Returns:
+        A decorator, which registers its function and returns it unchanged.
+
+    Raises:
+        CountError: ``op`` is none of those things or misnames an ATen operator, or the rule isn't callable.
     """
     name = _name_of(op)
 
-    def register(function: _Function) -> _Function:
+    def register(function: _RuleT) -> _RuleT:
         REGISTERED[name] = _users_rule(name, function)
         return function
 
     return register
 
 
-def users_rules(extra: Mapping[Any, RuleFunction] | None) -> dict[RuleKey, Rule]:
-    """The rules from `rule`, under those given for one count."""
+def users_rules(extra: Mapping[Any, RuleFunction] | None) -> dict[RuleKey, CostRule]:
+    """Merge the rules registered with `rule` and the ``extra`` ones of one count, which take precedence."""
     if not (extra is None or isinstance(extra, Mapping)):
         raise CountError(f"rules must be a mapping from operator to function, not {type(extra).__name__}")
     given = {_name_of(op): function for op, function in (extra or {}).items()}
@@ -129,7 +140,7 @@ def users_rules(extra: Mapping[Any, RuleFunction] | None) -> dict[RuleKey, Rule]
 
 
 def forms_of(name: str, overload: str = "default") -> Iterator[str]:
-    """The names whose rule prices an operator, the most exact first."""
+    """Yield the names under which to look up an operator's rule, the most specific first."""
     yield f"{name}.{overload}"
     yield name
     if name.startswith("aten."):
@@ -140,20 +151,25 @@ def forms_of(name: str, overload: str = "default") -> Iterator[str]:
 
 
 def qualified(name: str) -> str:
+    """Normalise an operator's name to "namespace.op". A name with no namespace is ATen's."""
     name = name.removeprefix("torch.ops.").replace("::", ".")
     return name if "." in name else f"aten.{name}"
 
 
 def function_name(kind: type) -> str:
-    """An autograd Function's name in a report, which is the one that TorchScript and fvcore give it."""
+    """Return an autograd Function's name in a report, which is the one that TorchScript and
+    fvcore give it.
+    """
     return f"prim.PythonOp.{kind.__name__}"
 
 
 def triton_name(kernel: Any) -> str | None:
+    """Return a Triton kernel's name in a report, or None for any other object."""
     return None if (name := kernel_name(kernel)) is None else f"triton.{name}"
 
 
 def _name_of(op: Any) -> RuleKey:
+    """Return the registry's key for the target of a user's rule, or raise CountError if it is invalid."""
     if isinstance(op, type) and issubclass(op, torch.autograd.Function | nn.Module):
         return op
     name = qualified(op) if isinstance(op, str) else operator_name(op) or triton_name(op)
@@ -170,7 +186,7 @@ def _name_of(op: Any) -> RuleKey:
     return name
 
 
-def _users_rule(name: RuleKey, function: RuleFunction) -> Rule:
+def _users_rule(name: RuleKey, function: RuleFunction) -> CostRule:
     if not callable(function):
         raise CountError(f"the rule for {name} must be a function that returns a Cost, not {function!r}")
-    return Rule(function, inspect.getdoc(function) or "Your own rule.", is_builtin=False, by_shape=False)
+    return CostRule(function, inspect.getdoc(function) or "Your own rule.", is_builtin=False, by_shape=False)

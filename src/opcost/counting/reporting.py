@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opcost.costs import Convention, ConventionLike
-from opcost.counting.recorder import Recorder
+from opcost.counting.recorder import CostRecorder
 from opcost.reports.report import Entry, Report, Setup
 
 _NO_OPTIMIZER = "No optimizer ran, so optimizer state is left out of the memory figures."
@@ -19,8 +19,8 @@ _MASKING = frozenset(
 )
 
 
-def report_of(recorder: Recorder, convention: ConventionLike, setup: Setup) -> Report:
-    """The count so far. The recorder must still be recording."""
+def report_of(recorder: CostRecorder, convention: ConventionLike, setup: Setup) -> Report:
+    """Build a report of the count so far. The recorder must still be recording."""
     entries = recorder.tally.entries(setup.dtype)
     recorder.model.label_gradients()
     modules, model_notes = recorder.model.describe(entries)
@@ -44,7 +44,7 @@ def report_of(recorder: Recorder, convention: ConventionLike, setup: Setup) -> R
 
 
 def with_timed_entries(counted: Report, timed: Sequence[Entry]) -> Report:
-    """A count with a profile's entries in place of its own. Those have only operators, and no dtypes."""
+    """Replace a count's entries with a profile's timed ones, keeping its MACs by dtype where they match."""
     own = {(entry.phase, entry.module, entry.op): entry for entry in counted.entries}
     entries = []
     for entry in timed:
@@ -58,6 +58,7 @@ def with_timed_entries(counted: Report, timed: Sequence[Entry]) -> Report:
 
 
 def _notes_on(entries: Sequence[Entry], trains: bool) -> Iterator[str]:
+    """Yield notes on attention that is written as plain products, and on training with no optimizer."""
     forward: dict[str, dict[str, int]] = defaultdict(dict)
     for entry in entries:
         if entry.phase == "forward":

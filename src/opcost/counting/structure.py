@@ -1,4 +1,4 @@
-"""What a model's structure says about its count: its experts, and the parts of it that didn't run."""
+"""Analysing a model's structure for its report: its experts, and the parts of it that didn't run."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from opcost.reports import units
 from opcost.reports.report import Entry, ModuleInfo, lineage
-from opcost.runtime.weights import Weight
+from opcost.runtime.weights import StoredWeight
 
 _LEVELS_ABOVE_ROUTER = 3
-_IDLE_SHARE = 0.01  # Of the parameters. Less than this isn't worth a note.
+_IDLE_SHARE = 0.01  # Unused modules get a note only if they hold this share of the parameters.
 _MOST_NAMES = 3
 _EXPERT = re.compile("expert|moe|mixture|rout|gat(e|ing)", re.IGNORECASE)
 
 
-class Choice(NamedTuple):
-    """A module's choice by score, which may be a router's."""
+class TopKChoice(NamedTuple):
+    """A module's pick of the ``chosen`` best of ``among`` scores, which may be a router's pick of experts."""
 
     module: str
     among: int
@@ -30,23 +30,25 @@ class Choice(NamedTuple):
 
 
 class _Experts(NamedTuple):
-    choice: Choice
+    """A set of experts, with the router's choice that selects among them."""
+
+    choice: TopKChoice
     home: str  # The module that holds them all.
-    params: dict[str, int]  # Of the experts, by owner.
+    params: dict[str, int]  # The experts' parameter counts, by the module that owns them.
     matrix_params: int
 
 
-class Structure:
-    """A model's modules with their weights, and the work that ran in them."""
+class ModelStructure:
+    """A model's modules, weights and counted work, from which experts and unused modules are found."""
 
     def __init__(
         self,
         modules: Mapping[str, nn.Module],
-        weights: Mapping[str, list[Weight]],
+        weights: Mapping[str, list[StoredWeight]],
         entries: Sequence[Entry],
-        choices: Mapping[Choice, int],
+        choices: Mapping[TopKChoice, int],
     ) -> None:
-        """``choices`` has the number of rows, or tokens, that each was made for."""
+        """``choices`` gives the number of rows, or tokens, that each choice was made for."""
         self._modules, self._weights, self._entries, self._choices = modules, weights, entries, choices
         self._inside: dict[str, list[str]] = defaultdict(list)
         for name in modules if choices else ():
@@ -56,7 +58,7 @@ class Structure:
         self._experts = {experts.home: experts for experts in found}
 
     def with_active_params(self, modules: Mapping[str, ModuleInfo]) -> dict[str, ModuleInfo]:
-        """The modules, each with the parameters that one token uses: k of n experts have k / n of theirs."""
+        """Add to each module the parameters that one token uses: with k of n experts, k / n of theirs."""
         unused: Counter[str] = Counter()
         for (_, among, chosen), _, params, _ in self._experts.values():
             running = 0  # Rounded as a running total, so that the shares of separate experts add up.
@@ -71,7 +73,7 @@ class Structure:
         }
 
     def dense_experts_note(self) -> str | None:
-        """Some implementations run every expert on every token, and weigh the unchosen ones by zero."""
+        """Return a note if every expert runs on every token, with the unchosen ones weighted by zero."""
         macs: Counter[str] = Counter()
         for entry in self._entries if self._experts else ():
             if entry.phase == "forward" and entry.cost.macs:
@@ -85,10 +87,10 @@ class Structure:
                 )
         return None
 
-    def idle_note(
+    def unused_modules_note(
         self, modules: Mapping[str, ModuleInfo], was_never_read: Callable[[Tensor], bool]
     ) -> str | None:
-        """Name the largest parts that have parameters but did nothing, such as a tower with no input."""
+        """Return a note that names the largest modules with parameters that didn't run, if there are any."""
         busy = {entry.module for entry in self._entries} | {
             name for name, info in modules.items() if info.calls
         }
@@ -111,7 +113,8 @@ class Structure:
             "are in the total and the memory, but add no work."
         )
 
-    def _experts_near(self, choice: Choice) -> list[_Experts]:
+    def _experts_near(self, choice: TopKChoice) -> list[_Experts]:
+        """Find the experts that a choice selects among, in the module that chose or the two above it."""
         if choice.chosen >= choice.among:
             return []
         for ancestor in islice(lineage(choice.module), _LEVELS_ABOVE_ROUTER):
@@ -122,8 +125,8 @@ class Structure:
                 return found
         return []
 
-    def _experts_in(self, name: str, choice: Choice) -> _Experts | None:
-        """Experts come as matrices stacked in one parameter, or as a list of modules."""
+    def _experts_in(self, name: str, choice: TopKChoice) -> _Experts | None:
+        """Return a module's experts, if any: matrices stacked in one parameter, or a list of modules."""
         module = self._modules[name]
         stacked = [w for w in self._weights[name] if w.tensors and w.tensors[0].shape[:1] == (choice.among,)]
         if matrices := sum(w.params for w in stacked if w.tensors[0].dim() == 3):
@@ -134,9 +137,8 @@ class Structure:
             return _Experts(choice, name, {name: params}, matrices)
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict) and len(module) == choice.among
         parent = self._modules.get(name.rpartition(".")[0])
-        names = (
-            f"{name} {type(parent).__name__} {choice.module}"  # A stack of layers may be as long by chance.
-        )
+        # A stack of layers may have the same length by chance, so a name has to suggest experts too.
+        names = f"{name} {type(parent).__name__} {choice.module}"
         if not (is_list and _EXPERT.search(names)) or name in lineage(choice.module):
             return None
         weights = {inner: self._weights[inner] for inner in self._inside[name]}

@@ -1,4 +1,4 @@
-"""Running totals, whose size depends on the model and not on how long it runs."""
+"""Running totals of a count, whose size depends on the model and not on how long it runs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from opcost.reports.ranks import Collective
 from opcost.reports.report import Entry, Phase
 
 
-class _Sum:
+class _RunningCost:
+    """The mutable totals of one operator in one module and phase."""
+
     __slots__ = ("bytes", "calls", "dtypes", "macs", "masked_macs", "ops", "special")
 
     def __init__(self) -> None:
@@ -21,10 +23,12 @@ class _Sum:
 
 
 class Tally:
-    """Costs by phase, module and operator. It adds in place, as it runs once for every operator."""
+    """Costs summed by phase, module and operator. Sums are updated in place, as every operator
+    adds to one.
+    """
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[Phase, str, str], _Sum] = defaultdict(_Sum)
+        self._sums: dict[tuple[Phase, str, str], _RunningCost] = defaultdict(_RunningCost)
         self._traffic: dict[tuple[Phase, str, str, int], tuple[int, int, int]] = {}
 
     def add(self, phase: Phase, module: str, op: str, cost: Cost, dtype: str = "") -> None:
@@ -42,6 +46,7 @@ class Tally:
             total.special[name] = total.special.get(name, 0) + calls
 
     def add_transfer(self, phase: Phase, module: str, transfer: Transfer) -> None:
+        """Add one collective's traffic."""
         key = phase, module, transfer.kind, transfer.group_size
         calls, whole, sent = self._traffic.get(key, (0, 0, 0))
         self._traffic[key] = calls + 1, whole + transfer.bytes, sent + transfer.sent_bytes
@@ -50,8 +55,10 @@ class Tally:
         return tuple(Collective(*key, *totals) for key, totals in self._traffic.items())
 
     def entries(self, usual_dtype: str) -> tuple[Entry, ...]:
-        """An entry lists its MACs by dtype only if some aren't in ``usual_dtype``."""
-        costs: dict[tuple[object, ...], Cost] = {}  # A model's layers have the same few.
+        """Return the totals as entries. One lists its MACs by dtype only if some aren't in
+        ``usual_dtype``.
+        """
+        costs: dict[tuple[object, ...], Cost] = {}  # Identical layers share one Cost object.
         entries = []
         for key, total in self._sums.items():
             figures = total.macs, total.ops, total.bytes, total.masked_macs, *total.special.items()

@@ -1,4 +1,4 @@
-"""Python source for a graph's values, and the functions that it is compiled to."""
+"""Writing a graph's values as Python source, and compiling that source to functions."""
 
 from __future__ import annotations
 
@@ -13,20 +13,23 @@ from opcost.lowering.sizes import Symbolic
 
 
 class Namespace:
-    """The globals of generated code. Only integers and symbols are spelled out; the rest goes by name."""
+    """The globals of generated code. Integers and symbols are written as literals, other values
+    as globals.
+    """
 
     def __init__(self) -> None:
         self._globals: dict[str, Any] = {"math": math, "torch": torch}
         self._names: dict[int, str] = {}
 
     def name(self, value: Any) -> str:
+        """Return the name of the global that holds ``value``, adding one if needed."""
         if id(value) not in self._names:
             self._names[id(value)] = f"_g{len(self._globals)}"
             self._globals[self._names[id(value)]] = value
         return self._names[id(value)]
 
     def literal(self, value: Any, variable: Callable[[Node], str] | None = None) -> str:
-        """An expression for an argument. `variable` gives that for each node in it."""
+        """Return a Python expression for a node's argument. ``variable`` names each node inside it."""
 
         def items(values: Iterable[Any]) -> str:
             return "".join(f"{self.literal(item, variable)}, " for item in values)
@@ -46,11 +49,12 @@ class Namespace:
         return self.name(value)
 
     def function(self, parameters: Iterable[str], lines: Iterable[str]) -> Callable[..., Any]:
+        """Compile a function with these parameters and lines, whose globals are this namespace."""
         text = "\n    ".join([f"def run({', '.join(parameters)}):", *lines])
         made: dict[str, Callable[..., Any]] = {}
         exec(compile(text, "<opcost graph>", "exec"), self._globals, made)
         return made["run"]
 
     def evaluator(self, symbols: Iterable[str], value: Any) -> Callable[..., Any]:
-        """A function from the symbols' values to a value with numbers in place of its symbolic sizes."""
+        """Compile a function from the symbols' values to ``value`` with its symbolic sizes filled in."""
         return self.function(symbols, [f"return {self.literal(value)}"])

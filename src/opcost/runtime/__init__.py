@@ -1,1 +1,1 @@
-"""Running a model on an example: the call, its modules, what it runs, and putting its state back."""
+"""Running a user's model: calling it, observing its operators, and restoring its state afterwards."""

@@ -1,8 +1,8 @@
 """Delivering Ctrl-C only where it can't leave something half done.
 
-Python raises KeyboardInterrupt between any two instructions: half way through a restore, between pushing a
-dispatch mode and arranging to pop it, or in a finaliser, which swallows it. While a verb runs, we take the
-signal ourselves, and hold it back until the stack shows none of those.
+Python can raise KeyboardInterrupt between any two instructions: half way through a restore, between pushing a
+dispatch mode and arranging to pop it, or in a finaliser, which swallows it. While `count`, `profile` or
+`accelerate` runs, we handle the signal ourselves, and delay it until the stack shows none of those places.
 """
 
 from __future__ import annotations
@@ -18,17 +18,18 @@ from types import FrameType
 from typing import Any
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
-# Entering and leaving a block, and importing. `set_grad_enabled` acts as soon as it is made.
-_DELICATE_FUNCTIONS = frozenset({"__enter__", "__exit__", "__del__", "enter_context", "_find_and_load"})
-_DELICATE_FILES = ("grad_mode.py", "interrupts.py")
-_PATIENCE_SECONDS = 2.0  # After this, another press gets through anything but `uninterrupted`.
+# A signal waits while the stack is entering or leaving a `with` block, finalising or importing. grad_mode.py
+# is listed because `set_grad_enabled` takes effect as soon as it is constructed.
+_UNSAFE_FUNCTIONS = frozenset({"__enter__", "__exit__", "__del__", "enter_context", "_find_and_load"})
+_UNSAFE_FILES = ("grad_mode.py", "interrupts.py")
+_LONGEST_DELAY_SECONDS = 2.0  # After this long, a second Ctrl-C interrupts anything but `uninterrupted`.
 
-_active: list[_Deferral] = []  # At most one, for the main thread, which alone gets signals.
+_active: list[_DeferredSignals] = []  # This holds at most one item, since only the main thread gets signals.
 
 
 @contextlib.contextmanager
 def safe_interrupts() -> Iterator[None]:
-    """A block, or a decorator, inside which a signal's handler waits for a safe moment."""
+    """Delay signal handlers inside this block, or decorated function, until running them is safe."""
     if _active or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -37,12 +38,12 @@ def safe_interrupts() -> Iterator[None]:
         caller.f_code.co_flags & inspect.CO_GENERATOR or caller.f_code.co_filename == contextlib.__file__
     ):
         caller = caller.f_back
-    with _Deferral(caller):
+    with _DeferredSignals(caller):
         yield
 
 
 def uninterrupted(action: Callable[[], object]) -> None:
-    """Run ``action`` to its end, and only then pass an interrupt on. It must be safe to repeat."""
+    """Run ``action`` to its end before passing an interrupt on. ``action`` must be safe to run twice."""
     with safe_interrupts():
         try:
             action()
@@ -51,8 +52,8 @@ def uninterrupted(action: Callable[[], object]) -> None:
             raise
 
 
-class _Deferral:
-    """Stands in for the signal handlers that are written in Python."""
+class _DeferredSignals:
+    """A context that wraps Python's signal handlers, and runs each only when the stack is at a safe point."""
 
     def __init__(self, caller: FrameType) -> None:
         self._caller = caller
@@ -82,7 +83,8 @@ class _Deferral:
             self._deliver(self._caller)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        is_overdue = monotonic() - self._pending.setdefault(number, monotonic()) > _PATIENCE_SECONDS
+        """Handle a signal: deliver it now if that is safe, and otherwise try again at each later call."""
+        is_overdue = monotonic() - self._pending.setdefault(number, monotonic()) > _LONGEST_DELAY_SECONDS
         if self._is_safe(frame, is_overdue):
             self._deliver(frame)
         else:
@@ -97,6 +99,7 @@ class _Deferral:
             self._deliver(frame)
 
     def _deliver(self, frame: FrameType | None) -> None:
+        """Run the original handlers of the pending signals."""
         if sys.getprofile() == self._retry:
             sys.setprofile(None)
         while self._pending:
@@ -108,6 +111,7 @@ class _Deferral:
                 raise
 
     def _notice_swallowed(self, unraisable: Any) -> None:
+        """Queue a signal again if a finaliser swallowed the exception that its handler raised."""
         if self._raised is not None and unraisable.exc_value is self._raised[1]:
             self._pending[self._raised[0]] = monotonic()
             self._retry_at_each_call()
@@ -115,7 +119,8 @@ class _Deferral:
             self._unraisable_hook(unraisable)
 
     def _is_safe(self, frame: FrameType | None, is_overdue: bool) -> bool:
-        if frame is not None and frame.f_code.co_filename.endswith(_DELICATE_FILES):
+        """Return whether an exception raised in ``frame`` would leave nothing half done."""
+        if frame is not None and frame.f_code.co_filename.endswith(_UNSAFE_FILES):
             return False
         while frame is not None:
             code = frame.f_code
@@ -123,7 +128,7 @@ class _Deferral:
                 return False
             if frame is self._caller:
                 break
-            if code.co_name in _DELICATE_FUNCTIONS and not is_overdue:
+            if code.co_name in _UNSAFE_FUNCTIONS and not is_overdue:
                 return False
             frame = frame.f_back
         return True

@@ -1,4 +1,4 @@
-"""Copies of the state in Python objects: containers, attributes, arrays and random generators."""
+"""Saving and restoring the state of Python objects: containers, attributes, arrays and random generators."""
 
 from __future__ import annotations
 
@@ -21,18 +21,22 @@ from opcost.torch_private.tensor_state import is_fake
 Undo = Callable[[], object]
 
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
-_UNSET = object()  # In place of the content of an empty slot.
+_UNSET = object()  # This marks a slot that holds no value.
 
 
 class ObjectState:
-    """Shallow copies of some objects, and of all that they hold. Tensors are only listed."""
+    """Shallow copies of some objects and of everything reachable from them, with the steps that restore them.
+
+    Tensors are only listed here. `Snapshot` saves their state.
+    """
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []  # Held by the model or its arguments.
-        self.variables: list[Variable] = []  # The state that code reaches by name.
-        self.distant_tensors: list[Tensor] = []  # Held by those variables alone.
+        self.variables: list[Variable] = []  # Globals and closure variables that the model's code uses.
+        self.distant_tensors: list[Tensor] = []  # Reachable only through those variables.
         self._undo: list[Undo] = []
-        self._empty: list[Any] = []  # Containers. Each module has a dozen, for hooks.
+        # Empty containers, which need no copy. Each module has a dozen, for hooks.
+        self._empty: list[Any] = []
         self._dicts: list[dict[Any, Any]] = []
         self._dict_copies: list[dict[Any, Any]] = []
         self._iterators: list[tuple[Any, object]] = []
@@ -40,7 +44,7 @@ class ObjectState:
         self._code: dict[int, Any] = {}  # Functions and classes met on the way.
 
     def keep(self, functions: Iterable[Any], values: Iterable[Any]) -> None:
-        """Keep what calls of ``functions`` work on, and ``values``."""
+        """Save ``values``, and the objects that ``functions`` reach through their owners and variables."""
         reach, pending = Reach(), list(values)
         for function in functions:
             while isinstance(function, partial):
@@ -66,6 +70,7 @@ class ObjectState:
                 )
 
     def keep_generator(self, generator: Any) -> None:
+        """Save the state of a random generator from torch, NumPy or the standard library."""
         undo: Undo
         if isinstance(generator, torch.Generator):
             undo = partial(generator.set_state, generator.get_state())
@@ -80,6 +85,7 @@ class ObjectState:
         self._undo.insert(0, undo)  # The earliest state wins.
 
     def undo_steps(self) -> Iterator[Undo]:
+        """Yield the functions that together restore the saved state."""
         yield from (container.clear for container in filter(None, self._empty))
         for target, contents in zip(self._dicts, self._dict_copies, strict=True):
             if not (_is_same(target, contents) and _is_same(target.values(), contents.values())):
@@ -87,13 +93,14 @@ class ObjectState:
         yield from self._undo
 
     def advanced_iterators(self) -> list[str]:
-        """The iterators that have moved on since this was last asked. None can be wound back."""
+        """Describe the iterators that have advanced since the last call. An iterator can't be restored."""
         moved = [iterator for iterator, position in self._iterators if _position(iterator) != position]
         self._iterators = [(iterator, _position(iterator)) for iterator, _ in self._iterators]
         names = {id(variable.value): variable.name for variable in self.variables}
         return [f"the iterator {names.get(id(item)) or type(item).__name__!r}" for item in moved]
 
     def _keep_all(self, pending: list[Any], tensors: list[Tensor]) -> None:
+        """Save everything reachable from ``pending``, and append the tensors found to ``tensors``."""
         seen = self._seen
         while pending:
             value = pending.pop()
@@ -116,7 +123,7 @@ class ObjectState:
                 pending += self._keep_other(value)
 
     def _keep_other(self, value: Any) -> list[Any]:
-        """Keep an object that isn't a container that can change, and return what else to keep."""
+        """Save an object that isn't a tensor or a mutable container, and return the objects that it holds."""
         if isinstance(value, tuple):
             return list(value)
         if isinstance(value, GENERATORS):
@@ -133,6 +140,7 @@ class ObjectState:
         return []
 
     def _keep_attributes(self, value: Any) -> list[Any]:
+        """Save an instance's class, slots and TorchScript attributes, and return what it holds."""
         kind = self._code[id(type(value))] = type(value)
         parts = [getattr(value, "__dict__", None)]
         if isinstance(value, nn.Module):  # A lazy or parametrised one changes its class.
@@ -149,7 +157,7 @@ class ObjectState:
 
 
 def _position(iterator: Any) -> object:
-    """Something that changes as an iterator moves on, as far as Python shows it."""
+    """Return a value that changes when an iterator advances, as far as Python makes that visible."""
     if isinstance(iterator, GeneratorType):
         frame = iterator.gi_frame
         return frame and (frame.f_lasti, [id(value) for value in frame.f_locals.values()])
@@ -158,7 +166,7 @@ def _position(iterator: Any) -> object:
 
 
 def _slots_of(kind: type) -> list[MemberDescriptorType]:
-    """Not those of our own classes, in which swaps and fused functions keep their traces."""
+    """Return a class's slots, except those of opcost's own classes, which cache compiled traces in them."""
     bases = (base for base in kind.__mro__ if not str(base.__module__).startswith("opcost."))
     members = (member for base in bases if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if isinstance(member, MemberDescriptorType)]
@@ -191,6 +199,7 @@ def _restore_array(target: np.ndarray[Any, Any], values: np.ndarray[Any, Any]) -
 
 
 def _is_same(now: Any, then: Any) -> bool:
+    """Return whether two collections hold the identical objects in the same order."""
     return len(now) == len(then) and all(map(is_, now, then))
 
 

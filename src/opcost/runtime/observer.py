@@ -1,4 +1,4 @@
-"""The base of anything that watches a model's operators run."""
+"""The base class of the dispatch modes that watch a model's operators run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from opcost.runtime.scopes import Place, Scopes
-from opcost.runtime.shared import Shared
+from opcost.runtime.shared import SharedContext
 from opcost.runtime.tensors import tensors_in
 from opcost.torch_private import scripted
 from opcost.torch_private.autograd_graph import Node
@@ -23,39 +23,42 @@ from opcost.torch_private.tensor_state import PLAIN, inner_tensors
 
 
 class Observer(Mode):
-    """Hands each operator that runs inside ``observing()`` to ``observe``, with its phase and module.
+    """A dispatch mode that passes each operator run inside `observing` to `observe`, with its phase and
+    module.
 
-    It changes no kernel and turns off no fast path, except that compiled code runs eagerly.
+    Observing changes no kernel and turns off no fast path, except that compiled code runs eagerly.
     """
 
     def __init__(self, model: nn.Module | None, on_node: Callable[[Node], None] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.scopes = Scopes(model, on_node)
-        self._has_met_wrapper = False
+        self._has_seen_wrapper = False
 
     def observe(self, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
         """Run the operator with ``dispatch.run`` and return its result. ``inputs`` are its tensors."""
         raise NotImplementedError
 
     def left_range(self) -> None:
-        """Called at the end of each named range."""
+        """Handle the end of a ``record_function`` range. The default does nothing."""
 
     @contextmanager
     def observing(self) -> Iterator[None]:
+        """Observe the operators that this thread runs inside the block."""
         with (
             _eager.held(),
-            _as_written.held(),
-            _deeper.held(),
-            _own_backward.held(),
+            _unoptimised_scripts.held(),
+            _recursion_limit.held(),
+            _single_threaded_backward.held(),
             self.scopes.tracking(),
             self.pushed(),
         ):
             yield
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Track ``record_function`` ranges, let tensor subclasses unwrap, and send the rest to `observe`."""
         schema = schema_of(op)
         name = schema.name
-        if name.startswith(("prim.", "profiler.")):  # Questions to a fake tensor, and named ranges.
+        if name.startswith(("prim.", "profiler.")):  # Metadata queries on fake tensors, and ranges.
             if name.startswith("profiler._record_function_enter"):
                 self.scopes.enter_range(args[0])
             elif name == "profiler._record_function_exit":
@@ -69,16 +72,16 @@ class Observer(Mode):
                 and inner_tensors(tensor) is not None
                 and "higher_order." not in name
             ):
-                self._has_met_wrapper = True
-                return NotImplemented  # The wrapper goes first, and we see the operators that it runs.
-        if self._has_met_wrapper and is_planning_shards():
+                self._has_seen_wrapper = True
+                return NotImplemented  # The subclass runs first, and we see the operators that it calls.
+        if self._has_seen_wrapper and is_planning_shards():
             return op(*args, **kwargs)
         return self.observe(self.scopes.locate(inputs, is_view=schema.is_view), op, args, kwargs, inputs)
 
 
 @contextmanager
 def _force_eager() -> Iterator[None]:
-    """Left alone, the compiler marks for good each function that it meets under a mode as not compilable."""
+    """Run compiled code eagerly, or Dynamo would permanently skip each function it meets under a mode."""
     with torch.compiler.set_stance("force_eager"):
         # Our hooks expect the extra call that torch warns of.
         warnings.filterwarnings(
@@ -94,8 +97,11 @@ def _force_eager() -> Iterator[None]:
 
 
 @contextmanager
-def _room_for_our_frames() -> Iterator[None]:
-    """Under hooks torch takes four frames for a module's call and not three, and our modes take more."""
+def _raised_recursion_limit() -> Iterator[None]:
+    """Raise the recursion limit, so that a deep model that runs unobserved also runs observed.
+
+    With hooks, torch takes four frames for a module's call instead of three, and our modes add more.
+    """
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(raised := limit * 4 // 3 + 200)
     try:
@@ -105,9 +111,11 @@ def _room_for_our_frames() -> Iterator[None]:
             sys.setrecursionlimit(limit)
 
 
-_as_written = Shared(scripted.unoptimised, per_thread=True)
-_deeper = Shared(_room_for_our_frames, per_thread=False)
-_eager = Shared(_force_eager, per_thread=False)
+_unoptimised_scripts = SharedContext(scripted.unoptimised, per_thread=True)
+_recursion_limit = SharedContext(_raised_recursion_limit, per_thread=False)
+_eager = SharedContext(_force_eager, per_thread=False)
 compiled_code_running_eagerly = _eager.held
-# Keeps a GPU's backward pass in this thread.
-_own_backward = Shared(lambda: torch.autograd.set_multithreading_enabled(False), per_thread=True)
+# Autograd would run a GPU's backward pass in another thread, where our modes aren't active.
+_single_threaded_backward = SharedContext(
+    lambda: torch.autograd.set_multithreading_enabled(False), per_thread=True
+)

@@ -21,7 +21,7 @@ from opcost.fusion.tracing import is_tracing
 from opcost.reports.report import ModuleInfo, Phase
 from opcost.runtime.setup import InputInfo, describe_inputs
 from opcost.runtime.tensors import named_tensors
-from opcost.runtime.weights import Weight, own_weights
+from opcost.runtime.weights import StoredWeight, own_weights
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private.autograd_graph import NO_BACKWARD, Node
 from opcost.torch_private.module_state import after_every_module, class_name, own_parameters
@@ -161,7 +161,7 @@ class Scopes:
     def named_modules(self) -> dict[str, nn.Module]:
         return self._modules
 
-    def weights(self) -> dict[str, list[Weight]]:
+    def weights(self) -> dict[str, list[StoredWeight]]:
         """Each module's own weights, with a tied one under its first owner."""
         seen: set[int] = set()
         weights = {}
@@ -171,7 +171,7 @@ class Scopes:
             weights[name] = list(own.values())
         return weights
 
-    def modules(self, weights: dict[str, list[Weight]] | None = None) -> dict[str, ModuleInfo]:
+    def modules(self, weights: dict[str, list[StoredWeight]] | None = None) -> dict[str, ModuleInfo]:
         """The model's modules, with their parameters and the calls seen so far."""
         return {
             name: ModuleInfo(

@@ -1,4 +1,4 @@
-"""Describing what was counted, for the head of a report."""
+"""Describing the model and inputs that were counted, for the head of a report."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from opcost.version import __version__
 
 
 class InputInfo(NamedTuple):
-    """A tensor in words, so that it needn't be kept alive."""
+    """A description of an input tensor, which doesn't keep the tensor alive."""
 
     label: str  # Such as "1x3x224x224" or "input_ids=1x128".
     dtype: torch.dtype
@@ -24,12 +24,16 @@ class InputInfo(NamedTuple):
 
 
 def describe_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[InputInfo]:
+    """Describe each tensor among a call's arguments. Keyword arguments are labelled with their names."""
     positional = [_describe("", tensor) for _, tensor in named_tensors(args)]
     return positional + [_describe(f"{name}=", tensor) for name, tensor in named_tensors(kwargs)]
 
 
 def describe_setup(model: object, inputs: Sequence[InputInfo]) -> Setup:
-    """The dtype and device are those of the first floating-point parameter, or else of the inputs."""
+    """Describe a run for its report.
+
+    The dtype and device are those of the first floating-point parameter, or else of the inputs.
+    """
     module = model if isinstance(model, nn.Module) else None
     typical: Tensor | InputInfo | None = None
     tensors: Iterable[Tensor | InputInfo] = chain(() if module is None else module.parameters(), inputs)
@@ -55,7 +59,7 @@ def describe_setup(model: object, inputs: Sequence[InputInfo]) -> Setup:
 
 
 def shape_text(tensor: Tensor) -> str:
-    """Such as "1x3x224x224"."""
+    """Format a tensor's shape, as in "1x3x224x224"."""
     return "nested" if tensor.is_nested else "x".join(map(str, tensor.shape)) or "scalar"
 
 

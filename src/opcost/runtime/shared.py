@@ -1,4 +1,4 @@
-"""Settings that several counters need at once, and may stop needing in any order."""
+"""Reference-counted contexts, for settings that several counters need at once and release in any order."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 
-class Shared:
-    """Enters a context for its first user and leaves it after its last, in the process or in each thread."""
+class SharedContext:
+    """A reference-counted context, which is entered for its first user and left after its last.
+
+    With ``per_thread``, each thread has a count of its own. Otherwise the process has one.
+    """
 
     def __init__(self, context: Callable[[], AbstractContextManager[object]], *, per_thread: bool) -> None:
         self._context = context
@@ -20,6 +23,7 @@ class Shared:
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        """Keep the context entered for the length of the block."""
         key = threading.get_ident() if self._per_thread else 0
         with self._lock:
             if key not in self._users:

@@ -1,4 +1,4 @@
-"""Putting back whatever running a model changes."""
+"""Saving and restoring whatever running a model changes."""
 
 from __future__ import annotations
 
@@ -31,11 +31,12 @@ from opcost.torch_private.tensor_state import (
 
 
 class Snapshot:
-    """The state of a call's model, its arguments and the random generators, to go back to after each run.
+    """The saved state of a call's model, its arguments and the random generators, restored after each run.
 
-    Attributes and containers are copied shallowly, and buffers and arguments by value. Parameters, which may
-    fill the machine, and tensors that only a closure knows are copied when an operator first writes to
-    them, which only ``watching`` can see. So watch the first run; ``restore`` alone serves for its repeats.
+    Attributes and containers are copied shallowly, and buffers and arguments by value. Parameters may fill
+    the machine's memory, so they are copied only when an operator first writes to them, as are tensors that
+    only a closure holds. Only `watching` sees those writes. So run the model under `watching` first; for
+    repeats of the same run, `restore` is enough.
     """
 
     def __init__(self, call: Call) -> None:
@@ -54,10 +55,12 @@ class Snapshot:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Run the model inside; all is restored on leaving. Enter this before any observer."""
+        """Track the model's writes inside the block, and restore everything on leaving. Enter before any
+        observer.
+        """
         with safe_interrupts():
             try:
-                with _Journal(self).pushed() if self._needs_watching else nullcontext():
+                with _WriteTracker(self).pushed() if self._needs_watching else nullcontext():
                     self.clear_gradients()
                     torch.clear_autocast_cache()  # Casts kept from an earlier run would go uncounted.
                     yield
@@ -72,7 +75,7 @@ class Snapshot:
                 state.clear_gradient()
 
     def restore(self) -> None:
-        """Put everything back, even if Ctrl-C is pressed meanwhile, and warn of whatever can't be."""
+        """Restore the saved state, even if Ctrl-C is pressed meanwhile. Warn of what can't be restored."""
         uninterrupted(self._restore)
 
     def _restore(self) -> None:
@@ -97,17 +100,23 @@ class Snapshot:
         yield from self._undo
 
     def keep_tensor(self, tensor: Tensor) -> None:
+        """Save a tensor's metadata, such as its ``.grad`` and version, unless it is saved already."""
         if id(tensor) not in self._tensors and not nn.parameter.is_lazy(tensor):
             self._tensors[id(tensor)] = _TensorState(tensor)
 
     def keep_found_leaf(self, tensor: Tensor) -> None:
+        """Save a leaf tensor that is first seen during the run, and clear its gradient like the others'."""
         if id(tensor) not in self._tensors and not nn.parameter.is_lazy(tensor):
             self.keep_tensor(tensor)
             if self._clears_gradients:
                 self._tensors[id(tensor)].clear_gradient()
 
     def keep_values(self, tensor: Tensor, *, written: bool) -> None:
-        """Copy a tensor that is about to be ``written``, or else one that might be without our seeing it."""
+        """Copy a tensor's values, unless they are copied already.
+
+        ``written`` says that an operator is about to write to the tensor. Otherwise the copy is a precaution
+        against writes that no operator shows, and is restored only if the values have changed.
+        """
         if not has_values(tensor) or nn.parameter.is_lazy(tensor):
             return
         if (parts := inner_tensors(tensor)) is not None:
@@ -131,6 +140,9 @@ class Snapshot:
             self._written.add(key)
 
     def _keep_tensors(self) -> None:
+        """Save every reachable tensor's metadata, and the values of those that share no memory with a
+        parameter.
+        """
         for tensor in (*self.objects.tensors, *self.objects.distant_tensors):
             self.keep_tensor(tensor)
             if nn.parameter.is_lazy(tensor):
@@ -153,7 +165,7 @@ class Snapshot:
 
 
 class _TensorState:
-    """All of a tensor but its values."""
+    """The saved metadata of one tensor: its storage, layout, version, gradient, autograd flags and hooks."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -186,8 +198,8 @@ class _TensorState:
                 del table[key]
 
 
-class _Journal(dispatch.Mode):
-    """Tells a snapshot of each older tensor that an operator writes to, or that may get a gradient."""
+class _WriteTracker(dispatch.Mode):
+    """A mode that saves each existing tensor in a snapshot before it is written or gets a gradient."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -209,13 +221,15 @@ class _Journal(dispatch.Mode):
         return out
 
     def _before(self, schema: Schema, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> None:
+        """Save the tensors and generators that an operator is about to change."""
         for tensor in inputs:
             if tensor.requires_grad and tensor.is_leaf and self._is_old(tensor):
                 self._snapshot.keep_found_leaf(tensor)
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.Generator):
                 self._snapshot.objects.keep_generator(value)
-        if schema.name.startswith("fsdp."):  # It fills scratch space, which adds up to the whole model.
+        # FSDP writes to scratch buffers, and copies would add up to the whole model.
+        if schema.name.startswith("fsdp."):
             return
         if schema.writes or "_norm" in schema.name:  # Norms update their statistics without declaring it.
             bound = schema.bind(args, kwargs)
@@ -225,10 +239,12 @@ class _Journal(dispatch.Mode):
                 self._snapshot.keep_values(tensor, written=True)
 
     def _is_old(self, tensor: Tensor) -> bool:
+        """Return whether a tensor's memory existed before the run began."""
         return not any(storage in self._fresh for storage in storages_of(tensor))
 
 
 def _restore_values(target: Tensor, values: Tensor, was_written: bool) -> None:
+    """Copy saved values back into ``target``, if an operator wrote to it or its bytes have changed."""
     if is_strided(target) and not target.untyped_storage().nbytes():
         return  # A sharding wrapper has freed it since.
     # Memory that didn't change may be read-only, or in use by another thread.
@@ -238,6 +254,7 @@ def _restore_values(target: Tensor, values: Tensor, was_written: bool) -> None:
 
 
 def _make_lazy_again(tensor: Tensor, kind: type[Tensor], placeholder: Tensor) -> None:
+    """Turn a lazy module's parameter, which the run has materialised, back into an uninitialised one."""
     if type(tensor) is not kind:
         tensor.grad = None
         tensor.data = placeholder
@@ -245,15 +262,17 @@ def _make_lazy_again(tensor: Tensor, kind: type[Tensor], placeholder: Tensor) ->
 
 
 def _subject_of(undo: Any) -> str:
+    """Name the kind of object that an undo step restores, for a warning."""
     subject = getattr(undo, "__self__", None) or next(iter(getattr(undo, "args", ())), undo)
     subject = subject.tensor if isinstance(subject, _TensorState) else subject
     return f"a {type(subject).__name__}"
 
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a key that identifies the memory that a tensor views, and how it views it."""
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """Its bytes, which are equal where both have NaN."""
+    """Return a tensor's bytes. Unlike its values, they compare equal where both tensors have NaN."""
     return tensor.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)

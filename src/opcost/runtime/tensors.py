@@ -1,4 +1,4 @@
-"""Sizes of tensors of every layout."""
+"""Finding tensors in nested values, and measuring the elements and bytes of tensors of every layout."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from opcost.torch_private.dispatch import unobserved
 from opcost.torch_private.tensor_state import PLAIN, has_storage, inner_tensors, is_fake, sparse_parts
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
-_View = tuple[int, tuple[tuple[int, int], ...], int]  # An offset, the runs from it, and an element's bytes.
+# The memory that a tensor covers: its storage offset, its `_runs`, and the bytes of one element.
+_Footprint = tuple[int, tuple[tuple[int, int], ...], int]
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
-    """The tensors among ``values``, looking into lists and tuples, as operators' arguments have them."""
+    """Return the tensors among ``values``, looking inside lists and tuples."""
     found = []
     for value in values:
         if type(value) in PLAIN:
@@ -32,7 +33,7 @@ def tensors_in(*values: Any) -> list[Tensor]:
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The tensors in nested tuples, lists, mappings and dataclasses, each with the outermost key above it."""
+    """Yield each tensor in nested tuples, lists, mappings and dataclasses, with its outermost key."""
     if isinstance(value, Tensor):
         yield name, value
     elif isinstance(value, Mapping):
@@ -54,24 +55,25 @@ def is_strided(tensor: Tensor) -> bool:
 
 
 def has_values(tensor: Tensor) -> bool:
+    """Return whether a tensor holds data, as meta and fake tensors don't."""
     return not (tensor.is_meta or is_fake(tensor))
 
 
 def size(tensor: Tensor) -> int:
-    """The number of values: for a sparse tensor, those that it stores."""
+    """Return the number of elements. For a sparse tensor, only the stored ones count."""
     return (sparse_parts(tensor)[0] if is_sparse(tensor) else tensor).numel()
 
 
-def lines(tensor: Tensor, dim: int) -> int:
-    """The number of one-dimensional slices along ``dim``."""
+def slice_count(tensor: Tensor, dim: int) -> int:
+    """Return the number of one-dimensional slices along ``dim``, such as the rows of a softmax."""
     if tensor.is_nested:
-        return sum(lines(part, dim - 1 if dim > 0 else dim) for part in tensor.unbind())
+        return sum(slice_count(part, dim - 1 if dim > 0 else dim) for part in tensor.unbind())
     length = tensor.size(dim) if tensor.dim() else 1
     return min(tensor.numel() // length, size(tensor)) if length else 0
 
 
 def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
-    """The blocks of memory behind a tensor."""
+    """Return the storages that hold a tensor's data. A sparse tensor or a wrapper subclass has several."""
     if type(tensor) in PLAIN:
         try:
             return [tensor.untyped_storage()]
@@ -85,12 +87,12 @@ def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
 
 
 def distinct_bytes(*values: Any) -> int:
-    """The bytes of the tensors among ``values``, where an element that appears twice counts once.
+    """Return the bytes of the tensors among ``values``, counting an element that appears twice only once.
 
-    Different views of one storage count no more than the stretch of it that they span.
+    Different views of one storage count no more than the range of it that they span.
     """
     total = 0
-    views: dict[int, set[_View]] = {}
+    views: dict[int, set[_Footprint]] = {}
     for tensor in {id(tensor): tensor for tensor in _parts(tensors_in(*values))}.values():
         if not (is_strided(tensor) and has_storage(tensor)):
             total += tensor.numel() * tensor.element_size()
@@ -108,8 +110,8 @@ def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         yield from sparse_parts(tensor) if is_sparse(tensor) else (tensor,)
 
 
-def _span(views: set[_View]) -> int:
-    """The bytes from the first element of any of these views to the last."""
+def _span(views: set[_Footprint]) -> int:
+    """Return the bytes from the first element of any of these views to the last."""
     ends = (
         (start + 1 + sum(stride * (length - 1) for stride, length in runs)) * width
         for start, runs, width in views
@@ -118,7 +120,10 @@ def _span(views: set[_View]) -> int:
 
 
 def _runs(tensor: Tensor) -> tuple[tuple[int, int], ...]:
-    """(stride, length) pairs that reach each element once: broadcast axes go, overlapping ones merge."""
+    """Return (stride, length) pairs that visit each distinct element once.
+
+    Broadcast axes are dropped, and overlapping ones are merged.
+    """
     runs: list[tuple[int, int]] = []
     for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if stride == 0 or length == 1:

@@ -1,4 +1,4 @@
-"""A module's weights, however they are stored: as parameters, packed in fewer bits, or frozen in a graph."""
+"""Finding a module's weights, however they are stored: as parameters, quantised, or frozen in a graph."""
 
 from __future__ import annotations
 
@@ -15,18 +15,18 @@ from opcost.torch_private.module_state import own_parameters
 from opcost.torch_private.tensor_state import PLAIN, is_fake
 
 
-class Weight(NamedTuple):
-    """One parameter, or one layer's packed parameters."""
+class StoredWeight(NamedTuple):
+    """The size and storage of one parameter, or of one quantised layer's packed parameters."""
 
-    owner: object  # The same for tied weights.
+    owner: object  # The parameter or packed object. Tied weights have the same owner.
     params: int
     is_trainable: bool = False
-    tensors: tuple[Tensor, ...] = ()  # All that it takes to store it, scales included.
-    opaque_bytes: int = 0  # Held where no tensor shows them.
+    tensors: tuple[Tensor, ...] = ()  # Every tensor that stores it, including quantisation scales.
+    opaque_bytes: int = 0  # Bytes that no tensor exposes, such as those of a packed layer.
 
 
-def own_weights(module: nn.Module) -> Iterator[Weight]:
-    """A module's weights, without its children's."""
+def own_weights(module: nn.Module) -> Iterator[StoredWeight]:
+    """Yield a module's weights, without its children's."""
     for parameter in own_parameters(module):
         yield weight_of(parameter, getattr(vars(module).get("state"), "SCB", None))
     held: Any = vars(module).values()
@@ -39,24 +39,24 @@ def own_weights(module: nn.Module) -> Iterator[Weight]:
                 and tensor.dim()
                 and (tensor.is_floating_point() or tensor.is_quantized)
             ):
-                yield Weight(
+                yield StoredWeight(
                     tensor, tensor.numel(), False, (tensor,), 0 if storages_of(tensor) else tensor.nbytes
                 )
         held = [*constants, *scripted.attributes(module).values()]
     for value in held:
         if type(value) is torch.ScriptObject and (parts := scripted.unpacked(value)):
-            yield Weight(value, sum(t.numel() for t, _ in parts), opaque_bytes=sum(n for _, n in parts))
+            yield StoredWeight(value, sum(t.numel() for t, _ in parts), opaque_bytes=sum(n for _, n in parts))
 
 
-def weight_of(parameter: Tensor, scales: object = None) -> Weight:
-    """bitsandbytes keeps a weight's scales in attributes, and with 4 bits its true shape too."""
+def weight_of(parameter: Tensor, scales: object = None) -> StoredWeight:
+    """Describe one parameter, with the scales and true shape that bitsandbytes keeps in its attributes."""
     if type(parameter) in PLAIN or is_fake(parameter):
-        return Weight(parameter, parameter.numel(), parameter.requires_grad, (parameter,))
+        return StoredWeight(parameter, parameter.numel(), parameter.requires_grad, (parameter,))
     if nn.parameter.is_lazy(parameter):
-        return Weight(parameter, 0)
+        return StoredWeight(parameter, 0)
     state = getattr(parameter, "quant_state", None)
     holders = (parameter, state, getattr(state, "state2", None))
     parts = [scales, *(value for holder in holders for value in getattr(holder, "__dict__", {}).values())]
     params = math.prod(getattr(state, "shape", None) or parameter.shape)
     tensors = (parameter, *(part for part in parts if isinstance(part, Tensor)))
-    return Weight(parameter, params, parameter.requires_grad, tensors)
+    return StoredWeight(parameter, params, parameter.requires_grad, tensors)

@@ -1,4 +1,4 @@
-"""Where autograd is, and what its nodes hold."""
+"""Reading autograd's state: which backward pass and node are running, and what a node has saved."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _BATCHING = _C._parse_dispatch_key("VmapMode")
 
 NO_BACKWARD = -1
 
-# These are asked for every operator, so they are torch's own functions with no call of ours around them.
+# These run for every operator, so they are torch's own functions with no wrapper of ours.
 backward_id: Callable[[], int] = _C._current_graph_task_id  # Of the running pass, or NO_BACKWARD.
 running_node: Callable[[], Node | None] = _C._current_autograd_node
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr  # A thread numbers its nodes in order.
@@ -24,12 +24,12 @@ node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
 def leaf_of(node: Node) -> torch.Tensor | None:
-    """The tensor whose ``.grad`` this node adds to, if it is such a node."""
+    """Return the tensor whose ``.grad`` an AccumulateGrad node adds to, or None for any other node."""
     return node.variable if type(node) is _C._functions.AccumulateGrad else None
 
 
 def will_run(node: Node) -> bool:
-    """Whether the running backward pass needs the gradient that flows into ``node``."""
+    """Return whether the running backward pass needs the gradient that flows into ``node``."""
     try:
         return bool(_C._will_engine_execute_node(node))
     except RuntimeError:  # Raised for the very leaves that autograd.grad was asked about.
@@ -37,12 +37,12 @@ def will_run(node: Node) -> bool:
 
 
 def is_batching_gradients() -> bool:
-    """Whether the running backward pass has ``is_grads_batched``, as a vectorised Jacobian's does."""
+    """Return whether the running backward pass has ``is_grads_batched``, as a vectorised Jacobian's does."""
     return bool(_C._dispatch_tls_is_dispatch_key_included(_BATCHING))
 
 
 def saved_tensors(node: Node) -> list[torch.Tensor]:
-    """What a node keeps for backward, read without running unpack hooks, which would recompute it."""
+    """Return the tensors that a node has saved, without running unpack hooks, which would recompute them."""
     kind = type(node)
     if kind not in _saved_attributes:
         _saved_attributes[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
@@ -59,7 +59,7 @@ def saved_tensors(node: Node) -> list[torch.Tensor]:
 
 
 def checkpoint_region() -> object | None:
-    """An object that stands for the non-reentrant checkpoint whose function is running, if one is."""
+    """Return an object that identifies the running non-reentrant checkpoint, or None outside one."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
     if hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
         return hooks[0]  # type: ignore[no-any-return]

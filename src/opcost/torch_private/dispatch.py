@@ -25,27 +25,29 @@ _LAZY_VALUES = _C.DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative
 
 
 class Mode(_python_dispatch.TorchDispatchMode):
-    """Sees each operator that this thread runs, below autograd."""
+    """The base of our dispatch modes, which see each operator that this thread runs, below autograd."""
 
     supports_higher_order_operators = True
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Run one operator and return its result. Subclasses implement this."""
         raise NotImplementedError
 
     @contextmanager
     def pushed(self) -> Iterator[None]:
+        """Make the mode active in this thread inside the block. Modes may be left in any order."""
         # torch's own __enter__ saves and restores process-wide flags, which two threads leave stuck on.
         _python_dispatch._push_mode(self)
         try:
             yield
         finally:
-            if self in active_modes():  # An interrupt may have come while it was set aside.
+            if self in active_modes():  # An interrupt may have come while torch had the mode popped.
                 later = list(iter(_python_dispatch._pop_mode, self))  # Modes that outlast this one.
                 for mode in reversed(later):
                     _python_dispatch._push_mode(mode)
 
     def run_parts(self, op: Operator, kernel: Operator, args: Args, kwargs: Kwargs) -> Any:
-        """Run the ``composite_kernel`` of the operator being dispatched, and see those that it calls."""
+        """Run the `composite_kernel` of the operator being dispatched, so that this mode sees its parts."""
         with torch.overrides.enable_reentrant_dispatch(), self.pushed():
             if not _has_kernel(op, DispatchKey.ADInplaceOrView):
                 return kernel(*args, **kwargs)
@@ -62,7 +64,7 @@ class Mode(_python_dispatch.TorchDispatchMode):
 
 
 @dataclass(frozen=True)
-class Parameter:
+class SchemaArgument:
     """One argument in an operator's schema."""
 
     name: str
@@ -75,17 +77,20 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Schema:
-    """What torch declares about an operator."""
+    """An operator's name and arguments, and whether it writes to an input, is a view or is composite.
+
+    A composite operator is one that torch implements by calling other operators, which we call its parts.
+    """
 
     name: str  # Such as "aten.add".
     overload: str = "default"
-    parameters: tuple[Parameter, ...] = ()
+    parameters: tuple[SchemaArgument, ...] = ()
     writes: bool = False
     is_view: bool = False
     is_composite: bool = False
 
     def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-        """Every argument by name, with the defaults that the dispatcher drops put back."""
+        """Return every argument by name, including the defaults that the dispatcher drops."""
         return {
             parameter.name: args[index]
             if index < len(args)
@@ -94,10 +99,11 @@ class Schema:
         }
 
 
-_schemas: dict[int, tuple[Schema, Operator]] = {}  # By id, as an operator's hash is a call in Python.
+_schemas: dict[int, tuple[Schema, Operator]] = {}  # Keyed by id, since hashing an operator runs Python code.
 
 
 def schema_of(op: Any) -> Schema:
+    """Return an operator's `Schema`, which is read once and cached."""
     try:
         return _schemas[id(op)][0]
     except KeyError:
@@ -108,7 +114,7 @@ def _read_schema(op: Any) -> Schema:
     if isinstance(op, torch._ops.HigherOrderOperator):
         return Schema(f"higher_order.{op.name()}")
     parameters = tuple(
-        Parameter(
+        SchemaArgument(
             name=argument.name,
             type=str(argument.type),
             default=argument.default_value,
@@ -129,12 +135,15 @@ def _read_schema(op: Any) -> Schema:
 
 
 def is_operator(target: object) -> bool:
-    """Whether it is one overload of one of the dispatcher's operators."""
+    """Return whether ``target`` is one overload of a dispatcher operator."""
     return isinstance(target, torch._ops.OpOverload)
 
 
 def operator_name(target: object) -> str | None:
-    """The name of an operator given in any of torch's forms; an overload's ends with its own name."""
+    """Return the name of an operator given in any of torch's forms, or None if ``target`` is no operator.
+
+    The name of an overload ends with the overload, as in "aten.add.Tensor".
+    """
     if isinstance(target, CustomOpDef):
         return schema_of(target._opoverload).name
     if isinstance(target, torch._ops.HigherOrderOperator):
@@ -145,14 +154,14 @@ def operator_name(target: object) -> str | None:
 
 
 def flop_formula(op: Any) -> Callable[..., Any] | None:
-    """The formula that a library has registered for an operator with torch's flop counter."""
+    """Return the formula that a library has registered for an operator with torch's flop counter, if any."""
     registry = getattr(sys.modules.get("torch.utils.flop_counter"), "flop_registry", {})
     formula: Callable[..., Any] | None = registry.get(getattr(op, "overloadpacket", op))
     return formula
 
 
 def overloads_of(name: str) -> list[Operator]:
-    """The dispatcher's overloads for "namespace.op" or "namespace.op.overload"; none if it doesn't exist."""
+    """Return the overloads of "namespace.op" or "namespace.op.overload", or [] if there are none."""
     namespace, op, *chosen = name.split(".")
     packet = getattr(getattr(torch.ops, namespace, None), op, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
@@ -162,11 +171,12 @@ def overloads_of(name: str) -> list[Operator]:
 
 
 def all_operator_names() -> set[str]:
+    """Return the name of every registered operator, such as "aten.add"."""
     return {name.partition(".")[0].replace("::", ".") for name in _C._dispatch_get_all_op_names()}
 
 
 def run(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> Any:
-    """Run an operator from inside a mode, with the result that it has outside."""
+    """Run an operator from inside a dispatch mode, so that its result is the same as with no mode."""
     for tensor in tensors:
         if tensor.is_complex():
             break
@@ -179,7 +189,7 @@ def run(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor
 
 
 def composite_kernel(op: Any, tensors: Sequence[torch.Tensor]) -> Operator | None:
-    """The kernel that torch would run for these tensors, if it does nothing but call other operators."""
+    """Return torch's kernel for these tensors if it only calls other operators, and otherwise None."""
     keys = [
         _C._dispatch_keys(tensor) & _C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
         for tensor in tensors
@@ -190,14 +200,16 @@ def composite_kernel(op: Any, tensors: Sequence[torch.Tensor]) -> Operator | Non
 
 
 def decomposition(op: Any, *, nested: bool) -> Operator:
-    """A composite operator's C++ kernel. ``op.decompose`` prefers one in Python, with other parts."""
+    """Return a composite operator's C++ kernel. ``op.decompose`` prefers a Python one, with other parts."""
     return partial(
         op._op_dk, _NESTED_COMPOSITE if nested and _has_kernel(op, _NESTED_COMPOSITE) else _COMPOSITE
     )
 
 
 def active_modes() -> list[Any]:
-    """This thread's modes, outermost first. A mode that is handling an operator sees only those below it."""
+    """Return this thread's modes, outermost first. A mode that is handling an operator sees
+    only outer ones.
+    """
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
@@ -206,7 +218,7 @@ def any_active_mode() -> bool:
 
 
 def unobserved() -> AbstractContextManager[Any]:
-    """Hide our own tensor work from every mode."""
+    """Return a context that hides our own tensor work from every dispatch mode."""
     return _python_dispatch._disable_current_modes() if any_active_mode() else nullcontext()
 
 

@@ -1,4 +1,4 @@
-"""Facts about process groups and DTensor that torch keeps to itself."""
+"""Reading private state of process groups and DTensor."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ _PLANNER = os.path.join("distributed", "tensor", "_sharding_prop.py")
 
 
 def group_of(handle: Any) -> dist.ProcessGroup:
-    """The process group that a collective operator was given, by name or as the dispatcher boxes it."""
+    """Return the process group that a collective operator was given, either by name or as a boxed object."""
     if isinstance(handle, str):
         return dist.distributed_c10d._resolve_process_group(handle)  # type: ignore[attr-defined, arg-type]
     return handle if isinstance(handle, dist.ProcessGroup) else dist.ProcessGroup.unbox(handle)
 
 
 def is_planning_shards() -> bool:
-    """Whether DTensor is trying an operator out on stand-ins of the global shapes, to learn its result's.
+    """Return whether DTensor is running an operator on fake tensors only to infer its result's shape.
 
-    Only the call stack tells: in a model with no weights, the stand-ins are no more fake than the rest.
+    Only the call stack shows this, since a model with no weights runs on fake or meta tensors anyway.
     """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not frame.f_code.co_filename.endswith(_PLANNER):

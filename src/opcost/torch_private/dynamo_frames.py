@@ -1,7 +1,8 @@
 """Capturing a function with Dynamo once, and from then on only running what was captured.
 
-`torch._dynamo.run` would take any back end's graphs, and wouldn't say when it takes none. So we give Dynamo's
-frame evaluator a callback of our own, which it calls where no graph of our back end passes its guards.
+`torch._dynamo.run` would accept any back end's graphs, and wouldn't report a call that matches none. So we
+give Dynamo's frame evaluator our own callback, which it calls when no graph of our back end passes its
+guards.
 """
 
 from __future__ import annotations
@@ -37,16 +38,17 @@ _SETTINGS = {
     # `weight.data = other` leaves a module's dict alone.
     "skip_tensor_guards_with_matching_dict_tags": False,
     "trace_numpy": False,
-    "suppress_errors": True,  # A frame that Dynamo fails on runs as it is.
+    "suppress_errors": True,  # A frame that Dynamo fails on runs eagerly.
     "recompile_limit": 64,
     "accumulated_recompile_limit": 2**20,
 }
 
 
 def _keys_as_captured(observed: bool = False) -> AbstractContextManager[Any]:
-    """Guards compare dispatch keys, so inference mode gets back those of `no_grad`.
+    """Return a context with the dispatch keys that the graphs were captured under, as guards compare them.
 
-    Autograd's kernels then run but record nothing, as gradients are off.
+    Inference mode gets the keys of `no_grad`. Autograd's kernels then run but record nothing, as gradients
+    are off. The key by which a counter intercepts operators is removed too.
     """
     inference = torch.is_inference_mode_enabled()
     if not (inference or observed):
@@ -59,18 +61,22 @@ def _keys_as_captured(observed: bool = False) -> AbstractContextManager[Any]:
 
 
 class CapturedFunction:
-    """A function with the graphs that one back end has made of it."""
+    """A function, together with the graphs that Dynamo has captured from it for one back end."""
 
     def __init__(
         self, function: Callable[..., Any], backend: Callable[..., Any], on_miss: Callable[[str], None]
     ) -> None:
-        """`function` must have a code object of its own, as Dynamo keeps its graphs there."""
+        """``function`` must have a code object of its own, as Dynamo caches graphs by code object.
+
+        ``on_miss`` is called with the reason whenever `run` finds no graph for a frame.
+        """
         self._function = function
         context = torch._dynamo.optimize(backend, dynamic=True)
         self._capturing = context(function)
         code = function.__code__
 
-        def refuse(frame: Any, *_: Any) -> Any:
+        def on_guard_failure(frame: Any, *_: Any) -> Any:
+            """Report a frame that no graph matches, and tell Dynamo to run it eagerly."""
             ours = [entry for entry in _entries_of(frame.f_code) if _unwrapped(entry.backend) is wanted]
             if ours:
                 on_miss(_failed_guard(ours, frame.f_locals))
@@ -82,18 +88,20 @@ class CapturedFunction:
 
         wanted = _unwrapped(context.callback)  # type: ignore[union-attr]
         for name in _BACKEND_ATTRIBUTES:
-            setattr(refuse, name, wanted)
-        self._refuse = refuse
+            setattr(on_guard_failure, name, wanted)
+        self._on_guard_failure = on_guard_failure
 
     def capture(self, counters: Collection[str], /, *args: Any, **kwargs: Any) -> Any:
-        """Call it, and make graphs where none fits. Integer attributes named in `counters` may vary."""
+        """Call the function, capturing graphs where none fits. Integer attributes in
+        ``counters`` may vary.
+        """
         with _capture_settings(counters), _keys_as_captured():
             return self._capturing(*args, **kwargs)
 
     def run(self, observed: bool, /, *args: Any, **kwargs: Any) -> Any:
-        """Call it, with no tracing."""
+        """Call the function with the graphs captured so far. ``observed`` says that a mode is active."""
         with _keys_as_captured(observed):
-            prior = _set_eval_frame(self._refuse)
+            prior = _set_eval_frame(self._on_guard_failure)
             try:
                 return self._function(*args, **kwargs)
             finally:
@@ -104,6 +112,7 @@ _BACKEND_ATTRIBUTES = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"
 
 
 def _unwrapped(backend: Any) -> Any:
+    """Return the back end inside Dynamo's wrappers."""
     while inner := next(filter(None, (getattr(backend, name, None) for name in _BACKEND_ATTRIBUTES)), None):
         backend = inner
     return backend
@@ -115,6 +124,7 @@ def _entries_of(code: Any) -> list[Any]:
 
 
 def _is_false(condition: str, variables: Any) -> bool:
+    """Return whether a guard's source code evaluates to false for a frame's variables."""
     try:
         return not eval(condition, {"L": variables, "math": math, "torch": torch})
     except Exception:  # It is a message, or names what only Dynamo's own scope has.
@@ -122,7 +132,7 @@ def _is_false(condition: str, variables: Any) -> bool:
 
 
 def _failed_guard(entries: list[Any], variables: Any) -> str:
-    """The guard that fails for the graph whose guards get furthest."""
+    """Describe the guard that fails for the graph that passes the most guards."""
     results = [entry.guard_manager.check_verbose(dict(variables)) for entry in entries]
     parts = max(results, key=lambda result: result.num_guards_executed).verbose_code_parts
     lines = [str(part).partition("  #")[0].splitlines()[0].strip() for part in parts] or ["a guard failed"]
@@ -135,6 +145,7 @@ def _failed_guard(entries: list[Any], variables: Any) -> str:
 
 @contextmanager
 def _capture_settings(counters: Collection[str]) -> Iterator[None]:
+    """Configure Dynamo for capture. Integer attributes named in ``counters`` are traced as symbols."""
     sources = [torch.compiler.config.dynamic_sources, *(rf".*\.{re.escape(name)}$" for name in counters)]
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
     with (
@@ -146,7 +157,7 @@ def _capture_settings(counters: Collection[str]) -> Iterator[None]:
 
 
 def allow_any_thread_count() -> None:
-    """Call this in a back end whose graph suits any number of threads, which Dynamo would guard."""
+    """Remove Dynamo's guard on the thread count from the graph being compiled. Call this from a back end."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     guards = InstructionTranslator.current_tx().output.guards.inner
@@ -156,6 +167,7 @@ def allow_any_thread_count() -> None:
 
 
 def _guard_all_but_threads(builder: Any, guard: Any) -> None:
+    """Install Dynamo's guard on torch's global state, ignoring a change in the number of threads."""
     state = builder.check_fn_manager.output_graph.global_state_guard
 
     def holds(_: Any) -> bool:
@@ -169,13 +181,13 @@ def _guard_all_but_threads(builder: Any, guard: Any) -> None:
 
 
 def never_start_in(function: Callable[..., Any]) -> None:
-    """Have Dynamo run a function, and all that it calls, as they are, unless it is tracing a caller."""
+    """Stop Dynamo from starting a trace in ``function`` or its callees. A caller's trace still inlines it."""
     _C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, _RUN_ALL.frame_exec_strategy)
 
 
 @contextmanager
 def frames_left_alone() -> Iterator[None]:
-    """Run code as it is, inside a call that Dynamo is capturing or running."""
+    """Turn Dynamo's frame evaluator off for the block, inside a call that Dynamo is capturing or running."""
     prior = _set_eval_frame(None)
     try:
         yield

@@ -33,42 +33,45 @@ _ASSERTIONS = ("_check", "_assert", "sym_constrain_range")
 
 
 def example_of(node: Node) -> Any:
-    """The fake tensor or the symbol that a node had while Dynamo traced it."""
+    """Return the fake tensor or symbolic number that a node had while Dynamo traced it."""
     return node.meta.get("example_value", node.meta.get("val"))
 
 
 def is_plain_fake(tensor: Any) -> bool:
-    """Whether a fake tensor stands for one whose values are those that its pointer and strides lead to."""
+    """Return whether a fake tensor stands for a dense one that a kernel can read by pointer and strides."""
     if type(tensor) is not FakeTensor or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     return not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized or tensor._is_zerotensor())
 
 
 def is_weight(placeholder: Node) -> bool:
-    """Whether an input is one of a module's parameters or buffers."""
+    """Return whether a graph input is a module's parameter or buffer."""
     marks = placeholder.meta.get("tensor_dict", {})
     return isinstance(example_of(placeholder), torch.nn.Parameter) or "_dynamo_static_input_type" in marks
 
 
 def is_python_number(placeholder: Node) -> bool:
-    """Whether an input is a Python number that Dynamo wraps in a tensor at each call."""
+    """Return whether a graph input is a Python number that Dynamo wraps in a tensor at each call."""
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
 
 
 def is_control_flow(target: Any) -> bool:
+    """Return whether a node's target is a higher-order operator, such as ``cond`` or a checkpoint."""
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
 def only_logs(target: Any) -> bool:
+    """Return whether a node's target does nothing but log torch's API usage."""
     return any(target is logger for logger in _LOGGERS)
 
 
 def is_assertion(target: Any) -> bool:
+    """Return whether a node's target is a run-time check, such as ``torch._check``."""
     return getattr(target, "__name__", "").startswith(_ASSERTIONS)
 
 
 def checkpointed_body(module: GraphModule, node: Node) -> tuple[GraphModule, dict[str, Any]] | None:
-    """The graph inside a node that is an activation checkpoint, and that checkpoint's options."""
+    """Return an activation checkpoint's subgraph and options, or None if ``node`` isn't a checkpoint."""
     if not is_control_flow(node.target) or node.target.name() != "tag_activation_checkpoint":  # type: ignore[union-attr]
         return None
     body = getattr(module, node.args[0].target)  # type: ignore[union-attr, arg-type]
@@ -77,7 +80,10 @@ def checkpointed_body(module: GraphModule, node: Node) -> tuple[GraphModule, dic
 
 
 def module_of(node: Node) -> tuple[str, int]:
-    """The innermost module that ran a node: its path from the compiled function's argument, and its id."""
+    """Return the path and the id of the innermost module that ran a node.
+
+    The path starts from the compiled function's argument.
+    """
     if stack := [item for item in node.meta.get("nn_module_stack", {}).items() if "L[" in item[1][0]]:
         key, (path, _) = stack[-1]
         names = re.findall(r"\w+", re.sub(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?|_modules", "", path))
@@ -92,13 +98,13 @@ def module_of(node: Node) -> tuple[str, int]:
 
 @contextmanager
 def fake_tracing(tensors: list[Any]) -> Iterator[None]:
-    """Run operators on these fake tensors as Dynamo did."""
+    """Run operators on ``tensors`` as Dynamo did: in their fake mode, with the Python dispatcher on."""
     with fake_mode_of(tensors), enable_python_dispatcher():
         yield
 
 
 class AmbientState:
-    """Follows the nodes that switch gradients, autocast and inference mode, and undoes them on leaving."""
+    """A context that replays a graph's switches of grad, autocast and inference mode, then undoes them."""
 
     def __enter__(self) -> AmbientState:
         self._grad_enabled = torch.is_grad_enabled()
@@ -106,7 +112,7 @@ class AmbientState:
         return self
 
     def follow(self, node: Node) -> bool:
-        """Apply a node, if it is such a switch."""
+        """Run ``node`` if it switches one of those modes, and return whether it does."""
         if node.op != "call_function":
             return False
         target: Any = node.target
@@ -127,21 +133,21 @@ class AmbientState:
 
 
 def expression_of(value: Any) -> Any:
-    """A symbolic number's expression, which hashes."""
+    """Return a symbolic number's sympy expression. Unlike the number, the expression is hashable."""
     return value.node.expr
 
 
 def symbol_name(value: Any) -> str | None:
-    """The name of a symbolic number that is a bare symbol with a value in the traced call."""
+    """Return the name of a symbolic number that is a single symbol with a traced value, or else None."""
     if not isinstance(value, SYMBOLIC_TYPES) or free_unbacked_symbols(value):
         return None
     return str(value.node.expr) if isinstance(value.node.expr, sympy.Symbol) else None
 
 
 def factors_of(value: Any, known: set[str]) -> tuple[Any, list[tuple[str, Any]]] | None:
-    """A symbolic number as a constant times factors, each as Python source and its traced value.
+    """Factorise a symbolic number into a constant and factors, each as Python source and a traced value.
 
-    None if it needs a symbol that isn't known. Sizes are taken to be 1 or more.
+    Return None if the number uses a symbol that isn't in ``known``. Sizes are taken to be 1 or more.
     """
     expression, hints = value.node.expr, _hints(value.node.shape_env)
     if not {str(symbol) for symbol in expression.free_symbols} <= known:
@@ -164,9 +170,11 @@ def factors_of(value: Any, known: set[str]) -> tuple[Any, list[tuple[str, Any]]]
 
 
 def _powers(expression: Any) -> tuple[Any, list[tuple[Any, Any]]]:
+    """Split a sympy product into its coefficient and (base, exponent) pairs."""
     number, rest = expression.as_coeff_Mul()
     return number, list(rest.as_powers_dict().items())
 
 
 def _hints(shapes: Any) -> Any:
+    """Return the value that each symbol had in the traced call. torch has renamed this table."""
     return shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val

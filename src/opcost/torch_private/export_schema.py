@@ -1,4 +1,4 @@
-"""The numbering of torch's enums in a .pt2 archive, and the operators that its graphs may name."""
+"""Decoding the enums and operator names in a .pt2 archive."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 
 def decode_enum(kind: str, number: int) -> Any:
-    """The dtype, layout or memory format that an archive stores as a number."""
+    """Return the dtype, layout or memory format that an archive stores as a number."""
     from torch._export.serde import serialize  # Takes a second, which only .pt2 files should pay.
 
     tables: dict[str, dict[Any, Any]] = {
@@ -21,7 +21,7 @@ def decode_enum(kind: str, number: int) -> Any:
 
 
 def registered_operator(namespace: str, name: str, overload: str) -> Callable[..., Any] | None:
-    """An operator of torch's dispatcher. TorchScript's builtins, such as ``aten.save``, aren't."""
+    """Look up a dispatcher operator. Anything else, such as TorchScript's ``aten.save``, gives None."""
     qualified = f"{namespace}::{name}" + ("" if overload == "default" else f".{overload}")
     if not torch._C._dispatch_has_kernel(qualified):
         return None

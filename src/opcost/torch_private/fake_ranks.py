@@ -1,8 +1,8 @@
-"""One process as rank 0 of many, on meta tensors.
+"""Running one process as rank 0 of a simulated cluster, on meta tensors.
 
-torch's fake process group sends nothing. FSDP2 still wants its parameters on a real device, with streams. On
-fake tensors it would run, but transformers takes other paths there. So FSDP2 is told that its device is meta,
-and is given the CPU's streams, which do nothing.
+torch's fake process group sends nothing, but FSDP2 still wants its parameters on a real device with streams.
+FSDP2 would run on fake tensors, but transformers takes other code paths for those. So we tell FSDP2 that its
+device is meta, and give it the CPU's streams, which do nothing.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 
 @contextmanager
 def fake_ranks(ranks: int) -> Iterator[None]:
-    """Make a process group of so many ranks the default one."""
+    """Make a fake process group of ``ranks`` ranks the default one inside the block."""
     from torch.testing._internal.distributed.fake_pg import FakeStore  # The import registers the back end.
 
     if not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::_allgather_base_", "Meta"):  # Older torch.

@@ -18,7 +18,7 @@ from opcost.torch_private.dispatch import Args, Kwargs, any_active_mode
 from opcost.torch_private.patching import patched
 
 # Takes the class or kernel, the method's name, the method, and its arguments; returns the method's result.
-Handler = Callable[[Any, str, Callable[..., Any], Args, Kwargs], Any]
+CallHandler = Callable[[Any, str, Callable[..., Any], Args, Kwargs], Any]
 
 _METHODS = frozenset({"forward", "backward", "vjp"})
 _TRITON_CLASSES = {
@@ -29,15 +29,15 @@ _TRITON_CLASSES = {
 
 
 @contextmanager
-def catching_foreign_calls(on_function: Handler, on_kernel: Handler) -> Iterator[None]:
-    """Send these calls to the handlers, from each thread that has a dispatch mode on."""
+def catching_foreign_calls(on_function: CallHandler, on_kernel: CallHandler) -> Iterator[None]:
+    """Send Function and Triton calls to the handlers, in each thread that has a dispatch mode active."""
 
     def look_up(cls: type, name: str) -> Any:
         found = type.__getattribute__(cls, name)
         if name not in _METHODS or not any_active_mode() or found is type.__getattribute__(Function, name):
             return found
         if type.__getattribute__(cls, "__module__").startswith(("torch.", "opcost.")):
-            return found  # Made of operators, or of a whole model's in the case of a checkpoint.
+            return found  # torch's and opcost's own Functions do all their work through operators.
         return wraps(found)(lambda *args, **kwargs: on_function(cls, name, found, args, kwargs))
 
     with ExitStack() as stack:
@@ -49,17 +49,17 @@ def catching_foreign_calls(on_function: Handler, on_kernel: Handler) -> Iterator
 
 
 def without_context(args: Args) -> Args:
-    """The arguments of a Function's ``forward`` or ``backward``, as its caller gave them."""
+    """Return the arguments of a Function's ``forward`` or ``backward`` without the leading ``ctx``."""
     return args[1:] if args and isinstance(args[0], FunctionCtx) else args
 
 
 def marked_dirty(args: Args) -> Args:
-    """The inputs that a Function has declared, so far, that it changes in place."""
+    """Return the inputs that a Function has so far passed to ``ctx.mark_dirty``."""
     return (args and isinstance(args[0], FunctionCtx) and getattr(args[0], "dirty_tensors", None)) or ()
 
 
 def kernel_name(kernel: Any) -> str | None:
-    """The name of a Triton kernel, under any autotuning around it; None for anything else."""
+    """Return the name of a Triton kernel, looking through autotuners, or None for any other object."""
     if not any(base.__name__ == "KernelInterface" for base in type(kernel).__mro__):
         return None
     while hasattr(kernel, "fn"):
@@ -67,7 +67,9 @@ def kernel_name(kernel: Any) -> str | None:
     return str(kernel.__name__)
 
 
-def _launcher(run: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+def _launcher(run: Callable[..., Any], handler: CallHandler) -> Callable[..., Any]:
+    """Wrap a Triton class's ``run`` method, so that launches under a dispatch mode go to ``handler``."""
+
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup") or not any_active_mode():  # Warming up only compiles.
             return run(kernel, *args, **kwargs)

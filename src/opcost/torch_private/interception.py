@@ -17,23 +17,24 @@ import torch
 
 from opcost.torch_private.dispatch import Args, Kwargs, Operator
 
-Handler = Callable[[Operator, Args, Kwargs], Any]
+OperatorHandler = Callable[[Operator, Args, Kwargs], Any]
 
 _C: Any = torch._C
-_PLAIN_LOOPS = ("map_impl", "associative_scan")  # torch's own eager kernel runs under a mode.
+# torch's own eager kernels for these already work under a mode.
+_PLAIN_LOOPS = ("map_impl", "associative_scan")
 _lock = threading.Lock()
 
 
 class Interceptor:
-    """One such dispatch key."""
+    """A dispatch key that no tensor carries, on which handlers can be registered for chosen operators."""
 
     def __init__(self, key_name: str) -> None:
         self._name, self._key = key_name, _C._parse_dispatch_key(key_name)
         self._keys = _C.DispatchKeySet(self._key)
         self._libraries: dict[Operator, torch.library.Library] = {}  # A kernel lasts as long as its library.
 
-    def register(self, ops: Iterable[Any], handler: Handler) -> None:
-        """While `active`, send calls of ``ops`` to ``handler``, which can call them without coming back."""
+    def register(self, ops: Iterable[Any], handler: OperatorHandler) -> None:
+        """Send calls of ``ops`` to ``handler`` while `active`. The handler's own calls aren't intercepted."""
         with _lock:
             _let_other_operators_through(self._name)
             for op in ops:
@@ -45,7 +46,7 @@ class Interceptor:
         """Switch interception on for this thread."""
         return _C._IncludeDispatchKeyGuard(self._key)  # type: ignore[no-any-return]
 
-    def _call(self, handler: Handler, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, handler: OperatorHandler, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
         with _C._ExcludeDispatchKeyGuard(self._keys):
             return handler(op, args, kwargs)
 
@@ -53,11 +54,13 @@ class Interceptor:
 _FUSION_KEY = "TESTING_ONLY_GenericMode"
 _fusion = Interceptor(_FUSION_KEY)
 intercept, intercepting = _fusion.register, _fusion.active
+# This key has a lower priority, so it sees the parts of an operator that `intercept` has caught.
 BELOW_FUSION = Interceptor("TESTING_ONLY_GenericWrapper")
 
 
 @cache
 def _let_other_operators_through(key_name: str) -> torch.library.Library:
+    """Make every operator with no handler fall through a key. The cache keeps the returned library alive."""
     key = _C._parse_dispatch_key(key_name)
     library: Any = torch.library.Library("_", "IMPL")
     library.m.fallback_fallthrough(key_name)
@@ -67,8 +70,8 @@ def _let_other_operators_through(key_name: str) -> torch.library.Library:
         op.fallthrough(key)
     if key_name != _FUSION_KEY:
         return library  # type: ignore[no-any-return]
-    # torch's own gradient of control flow needs the compiler to find the parameters that a branch uses.
-    # Running the branch in place needs nothing, and shows its operators and modules.
+    # torch's gradient of control flow needs the compiler, to find the parameters that a branch uses. Running
+    # the branch directly needs no compiler, and shows its operators and modules to the counter.
     kernels: dict[str, Operator] = {"cond": _cond, "while_loop": _while_loop, "scan": _scan}
     for name, op in torch._ops._higher_order_ops.items():
         if name in kernels:

@@ -1,4 +1,4 @@
-"""What tracing and launching kernels need from torch: its hidden state, and ways round it."""
+"""The private state and fast paths of torch that tracing and launching kernels need."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ TRACING_TYPES = (FakeTensor, FunctionalTensor)
 """The subclasses that torch.compile and torch.export trace with."""
 
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
-"""Whether we are under vmap, func.grad or their like."""
+"""Return whether `vmap`, `grad` or another of `torch.func`'s transforms is running."""
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
-"""False in inference mode, and inside the forward of an autograd.Function."""
+"""Return whether forward-mode gradients are on. Inference mode and a Function's forward turn them off."""
 empty_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 empty_cpu = _C._dynamo.guards._empty_strided_cpu
-"""`torch.empty_strided` without the dispatcher."""
+"""Allocate as `torch.empty_strided` does, without going through the dispatcher."""
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 _dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._is_torch_function_mode_enabled
@@ -35,11 +35,14 @@ _grad_enabled = torch.is_grad_enabled
 
 
 def in_forward_mode() -> bool:
+    """Return whether a level of forward-mode differentiation is open."""
     return forward_ad._current_level >= 0
 
 
 def needs_torch_operators() -> bool:
-    """Forward-mode differentiation, `jit.trace` and `functionalize` understand only torch's own operators."""
+    """Return whether forward-mode AD, `jit.trace` or `functionalize` is on. Each needs torch's
+    own operators.
+    """
     return forward_ad._current_level >= 0 or _C._is_tracing() or (transforms_active() and _functionalizing())
 
 
@@ -49,20 +52,20 @@ def _functionalizing() -> bool:
 
 
 def intercepted() -> bool:
-    """Whether a mode or a transform has to see each operator that runs."""
+    """Return whether a mode or a transform is active that has to see each operator."""
     return bool(_dispatch_modes() or transforms_active() or (_function_modes() and _watching_functions()))
 
 
 def _watching_functions() -> bool:
-    """The mode behind `torch.set_default_device` only fills in an argument."""
+    """Return whether a function mode is active other than `torch.set_default_device`'s, which is harmless."""
     modes = torch.overrides._get_current_function_mode_stack()
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
 def plain_grad_mode() -> bool | None:
-    """Whether autograd is recording, or None under a mode or forward-mode differentiation.
+    """Return whether autograd is recording, or None under a mode or forward-mode differentiation.
 
-    This is the state that a `matcher` doesn't see.
+    This is the state that a `matcher` doesn't check.
     """
     if _dispatch_modes() or forward_ad._current_level >= 0 or (_function_modes() and _watching_functions()):
         return None
@@ -70,21 +73,21 @@ def plain_grad_mode() -> bool | None:
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply`, without the microseconds of Python that prepare for torch.func."""
+    """Return a Function's C++ `apply`, which skips the microseconds of Python that prepare for torch.func."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether its values are those that its pointer and strides lead to."""
+    """Return whether a kernel can read a tensor's values by its pointer and strides alone."""
     return bool(_C._has_storage(tensor)) and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
 def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A fast check that tensors are like these, and distinct.
+    """Return a fast guard, which checks that its arguments are distinct tensors with these ones' metadata.
 
-    It compares type, dtype, device, shape, strides, `requires_grad` and the dispatch keys in force,
-    which show autocast, inference mode, transforms and `jit.trace`.
+    The guard compares type, dtype, device, shape, strides, `requires_grad` and the active dispatch keys.
+    Those keys reflect autocast, inference mode, transforms and `jit.trace`.
     """
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
@@ -93,11 +96,13 @@ def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def below_autograd() -> AbstractContextManager[Any]:
+    """Return a context in which operators skip autograd."""
     guard: AbstractContextManager[Any] = _C._AutoDispatchBelowAutograd()
     return guard
 
 
 def assert_on_device(holds: torch.Tensor, message: str) -> None:
+    """Assert that the scalar ``holds`` is true, without waiting for its device."""
     torch._assert_async(holds, message)
 
 
@@ -108,7 +113,7 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Run operators with no mode or transform in the way, and composites taken apart."""
+    """Run operators with every mode and transform off, and outside inference mode so composites decompose."""
     with unobserved(), _C.DisableTorchFunction(), _C._DisableFuncTorch(), torch.inference_mode(False):
         yield
 
@@ -116,11 +121,12 @@ def undisturbed() -> Iterator[None]:
 def without_data(
     kind: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> T:
+    """Make an instance of the tensor subclass ``kind`` that has this metadata and no storage."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, strides=strides, dtype=dtype, device=device)
 
 
 def example_value(size: Any) -> int:
-    """A size as an integer. For a symbolic one, the value that it is being traced with."""
+    """Return a size as an integer. A symbolic size gives its traced value, or 2 if it has none."""
     if isinstance(size, int):
         return size
     return 2 if size.node.hint is None else int(size.node.hint)

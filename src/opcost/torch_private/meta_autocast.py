@@ -1,4 +1,4 @@
-"""Autocast for meta tensors, which torch's own leaves alone.
+"""Autocast for meta tensors, which torch's own autocast ignores.
 
 torch doesn't publish which dtype each operator runs in. So we try each call once on fake tensors of the
 device that autocast is on for, and cast the meta arguments to the dtype of its result.
@@ -26,31 +26,33 @@ _KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
 _dtypes: dict[Hashable, torch.dtype | None] = {}
 
 
-class _Thread(threading.local):
+class _CastCache(threading.local):
+    """Each thread's casts of weights, by id. Like torch, we cast a weight once in an autocast block."""
+
     def __init__(self) -> None:
-        self.casts: dict[int, tuple[Tensor, Tensor]] = {}  # As torch does, a weight is cast once in a block.
+        self.casts: dict[int, tuple[Tensor, Tensor]] = {}
 
 
-_thread = _Thread()
+_cast_cache = _CastCache()
 
 
 @contextmanager
 def autocast_on_meta() -> Iterator[None]:
-    """Inside, this thread's ``torch.autocast`` blocks apply to meta tensors too."""
+    """Make this thread's ``torch.autocast`` blocks apply to meta tensors too."""
     _register()
     try:
         with BELOW_FUSION.active():
             yield
     finally:
-        _thread.casts.clear()
+        _cast_cache.casts.clear()
 
 
 @contextmanager
 def accepting_meta_as_device_type() -> Iterator[None]:
-    """Let ``torch.autocast(x.device.type, ...)`` take "meta", as the device that autocast is on for.
+    """Let ``torch.autocast(x.device.type, ...)`` accept "meta", meaning the device that autocast is on for.
 
-    torch raises even if ``enabled=False``, which is how transformers 4 and much code on the hub keep
-    rotary embeddings in float32.
+    torch raises for "meta" even with ``enabled=False``, which is how transformers 4 and much code on the hub
+    keep rotary embeddings in float32.
     """
     original = torch.autocast.__init__
 
@@ -64,15 +66,15 @@ def accepting_meta_as_device_type() -> Iterator[None]:
 
 
 def release_casts() -> None:
-    """Let go of the weights' casts, if the outermost autocast block has ended."""
-    if _thread.casts:
+    """Drop the cached casts of weights, if the outermost autocast block has ended."""
+    if _cast_cache.casts:
         torch.autocast_increment_nesting()
         if not torch.autocast_decrement_nesting():
-            _thread.casts.clear()
+            _cast_cache.casts.clear()
 
 
 def cast_arguments(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """The arguments as autocast would pass them on."""
+    """Return an operator's arguments with their meta tensors cast as autocast would cast real ones."""
     device = next(filter(torch.is_autocast_enabled, _KEYS), None)
     if device is None or not any(map(_is_eligible, leaves := tree_leaves((args, kwargs)))):
         return args, kwargs
@@ -89,6 +91,7 @@ def cast_arguments(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Args, Kwar
 
 @cache
 def _register() -> None:
+    """Intercept every operator that has an autocast kernel, once for the process."""
     names = {name for key in _KEYS.values() for name in _C._dispatch_get_registrations_for_dispatch_key(key)}
     qualified = [name.replace("::", ".") for name in sorted(names)]
     ops = (op for name in qualified for op in overloads_of(name + ".default" * (name.count(".") == 1)))
@@ -105,18 +108,20 @@ def _is_eligible(x: Any) -> bool:
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast a meta tensor to ``dtype``. A weight's cast is cached, as in torch's autocast."""
     if not _is_eligible(x) or x.dtype == dtype:
         return x
     is_weight = x.dtype == torch.float32 and x.requires_grad and x.is_leaf and not x._is_view()
     if not (is_weight and torch.is_autocast_cache_enabled()) or torch.is_inference_mode_enabled():
         return x.to(dtype)
-    if id(x) not in _thread.casts or _thread.casts[id(x)][1].dtype != dtype:
+    if id(x) not in _cast_cache.casts or _cast_cache.casts[id(x)][1].dtype != dtype:
         with torch.enable_grad():
-            _thread.casts[id(x)] = x, x.to(dtype)
-    return _thread.casts[id(x)][1]
+            _cast_cache.casts[id(x)] = x, x.to(dtype)
+    return _cast_cache.casts[id(x)][1]
 
 
 def _result_dtype(op: Any, args: Args, kwargs: Kwargs, device: str) -> torch.dtype | None:
+    """Find the dtype in which autocast runs an operator, by trying it on fake tensors. None means no cast."""
     if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEYS[device]):
         return None
     with unobserved(), torch.no_grad(), _C.DisableTorchFunction(), FakeTensorMode():

@@ -1,4 +1,4 @@
-"""Facts about modules that torch keeps to itself, or gives too slowly to ask on every call."""
+"""Reading module state that is private in torch, or too slow to get publicly on every call."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 
 def with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Return ``modules`` and all modules below them. A shared module appears more than once."""
     found = list(modules)
     for module in found:
         if module._modules:
@@ -34,7 +35,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def global_hooks() -> list[Callable[..., Any]]:
-    """The hooks that run on every module's call."""
+    """Return the hooks that run on every module's call."""
     return [
         *_module._global_forward_hooks.values(),
         *_module._global_forward_pre_hooks.values(),
@@ -45,7 +46,9 @@ def global_hooks() -> list[Callable[..., Any]]:
 
 @contextmanager
 def after_every_module(hook: Callable[..., None]) -> Iterator[None]:
-    """Call ``hook(module, args, kwargs, output)`` after each module; with no ``kwargs`` if it raises."""
+    """Call ``hook(module, args, kwargs, output)`` after each module, with no ``kwargs`` if the
+    module raises.
+    """
     handle = _module.register_module_forward_hook(hook, with_kwargs=True, always_call=True)
     try:
         yield
@@ -55,7 +58,7 @@ def after_every_module(hook: Callable[..., None]) -> Iterator[None]:
 
 
 def runs_compiled(module: nn.Module) -> bool:
-    """Whether this very module came from torch.compile, or had its ``compile`` method called."""
+    """Return whether this module itself came from torch.compile, or had its ``compile`` method called."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
@@ -68,7 +71,7 @@ def own_buffers(module: nn.Module) -> Iterable[tuple[str, Tensor | None]]:
 
 
 def parameters_and_buffers(model: nn.Module) -> list[Tensor]:
-    """As ``parameters()`` and then ``buffers()`` give them."""
+    """Return the tensors of ``model.parameters()`` and then ``model.buffers()``, faster than those do."""
     modules = list(model.modules())
     tables: list[Any] = [
         *(module._parameters for module in modules),
@@ -78,6 +81,6 @@ def parameters_and_buffers(model: nn.Module) -> list[Tensor]:
 
 
 def class_name(module: nn.Module) -> str:
-    """The name of a module's class; for a part of an exported program, that of the module it was."""
+    """Return a module's class name. A submodule of an exported program gives that of the original module."""
     original = vars(module).get("_ty")
     return original.rpartition(".")[2] if isinstance(original, str) else type(module).__name__

@@ -1,4 +1,4 @@
-"""Seams in torch's norm modules, between checking an input and normalising it."""
+"""Subclasses of torch's norm modules that keep torch's checks and bookkeeping, but not its arithmetic."""
 
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -6,6 +6,8 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 
 class InstanceNormWith(_InstanceNorm):
+    """An instance norm module whose subclass supplies the arithmetic as `normalise`."""
+
     def normalise(self, batch: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -14,13 +16,16 @@ class InstanceNormWith(_InstanceNorm):
 
 
 class BatchNormWith(_BatchNorm):
+    """A batch norm module whose subclass supplies the arithmetic as `normalise`."""
+
     def normalise(
         self, batch: Tensor, mean: Tensor | None, var: Tensor | None, own_statistics: bool, momentum: float
     ) -> Tensor:
+        """Normalise ``batch`` by its own statistics if ``own_statistics``, else by ``mean`` and ``var``."""
         raise NotImplementedError
 
     def forward(self, input: Tensor) -> Tensor:
-        """With no momentum, the running statistics are the plain average of all batches so far."""
+        """Choose statistics and momentum as torch does. With no momentum, all batches weigh equally."""
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
         momentum, batches = 0.0 if self.momentum is None else float(self.momentum), self.num_batches_tracked
         if self.training and not self.track_running_stats:

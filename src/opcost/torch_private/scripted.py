@@ -1,4 +1,4 @@
-"""What TorchScript keeps outside Python: a module's attributes, frozen constants and packed weights."""
+"""Reading TorchScript's state outside Python: a module's attributes, frozen constants and packed weights."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ _UNDISPATCHED = ("prim::mkldnn_convolution", "prim::MKLDNN", "prim::oneDNNFusion
 
 
 def attributes(module: Any) -> dict[str, Any]:
-    """A scripted module's attributes, parameters and buffers, without its children. Lists come as copies."""
+    """Return a scripted module's attributes, parameters and buffers, but not its children.
+    Lists are copies.
+    """
     listed = _C._jit_debug_module_iterators(module._c)["named_attributes"]
     return {name: value for name, value in listed if not isinstance(value, _C.ScriptModule)}
 
@@ -27,23 +29,26 @@ def set_attributes(module: Any, values: dict[str, Any]) -> None:
 
 
 def unoptimised() -> AbstractContextManager[None]:
-    """The optimiser runs operators of its own on a script's first calls, and may then fuse the model's."""
+    """Return a context that turns off TorchScript's optimiser, which runs extra operators and
+    fuses others.
+    """
     return torch.jit._fuser.optimized_execution(False)
 
 
 def module_of(function: Any) -> Any:
-    """The module that a scripted method belongs to; None for any other function."""
+    """Return the module that a scripted method belongs to, or None for any other function."""
     if not isinstance(function, torch.ScriptMethod):
         return None
     return torch.jit._recursive.wrap_cpp_module(function.owner)
 
 
 def is_frozen(module: Any) -> bool:
+    """Return whether a module came from ``torch.jit.freeze``, which removes the ``training`` attribute."""
     return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")
 
 
 def constants(module: Any) -> list[Any]:
-    """The tensors and packed weights that freezing has moved into a module's graph."""
+    """Return the tensors and packed weights that freezing has moved into a module's graph."""
     found = []
     for node in _nodes(module):
         if node.kind().startswith("prim::Constant") and node.hasAttribute("value") and node.hasUses():
@@ -56,13 +61,13 @@ def constants(module: Any) -> list[Any]:
 
 
 def undispatched_operators(module: Any) -> list[str]:
-    """The nodes of a frozen module's graph that no dispatch mode sees."""
+    """Name the nodes of a frozen module's graph that no dispatch mode sees."""
     kinds = (node.kind() for node in _nodes(module))
     return [kind.replace("::", ".") for kind in kinds if kind.startswith(_UNDISPATCHED)]
 
 
 def unpacked(packed: Any) -> list[tuple[Tensor, int]]:
-    """The weights and biases inside one of torch's packed quantised layers, each with its stored bytes."""
+    """Return the weights and biases in one of torch's packed quantised layers, each with its stored bytes."""
     kind = packed._type().qualified_name().rpartition(".")[2]
     if kind == "CellParamsBase":  # Its state ends with its packed layers, which hold the biases too.
         return [pair for layer in packed.__getstate__()[0][-1] for pair in unpacked(layer)]
@@ -80,6 +85,7 @@ def unpacked(packed: Any) -> list[tuple[Tensor, int]]:
 
 
 def _nodes(module: Any) -> Iterator[Any]:
+    """Yield the graph nodes of all a scripted module's methods, including those in nested blocks."""
     blocks = [module._c._get_method(name).graph for name in module._c._method_names()]
     for block in blocks:
         for node in block.nodes():

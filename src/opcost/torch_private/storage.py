@@ -1,4 +1,4 @@
-"""Whether anything still uses a storage."""
+"""Telling whether a storage is still in use, so that a buffer pool can reuse it."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 followers: weakref.WeakSet[object] = weakref.WeakSet()
-"""Those of our own observers that need each storage to die with its tensors."""
+"""Our own memory trackers. While one exists, a storage must be freed with its tensors and not pooled."""
 
 
 def watched() -> bool:
-    """Whether anything may be following the lives of storages, as others' dispatch modes do too."""
+    """Return whether anything may be tracking when storages are freed: one of `followers`, or a mode."""
     return bool(followers) or is_in_torch_dispatch_mode()
 
 
 class KeptStorage:
-    """A new storage that outlives its tensors, so that others can follow them in it."""
+    """A CPU storage that a pool keeps after its tensors are gone, to hold later tensors."""
 
     __slots__ = ("_references", "address", "size", "storage")
 
@@ -28,7 +28,7 @@ class KeptStorage:
         self._references = sys.getrefcount(self.storage)
 
     def vacant(self) -> bool:
-        """No tensor and no variable refers to it, and it was neither resized nor shared with anything."""
+        """Return whether the storage can be reused: nothing refers to it, and it wasn't resized or shared."""
         return (
             torch._C._storage_Use_Count(self.storage._cdata) == 1
             and sys.getrefcount(self.storage) == self._references

@@ -1,4 +1,4 @@
-"""Facts about tensors that torch keeps to itself."""
+"""Reading tensor state that is private in torch."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any]:
-    """The mode that made the first fake tensor, so that tensors made beside it are fake too."""
+    """Return the first fake tensor's mode, under which new tensors are fake too, or else a null context."""
     return next((t.fake_mode for t in tensors if isinstance(t, fake_tensor.FakeTensor)), nullcontext())
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
-    """The tensors inside a wrapper such as a jagged tensor or a DTensor; None for any other tensor."""
+    """Return the tensors inside a wrapper such as a jagged tensor or a DTensor, or None for other tensors."""
     flatten = None if type(tensor) in PLAIN else getattr(tensor, "__tensor_flatten__", None)
     if flatten is None:
         return None
@@ -40,7 +40,7 @@ def has_storage(tensor: torch.Tensor) -> bool:
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """A sparse tensor's stored values, then its indices."""
+    """Return a sparse tensor's stored values, then its indices."""
     if tensor.layout == torch.sparse_coo:
         return [tensor._values(), tensor._indices()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -49,7 +49,7 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def nested_shapes(tensor: torch.Tensor) -> list[list[int]]:
-    """The shape of each tensor in a nested one."""
+    """Return the shape of each component of a nested tensor."""
     return tensor._nested_tensor_size().tolist()
 
 
@@ -72,16 +72,18 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[dict[Any, Any]]:
-    """The tables that ``register_hook`` and ``register_post_accumulate_grad_hook`` have made for a tensor."""
+    """Return a tensor's tables of hooks from ``register_hook`` and ``register_post_accumulate_grad_hook``."""
     tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
     return [table for table in tables if table is not None]
 
 
 def parametrization_cache() -> dict[Any, Any]:
-    """Where ``parametrize.cached()`` keeps each computed weight, with its autograd graph."""
+    """Return the dict in which ``parametrize.cached()`` keeps each computed weight, with its
+    autograd graph.
+    """
     return torch.nn.utils.parametrize._cache
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this one is a view of, or itself."""
+    """Return the tensor that ``tensor`` is a view of, or ``tensor`` itself if it is no view."""
     return tensor if tensor._base is None else tensor._base

@@ -1,4 +1,4 @@
-"""Activations, softmax, and their gradients."""
+"""Cost rules for activations, softmax, and their gradients."""
 
 from __future__ import annotations
 
@@ -8,8 +8,16 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import differs, first, folds, moving, per_element, textbook, work
-from opcost.runtime.tensors import lines, size
+from opcost.counting.rules.common import (
+    differs,
+    first_tensor,
+    per_element,
+    reduction_steps,
+    textbook,
+    with_bytes,
+    work,
+)
+from opcost.runtime.tensors import size, slice_count
 
 SIGMOID = textbook("sigmoid")
 TANH = work(tanh=1)
@@ -47,6 +55,7 @@ per_element("glu_jvp", "da * s + y * (1 - s) * db with s = sigmoid(b)", SIGMOID 
 
 
 def gelu_of(approximate: str) -> Cost:
+    """Return the cost of one element of GELU, in its exact or tanh form."""
     return textbook("gelu_tanh" if approximate == "tanh" else "gelu")
 
 
@@ -73,12 +82,12 @@ def softplus_backward(grad: Tensor, x: Tensor, beta: float) -> Cost:
 
 @formula("log_sigmoid_forward", "-log1p(exp(-x)) for each element")
 def log_sigmoid(x: Tensor, *, out: Any) -> Cost:
-    return moving(textbook("logsigmoid") * size(x), reads=x, writes=first(out))
+    return with_bytes(textbook("logsigmoid") * size(x), reads=x, writes=first_tensor(out))
 
 
 @formula("log_sigmoid_backward", "g * sigmoid(-x) for each element")
 def log_sigmoid_backward(grad: Tensor, x: Tensor, *, out: Tensor) -> Cost:
-    return moving((SIGMOID + work(1)) * size(x), reads=[grad, x], writes=out)
+    return with_bytes((SIGMOID + work(1)) * size(x), reads=[grad, x], writes=out)
 
 
 @formula("elu", "a comparison and alpha * expm1(x) for each element, and 1 for each other scale that isn't 1")
@@ -107,11 +116,13 @@ def glu_backward(grad: Tensor) -> Cost:
 
 
 def softmax_of(values: int, rows: int) -> Cost:
-    return work(2 * folds(values, rows) + 2 * values, exp=values)
+    """Return the cost of softmax over ``rows`` rows that hold ``values`` elements in all."""
+    return work(2 * reduction_steps(values, rows) + 2 * values, exp=values)
 
 
 def softmax_gradient_of(values: int, rows: int) -> Cost:
-    return work(3 * values + folds(values, rows))
+    """Return the cost of softmax's gradient over ``rows`` rows that hold ``values`` elements in all."""
+    return work(3 * values + reduction_steps(values, rows))
 
 
 @formula(
@@ -120,7 +131,7 @@ def softmax_gradient_of(values: int, rows: int) -> Cost:
     "divisions",
 )
 def softmax(x: Tensor, dim: int) -> Cost:
-    return softmax_of(size(x), lines(x, dim))
+    return softmax_of(size(x), slice_count(x, dim))
 
 
 @formula("_masked_softmax _nested_tensor_softmax_with_shape", "softmax; the mask only selects")
@@ -133,7 +144,7 @@ def masked_softmax(x: Tensor, *, dim: int | None = None) -> Cost:
     "for each row of n: n - 1 comparisons for its maximum, 2n subtractions, n exp, n - 1 additions, one log",
 )
 def log_softmax(x: Tensor, dim: int) -> Cost:
-    return softmax(x, dim) + work(log=lines(x, dim))
+    return softmax(x, dim) + work(log=slice_count(x, dim))
 
 
 @formula(
@@ -141,7 +152,7 @@ def log_softmax(x: Tensor, dim: int) -> Cost:
     "y * (g - sum(g * y)): 4n - 1 for each row of n",
 )
 def softmax_backward(grad: Tensor, y: Tensor, *, dim: int | None) -> Cost:
-    return softmax_gradient_of(size(y), lines(y, -1 if dim is None else dim))
+    return softmax_gradient_of(size(y), slice_count(y, -1 if dim is None else dim))
 
 
 @formula(
@@ -149,4 +160,4 @@ def softmax_backward(grad: Tensor, y: Tensor, *, dim: int | None) -> Cost:
     "g - exp(y) * sum(g): 3n - 1 and n exp for each row of n",
 )
 def log_softmax_backward(grad: Tensor, y: Tensor, dim: int) -> Cost:
-    return work(2 * size(y) + folds(size(y), lines(y, dim)), exp=size(y))
+    return work(2 * size(y) + reduction_steps(size(y), slice_count(y, dim)), exp=size(y))

@@ -1,4 +1,4 @@
-"""Attention on every back end, and torch's fused transformer layers."""
+"""Cost rules for attention on every back end, and for torch's fused transformer layers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opcost.counting.known_values import values_of
 from opcost.counting.registry import formula
 from opcost.counting.rules import masks
 from opcost.counting.rules.activations import gelu_of, softmax_gradient_of, softmax_of
-from opcost.counting.rules.common import moving, needing_gradient, work
+from opcost.counting.rules.common import needing_gradient, with_bytes, work
 from opcost.counting.rules.norms import layer_norm_of
 from opcost.counting.rules.sampling import DROPOUT, DROPOUT_GRADIENT
 from opcost.runtime.tensors import distinct_bytes, size
@@ -33,8 +33,11 @@ _BOTTOM_RIGHT = 2  # The memory-efficient kernel's number for a causal mask that
 
 
 @dataclass(frozen=True)
-class Scores:
-    """The score matrices of one call, all heads and sequences together."""
+class ScoreMatrices:
+    """The sizes of one attention call's score matrices, summed over heads and sequences.
+
+    A row is one query, and a pair is one query with one key. A depth is the size of a head's vectors.
+    """
 
     rows: int
     pairs: int
@@ -49,9 +52,9 @@ class Scores:
         products = self._products(self.key_depth + self.value_depth)
         return products + each * self.pairs + softmax_of(self.pairs, self.rows)
 
-    def backward(self, needs: Sequence[bool]) -> Cost:
-        """``needs`` says which of q, k, v and the bias want a gradient."""
-        query, key, value, *bias = needs
+    def backward(self, needs_input_grad: Sequence[bool]) -> Cost:
+        """Return the backward cost, given which of q, k, v and the bias need a gradient."""
+        query, key, value, *bias = needs_input_grad
         cost = self._products(self.key_depth * (query + key) + self.value_depth * value)
         if query or key or any(bias):
             each = work(1) + DROPOUT_GRADIENT * self.has_dropout
@@ -63,8 +66,8 @@ class Scores:
         return Cost(macs=self.pairs * depth, masked_macs=self.hidden_pairs * depth)
 
 
-def _scores(named: dict[str, Any], *, heads_first: bool = True, bottom_right: bool = False) -> Scores:
-    """Read any back end's arguments, which go by several names."""
+def _scores(named: dict[str, Any], *, heads_first: bool = True, bottom_right: bool = False) -> ScoreMatrices:
+    """Measure the score matrices from any attention back end's arguments, which go by several names."""
     query, value = named["query"], named["value"]
     mask, rows, pairs, hidden = _mask(named), 0, 0, 0
     sequences = _sequences(named, heads_first)
@@ -77,11 +80,11 @@ def _scores(named: dict[str, Any], *, heads_first: bool = True, bottom_right: bo
         seen = masks.within_band(mask, queries, keys, *band) if hidden else mask
         hidden = hidden if seen is None else masks.hidden_by(seen, pairs)
     has_bias, has_dropout = mask is not None, bool(named.get("dropout_p"))
-    return Scores(rows, pairs, hidden, query.size(-1), value.size(-1), has_bias, has_dropout)
+    return ScoreMatrices(rows, pairs, hidden, query.size(-1), value.size(-1), has_bias, has_dropout)
 
 
 def _band(named: dict[str, Any], more_keys: int, bottom_right: bool) -> tuple[int | None, int | None]:
-    """The first and last key that a query sees, relative to its own index. None is no limit."""
+    """Return the first and last key that a query sees, relative to its own index. None means no limit."""
     mask_type, window = named.get("custom_mask_type") or 0, named.get("window_size")
     sides = named.get("window_size_left"), named.get("window_size_right")
     if isinstance(window, int):  # The memory-efficient kernel's includes the query's own key.
@@ -95,7 +98,7 @@ def _band(named: dict[str, Any], more_keys: int, bottom_right: bool) -> tuple[in
 
 
 def _sequences(named: dict[str, Any], heads_first: bool) -> list[tuple[int, int, int]]:
-    """The number of score matrices of each size, with their rows and columns."""
+    """Return (number of matrices, queries, keys) for each size of score matrix in the call."""
     query, key = named["query"], named["key"]
     if query.is_nested:
         return [
@@ -135,31 +138,36 @@ def _operands(named: dict[str, Any]) -> list[Tensor]:
     return [named["query"], named["key"], named["value"], *([] if mask is None else [mask])]
 
 
-def _result_bytes(scores: Scores, query: Tensor) -> int:
+def _result_bytes(scores: ScoreMatrices, query: Tensor) -> int:
     return scores.rows * scores.value_depth * query.element_size()
 
 
-def _forward(named: dict[str, Any], scores: Scores) -> Cost:
-    return moving(scores.forward(), reads=_operands(named), extra=_result_bytes(scores, named["query"]))
+def _forward(named: dict[str, Any], scores: ScoreMatrices) -> Cost:
+    return with_bytes(scores.forward(), reads=_operands(named), extra=_result_bytes(scores, named["query"]))
 
 
-def _gradient(named: dict[str, Any], scores: Scores) -> Callable[[Sequence[bool]], Cost]:
+def _gradient(named: dict[str, Any], scores: ScoreMatrices) -> Callable[[Sequence[bool]], Cost]:
+    """Return a function from which operands need a gradient to attention's backward cost, with its bytes."""
     operands = _operands(named)
     read = distinct_bytes(operands) + 2 * _result_bytes(scores, named["query"])  # With its gradient.
     sizes = [tensor.numel() * tensor.element_size() for tensor in operands]
 
-    def cost(needs: Sequence[bool]) -> Cost:
-        return scores.backward(needs) + Cost(bytes=read + sum(compress(sizes, needs)))
+    def cost(needs_input_grad: Sequence[bool]) -> Cost:
+        return scores.backward(needs_input_grad) + Cost(bytes=read + sum(compress(sizes, needs_input_grad)))
 
     return cost
 
 
 def attention_gradient(named: dict[str, Any]) -> Callable[[Sequence[bool]], Cost]:
-    """Attention's backward cost, from which of q, k, v and the mask need a gradient. It keeps no tensor."""
+    """Return a function from which of q, k, v and the mask need a gradient to the cost. It
+    holds no tensor.
+    """
     return _gradient(named, _scores(named))
 
 
-def _back_end(forward: str, backward: str, **layout: bool) -> None:
+def _register_back_end(forward: str, backward: str, **layout: bool) -> None:
+    """Register an attention back end's forward and backward operators. ``layout`` goes to `_scores`."""
+
     @formula(forward, _FORWARD, by_shape=False)
     def _(*, arguments: dict[str, Any]) -> Cost:
         return _forward(arguments, _scores(arguments, **layout))
@@ -178,15 +186,15 @@ _HEADS_FIRST = [
         "fused_attention_overrideable",
     )
 ] + ["scaled_dot_product_attention"]
-_back_end(
+_register_back_end(
     " ".join([*_HEADS_FIRST, "_scaled_dot_product_attention_math_for_mps _cudnn_attention_forward"]),
     " ".join(f"{name}_backward" for name in [*_HEADS_FIRST, "_cudnn_attention"]),
 )
-_back_end(
+_register_back_end(
     "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward", bottom_right=True
 )
-_back_end("_efficient_attention_forward", "_efficient_attention_backward", heads_first=False)
-_back_end(
+_register_back_end("_efficient_attention_forward", "_efficient_attention_backward", heads_first=False)
+_register_back_end(
     "_flash_attention_forward _flash_attention_forward_no_dropout_inplace torch_attn._varlen_attn "
     "torch_attn._varlen_attn_out",
     "_flash_attention_backward torch_attn._varlen_attn_backward",
@@ -195,7 +203,10 @@ _back_end(
 )
 
 
-def _flex_scores(named: dict[str, Any], block_mask: Sequence[Any], mask_buffers: Sequence[Any]) -> Scores:
+def _flex_scores(
+    named: dict[str, Any], block_mask: Sequence[Any], mask_buffers: Sequence[Any]
+) -> ScoreMatrices:
+    """Measure flex attention's score matrices, evaluating its ``mask_mod`` to count the hidden pairs."""
     query = named["query"]
 
     def is_seen(sequence: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Any:
@@ -226,6 +237,7 @@ def flex_attention_backward(query: Tensor, key: Tensor, value: Tensor, *rest: An
 
 
 def _lengths(x: Tensor) -> list[int]:
+    """Return the length of each sequence in a batch, which may be nested."""
     return [shape[0] for shape in nested_shapes(x)] if x.is_nested else [x.size(1)] * x.size(0)
 
 
@@ -249,7 +261,7 @@ def multi_head_attention(
     pairs = heads * sum(q * k for q, k in zip(queries, keys, strict=True))
     hidden = 0 if mask is None else masks.hidden_by(mask, pairs, true_hides=True)
     depth = width // heads
-    scores = Scores(heads * sum(queries), pairs, hidden, depth, depth, has_bias=mask is not None)
+    scores = ScoreMatrices(heads * sum(queries), pairs, hidden, depth, depth, has_bias=mask is not None)
     averaging = work(pairs * (need_weights and average_attn_weights))
     return _projection(2 * sum(queries) + 2 * sum(keys), width, width) + scores.forward() + averaging
 

@@ -1,4 +1,4 @@
-"""The operators of bitsandbytes. A product has the MACs of its floating-point form."""
+"""Cost rules for bitsandbytes' operators. A product has the MACs of its floating-point form."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import given, per_input, work
+from opcost.counting.rules.common import count_given, per_input, work
 from opcost.runtime.tensors import size
 
 per_input(
@@ -29,7 +29,7 @@ def dequantize_4bit(*, shape: Sequence[int]) -> Cost:
 
 @formula("bitsandbytes.int8_mm_dequant", "two scalings and the bias, for each element")
 def dequantize_product(x: Tensor, *, bias: Any) -> Cost:
-    return work(size(x) * (2 + given(bias)))
+    return work(size(x) * (2 + count_given(bias)))
 
 
 def _product(x: Tensor, weights: int, ops_for_each_result: int) -> Cost:
@@ -39,7 +39,7 @@ def _product(x: Tensor, weights: int, ops_for_each_result: int) -> Cost:
 
 @formula("bitsandbytes.gemm_4bit bitsandbytes.gemv_4bit", "inputs x outputs MACs for each row, and the bias")
 def product_4bit(x: Tensor, *, shapeB: Sequence[int], bias: Any = None) -> Cost:
-    return _product(x, math.prod(shapeB), given(bias))
+    return _product(x, math.prod(shapeB), count_given(bias))
 
 
 @formula("bitsandbytes.int8_linear_matmul", "inputs x outputs MACs for each row")
@@ -52,4 +52,4 @@ def product_8bit(x: Tensor, weight: Tensor) -> Cost:
     "inputs x outputs MACs for each row, outliers included; and for each result two scalings and the bias",
 )
 def scaled_product_8bit(x: Tensor, *, arguments: dict[str, Any], bias: Any) -> Cost:
-    return _product(x, size(arguments["CB" if "CB" in arguments else "B"]), 2 + given(bias))
+    return _product(x, size(arguments["CB" if "CB" in arguments else "B"]), 2 + count_given(bias))

@@ -1,4 +1,4 @@
-"""torch.distributed's collectives: what each sends, and this rank's share of a reduction's additions.
+"""Cost rules for torch.distributed's collectives: the bytes sent, and this rank's share of the additions.
 
 The figures are those of a ring, which sends the least that any algorithm can, whatever the back end runs.
 """
@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import moving, work
+from opcost.counting.rules.common import with_bytes, work
 from opcost.counting.rules.movement import NOTHING
 from opcost.runtime.tensors import distinct_bytes, size, tensors_in
 from opcost.torch_private.distributed import group_of
 
 
 class Transfer(NamedTuple):
-    """This rank's part in one collective."""
+    """One rank's traffic in one collective."""
 
     kind: str
     group_size: int
-    bytes: int  # Of the whole tensor.
+    bytes: int  # The size of the whole tensor, over all ranks.
     sent_bytes: int
 
 
@@ -57,7 +57,7 @@ GATHERED_WEIGHTS = "fsdp.split_with_sizes_copy"  # FSDP2 unpacks a layer's whole
 
 
 def transfer(kind: str, arguments: Mapping[str, Any]) -> Transfer:
-    """What a collective moves, from its arguments by name."""
+    """Return this rank's traffic in a collective of this ``kind``, from its arguments by name."""
     ranks, rank = _place_in_group(arguments)
     pieces = [distinct_bytes(tensor) for tensor in tensors_in(_named(arguments, "input", "tensor"))]
     given = sum(pieces)
@@ -70,7 +70,7 @@ def transfer(kind: str, arguments: Mapping[str, Any]) -> Transfer:
     elif kind == "all_to_all":
         splits = arguments.get("input_split_sizes") or (pieces if len(pieces) == ranks else [1] * ranks)
         whole, sent = given, given - given * splits[rank] // max(sum(splits), 1)
-    elif kind == "broadcast":  # Each passes it on, but for the last.
+    elif kind == "broadcast":  # Each rank passes the tensor on, except the last in the ring.
         whole, sent = given, given * ((rank + 1) % ranks != root)
     elif kind in ("reduce", "gather"):
         whole, sent = given * (ranks if kind == "gather" else 1), given * (rank != root)
@@ -88,16 +88,20 @@ def transfer(kind: str, arguments: Mapping[str, Any]) -> Transfer:
 
 
 def _named(arguments: Mapping[str, Any], *prefixes: str) -> Any:
-    """The first argument whose name starts so: torch has input, inputs, input_tensor, input_list..."""
+    """Return the first argument whose name has one of the prefixes, such as input, inputs or input_list."""
     return next((value for name, value in arguments.items() if name.startswith(prefixes)), None)
 
 
 def _place_in_group(arguments: Mapping[str, Any]) -> tuple[int, int]:
+    """Return the size of a collective's process group, and this process's rank in it."""
     group = group_of(_named(arguments, "process_group", "group_name"))
     return group.size(), group.rank()
 
 
 def _cost(kind: str, *, arguments: Mapping[str, Any], out: Any) -> Cost:
+    """Return a collective's local cost: its share of the additions, and the bytes that it reads
+    and writes.
+    """
     if kind == "barrier":
         return NOTHING
     inputs = tensors_in(_named(arguments, "input", "tensor"))
@@ -108,7 +112,7 @@ def _cost(kind: str, *, arguments: Mapping[str, Any], out: Any) -> Cost:
         results = inputs
     ranks, _ = _place_in_group(arguments)
     additions = sum(map(size, inputs)) * (ranks - 1) // ranks if "reduce" in kind else 0
-    return moving(work(additions), reads=inputs, writes=results)
+    return with_bytes(work(additions), reads=inputs, writes=results)
 
 
 for _kind, _operators in _OPERATORS.items():

@@ -1,4 +1,4 @@
-"""The pieces that rules are written with."""
+"""Helpers for writing cost rules."""
 
 from __future__ import annotations
 
@@ -16,23 +16,23 @@ from opcost.torch_private import autograd_graph as graph
 
 
 def work(ops: int = 0, **special: int) -> Cost:
-    """Plain operations, and calls of special functions."""
+    """Return a cost of ``ops`` plain operations and these calls of special functions."""
     return Cost(ops=ops, special=special)
 
 
 def textbook(name: str) -> Cost:
-    """One element of a function that opcost has a kernel for, read from the graph that defines the kernel."""
+    """Return the cost of one element of a function that we have a kernel for, by its textbook formula."""
     return work(**kernels.textbook(name))
 
 
-def first(out: Any) -> Tensor:
-    """An operator's main result."""
+def first_tensor(out: Any) -> Tensor:
+    """Return the first tensor of an operator's result."""
     return tensors_in(out)[0]
 
 
 def per_element(names: str, words: str, cost: Cost) -> None:
     """Register operators that do ``cost`` for each element of their result."""
-    formula(names, f"{words}, for each element")(lambda *, out: cost * size(first(out)))
+    formula(names, f"{words}, for each element")(lambda *, out: cost * size(first_tensor(out)))
 
 
 def per_input(names: str, words: str, cost: Cost) -> None:
@@ -40,28 +40,32 @@ def per_input(names: str, words: str, cost: Cost) -> None:
     formula(names, f"{words}, for each element of the input")(lambda x: cost * size(x))
 
 
-def moving(cost: Cost, *, reads: Any = (), writes: Any = (), extra: int = 0) -> Cost:
-    """``cost`` with its bytes, for an operator that doesn't touch all of its arguments and results."""
+def with_bytes(cost: Cost, *, reads: Any = (), writes: Any = (), extra: int = 0) -> Cost:
+    """Return ``cost`` with its bytes set, for an operator that doesn't touch all its arguments
+    and results.
+    """
     return replace(cost, bytes=distinct_bytes(reads) + distinct_bytes(writes) + extra)
 
 
-def folds(values: int, results: int) -> int:
-    """The two-operand steps that reduce ``values`` to ``results``: a sum of n takes n - 1 additions."""
+def reduction_steps(values: int, results: int) -> int:
+    """Return the binary operations that reduce ``values`` to ``results``. A sum of n takes n -
+    1 additions.
+    """
     return max(values - results, 0)
 
 
-def given(*values: Any) -> int:
-    """How many of some optional arguments are there."""
+def count_given(*values: Any) -> int:
+    """Count the optional arguments that aren't None."""
     return sum(value is not None for value in values)
 
 
 def differs(value: Any, *plain: float) -> bool:
-    """Whether a factor takes work, which a constant such as 1 doesn't."""
+    """Return whether a factor is a tensor or differs from all the ``plain`` constants, which take no work."""
     return isinstance(value, Tensor) or value not in plain
 
 
 def power(exponent: Any) -> Cost:
-    """Raising one value to a power. Small whole powers are products."""
+    """Return the cost of raising one value to a power. Small whole powers count as products."""
     if isinstance(exponent, int | float):
         if exponent in (0.5, -0.5):
             return work(sqrt=1) if exponent > 0 else work(rsqrt=1)
@@ -75,9 +79,10 @@ def log2_ceiling(n: int) -> int:
 
 
 def needing_gradient(tensors: Sequence[Tensor | None]) -> list[bool]:
-    """Which of a backward operator's saved inputs the running backward pass wants a gradient for.
+    """Return which of a backward operator's saved inputs the running backward pass needs a gradient for.
 
-    Fused kernels compute them all. Outside a backward pass, all are taken as wanted.
+    Fused kernels compute every gradient, but only the needed ones count. Outside a backward pass, all are
+    needed.
     """
     node = graph.running_node()
     if node is None:

@@ -1,4 +1,4 @@
-"""Convolutions. Taps that fall on padding count."""
+"""Cost rules for convolutions. A tap is one position of the kernel, and those that fall on padding count."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import folds, given, moving, work
+from opcost.counting.rules.common import count_given, reduction_steps, with_bytes, work
 from opcost.counting.rules.products import macs
 from opcost.runtime.tensors import distinct_bytes, size
 
@@ -21,7 +21,10 @@ _TRANSPOSED = "kernel size x output channels / groups MACs for each input elemen
 def convolution_of(
     x: Tensor, weight: Sequence[int], out: Tensor, *, transposed: bool, bias: Any = None
 ) -> Cost:
-    return macs(size(x if transposed else out) * math.prod(weight[1:]), x) + work(size(out) * given(bias))
+    """Return the cost of a convolution from its input, the shape of its weight, and its output."""
+    return macs(size(x if transposed else out) * math.prod(weight[1:]), x) + work(
+        size(out) * count_given(bias)
+    )
 
 
 @formula(
@@ -51,7 +54,7 @@ def transposed_convolution(x: Tensor, weight: Tensor, *, bias: Any = None, out: 
     "a convolution, an addition for each element if there is a residual, and ReLU",
 )
 def convolution_relu(x: Tensor, weight: Tensor, *, z: Any = None, bias: Any, out: Tensor) -> Cost:
-    return convolution(x, weight, bias=bias, out=out) + work(size(out) * (1 + given(z)))
+    return convolution(x, weight, bias=bias, out=out) + work(size(out) * (1 + count_given(z)))
 
 
 @formula(
@@ -60,7 +63,7 @@ def convolution_relu(x: Tensor, weight: Tensor, *, z: Any = None, bias: Any, out
 )
 def onednn_convolution(*, arguments: dict[str, Any], out: Tensor) -> Cost:
     x, weight, activation = arguments["X"], arguments["W"], arguments.get("attr", arguments.get("unary_attr"))
-    after = given(arguments.get("other")) + (activation not in (None, "none"))
+    after = count_given(arguments.get("other")) + (activation not in (None, "none"))
     return convolution(x, weight, bias=arguments["B"], out=out) + work(size(out) * after)
 
 
@@ -69,8 +72,11 @@ def time_batch_channel(x: Tensor, weight: Tensor, bias: Tensor, *, out: Tensor) 
     return convolution_of(x, weight.shape[::-1], out, transposed=False, bias=bias)
 
 
-def _gradients(forward: Cost, values: int, channels: int, needs: Sequence[bool]) -> Cost:
-    return forward * sum(needs[:2]) + work(folds(values, channels) * sum(needs[2:]))
+def _gradients(forward: Cost, values: int, channels: int, needs_input_grad: Sequence[bool]) -> Cost:
+    """Return a convolution's backward cost: ``forward`` each for input and weight, and a sum for the bias."""
+    return forward * sum(needs_input_grad[:2]) + work(
+        reduction_steps(values, channels) * sum(needs_input_grad[2:])
+    )
 
 
 @formula(
@@ -83,7 +89,7 @@ def convolution_backward(
     forward = convolution_of(x, weight.shape, grad, transposed=transposed)
     reads = [grad, weight if output_mask[0] else None, x if output_mask[1] else None]
     writes = [gradient for gradient, needed in zip(out, output_mask, strict=True) if needed]
-    return moving(_gradients(forward, size(grad), grad.size(1), output_mask), reads=reads, writes=writes)
+    return with_bytes(_gradients(forward, size(grad), grad.size(1), output_mask), reads=reads, writes=writes)
 
 
 @formula("_slow_conv2d_backward", "as convolution_backward")
@@ -96,14 +102,16 @@ def slow_backward(
 def convolution_gradient(
     inputs: list[Tensor], out: Tensor, *, transposed: bool
 ) -> Callable[[Sequence[bool]], Cost]:
-    """A convolution's backward cost, from which of its input, weight and bias need a gradient."""
+    """Return a function from which of a convolution's input, weight and bias need a gradient to the cost."""
     forward = convolution_of(inputs[0], inputs[1].shape, out, transposed=transposed)
     values, channels = size(out), size(inputs[-1])
     sizes, grad_bytes = [distinct_bytes(tensor) for tensor in inputs], distinct_bytes(out)
 
-    def cost(needs: Sequence[bool]) -> Cost:
+    def cost(needs_input_grad: Sequence[bool]) -> Cost:
         # The gradient of either factor reads the other one and writes its own.
-        traffic = grad_bytes + sum(sizes[:2]) * sum(needs[:2]) + sizes[-1] * sum(needs[2:])
-        return _gradients(forward, values, channels, needs) + Cost(bytes=traffic)
+        traffic = (
+            grad_bytes + sum(sizes[:2]) * sum(needs_input_grad[:2]) + sizes[-1] * sum(needs_input_grad[2:])
+        )
+        return _gradients(forward, values, channels, needs_input_grad) + Cost(bytes=traffic)
 
     return cost

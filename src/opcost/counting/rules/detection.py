@@ -1,4 +1,4 @@
-"""torchvision's operators: deformable convolution, pooling over regions, and suppression of boxes."""
+"""Cost rules for torchvision's deformable convolution, region pooling and non-maximum suppression."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import first, folds, log2_ceiling, needing_gradient, work
+from opcost.counting.rules.common import first_tensor, log2_ceiling, needing_gradient, reduction_steps, work
 from opcost.counting.rules.convolution import convolution_of
 from opcost.runtime.tensors import has_values, size
 
@@ -17,7 +17,7 @@ _NO_VALUES = "A region with no values counts one for each result"
 
 
 def _taps(x: Tensor, weight: Tensor, result: Tensor) -> int:
-    """The values that a deformable convolution samples."""
+    """Count the input values that a deformable convolution samples."""
     return size(result) // result.size(1) * x.size(1) * weight.size(2) * weight.size(3)
 
 
@@ -39,12 +39,12 @@ def deformable_backward(
     to_input, to_weight, to_offset, to_mask, to_bias = needing_gradient([x, weight, offset, mask, bias])
     products = convolution_of(x, weight.shape, grad, transposed=False)
     each = _BILINEAR * (to_weight or to_mask) + 8 * to_input + 18 * to_offset + 2 * to_mask
-    sums = work(_taps(x, weight, grad) * each + folds(size(grad), grad.size(1)) * to_bias)
+    sums = work(_taps(x, weight, grad) * each + reduction_steps(size(grad), grad.size(1)) * to_bias)
     return products * (to_weight + (to_input or to_offset or to_mask)) + sums
 
 
 def _samples(pooled: Tensor, rois: Tensor, scale: float, ratio: int) -> int:
-    """Each bin has ratio x ratio samples; with no ratio, as many as the cells that it spans."""
+    """Count the points that region pooling samples: ratio x ratio in each bin, or with no ratio its cells."""
     if ratio > 0 or not has_values(rois):
         return size(pooled) * max(ratio, 1) ** 2
     boxes = rois.dequantize() if rois.is_quantized else rois.float()
@@ -58,7 +58,7 @@ def _samples(pooled: Tensor, rois: Tensor, scale: float, ratio: int) -> int:
     by_shape=False,
 )
 def align(x: Tensor, rois: Tensor, *, spatial_scale: float, sampling_ratio: int, out: Any) -> Cost:
-    return work((_BILINEAR + 1) * _samples(first(out), rois, spatial_scale, sampling_ratio))
+    return work((_BILINEAR + 1) * _samples(first_tensor(out), rois, spatial_scale, sampling_ratio))
 
 
 @formula(
@@ -75,7 +75,7 @@ _EACH_CELL = f"one operation for each cell that each bin spans. {_NO_VALUES}"
 
 @formula("torchvision.roi_pool torchvision.ps_roi_pool", _EACH_CELL, by_shape=False)
 def pool(x: Tensor, rois: Tensor, scale: float, *, out: Any) -> Cost:
-    return work(_samples(first(out), rois, scale, 0))
+    return work(_samples(first_tensor(out), rois, scale, 0))
 
 
 @formula("torchvision._ps_roi_pool_backward", _EACH_CELL, by_shape=False)

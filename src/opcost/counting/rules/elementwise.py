@@ -1,4 +1,4 @@
-"""Arithmetic and special functions, counted over the shape of their result."""
+"""Cost rules for arithmetic and special functions, counted over the shape of their result."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import differs, given, per_element, per_input, power, work
+from opcost.counting.rules.common import count_given, differs, per_element, per_input, power, work
 from opcost.runtime.tensors import is_sparse, size
 
 per_element("mul", "one multiplication", work(1))
@@ -86,7 +86,7 @@ def primitive(*, out: Tensor) -> Cost:
 
 @formula("div", "one division for each element, and a rounding if asked for")
 def div(*, rounding_mode: str | None = None, out: Tensor) -> Cost:
-    return work(size(out) * (1 + given(rounding_mode)))
+    return work(size(out) * (1 + count_given(rounding_mode)))
 
 
 @formula("addcmul addcdiv", "a + value * b * c (or b / c): 2 for each element, and 1 more unless value is 1")
@@ -104,7 +104,7 @@ def pow_(base: Any, exponent: Any, *, out: Tensor) -> Cost:
 
 @formula("clamp", "one comparison for each element and bound")
 def clamp(x: Tensor, low: Any, high: Any, *, out: Tensor) -> Cost:
-    return work(size(out) * given(low, high))
+    return work(size(out) * count_given(low, high))
 
 
 @formula("round", "one rounding for each element, between two scalings if it keeps decimals")
@@ -129,7 +129,7 @@ def angle(x: Tensor) -> Cost:
 
 @formula("logit", "log(x / (1 - x)) for each element, after two comparisons if eps is given")
 def logit(x: Tensor, eps: float | None) -> Cost:
-    return work(2 + 2 * given(eps), log=1) * size(x)
+    return work(2 + 2 * count_given(eps), log=1) * size(x)
 
 
 @formula("mvlgamma", "p shifted lgammas, summed with a constant, for each element")

@@ -1,4 +1,4 @@
-"""Grouped products, by which a mixture of experts sends each row to one expert's matrix."""
+"""Cost rules for grouped products, by which a mixture of experts sends each row to one expert's matrix."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from opcost.costs import Cost
 from opcost.counting import known_values
 from opcost.counting.assumptions import BALANCED_ROUTING
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import given, moving, work
+from opcost.counting.rules.common import count_given, with_bytes, work
 from opcost.counting.rules.products import macs, values_per_element
 from opcost.runtime.tensors import distinct_bytes, size, tensors_in
 
@@ -20,15 +20,15 @@ _WORDS = (
 
 
 def _groups_in_use(ends: Tensor, rows: int) -> int:
-    """``ends`` has the row at which each group ends."""
+    """Count the groups that get at least one row. ``ends`` holds the row at which each group ends."""
     if (values := known_values.values_of(ends)) is None:
         known_values.note(BALANCED_ROUTING)
         return min(ends.numel(), rows)
     return len(set(values.tolist()) - {0})
 
 
-def _reading(cost: Cost, a: Tensor, b: Tensor, ends: Tensor | None, operands: Any, out: Any) -> Cost:
-    """``cost`` with its bytes. Of the stacked matrices, with their scales and biases, only some are read."""
+def _with_used_bytes(cost: Cost, a: Tensor, b: Tensor, ends: Tensor | None, operands: Any, out: Any) -> Cost:
+    """Return ``cost`` with its bytes. The stacked matrices, scales and biases of empty groups aren't read."""
     if ends is None or a.dim() == b.dim() or not ends.numel():
         return cost
     flat, groups = (a if a.dim() == 2 else b), ends.numel()
@@ -38,7 +38,7 @@ def _reading(cost: Cost, a: Tensor, b: Tensor, ends: Tensor | None, operands: An
     for tensor in tensors_in(*operands):
         is_stacked = tensor is not flat and tensor.dim() > 1 and tensor.size(0) == groups
         (stacked if is_stacked else others).append(tensor)
-    return moving(cost, reads=others, writes=out, extra=distinct_bytes(stacked) * used // groups)
+    return with_bytes(cost, reads=others, writes=out, extra=distinct_bytes(stacked) * used // groups)
 
 
 def _product(a: Tensor, b: Tensor) -> Cost:
@@ -48,7 +48,9 @@ def _product(a: Tensor, b: Tensor) -> Cost:
 
 @formula("_grouped_mm transformers.grouped_mm_fallback", f"{_WORDS}; and the bias", by_shape=False)
 def grouped_product(a: Tensor, b: Tensor, *, offs: Any, bias: Any = None, out: Tensor) -> Cost:
-    return _reading(_product(a, b) + work(size(out) * given(bias)), a, b, offs, [a, b, offs, bias], out)
+    return _with_used_bytes(
+        _product(a, b) + work(size(out) * count_given(bias)), a, b, offs, [a, b, offs, bias], out
+    )
 
 
 @formula(
@@ -58,7 +60,7 @@ def grouped_product(a: Tensor, b: Tensor, *, offs: Any, bias: Any = None, out: T
 )
 def grouped_gradients(*, arguments: dict[str, Any], out: Any) -> Cost:
     x, weight = arguments["input"], arguments["weight"]
-    return _reading(_product(x, weight) * 2, x, weight, arguments["offs"], arguments.values(), out)
+    return _with_used_bytes(_product(x, weight) * 2, x, weight, arguments["offs"], arguments.values(), out)
 
 
 @formula(
@@ -67,5 +69,5 @@ def grouped_gradients(*, arguments: dict[str, Any], out: Any) -> Cost:
     by_shape=False,
 )
 def scaled_grouped_product(a: Tensor, b: Tensor, *, arguments: dict[str, Any], out: Tensor) -> Cost:
-    cost = _product(a, b) + work(size(out) * (2 + given(arguments["bias"])))
-    return _reading(cost, a, b, arguments["offs"], arguments.values(), out)
+    cost = _product(a, b) + work(size(out) * (2 + count_given(arguments["bias"])))
+    return _with_used_bytes(cost, a, b, arguments["offs"], arguments.values(), out)

@@ -1,4 +1,4 @@
-"""Lookups, embeddings and scatters. They move only the elements that their indices name."""
+"""Cost rules for lookups, embeddings and scatters, which move only the elements that their indices name."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import differs, first, folds, given, moving, work
+from opcost.counting.rules.common import count_given, differs, first_tensor, reduction_steps, with_bytes, work
 from opcost.counting.rules.reductions import norm_of
 from opcost.runtime.tensors import distinct_bytes, has_values, size, tensors_in
 
@@ -23,7 +23,7 @@ _MEAN = 1  # embedding_bag's number for that mode.
     "free: it reads the indices and the elements that they name",
 )
 def lookup(table: Tensor, *indices: Any, out: Tensor) -> Cost:
-    return moving(work(), reads=tensors_in(*indices), writes=out, extra=size(out) * table.element_size())
+    return with_bytes(work(), reads=tensors_in(*indices), writes=out, extra=size(out) * table.element_size())
 
 
 @formula("repeat_interleave", "free: it makes indices")
@@ -32,12 +32,12 @@ def repeat_interleave() -> Cost:
 
 
 def _scattered(target: Tensor, out: Tensor, touched: int, ops_each: int, *sources: Any) -> Cost:
-    """In place, only the touched elements move; else the whole target is copied too."""
+    """Return the cost of updating ``touched`` elements. Unless in place, the whole target is copied too."""
     if out is target:
         traffic = touched * target.element_size() * (2 if ops_each else 1)
     else:
         traffic = distinct_bytes(target) + distinct_bytes(out)
-    return moving(work(touched * ops_each), reads=sources, extra=traffic)
+    return with_bytes(work(touched * ops_each), reads=sources, extra=traffic)
 
 
 @formula(
@@ -59,7 +59,7 @@ def masked_index_put(
 
 
 def _indexed_elements(x: Tensor, indices: Sequence[Tensor | None]) -> int:
-    """The size of ``x[indices]``. A mask with no values is taken to be all true."""
+    """Return the size of ``x[indices]``. A mask with no values is taken to be all true."""
     shapes: list[Sequence[int]] = []
     kept, dim = 1, 0
     for index in indices:
@@ -84,16 +84,18 @@ def scatter(
     x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str | None = None, out: Tensor
 ) -> Cost:
     divisions = work(size(out) if reduce == "mean" else 0)
-    return _scattered(x, out, index.numel(), given(reduce), index, _part_named(source, index)) + divisions
+    return (
+        _scattered(x, out, index.numel(), count_given(reduce), index, _part_read(source, index)) + divisions
+    )
 
 
 @formula("scatter_add", "one addition for each index")
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor) -> Cost:
-    return _scattered(x, out, index.numel(), 1, index, _part_named(source, index))
+    return _scattered(x, out, index.numel(), 1, index, _part_read(source, index))
 
 
-def _part_named(source: Any, index: Tensor) -> Any:
-    """A scatter's source may be larger than its index, and is read only as far as that goes."""
+def _part_read(source: Any, index: Tensor) -> Any:
+    """Return the part of a scatter's source that is read, as the source may be larger than the index."""
     is_larger = isinstance(source, Tensor) and source.dim() == index.dim() and source.shape != index.shape
     return source[tuple(map(slice, index.shape))] if is_larger else source
 
@@ -125,7 +127,7 @@ def embedding_backward(grad: Tensor, *, scale_grad_by_freq: bool) -> Cost:
 def embedding_renorm(table: Tensor, indices: Tensor, max_norm: float, p: float) -> Cost:
     rows, values = indices.numel(), indices.numel() * table.size(1)
     cost = norm_of(values, rows, p) + work(2 * rows + values)
-    return moving(cost, reads=indices, extra=2 * values * table.element_size())
+    return with_bytes(cost, reads=indices, extra=2 * values * table.element_size())
 
 
 @formula(
@@ -136,10 +138,14 @@ def embedding_renorm(table: Tensor, indices: Tensor, max_norm: float, p: float) 
 def embedding_bag(
     table: Tensor, indices: Tensor, offsets: Tensor, *, mode: int, per_sample_weights: Any, out: Any
 ) -> Cost:
-    values, results = indices.numel() * table.size(1), size(first(out))
-    ops = folds(values, results) + results * (mode == _MEAN) + values * given(per_sample_weights)
+    values, results = indices.numel() * table.size(1), size(first_tensor(out))
+    ops = (
+        reduction_steps(values, results)
+        + results * (mode == _MEAN)
+        + values * count_given(per_sample_weights)
+    )
     reads = [indices, offsets, per_sample_weights]
-    return moving(work(ops), reads=reads, writes=first(out), extra=values * table.element_size())
+    return with_bytes(work(ops), reads=reads, writes=first_tensor(out), extra=values * table.element_size())
 
 
 @formula(
@@ -147,7 +153,7 @@ def embedding_bag(
     "one addition for each element of each row taken, and a scaling for a mean or weights",
 )
 def embedding_bag_backward(grad: Tensor, indices: Tensor, *, mode: int, per_sample_weights: Any) -> Cost:
-    return work(indices.numel() * grad.size(1) * (1 + (mode == _MEAN) + given(per_sample_weights)))
+    return work(indices.numel() * grad.size(1) * (1 + (mode == _MEAN) + count_given(per_sample_weights)))
 
 
 @formula(
@@ -156,5 +162,5 @@ def embedding_bag_backward(grad: Tensor, indices: Tensor, *, mode: int, per_samp
 )
 def embedding_bag_weights_backward(grad: Tensor, table: Tensor, indices: Tensor, *, out: Tensor) -> Cost:
     values = indices.numel() * grad.size(1)
-    cost = work(values + folds(values, indices.numel()))
-    return moving(cost, reads=[grad, indices], writes=out, extra=values * table.element_size())
+    cost = work(values + reduction_steps(values, indices.numel()))
+    return with_bytes(cost, reads=[grad, indices], writes=out, extra=values * table.element_size())

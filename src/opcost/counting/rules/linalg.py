@@ -1,4 +1,4 @@
-"""FFTs and dense linear algebra, by the leading terms of their textbook counts.
+"""Cost rules for FFTs and dense linear algebra, by the leading terms of their textbook counts.
 
 The counts are those of Golub and Van Loan's Matrix Computations and of LAPACK's routines. They are plain
 operations, not MACs, which are kept for products. A complex factorisation counts four times a real one.
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import first, work
+from opcost.counting.rules.common import first_tensor, work
 from opcost.runtime.tensors import size
 
 
 def _fft(signal: Tensor, dims: Sequence[int], factor: float, scalings: int) -> Cost:
+    """Return the cost of ``factor`` n log2 n for each transform of n points, plus ``scalings``."""
     length = math.prod(signal.size(dim) for dim in dims)
     each = round(factor * length * math.log2(length)) if length else 0
     return work(each * (size(signal) // max(length, 1)) + scalings)
@@ -39,11 +40,12 @@ def real_fft(x: Tensor, dims: Sequence[int], normalization: int, *, out: Tensor)
 
 
 def _each_matrix(batched: Tensor, operations: int) -> Cost:
+    """Return the cost of ``operations`` for each matrix in a batch. A complex operation counts four."""
     return work(math.prod(batched.shape[:-2]) * operations * (4 if batched.is_complex() else 1))
 
 
 def _factorisation(names: str, words: str, count: Callable[[int, int], int]) -> None:
-    """``count`` takes the longer side m and the shorter side n."""
+    """Register a factorisation of ``count(m, n)`` operations, for a longer side m and a shorter side n."""
 
     @formula(names, f"{words}, for each matrix")
     def _(a: Tensor) -> Cost:
@@ -55,7 +57,7 @@ def _lu(m: int, n: int) -> int:
 
 
 def _householder(m: int, n: int, reflectors: int) -> int:
-    """Forming n columns of Q from reflectors of length m."""
+    """Count the operations that form n columns of Q from Householder reflectors of length m."""
     return 4 * m * n * reflectors - 2 * (m + n) * reflectors**2 + 4 * reflectors**3 // 3
 
 
@@ -112,7 +114,7 @@ def svd(a: Tensor, *, full_matrices: bool = False, compute_uv: bool = False) -> 
 )
 def qr(a: Tensor, mode: str, *, out: Any) -> Cost:
     n = min(a.shape[-2:])
-    forming_q = 0 if mode == "r" else _householder(a.size(-2), first(out).size(-1), n)
+    forming_q = 0 if mode == "r" else _householder(a.size(-2), first_tensor(out).size(-1), n)
     return _each_matrix(a, _householder(max(a.shape[-2:]), n, n) + forming_q)
 
 
@@ -130,7 +132,7 @@ def apply_reflectors(a: Tensor, tau: Tensor, other: Tensor, left: bool) -> Cost:
 
 
 def _substitutions(triangle: Tensor, solution: Tensor, passes: int) -> Cost:
-    """n^2 for each right-hand side is n for each element of the solution."""
+    """Return the cost of ``passes`` triangular solves, each n^2 for one right-hand side."""
     return work(passes * triangle.size(-1) * size(solution) * (4 if solution.is_complex() else 1))
 
 
@@ -141,7 +143,7 @@ def solve_triangular(a: Tensor, *, out: Tensor) -> Cost:
 
 @formula("triangular_solve", "n^2 for each right-hand side")
 def triangular_solve(b: Tensor, a: Tensor, *, out: Any) -> Cost:
-    return _substitutions(a, first(out), 1)
+    return _substitutions(a, first_tensor(out), 1)
 
 
 @formula("linalg_lu_solve linalg_ldl_solve", "2 n^2 for each right-hand side")
@@ -156,11 +158,11 @@ def cholesky_solve(b: Tensor, factor: Tensor, *, out: Tensor) -> Cost:
 
 @formula("_linalg_solve_ex", "LU's 2 n^3 / 3 for each matrix, and 2 n^2 for each right-hand side")
 def solve(a: Tensor, *, out: Any) -> Cost:
-    return _each_matrix(a, _lu(a.size(-1), a.size(-1))) + _substitutions(a, first(out), 2)
+    return _each_matrix(a, _lu(a.size(-1), a.size(-1))) + _substitutions(a, first_tensor(out), 2)
 
 
 @formula("linalg_lstsq", "QR's 2 m n^2 - 2 n^3 / 3 with m >= n, and 4 m n - n^2 for each right-hand side")
 def least_squares(a: Tensor, *, out: Any) -> Cost:
     m, n = max(a.shape[-2:]), min(a.shape[-2:])
-    sides = size(first(out)) // max(a.size(-1), 1) * (4 if a.is_complex() else 1)
+    sides = size(first_tensor(out)) // max(a.size(-1), 1) * (4 if a.is_complex() else 1)
     return _each_matrix(a, _householder(m, n, n)) + work(sides * (4 * m * n - n**2))

@@ -1,4 +1,4 @@
-"""Losses and their gradients."""
+"""Cost rules for losses and their gradients."""
 
 from __future__ import annotations
 
@@ -11,27 +11,32 @@ from torch import Tensor
 from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.activations import SIGMOID, softmax_of
-from opcost.counting.rules.common import first, folds, given, moving, work
+from opcost.counting.rules.common import count_given, first_tensor, reduction_steps, with_bytes, work
 from opcost.runtime.tensors import has_values, size
 
 _NONE, _MEAN, _SUM = range(3)  # torch's numbers for a reduction.
 
 
 def _reduced(values: int, reduction: int) -> Cost:
-    return work(0 if reduction == _NONE else folds(values, 1) + (reduction == _MEAN))
+    """Return the cost of a loss's final sum or mean over ``values`` elements."""
+    return work(0 if reduction == _NONE else reduction_steps(values, 1) + (reduction == _MEAN))
 
 
 def _pointwise(name: str, words: str, cost: Cost) -> None:
+    """Register a loss that does ``cost`` for each element, and then reduces."""
+
     @formula(name, f"{words} for each element, a product for each kind of weight, and the reduction")
     def _(x: Tensor, target: Tensor, *, weight: Any = None, pos_weight: Any = None, reduction: int) -> Cost:
         values = math.prod(torch.broadcast_shapes(x.shape, target.shape))
-        return (cost + work(given(weight, pos_weight))) * values + _reduced(values, reduction)
+        return (cost + work(count_given(weight, pos_weight))) * values + _reduced(values, reduction)
 
 
 def _pointwise_gradient(name: str, words: str, cost: Cost) -> None:
+    """Register the backward operator of a loss whose gradient does ``cost`` for each element."""
+
     @formula(f"{name}_backward", f"{words} for each element, and a product for a weight")
     def _(*, weight: Any = None, out: Tensor) -> Cost:
-        return (cost + work(given(weight))) * size(out)
+        return (cost + work(count_given(weight))) * size(out)
 
 
 _pointwise("mse_loss", "(x - y)^2", work(2))
@@ -51,8 +56,10 @@ _pointwise_gradient("binary_cross_entropy", "c * g * (x - y) / (x * (1 - x))", w
     "a lookup for each target, 2 if classes are weighted, and the reduction",
 )
 def nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, *, out: Any) -> Cost:
-    cost = work(2 * size(target) * given(weight)) + _reduced(size(target), reduction)
-    return moving(cost, reads=[target, weight], writes=first(out), extra=size(target) * x.element_size())
+    cost = work(2 * size(target) * count_given(weight)) + _reduced(size(target), reduction)
+    return with_bytes(
+        cost, reads=[target, weight], writes=first_tensor(out), extra=size(target) * x.element_size()
+    )
 
 
 @formula(
@@ -62,8 +69,8 @@ def nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, *, out: Any
 def nll_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, *, out: Tensor
 ) -> Cost:
-    cost = work(size(target) * ((reduction == _MEAN) + given(weight)))
-    return moving(cost, reads=[grad, target, weight], writes=out)
+    cost = work(size(target) * ((reduction == _MEAN) + count_given(weight)))
+    return with_bytes(cost, reads=[grad, target, weight], writes=out)
 
 
 @formula(
@@ -74,15 +81,20 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, *, arguments: dict[str, Any]
     rows, classes = x.size(0), weight.size(0)
     logits, product = rows * classes, Cost(macs=rows * size(weight))
     cost = (
-        product + work(logits * given(arguments["linear_bias"])) + softmax_of(logits, rows) + work(log=rows)
+        product
+        + work(logits * count_given(arguments["linear_bias"]))
+        + softmax_of(logits, rows)
+        + work(log=rows)
     )
-    cost += work(2 * rows * given(arguments["weight"]))
+    cost += work(2 * rows * count_given(arguments["weight"]))
     cost += _reduced(rows, {"mean": _MEAN, "sum": _SUM}.get(arguments.get("reduction", ""), _NONE))
     to_input, to_weight, to_bias = (
         arguments.get(f"compute_{name}_grad", False) for name in ("input", "linear_weight", "linear_bias")
     )
     if to_input or to_weight or to_bias:  # The logits' gradient is (softmax - one_hot) * scale.
-        cost += work(logits + rows + folds(logits, classes) * to_bias) + product * (to_input + to_weight)
+        cost += work(logits + rows + reduction_steps(logits, classes) * to_bias) + product * (
+            to_input + to_weight
+        )
     return cost
 
 
@@ -95,12 +107,14 @@ def _samples(x: Tensor) -> int:
     "max(0, margin - x[y] + x)^p, weighted and summed, for each element; and the reduction",
 )
 def multi_margin(x: Tensor, *, p: int, weight: Any, reduction: int) -> Cost:
-    return work(size(x) * (3 + (p == 2) + given(weight)) + _samples(x)) + _reduced(_samples(x), reduction)
+    return work(size(x) * (3 + (p == 2) + count_given(weight)) + _samples(x)) + _reduced(
+        _samples(x), reduction
+    )
 
 
 @formula("multi_margin_loss_backward", "the margin, a comparison, a scaling and a sum, for each element")
 def multi_margin_backward(grad: Tensor, x: Tensor, *, p: int, weight: Any) -> Cost:
-    return work(size(x) * (4 + (p == 2) + given(weight)) + _samples(x))
+    return work(size(x) * (4 + (p == 2) + count_given(weight)) + _samples(x))
 
 
 def _class_pairs(x: Tensor) -> int:
@@ -123,7 +137,7 @@ def multilabel_margin_backward(grad: Tensor, x: Tensor) -> Cost:
 
 
 def _ctc_recursion(log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any) -> Cost:
-    """A three-way logsumexp and an addition for each frame and each state of the target with its blanks."""
+    """Return the cost of CTC: a three-way logsumexp and an addition for each frame and each target state."""
     if isinstance(input_lengths, Tensor):
         if not has_values(input_lengths):
             return work(9, exp=3, log=1) * (math.prod(log_probs.shape[:2]) * (2 * targets.size(-1) + 1))

@@ -1,4 +1,4 @@
-"""The pairs of a query and a key that a mask hides."""
+"""Counting the query-key pairs that an attention mask hides."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask
 
 from opcost.counting import known_values
-from opcost.counting.lazy_values import CPU, Unavailable
+from opcost.counting.lazy_values import CPU, ValuesUnavailable
 from opcost.counting.mask_tiles import count_above, count_in
 from opcost.runtime.tensors import has_values, is_strided
 
-_HIDING_BIAS = -1e4  # The mildest stand-in for minus infinity that models add to a score.
+# A float mask hides a pair at or below this, the mildest value that models use for minus infinity.
+_HIDING_BIAS = -1e4
 _PAIRS_AT_ONCE = 1 << 24
 _UNREAD_MASK = (
     "An attention mask has no values to read here, so the unmasked figure includes the pairs it hides."
@@ -28,7 +29,7 @@ _UNREAD_LENGTHS = (
 
 
 def above_diagonal(queries: int, keys: int, offset: int) -> int:
-    """The pairs hidden when query i sees keys 0 to i + offset."""
+    """Count the pairs that are hidden when query i sees keys 0 to i + offset."""
 
     def triangle(side: int) -> int:
         return max(side, 0) * (side + 1) // 2
@@ -39,13 +40,13 @@ def above_diagonal(queries: int, keys: int, offset: int) -> int:
 
 
 def outside_band(queries: int, keys: int, first: int | None, last: int | None) -> int:
-    """The pairs hidden when query i sees keys i + first to i + last. None is no limit."""
+    """Count the pairs that are hidden when query i sees keys i + first to i + last. None means no limit."""
     before = 0 if first is None else queries * keys - above_diagonal(queries, keys, first - 1)
     return before + (0 if last is None else above_diagonal(queries, keys, last))
 
 
 def hidden_by(mask: Tensor, pairs: int, *, true_hides: bool = False) -> int:
-    """How many of ``pairs`` scores are hidden by a mask that broadcasts over them."""
+    """Count how many of ``pairs`` scores are hidden by a mask that broadcasts over them."""
     if not (pairs and is_strided(mask) and mask.numel()):
         return 0
     is_boolean = mask.dtype == torch.bool
@@ -60,7 +61,9 @@ def hidden_by(mask: Tensor, pairs: int, *, true_hides: bool = False) -> int:
 
 
 def within_band(mask: Tensor, queries: int, keys: int, first: int | None, last: int | None) -> Tensor | None:
-    """The pairs that both a mask and a band leave visible, if the mask can be read."""
+    """Return a boolean mask of the pairs that both ``mask`` and a band leave visible, or None
+    if unreadable.
+    """
     if not is_strided(mask) or (values := known_values.values_of(mask)) is None:
         known_values.note(_UNREAD_MASK)
         return None
@@ -70,7 +73,7 @@ def within_band(mask: Tensor, queries: int, keys: int, first: int | None, last: 
 
 
 def hidden_by_function(is_seen: Callable[..., Any], shape: tuple[int, int, int, int], query: Tensor) -> int:
-    """The pairs that flex attention's ``mask_mod`` hides, worked out for some rows at a time."""
+    """Count the pairs that flex attention's ``mask_mod`` hides, evaluating some rows at a time."""
     batch, heads, queries, keys = shape
     device = query.device if has_values(query) else CPU
     step, visible = max(_PAIRS_AT_ONCE // max(keys, 1), 1), 0
@@ -93,7 +96,7 @@ def hidden_by_function(is_seen: Callable[..., Any], shape: tuple[int, int, int, 
 
 
 def packed_lengths(starts: Tensor, tokens: int, longest: int | None) -> list[int]:
-    """The lengths of sequences that lie end to end, from where each starts."""
+    """Return the lengths of packed sequences from their start offsets, estimated if those have no values."""
     if (values := known_values.values_of(starts)) is not None:
         return [end - start for start, end in pairwise(values.tolist())]
     known_values.note(_UNREAD_LENGTHS)
@@ -103,9 +106,10 @@ def packed_lengths(starts: Tensor, tokens: int, longest: int | None) -> list[int
 
 
 def _count_above(mask: Tensor, threshold: float) -> int | None:
+    """Count a real or meta mask's entries above ``threshold``, or return None if its values are unknown."""
     if has_values(mask):
         return count_in(mask, threshold)
-    with suppress(Unavailable), known_values.evaluating():
+    with suppress(ValuesUnavailable), known_values.evaluating():
         if (view := known_values.expression_of(mask)) is not None:
             return count_above(view, threshold) if mask.dim() > 1 else count_in(view.evaluate(), threshold)
     return None

@@ -1,4 +1,4 @@
-"""Operators that do no arithmetic. Declaring them keeps "free" apart from "unknown"."""
+"""Cost rules for operators that do no arithmetic. Declaring them keeps "free" apart from "unknown"."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from opcost.costs import Cost
-from opcost.counting.registry import BUILTIN, Rule, formula
-from opcost.counting.rules.common import folds, moving, per_element, work
+from opcost.counting.registry import BUILTIN, CostRule, formula
+from opcost.counting.rules.common import per_element, reduction_steps, with_bytes, work
 from opcost.runtime.tensors import distinct_bytes, size
 
 NOTHING = Cost(bytes=0)
-VIEW = Rule(lambda: NOTHING, "free: a view moves no data")  # For whatever torch's schema calls a view.
+VIEW = CostRule(lambda: NOTHING, "free: a view moves no data")  # For whatever torch's schema calls a view.
 BUILTIN["aten._unsafe_view"] = VIEW
 
 
@@ -53,7 +53,7 @@ def bookkeeping() -> Cost:
     "free: it writes constants or indices",
 )
 def constants(*, out: Tensor) -> Cost:
-    return moving(work(), writes=out)
+    return with_bytes(work(), writes=out)
 
 
 @formula(
@@ -95,7 +95,7 @@ def one_hot() -> Cost:
 
 @formula("copy", "free: it reads the source and writes the destination")
 def copy(destination: Tensor, source: Any) -> Cost:
-    return moving(work(), reads=source, writes=destination)
+    return with_bytes(work(), reads=source, writes=destination)
 
 
 @formula(
@@ -104,7 +104,7 @@ def copy(destination: Tensor, source: Any) -> Cost:
     "one addition for each padded element",
 )
 def pad_backward(grad: Tensor, *, out: Tensor) -> Cost:
-    return moving(work(folds(size(grad), size(out))), reads=grad, writes=out)
+    return with_bytes(work(reduction_steps(size(grad), size(out))), reads=grad, writes=out)
 
 
 @formula("col2im unfold_backward", "one addition for each value placed, as windows may overlap")
@@ -114,7 +114,7 @@ def overlap_add(columns: Tensor) -> Cost:
 
 @formula("_coalesce", "one addition for each repeated index")
 def coalesce(x: Tensor, *, out: Tensor) -> Cost:
-    return work(folds(size(x), size(out)))
+    return work(reduction_steps(size(x), size(out)))
 
 
 @formula("logspace", "one pow for each element")

@@ -1,4 +1,4 @@
-"""Normalisation layers and their gradients.
+"""Cost rules for normalisation layers and their gradients.
 
 The statistics that a kernel returns for its backward pass differ by device, and are left out of the bytes.
 """
@@ -14,7 +14,15 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import first, folds, given, moving, needing_gradient, per_input, work
+from opcost.counting.rules.common import (
+    count_given,
+    first_tensor,
+    needing_gradient,
+    per_input,
+    reduction_steps,
+    with_bytes,
+    work,
+)
 from opcost.counting.rules.reductions import norm_of
 from opcost.runtime.tensors import size
 
@@ -28,6 +36,7 @@ _GRADIENT = (
 
 
 def layer_norm_of(values: int, groups: int, affine: int) -> Cost:
+    """Return the cost of normalising ``values`` elements in ``groups``. ``affine`` counts weight and bias."""
     return work((5 + affine) * values + groups, rsqrt=groups)
 
 
@@ -37,14 +46,14 @@ def _rows(x: Tensor, normalized_shape: Sequence[int]) -> int:
 
 @formula("native_layer_norm quantized.layer_norm", f"for each row of n: {_STANDARDISE}")
 def layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, *, out: Any) -> Cost:
-    cost = layer_norm_of(size(x), _rows(x, shape), given(weight, bias))
-    return moving(cost, reads=[x, weight, bias], writes=first(out))
+    cost = layer_norm_of(size(x), _rows(x, shape), count_given(weight, bias))
+    return with_bytes(cost, reads=[x, weight, bias], writes=first_tensor(out))
 
 
 @formula("native_group_norm", f"for each group of n: {_STANDARDISE}")
 def group_norm(x: Tensor, weight: Any, bias: Any, *, group: int, out: Any) -> Cost:
-    cost = layer_norm_of(size(x), x.size(0) * group, given(weight, bias))
-    return moving(cost, reads=[x, weight, bias], writes=first(out))
+    cost = layer_norm_of(size(x), x.size(0) * group, count_given(weight, bias))
+    return with_bytes(cost, reads=[x, weight, bias], writes=first_tensor(out))
 
 
 @formula(
@@ -53,8 +62,10 @@ def group_norm(x: Tensor, weight: Any, bias: Any, *, group: int, out: Any) -> Co
 )
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Any, *, out: Any) -> Cost:
     rows = _rows(x, shape)
-    return moving(
-        work((3 + given(weight)) * size(x) + rows, rsqrt=rows), reads=[x, weight], writes=first(out)
+    return with_bytes(
+        work((3 + count_given(weight)) * size(x) + rows, rsqrt=rows),
+        reads=[x, weight],
+        writes=first_tensor(out),
     )
 
 
@@ -74,12 +85,14 @@ def batch_norm(
     training: bool = True,
     out: Any,
 ) -> Cost:
-    channels, affine, running = x.size(1), given(weight, bias), [running_mean, running_var]
+    channels, affine, running = x.size(1), count_given(weight, bias), [running_mean, running_var]
     if training:
-        cost = layer_norm_of(size(x), channels, affine) + work(7 * channels * given(running_mean))
+        cost = layer_norm_of(size(x), channels, affine) + work(7 * channels * count_given(running_mean))
     else:
         cost = work((2 + affine) * size(x) + channels, rsqrt=channels)
-    return moving(cost, reads=[x, weight, bias, running], writes=[first(out), running if training else None])
+    return with_bytes(
+        cost, reads=[x, weight, bias, running], writes=[first_tensor(out), running if training else None]
+    )
 
 
 @formula(
@@ -91,17 +104,29 @@ def frozen_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *,
 
 
 def _gradients(
-    grad: Tensor, x: Tensor, weight: Any, groups: int, features: int, needs: Sequence[bool], out: Any
+    grad: Tensor,
+    x: Tensor,
+    weight: Any,
+    groups: int,
+    features: int,
+    needs_input_grad: Sequence[bool],
+    out: Any,
 ) -> Cost:
-    """dx = rstd * (h - mean(h) - y * mean(h * y)), with h = g * weight and y the standardised x.
+    """Return a norm's backward cost, given which of its input, weight and bias need a gradient.
 
-    ``groups`` is 0 where the statistics are constants, so that dx = rstd * h.
+    dx = rstd * (h - mean(h) - y * mean(h * y)), where h = g * weight and y is the standardised x. ``groups``
+    is 0 where the statistics are constants, so that dx = rstd * h.
     """
     n = size(x)
     to_input = 7 * n if groups else n
-    ops = 2 * n * bool(needs[1] or (needs[0] and groups)) + (to_input + n * given(weight)) * needs[0]
-    ops += (n + folds(n, features)) * needs[1] + folds(n, features) * needs[2]
-    return moving(work(ops), reads=[grad, x, weight], writes=list(compress(out, needs)))
+    ops = (
+        2 * n * bool(needs_input_grad[1] or (needs_input_grad[0] and groups))
+        + (to_input + n * count_given(weight)) * needs_input_grad[0]
+    )
+    ops += (n + reduction_steps(n, features)) * needs_input_grad[1] + reduction_steps(
+        n, features
+    ) * needs_input_grad[2]
+    return with_bytes(work(ops), reads=[grad, x, weight], writes=list(compress(out, needs_input_grad)))
 
 
 @formula("native_layer_norm_backward", f"for each row of n: {_GRADIENT}")
@@ -155,7 +180,9 @@ def rms_norm_backward(
 ) -> Cost:
     n = size(x)
     return work(
-        n + (5 + given(weight)) * n * output_mask[0] + (n + folds(n, math.prod(shape))) * output_mask[1]
+        n
+        + (5 + count_given(weight)) * n * output_mask[0]
+        + (n + reduction_steps(n, math.prod(shape))) * output_mask[1]
     )
 
 
@@ -166,7 +193,7 @@ def weight_norm(v: Tensor, g: Tensor) -> Cost:
 
 @formula("_weight_norm_interface_backward", "for each slice of n: sum(grad * v), 3n for v's gradient, and 4")
 def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor) -> Cost:
-    return work(4 * size(v) + folds(size(v), size(g)) + 4 * size(g))
+    return work(4 * size(v) + reduction_steps(size(v), size(g)) + 4 * size(g))
 
 
 # The steps of SyncBatchNorm.

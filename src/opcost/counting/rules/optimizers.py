@@ -1,4 +1,4 @@
-"""Fused optimizer steps, and gradient scaling."""
+"""Cost rules for fused optimizer steps and gradient scaling."""
 
 from __future__ import annotations
 
@@ -9,34 +9,38 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import differs, given, moving, work
+from opcost.counting.rules.common import count_given, differs, with_bytes, work
 from opcost.runtime.tensors import size
 
-Tensors = Sequence[Tensor]
+TensorList = Sequence[Tensor]
 
 
-def _step(each: Cost, parameters: Tensors, grads: Tensors, state: Sequence[Tensors], grad_scale: Any) -> Cost:
-    """torch declares the gradients as written, which they are only when it unscales them."""
-    cost = (each + work(given(grad_scale))) * sum(map(size, parameters))
-    return moving(
+def _step(
+    each: Cost, parameters: TensorList, grads: TensorList, state: Sequence[TensorList], grad_scale: Any
+) -> Cost:
+    """Return the cost of a step that does ``each`` for each parameter. Only unscaling writes gradients."""
+    cost = (each + work(count_given(grad_scale))) * sum(map(size, parameters))
+    return with_bytes(
         cost,
         reads=[parameters, grads, state],
-        writes=[parameters, state, grads if given(grad_scale) else None],
+        writes=[parameters, state, grads if count_given(grad_scale) else None],
     )
 
 
 def _adam(name: str, decay: int) -> None:
+    """Register a fused Adam operator whose weight decay takes ``decay`` operations."""
+
     @formula(
         name,
         "for each parameter: 3 for the mean, 4 for the mean square, a sqrt, 2 for the denominator and 3 "
         f"for the update; {decay} more with weight decay and 1 with amsgrad",
     )
     def _(
-        parameters: Tensors,
-        grads: Tensors,
-        means: Tensors,
-        squares: Tensors,
-        maxima: Tensors,
+        parameters: TensorList,
+        grads: TensorList,
+        means: TensorList,
+        squares: TensorList,
+        maxima: TensorList,
         *,
         weight_decay: float,
         amsgrad: bool,
@@ -55,9 +59,9 @@ _adam("_fused_adamw", decay=1)
     "for each parameter: 2 for the update, and 2 each for weight decay, momentum and Nesterov's step",
 )
 def sgd(
-    parameters: Tensors,
-    grads: Tensors,
-    velocities: Tensors,
+    parameters: TensorList,
+    grads: TensorList,
+    velocities: TensorList,
     *,
     weight_decay: float,
     dampening: float,
@@ -80,13 +84,13 @@ def sgd(
     "for each parameter: 2 for the sum of squares, a sqrt, eps added, 3 for the update; 2 for decay",
 )
 def adagrad(
-    parameters: Tensors, grads: Tensors, sums: Tensors, *, weight_decay: float, grad_scale: Any
+    parameters: TensorList, grads: TensorList, sums: TensorList, *, weight_decay: float, grad_scale: Any
 ) -> Cost:
     return _step(work(6 + 2 * bool(weight_decay), sqrt=1), parameters, grads, [sums], grad_scale)
 
 
 @formula("_amp_foreach_non_finite_check_and_unscale", "a comparison and a multiplication for each element")
-def unscale(grads: Tensors) -> Cost:
+def unscale(grads: TensorList) -> Cost:
     return work(2 * sum(map(size, grads)))
 
 

@@ -1,4 +1,4 @@
-"""Pooling. Windows count in full, also where they reach into padding."""
+"""Cost rules for pooling. Windows count in full, even where they reach into padding."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import first, folds, moving, work
+from opcost.counting.rules.common import first_tensor, reduction_steps, with_bytes, work
 from opcost.runtime.tensors import size
 
 
 def _window(kernel: Sequence[int], dims: int) -> int:
+    """Count the elements in a pooling window. A single size applies to all ``dims`` axes."""
     return math.prod(kernel) if len(kernel) == dims else int(kernel[0] ** dims)
 
 
 def _adaptive_taps(x: Tensor, pooled: Tensor) -> int:
-    """The sum of all windows' sizes.
+    """Return the total size of all the windows of an adaptive pooling.
 
     Window i of m over n elements runs from floor(i n / m) to ceil((i + 1) n / m). Neighbours share an
     element unless their boundary is whole, which gcd(n, m) of the m boundaries are.
@@ -28,13 +29,15 @@ def _adaptive_taps(x: Tensor, pooled: Tensor) -> int:
 
 
 def _register(dims: int) -> None:
+    """Register the max and average pooling operators of ``dims`` dimensions."""
+
     @formula(
         f"max_pool{dims}d_with_indices fractional_max_pool{dims}d mkldnn_max_pool{dims}d "
         f"quantized_max_pool{dims}d quantized.max_pool{dims}d max_pool{dims}d",
         "k - 1 comparisons for each window of k",
     )
     def _(x: Tensor, kernel: Sequence[int], *, out: Any) -> Cost:
-        return work(size(first(out)) * (_window(kernel, dims) - 1))
+        return work(size(first_tensor(out)) * (_window(kernel, dims) - 1))
 
     @formula(f"avg_pool{dims}d", "k - 1 additions and a division for each window of k")
     def _(x: Tensor, kernel: Sequence[int], *, out: Tensor) -> Cost:
@@ -42,7 +45,7 @@ def _register(dims: int) -> None:
 
     @formula(f"avg_pool{dims}d_backward", "a division and k additions for each window of k")
     def _(grad: Tensor, x: Tensor, kernel: Sequence[int], *, out: Tensor) -> Cost:
-        return moving(work(size(grad) * (1 + _window(kernel, dims))), reads=grad, writes=out)
+        return with_bytes(work(size(grad) * (1 + _window(kernel, dims))), reads=grad, writes=out)
 
 
 for _dims in (1, 2, 3):
@@ -56,12 +59,12 @@ for _dims in (1, 2, 3):
     "one addition for each window",
 )
 def max_pool_backward(grad: Tensor, *, indices: Any = None, out: Tensor) -> Cost:
-    return moving(work(size(grad)), reads=[grad, indices], writes=out)
+    return with_bytes(work(size(grad)), reads=[grad, indices], writes=out)
 
 
 @formula("adaptive_max_pool2d adaptive_max_pool3d", "k - 1 comparisons for each window of k")
 def adaptive_max_pool(x: Tensor, *, out: Any) -> Cost:
-    return work(folds(_adaptive_taps(x, first(out)), size(first(out))))
+    return work(reduction_steps(_adaptive_taps(x, first_tensor(out)), size(first_tensor(out))))
 
 
 @formula(
@@ -79,4 +82,4 @@ def adaptive_avg_pool(x: Tensor, *, out: Tensor) -> Cost:
     "a division and k additions for each window of k",
 )
 def adaptive_avg_pool_backward(grad: Tensor, x: Tensor, *, out: Tensor) -> Cost:
-    return moving(work(size(grad) + _adaptive_taps(x, grad)), reads=grad, writes=out)
+    return with_bytes(work(size(grad) + _adaptive_taps(x, grad)), reads=grad, writes=out)

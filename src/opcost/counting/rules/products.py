@@ -1,4 +1,4 @@
-"""Matrix products of every kind, and distances."""
+"""Cost rules for matrix products of every kind, and for distances."""
 
 from __future__ import annotations
 
@@ -12,7 +12,15 @@ from torch import Tensor
 from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.activations import gelu_of
-from opcost.counting.rules.common import differs, first, folds, given, moving, power, work
+from opcost.counting.rules.common import (
+    count_given,
+    differs,
+    first_tensor,
+    power,
+    reduction_steps,
+    with_bytes,
+    work,
+)
 from opcost.counting.rules.reductions import norm_of
 from opcost.runtime.tensors import distinct_bytes, is_sparse, size
 from opcost.torch_private.tensor_state import nested_shapes, sparse_parts
@@ -21,7 +29,7 @@ _PRODUCT = "m n k MACs for (m, k) times (k, n)"
 
 
 def macs(count: int, operand: Tensor) -> Cost:
-    """``count`` multiply-accumulates in the operand's number system: a complex one is four real ones."""
+    """Return the cost of ``count`` multiply-accumulates in the operand's dtype. A complex one counts four."""
     return Cost(macs=count * (4 if operand.is_complex() else 1))
 
 
@@ -43,18 +51,20 @@ def product(a: Tensor, b: Tensor) -> Cost:
 
 
 def _dense_macs(a: Sequence[int], b: Sequence[int]) -> int:
+    """Count the MACs of ``matmul`` on dense operands of these shapes."""
     batch = math.prod(a[:-2] if len(b) <= 2 or a[:-2] == b[:-2] else torch.broadcast_shapes(a[:-2], b[:-2]))
     return batch * math.prod(a[-2:]) * (b[-1] if len(b) > 1 else 1)
 
 
 def _component_shapes(x: Tensor, other: Tensor) -> Sequence[Sequence[int]]:
+    """Return the shape of ``x`` in each product of a batch, where ``x`` or ``other`` is a nested tensor."""
     if x.is_nested:
         return nested_shapes(x)
     return [x.shape[1:] if x.dim() == other.dim() else x.shape] * other.size(0)
 
 
 def _stored_along(matrix: Tensor, dim: int) -> Tensor:
-    """How many values a sparse matrix stores at each index of ``dim``."""
+    """Count the values that a sparse matrix stores at each index of ``dim``."""
     return torch.bincount(sparse_parts(matrix.to_sparse_coo())[1][dim], minlength=matrix.size(dim))
 
 
@@ -64,7 +74,7 @@ def dot_products(a: Tensor, b: Tensor) -> Cost:
 
 
 def contracted(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]) -> int:
-    """The terms in each sum of a tensordot. An axis that meets one of length 1 is summed beforehand."""
+    """Count the terms in each sum of a tensordot. An axis that meets one of length 1 is summed beforehand."""
     return math.prod(min(a.size(i), b.size(j)) for i, j in zip(a_dims, b_dims, strict=False))
 
 
@@ -74,13 +84,13 @@ def tensordot(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]
 
 
 def factors_gradient(one: Cost, inputs: list[Tensor], out: Tensor) -> Callable[[Sequence[bool]], Cost]:
-    """A backward cost, from which of two factors need a gradient. Each reads the other and writes its own."""
+    """Return a function from which factors need a gradient to a product's backward cost, at ``one`` each."""
     each = one + Cost(bytes=sum(map(distinct_bytes, (*inputs, out))))
-    return lambda needs: each * sum(needs)
+    return lambda needs_input_grad: each * sum(needs_input_grad)
 
 
 def _accumulating(results: int, beta: Any, alpha: Any) -> Cost:
-    """beta * c + alpha * product."""
+    """Return the cost of beta * c + alpha * product, without the product itself."""
     return work(results * (differs(beta, 0) + differs(beta, 0, 1) + differs(alpha, 1)))
 
 
@@ -90,7 +100,7 @@ def _accumulating(results: int, beta: Any, alpha: Any) -> Cost:
 )
 def add_product(c: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any, out: Tensor) -> Cost:
     cost = product(a, b) + _accumulating(size(out), beta, alpha)
-    return cost if differs(beta, 0) else moving(cost, reads=[a, b], writes=out)
+    return cost if differs(beta, 0) else with_bytes(cost, reads=[a, b], writes=out)
 
 
 @formula("_addmm_activation", "addmm, then ReLU or tanh GELU")
@@ -122,6 +132,7 @@ def product_backward(grad: Tensor, a: Tensor, b: Tensor, mask: Sequence[bool]) -
 
 
 def linear_of(x: Tensor, out: Tensor, has_bias: bool) -> Cost:
+    """Return the cost of a linear layer from its input and output."""
     return macs(size(out) * x.size(-1), x) + work(size(out) * has_bias)
 
 
@@ -130,7 +141,7 @@ def linear_of(x: Tensor, out: Tensor, has_bias: bool) -> Cost:
     "inputs x outputs MACs for each row, and one addition for each result if there is a bias",
 )
 def linear(x: Tensor, *, bias: Any = None, B: Any = None, out: Tensor) -> Cost:
-    return linear_of(x, out, bool(given(bias, B)))
+    return linear_of(x, out, bool(count_given(bias, B)))
 
 
 @formula(
@@ -138,18 +149,18 @@ def linear(x: Tensor, *, bias: Any = None, B: Any = None, out: Tensor) -> Cost:
     "the forward MACs for each gradient needed; a sum for the bias's",
 )
 def linear_backward(x: Tensor, grad: Tensor, weight: Tensor, output_mask: Sequence[bool]) -> Cost:
-    bias = work(folds(size(grad), weight.size(0)) * output_mask[2])
+    bias = work(reduction_steps(size(grad), weight.size(0)) * output_mask[2])
     return linear_of(x, grad, False) * sum(output_mask[:2]) + bias
 
 
 def values_per_element(a: Tensor) -> int:
-    """The values in each element: 4-bit floats come in pairs."""
+    """Return the number of values in each element, which is 2 for packed 4-bit floats."""
     return 2 if a.dtype == torch.float4_e2m1fn_x2 else 1
 
 
 @formula("_scaled_mm _scaled_mm_v2", f"{_PRODUCT}, and for each result two scalings and the bias")
 def scaled_product(a: Tensor, b: Tensor, *, bias: Any, out: Any) -> Cost:
-    return product(a, b) * values_per_element(a) + work(size(first(out)) * (2 + given(bias)))
+    return product(a, b) * values_per_element(a) + work(size(first_tensor(out)) * (2 + count_given(bias)))
 
 
 @formula(
@@ -161,7 +172,7 @@ def half_sparse_product(
 ) -> Cost:
     dense = dense_B if dense_B is not None else mat2
     depth = x.size(-1) if dense is None else dense.size(0)
-    adds = given(bias) or given(input, mat2) == 2
+    adds = count_given(bias) or count_given(input, mat2) == 2
     return macs(size(out) * depth // 2, out) + work(size(out) * adds)
 
 
@@ -186,7 +197,7 @@ def linear_combination(x: Tensor, coefficients: Tensor) -> Cost:
 
 
 def _distances(pairs: int, depth: int, p: float) -> Cost:
-    """The sum of squares of a Euclidean distance is a contraction, whichever way torch computes it."""
+    """Return the cost of p-norm distances. A Euclidean sum of squares is MACs, however torch computes it."""
     differences = work(pairs * depth)
     if p == 2:
         return differences + Cost(macs=pairs * depth, special={"sqrt": pairs})
@@ -194,7 +205,7 @@ def _distances(pairs: int, depth: int, p: float) -> Cost:
 
 
 def _distance_gradient(pairs: int, depth: int, p: float) -> Cost:
-    """The sum over pairs of (g / distance^(p - 1)) * (a - b)^(p - 1)."""
+    """Return the cost of a distance's gradient, the sum of (g / distance^(p - 1)) * (a - b)^(p - 1)."""
     if p == 2:
         return Cost(macs=pairs * depth, ops=pairs * depth + pairs)
     return (work(3) + power(p - 1)) * (pairs * depth) + (work(1) + power(p - 1)) * pairs

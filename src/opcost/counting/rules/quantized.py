@@ -1,4 +1,4 @@
-"""Quantised operators. A product or layer counts as its floating-point form does, rescaling left out."""
+"""Cost rules for quantised operators. A layer counts as its floating-point form does, without rescaling."""
 
 from __future__ import annotations
 
@@ -11,7 +11,15 @@ from torch import Tensor
 from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules import activations, elementwise, norms, recurrent
-from opcost.counting.rules.common import first, folds, given, moving, per_element, per_input, work
+from opcost.counting.rules.common import (
+    count_given,
+    first_tensor,
+    per_element,
+    per_input,
+    reduction_steps,
+    with_bytes,
+    work,
+)
 from opcost.counting.rules.convolution import convolution_of
 from opcost.counting.rules.products import linear_of
 from opcost.runtime.tensors import size
@@ -60,7 +68,7 @@ formula("quantized.clamp", "as clamp")(elementwise.clamp)
 
 @formula("quantized.group_norm quantized.instance_norm", "as group norm")
 def group_norm(x: Tensor, *, num_groups: int | None = None, weight: Any, bias: Any) -> Cost:
-    return norms.layer_norm_of(size(x), x.size(0) * (num_groups or x.size(1)), given(weight, bias))
+    return norms.layer_norm_of(size(x), x.size(0) * (num_groups or x.size(1)), count_given(weight, bias))
 
 
 @formula(
@@ -90,11 +98,13 @@ def _packed_bytes(*layers: Any) -> int:
 
 
 def _linear(names: str, activation: Cost) -> None:
+    """Register quantised linear operators that do ``activation`` for each result."""
+
     @formula(names, "as linear, with its activation if it has one")
     def _(x: Tensor, packed: Any, *, out: Tensor) -> Cost:
         bias = torch.ops.quantized.linear_unpack(packed)[1]
         cost = linear_of(x, out, bias is not None) + activation * size(out)
-        return moving(cost, reads=x, writes=out, extra=_packed_bytes(packed))
+        return with_bytes(cost, reads=x, writes=out, extra=_packed_bytes(packed))
 
 
 _linear("quantized.linear quantized.linear_dynamic quantized.linear_dynamic_fp16", work())
@@ -104,12 +114,14 @@ _linear("quantized.linear_tanh", activations.TANH)
 
 
 def _convolution(names: str, ops_after: int) -> None:
+    """Register quantised convolutions that do ``ops_after`` operations for each result."""
+
     @formula(names, "as convolution, with its residual and ReLU if it has them")
     def _(x: Tensor, *args: Any, out: Tensor) -> Cost:
         packed = next(value for value in args if not isinstance(value, Tensor))
         weight, bias = packed.unpack()
         cost = convolution_of(x, weight.shape, out, transposed=packed.transpose(), bias=bias)
-        return moving(cost + work(ops_after * size(out)), reads=[x, args, weight, bias], writes=out)
+        return with_bytes(cost + work(ops_after * size(out)), reads=[x, args, weight, bias], writes=out)
 
 
 for _dims in (1, 2, 3):
@@ -129,6 +141,7 @@ def onednn_convolution(x: Tensor, *, qw: Tensor, bias: Any, out: Tensor) -> Cost
 
 
 def _recurrent_step(mode: int, inputs: int, hidden: int, has_biases: bool) -> Cost:
+    """Return the cost of one token in one direction of a recurrent layer. ``mode`` is the kind of cell."""
     gates = recurrent.GATES[mode] * hidden
     return Cost(macs=gates * (inputs + hidden), ops=2 * gates * has_biases) + recurrent.CELL[mode] * hidden
 
@@ -138,18 +151,20 @@ def _recurrent_layers(name: str, mode: int) -> None:
     def _(
         x: Tensor, *, hx: Any, params: Any, has_biases: bool, num_layers: int, bidirectional: bool, out: Any
     ) -> Cost:
-        hidden, directions = first(hx).size(-1), 1 + bidirectional
+        hidden, directions = first_tensor(hx).size(-1), 1 + bidirectional
         widths = [x.size(-1)] + [hidden * directions] * (num_layers - 1)
         step = Cost.total(_recurrent_step(mode, width, hidden, has_biases) for width in widths)
         weights = _packed_bytes(*params)
-        return moving(step * (directions * math.prod(x.shape[:-1])), reads=[x, hx], writes=out, extra=weights)
+        return with_bytes(
+            step * (directions * math.prod(x.shape[:-1])), reads=[x, hx], writes=out, extra=weights
+        )
 
 
 def _recurrent_cell(name: str, mode: int) -> None:
     @formula(f"quantized.quantized_{name}_cell_dynamic", "as the floating-point cell")
     def _(x: Tensor, hx: Any, w_ih: Any, w_hh: Any, *, out: Any) -> Cost:
-        cost = _recurrent_step(mode, x.size(-1), first(hx).size(-1), True) * x.size(0)
-        return moving(cost, reads=[x, hx], writes=out, extra=_packed_bytes(w_ih, w_hh))
+        cost = _recurrent_step(mode, x.size(-1), first_tensor(hx).size(-1), True) * x.size(0)
+        return with_bytes(cost, reads=[x, hx], writes=out, extra=_packed_bytes(w_ih, w_hh))
 
 
 _recurrent_layers("quantized_lstm", recurrent.LSTM)
@@ -167,4 +182,6 @@ _recurrent_cell("rnn_tanh", recurrent.TANH_RNN)
 )
 def embedding(packed: Any, indices: Tensor, *, out: Tensor) -> Cost:
     values = indices.numel() * out.size(-1)
-    return moving(work(2 * values + folds(values, size(out))), reads=indices, writes=out, extra=values)
+    return with_bytes(
+        work(2 * values + reduction_steps(values, size(out))), reads=indices, writes=out, extra=values
+    )

@@ -1,4 +1,4 @@
-"""Fused recurrent layers. Each has the MACs of the products that torch runs when it can't fuse them."""
+"""Cost rules for fused recurrent layers. Each has the MACs of the products that torch runs when unfused."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from torch import Tensor
 from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.activations import SIGMOID, SIGMOID_GRADIENT, TANH, TANH_GRADIENT
-from opcost.counting.rules.common import first, given, moving, needing_gradient, work
+from opcost.counting.rules.common import count_given, first_tensor, needing_gradient, with_bytes, work
 from opcost.runtime.tensors import size
 
 RELU, TANH_RNN, LSTM, GRU = range(4)  # cuDNN's numbers for the kinds of cell.
 GATES = {RELU: 1, TANH_RNN: 1, LSTM: 4, GRU: 3}
 
-# For each hidden unit and step: adding the input's and the state's gates, and what follows.
+# The cost for each hidden unit and step, after the products: adding the two sets of gates, then the cell.
 CELL = {
     RELU: work(2),
     TANH_RNN: work(1) + TANH,
@@ -41,12 +41,12 @@ _BACKWARD = (
 
 
 def _tokens(x: Tensor) -> int:
-    """Padded or packed, the last axis holds the features."""
+    """Count the tokens of a padded or packed input, whose last axis holds the features."""
     return math.prod(x.shape[:-1])
 
 
 def _layer(tokens: int, mode: int, weights: Sequence[Tensor]) -> Cost:
-    """One direction of one layer, whose weights are input, hidden, then any biases and projection."""
+    """Return the cost of one direction of a layer. ``weights`` are input, hidden, biases and projection."""
     matrices, biases = (sum(size(w) for w in weights if w.dim() == dims) for dims in (2, 1))
     return (Cost(macs=matrices, ops=biases) + CELL[mode] * (weights[0].size(0) // GATES[mode])) * tokens
 
@@ -56,14 +56,19 @@ def _layer_gradient(
     batch: int,
     mode: int,
     weights: Sequence[Tensor],
-    needs: Sequence[bool],
+    needs_input_grad: Sequence[bool],
     to_input: bool,
     to_state: bool,
 ) -> Cost:
+    """Return the backward cost of one direction of one layer.
+
+    ``needs_input_grad`` has a flag for each weight. ``to_input`` and ``to_state`` say whether the layer's
+    input and initial state need gradients.
+    """
     # The first step passes a gradient to the initial state only if that wants one.
     uses = [tokens * to_input, tokens if to_state else tokens - batch, *[tokens] * (len(weights) - 2)]
     cost = _CELL_GRADIENT[mode] * (tokens * weights[0].size(0) // GATES[mode])
-    for weight, needed, used in zip(weights, needs, uses, strict=True):
+    for weight, needed, used in zip(weights, needs_input_grad, uses, strict=True):
         if weight.dim() == 2:
             cost += Cost(macs=size(weight) * (tokens * needed + used))
         else:
@@ -74,18 +79,19 @@ def _layer_gradient(
 @formula("mkldnn_rnn_layer", _FORWARD)
 def mkldnn_layer(x: Tensor, *args: Any, mode: int, has_biases: bool, out: Any) -> Cost:
     weights = args[: 4 if has_biases else 2]
-    return moving(_layer(_tokens(x), mode, weights), reads=[x, weights, args[4:6]], writes=out[:3])
+    return with_bytes(_layer(_tokens(x), mode, weights), reads=[x, weights, args[4:6]], writes=out[:3])
 
 
 @formula("mkldnn_rnn_layer_backward", _BACKWARD, by_shape=False)
 def mkldnn_layer_backward(x: Tensor, *args: Any, mode: int, has_biases: bool, out: Any) -> Cost:
     weights, state = args[: 4 if has_biases else 2], args[4]
-    to_input, to_state, *needs = needing_gradient([x, state, *weights])
-    cost = _layer_gradient(_tokens(x), state.size(-2), mode, weights, needs, to_input, to_state)
-    return moving(cost, reads=[x, weights, args[4:12]], writes=out)
+    to_input, to_state, *needs_input_grad = needing_gradient([x, state, *weights])
+    cost = _layer_gradient(_tokens(x), state.size(-2), mode, weights, needs_input_grad, to_input, to_state)
+    return with_bytes(cost, reads=[x, weights, args[4:12]], writes=out)
 
 
 def _by_layer(values: Sequence[Any], stride: int) -> list[Sequence[Any]]:
+    """Split a flat list of weights into groups of ``stride``, one for each layer and direction."""
     return [values[start : start + stride] for start in range(0, len(values), stride)]
 
 
@@ -94,7 +100,7 @@ def library_rnn(
     x: Tensor, weights: Sequence[Tensor], stride: int, *, hx: Any, cx: Any, mode: int, out: Any
 ) -> Cost:
     cost = Cost.total(_layer(_tokens(x), mode, layer) for layer in _by_layer(weights, stride))
-    return moving(cost, reads=[x, weights, hx, cx], writes=out[:3])
+    return with_bytes(cost, reads=[x, weights, hx, cx], writes=out[:3])
 
 
 @formula("_lstm_mps", _FORWARD)
@@ -117,15 +123,17 @@ def library_rnn_backward(
     out: Any,
 ) -> Cost:
     to_input, to_state, to_cell, to_weights = output_mask
-    needs = _by_layer([to_weights and need for need in needing_gradient(weights)], stride)
+    needs_input_grad = _by_layer([to_weights and need for need in needing_gradient(weights)], stride)
     directions = 1 + bidirectional
     cost = work()
     for index, layer in enumerate(_by_layer(weights, stride)):
-        below = needs[: index - index % directions]
+        below = needs_input_grad[: index - index % directions]
         passes_down = to_input or bool(below and (to_state or to_cell or any(map(any, below))))
-        if passes_down or to_state or to_cell or any(needs[index]):
-            cost += _layer_gradient(_tokens(x), hx.size(-2), mode, layer, needs[index], passes_down, to_state)
-    return moving(cost, reads=[x, weights, hx, output, grad_output], writes=out)
+        if passes_down or to_state or to_cell or any(needs_input_grad[index]):
+            cost += _layer_gradient(
+                _tokens(x), hx.size(-2), mode, layer, needs_input_grad[index], passes_down, to_state
+            )
+    return with_bytes(cost, reads=[x, weights, hx, output, grad_output], writes=out)
 
 
 @formula("lstm_mps_backward", _BACKWARD, by_shape=False)
@@ -146,13 +154,17 @@ def mps_lstm_backward(*, arguments: dict[str, Any], out: Any) -> Cost:
 
 
 def _cell(name: str, gradient_name: str, mode: int) -> None:
+    """Register the forward and backward operators of a fused cell, whose inputs are the gates' products."""
+
     @formula(name, "for each hidden unit: its gates, and an addition for each bias")
     def _(*, input_bias: Any, hidden_bias: Any, out: Any) -> Cost:
-        return (CELL[mode] + work(GATES[mode] * given(input_bias, hidden_bias))) * size(first(out))
+        return (CELL[mode] + work(GATES[mode] * count_given(input_bias, hidden_bias))) * size(
+            first_tensor(out)
+        )
 
     @formula(gradient_name, "for each hidden unit: its gates' gradients, and the sums for the biases")
     def _(*, has_bias: bool, out: Any) -> Cost:
-        gates = size(first(out))
+        gates = size(first_tensor(out))
         return _CELL_GRADIENT[mode] * (gates // GATES[mode]) + work(2 * gates * has_bias)
 
 

@@ -1,4 +1,4 @@
-"""Reductions, scans, sorting and searching."""
+"""Cost rules for reductions, scans, sorting and searching."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import first, folds, log2_ceiling, per_input, power, work
-from opcost.runtime.tensors import lines, size
+from opcost.counting.rules.common import first_tensor, log2_ceiling, per_input, power, reduction_steps, work
+from opcost.runtime.tensors import size, slice_count
 
 per_input("nonzero nonzero_static unique_consecutive unique_dim_consecutive", "one comparison", work(1))
 per_input("bincount", "one addition", work(1))
@@ -26,7 +26,7 @@ per_input("_segment_reduce_backward", "one operation", work(1))
     "n - 1 operations for each result made from n values",
 )
 def fold(x: Tensor, *, out: Any) -> Cost:
-    return work(folds(size(x), size(first(out))))
+    return work(reduction_steps(size(x), size(first_tensor(out))))
 
 
 @formula(
@@ -54,7 +54,7 @@ def mean(x: Tensor) -> Cost:
 @formula("trace", "n - 1 additions for a diagonal of n")
 def trace(x: Tensor) -> Cost:
     diagonal = min(x.shape)
-    return Cost(ops=folds(diagonal, 1), bytes=(diagonal + 1) * x.element_size())
+    return Cost(ops=reduction_steps(diagonal, 1), bytes=(diagonal + 1) * x.element_size())
 
 
 @formula(
@@ -66,7 +66,7 @@ def variance(x: Tensor) -> Cost:
 
 @formula("std std_mean", "the variance's 4n, and a sqrt, for each result made from n values")
 def deviation(x: Tensor, *, out: Any) -> Cost:
-    return variance(x) + work(sqrt=size(first(out)))
+    return variance(x) + work(sqrt=size(first_tensor(out)))
 
 
 @formula(
@@ -77,8 +77,11 @@ def logsumexp(x: Tensor, *, out: Tensor) -> Cost:
 
 
 def norm_of(values: int, results: int, p: float | None, *, root: bool = True) -> Cost:
+    """Return the cost of reducing ``values`` elements to ``results`` p-norms, with or without
+    the ``root``.
+    """
     p = 2 if p is None else p
-    total = work(folds(values, results))
+    total = work(reduction_steps(values, results))
     if math.isinf(p):
         return total
     if p == 0:
@@ -112,12 +115,12 @@ def renorm(x: Tensor, p: float, dim: int) -> Cost:
 
 @formula("cumsum cumprod cummax cummin _cummax_helper _cummin_helper", "n - 1 operations for each line of n")
 def scan(x: Tensor, *, dim: int) -> Cost:
-    return work(folds(size(x), lines(x, dim)))
+    return work(reduction_steps(size(x), slice_count(x, dim)))
 
 
 @formula("logcumsumexp _logcumsumexp", "n - 1 logaddexp for each line of n")
 def log_scan(x: Tensor, dim: int) -> Cost:
-    return work(3, exp=1, log1p=1) * folds(size(x), lines(x, dim))
+    return work(3, exp=1, log1p=1) * reduction_steps(size(x), slice_count(x, dim))
 
 
 @formula("sort", "n ceil(log2 n) comparisons for each line of n")
@@ -132,7 +135,7 @@ def topk(x: Tensor, k: int) -> Cost:
 
 @formula("median nanmedian kthvalue mode", "as a sort: n ceil(log2 n) comparisons for each line of n")
 def order_statistic(x: Tensor, *, out: Any) -> Cost:
-    return work(size(x) * log2_ceiling(size(x) // max(size(first(out)), 1)))
+    return work(size(x) * log2_ceiling(size(x) // max(size(first_tensor(out)), 1)))
 
 
 @formula("_unique _unique2 unique_dim", "a sort, and one more comparison for each element")
@@ -155,4 +158,4 @@ def bucketize(values: Any, boundaries: Tensor, *, out: Tensor) -> Cost:
     "a binary search for each value's bin, and an addition",
 )
 def histogram(x: Tensor, *, out: Any) -> Cost:
-    return work(size(x) * (1 + log2_ceiling(max(first(out).shape, default=0) + 1)))
+    return work(size(x) * (1 + log2_ceiling(max(first_tensor(out).shape, default=0) + 1)))

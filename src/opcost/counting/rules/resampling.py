@@ -1,4 +1,8 @@
-"""Interpolation and grid sampling. Each result is a weighted sum of taps; finding the weights is indexing."""
+"""Cost rules for interpolation and grid sampling.
+
+Each result is a weighted sum of input values, called taps. Finding the weights counts as indexing, so is
+free.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import folds, work
+from opcost.counting.rules.common import reduction_steps, work
 from opcost.runtime.tensors import size
 
 _NEAREST = [
@@ -23,12 +27,15 @@ def _weighted_sums(results: int, taps: int) -> Cost:
 
 
 def _taps(source: Sequence[int], result: Sequence[int], width: int, antialias: bool) -> int:
-    """Antialiasing widens the filter by the factor of shrinking."""
+    """Count the input values that each result sums. Antialiasing widens the filter by the
+    shrinking factor.
+    """
     axes = zip(source[2:], result[2:], strict=True)
     return math.prod(max(width, -(-width * n // max(m, 1))) if antialias else width for n, m in axes)
 
 
 def _interpolation(name: str, width: int) -> None:
+    """Register an interpolation with ``width`` taps along each axis, and its backward operator."""
     antialias = name.endswith("_aa")
     taps = f"t = {width} taps along each axis" + (", times the factor of shrinking" if antialias else "")
 
@@ -55,7 +62,7 @@ def nearest() -> Cost:
 
 @formula(" ".join(f"{name}_backward" for name in _NEAREST), "k - 1 additions for each element copied k times")
 def nearest_backward(grad: Tensor, *, out: Tensor) -> Cost:
-    return work(folds(size(grad), size(out)))
+    return work(reduction_steps(size(grad), size(out)))
 
 
 @formula(

@@ -1,4 +1,4 @@
-"""Random numbers and dropout. A draw from any distribution is one call of the special function "random"."""
+"""Cost rules for random numbers and dropout. Any draw is one call of the special function "random"."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import moving, per_element, work
+from opcost.counting.rules.common import per_element, with_bytes, work
 from opcost.runtime.tensors import size
 
 DROPOUT = work(2, random=1)
@@ -33,7 +33,7 @@ per_element(
     "one random draw, for each element",
 )
 def fill_at_random(*args: Any, out: Tensor) -> Cost:
-    return moving(work(random=size(out)), reads=args[1:], writes=out)
+    return with_bytes(work(random=size(out)), reads=args[1:], writes=out)
 
 
 @formula(

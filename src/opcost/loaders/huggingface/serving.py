@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opcost.counting import Counter
-from opcost.counting.model_watch import CALLS_INSIDE
+from opcost.counting.model_tracker import CALLS_INSIDE
 from opcost.errors import OpcostError
 from opcost.loaders.workload import Workload
 

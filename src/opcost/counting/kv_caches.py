@@ -12,11 +12,13 @@ from opcost.torch_private.module_state import own_buffers
 
 _ARGUMENT = re.compile(r"past|past_key_values?|presents?|cache_params|(\w+_)?caches?", re.IGNORECASE)
 _ATTRIBUTE = re.compile(r"_?((k|v|kv|key|value)s?_?cache|cached?_?(k|v|kv|key|value)s?)", re.IGNORECASE)
-_DEEPEST = 10
+_MAX_DEPTH = 10
 
 
-def cached_tensors(value: Any, is_inside: bool = False, depth: int = _DEEPEST) -> Iterator[Tensor]:
-    """The tensors of the caches among a call's arguments or results."""
+def cached_tensors(value: Any, is_inside: bool = False, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
+    """Yield the tensors of the key-value caches in ``value``. ``is_inside`` says that it is
+    part of a cache.
+    """
     if isinstance(value, Tensor):
         if is_inside:
             yield value
@@ -31,7 +33,7 @@ def cached_tensors(value: Any, is_inside: bool = False, depth: int = _DEEPEST) -
 
 
 def cache_buffers(module: nn.Module) -> Iterator[Tensor]:
-    """The caches that a module keeps itself, as buffers or plain attributes."""
+    """Yield the tensors of the key-value caches that a module holds as buffers or plain attributes."""
     for name, value in (*vars(module).items(), *own_buffers(module)):
         if "ache" in name and _ATTRIBUTE.fullmatch(name):
             yield from cached_tensors(value, True)

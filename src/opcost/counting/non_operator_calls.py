@@ -1,4 +1,4 @@
-"""Counting what isn't an operator: autograd Functions, Triton kernels, and modules that have a rule."""
+"""Counting calls that aren't operators: autograd Functions, Triton kernels, and modules that have a rule."""
 
 from __future__ import annotations
 
@@ -9,33 +9,38 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from opcost.costs import Cost
-from opcost.counting.opaque import FunctionWatch
-from opcost.counting.registry import Rule, function_name, triton_name
+from opcost.counting.hidden_work import HiddenWorkDetector
+from opcost.counting.registry import CostRule, function_name, triton_name
 from opcost.runtime.scopes import Place
-from opcost.runtime.shared import Shared
+from opcost.runtime.shared import SharedContext
 from opcost.runtime.tensors import tensors_in
 from opcost.torch_private import dispatch, scripted
 from opcost.torch_private.dispatch import Args, Kwargs
 from opcost.torch_private.foreign_calls import catching_foreign_calls, marked_dirty, without_context
 
 if TYPE_CHECKING:
-    from opcost.counting.recorder import Recorder
+    from opcost.counting.recorder import CostRecorder
 
 
-class OutsideOperators:
-    """Prices such calls for one recorder, or lists them as uncounted."""
+class NonOperatorCalls:
+    """The part of a recorder that prices Functions, Triton kernels and modules, or lists them
+    as uncounted.
+    """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: CostRecorder) -> None:
         self._recorder = recorder
         self.is_hiding = False  # Whether the operators that run now are covered by a rule for their caller.
-        self.function: FunctionWatch | None = None  # Of the innermost Function in progress.
-        self._module: tuple[nn.Module, Rule, Place] | None = None
-        self._reentries = 0  # Of that module, by recursion.
+        self.function: HiddenWorkDetector | None = None  # This watches the innermost running Function.
+        self._module: tuple[nn.Module, CostRule, Place] | None = None
+        self._reentries = 0  # The depth to which that module has called itself.
         self._last_costs: dict[int, Cost] = {}
 
     def run_function(
         self, kind: type, method: str, run: Callable[[], Any], args: Args, kwargs: Kwargs
     ) -> Any:
+        """Run an autograd Function's method. Price it by its rule, or list it as uncounted if
+        it hides work.
+        """
         name = function_name(kind) + "Backward" * (method != "forward")
         given = without_context(args)
         rule = self._recorder.pricer.rule_for_call(name, kind if method == "forward" else None)
@@ -44,17 +49,18 @@ class OutsideOperators:
         if rule is not None or self.is_hiding:
             return self._run_as_one(name, rule, run, given, kwargs)
         outer = self.function
-        watch = self.function = FunctionWatch(tensors_in(*given, *kwargs.values()))
+        watch = self.function = HiddenWorkDetector(tensors_in(*given, *kwargs.values()))
         try:
             out = run()
         finally:
             self.function = outer
-        if watch.hid_work(out, marked_dirty(args), self._recorder.memory.has_met):
+        if watch.hid_work(out, marked_dirty(args), self._recorder.memory.is_tracked):
             self._recorder.record(self._recorder.scopes.locate(()), name, None)
             self._recorder.memory.add((), tensors_in(out))
         return out
 
     def run_kernel(self, kernel: Any, method: str, run: Callable[[], Any], args: Args, kwargs: Kwargs) -> Any:
+        """Launch a Triton kernel. Price it by its rule, or list it as uncounted."""
         name = triton_name(kernel)
         assert name is not None
         rule = self._recorder.pricer.rule_for_call(name)
@@ -64,6 +70,7 @@ class OutsideOperators:
         return self._run_as_one(name, rule, run, args, named)
 
     def enter_module(self, module: nn.Module) -> None:
+        """Start hiding operators if ``module`` has a rule. List a frozen one's unseen nodes as uncounted."""
         if self._module is not None:
             self._reentries += module is self._module[0]
         elif not self.is_hiding:
@@ -73,7 +80,10 @@ class OutsideOperators:
                 self._recorder.uncounted.update(scripted.undispatched_operators(module))
 
     def leave_module(self, module: nn.Module, args: Args, kwargs: Kwargs | None, out: Any) -> None:
-        """``kwargs`` is None if the call raised, as recomputation does once it has all that it needs."""
+        """Price the call of a module that has a rule.
+
+        ``kwargs`` is None if the call raised, as a checkpoint's recomputation does once it has all it needs.
+        """
         if self._module is None or module is not self._module[0]:
             return
         if self._reentries:
@@ -89,8 +99,9 @@ class OutsideOperators:
             self._recorder.record(place, name, self._last_costs[id(module)], tensors_in(*args))
 
     def _run_as_one(
-        self, name: str, rule: Rule | None, run: Callable[[], Any], args: Args, kwargs: Kwargs
+        self, name: str, rule: CostRule | None, run: Callable[[], Any], args: Args, kwargs: Kwargs
     ) -> Any:
+        """Run a call with its operators hidden, and record it as one entry priced by ``rule``."""
         if self.is_hiding:
             return run()
         inputs = tensors_in(*args, *kwargs.values())
@@ -109,18 +120,18 @@ class OutsideOperators:
 def _through_recorders(
     handle: Callable[..., Any], owner: Any, method: str, call: Callable[..., Any], args: Args, kwargs: Kwargs
 ) -> Any:
-    """Run a call inside ``handle`` of each of this thread's counters."""
+    """Run a call through the method ``handle`` of each counter that is active in this thread."""
     run = partial(call, *args, **kwargs)
     for mode in dispatch.active_modes():
-        if isinstance(outside := getattr(mode, "outside", None), OutsideOperators):
-            run = partial(handle, outside, owner, method, run, args, kwargs)
+        if isinstance(non_operators := getattr(mode, "non_operators", None), NonOperatorCalls):
+            run = partial(handle, non_operators, owner, method, run, args, kwargs)
     return run()
 
 
-foreign_calls = Shared(
+foreign_calls = SharedContext(
     lambda: catching_foreign_calls(
-        partial(_through_recorders, OutsideOperators.run_function),
-        partial(_through_recorders, OutsideOperators.run_kernel),
+        partial(_through_recorders, NonOperatorCalls.run_function),
+        partial(_through_recorders, NonOperatorCalls.run_kernel),
     ),
     per_thread=False,
 )

@@ -1,4 +1,4 @@
-"""What a count learns of the model itself: its weights, caches, shapes and routers."""
+"""Tracking the model itself during a count: its weights, caches, module shapes and routers."""
 
 from __future__ import annotations
 
@@ -15,77 +15,76 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opcost.counting.assumptions import BALANCED_ROUTING
-from opcost.counting.caches import cache_buffers, cached_tensors
 from opcost.counting.known_values import KnownValues
-from opcost.counting.memory import Memory
-from opcost.counting.outside_operators import OutsideOperators
-from opcost.counting.structure import Choice, Structure
-from opcost.counting.timeline import Kind
+from opcost.counting.kv_caches import cache_buffers, cached_tensors
+from opcost.counting.memory import MemoryTracker
+from opcost.counting.non_operator_calls import NonOperatorCalls
+from opcost.counting.structure import ModelStructure, TopKChoice
+from opcost.counting.timeline import MemoryKind
 from opcost.reports.report import Entry, ModuleInfo
 from opcost.runtime.call import is_offloaded, state_of
 from opcost.runtime.scopes import Scopes
 from opcost.runtime.setup import describe_inputs, shape_text
 from opcost.runtime.tensors import has_values, named_tensors
-from opcost.runtime.weights import Weight, own_weights, weight_of
+from opcost.runtime.weights import StoredWeight, own_weights, weight_of
 from opcost.torch_private.dispatch import Args, Kwargs, unobserved
 
 _MOST_SHAPES = 4
-# Set on a model's ``forward`` that loops over the real one, to the number of calls that it hides.
+# A `forward` that calls the real one in a loop has this attribute, set to the number of calls.
 CALLS_INSIDE = "_opcost_calls_inside"
 _OTHER_THREAD = "Modules also ran in another thread, whose work isn't counted."
 _OFFLOADED = "Some weights are offloaded. They are in the memory figures only while a loaded copy is alive."
 
 
-class ModelWatch:
-    """Labels the memory that belongs to the model, and describes its modules."""
+class ModelTracker:
+    """A listener on a model's modules, which labels the model's memory and describes it for the report."""
 
     def __init__(
         self,
         model: nn.Module | None,
         scopes: Scopes,
-        memory: Memory,
+        memory: MemoryTracker,
         values: KnownValues,
-        outside: OutsideOperators,
+        non_operators: NonOperatorCalls,
     ) -> None:
         self._model, self._scopes, self._memory, self._values = model, scopes, memory, values
-        self._outside = outside
-        self._met = (
-            WeakIdKeyDictionary()
-        )  # With no model to ask, the parameters are those that operators take.
-        self._met_params = self._met_trainable = 0
+        self._non_operators = non_operators
+        # With no model given, the parameters are those that operators take as inputs.
+        self._seen = WeakIdKeyDictionary()
+        self._seen_params = self._seen_trainable = 0
         self._shapes: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
-        self._choices: Counter[Choice] = Counter()
-        self._routes_blindly = False
+        self._choices: Counter[TopKChoice] = Counter()
+        self._routes_without_scores = False
         self._older_threads = set(threading.enumerate())
-        self.replaceable: set[int] = set()  # The ids of cached tensors that a snapshot alone may keep alive.
+        self.replaceable: set[int] = set()  # The ids of cache tensors that only our snapshot may keep alive.
 
     def start(self, arguments: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
-        """Follow what is alive before the first operator."""
+        """Track the weights, gradients, caches and inputs that are alive before the first operator."""
         memory, state = self._memory, state_of(self._model)
         inputs = [tensor for _, tensor in named_tensors(arguments)]
         own_caches = {
             id(t): t for module in self._scopes.named_modules().values() for t in cache_buffers(module)
         }
-        memory.label(own_caches.values(), Kind.CACHE, is_older=True)
+        memory.label(own_caches.values(), MemoryKind.CACHE, preexisting=True)
         weights = [weight for own in self._scopes.weights().values() for weight in own]
         stored = [*(tensor for weight in weights for tensor in weight.tensors), *state]
         if is_offloaded(self._model, inputs):
             stored = [tensor for tensor in stored if not tensor.is_meta]
             self._values.notes[_OFFLOADED] = None
-        memory.label((t for t in stored if id(t) not in own_caches), Kind.WEIGHTS, is_older=True)
-        memory.add_older(sum(weight.opaque_bytes for weight in weights), Kind.WEIGHTS)
+        memory.label((t for t in stored if id(t) not in own_caches), MemoryKind.WEIGHTS, preexisting=True)
+        memory.add_preexisting(sum(weight.opaque_bytes for weight in weights), MemoryKind.WEIGHTS)
         if self._model is None:
-            self._meet_hidden_weights(value for value in variables.values() if isinstance(value, nn.Module))
+            self._track_hidden_weights(value for value in variables.values() if isinstance(value, nn.Module))
         self.label_gradients()
-        memory.label(inputs, Kind.OTHER, is_older=True)
+        memory.label(inputs, MemoryKind.OTHER, preexisting=True)
         cached = list(cached_tensors((arguments, variables)))
-        memory.label(cached, Kind.CACHE, is_older=True)
+        memory.label(cached, MemoryKind.CACHE, preexisting=True)
         self.replaceable = set(map(id, cached)) - set(map(id, inputs))
         self.assume_inputs({**variables, **arguments})
 
     @contextmanager
     def assuming_inputs_of(self, models: Iterable[nn.Module]) -> Iterator[None]:
-        """A model's own hook gets its keyword arguments, whose names tell masks from token ids."""
+        """Assume values for the meta inputs of each call of ``models``, by hooks that see their names."""
 
         def hook(model: nn.Module, args: Args, kwargs: Kwargs) -> None:
             self.assume_inputs(by_name(model.forward, args, kwargs))
@@ -97,37 +96,42 @@ class ModelWatch:
             yield
 
     def assume_inputs(self, arguments: Mapping[str, Any]) -> None:
+        """Assume values for the meta tensors among named arguments. The names tell masks from token ids."""
         for name, value in arguments.items():
             for key, tensor in named_tensors(value):
                 self._values.assume_input(key or name, tensor)
 
-    def meet_parameters(self, inputs: Sequence[Tensor]) -> None:
+    def track_parameters(self, inputs: Sequence[Tensor]) -> None:
+        """Track the parameters among an operator's inputs, for a count that was given no model."""
         for tensor in inputs:
             is_ready = isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor)
-            if is_ready and tensor not in self._met:
-                self._meet(weight_of(tensor))
+            if is_ready and tensor not in self._seen:
+                self._track_weight(weight_of(tensor))
                 self._label_gradients_of([tensor])
 
     def label_gradients(self) -> None:
-        self._label_gradients_of(self._met if self._model is None else state_of(self._model))
+        self._label_gradients_of(self._seen if self._model is None else state_of(self._model))
 
     def label_caches(self, output: Any) -> None:
-        self._memory.label(cached_tensors(output), Kind.CACHE, is_older=True)
+        self._memory.label(cached_tensors(output), MemoryKind.CACHE, preexisting=True)
 
     def note_choice(self, module: str, scores: Tensor, indices: Tensor) -> None:
-        """Note that ``indices`` were chosen by score, as a router's are."""
+        """Record that ``module`` picked ``indices`` by their ``scores``, as a router picks experts."""
         rows = scores.shape[:-1]
         if scores.dim() and indices.numel() and indices.shape[: len(rows)] == rows:
-            self._choices[Choice(module, scores.size(-1), indices.numel() // rows.numel())] += rows.numel()
-            self._routes_blindly |= not has_values(scores)
+            self._choices[TopKChoice(module, scores.size(-1), indices.numel() // rows.numel())] += (
+                rows.numel()
+            )
+            self._routes_without_scores |= not has_values(scores)
 
     def enter_module(self, module: nn.Module) -> None:
-        self._outside.enter_module(module)
+        self._non_operators.enter_module(module)
 
     def leave_module(
         self, module: nn.Module, name: str | None, args: Any, kwargs: Kwargs | None, output: Any
     ) -> None:
-        self._outside.leave_module(module, args, kwargs, output)
+        """Record a module's shapes and label its caches after its call. ``kwargs`` is None if it raised."""
+        self._non_operators.leave_module(module, args, kwargs, output)
         if kwargs is None:
             return
         if name is not None and name not in self._shapes:
@@ -137,19 +141,22 @@ class ModelWatch:
         if name == "" or isinstance(output, Mapping):
             self.label_caches(output)
         if name is not None:
-            self._memory.label(cache_buffers(module), Kind.CACHE, is_older=True)
+            self._memory.label(cache_buffers(module), MemoryKind.CACHE, preexisting=True)
 
     def module_in_other_thread(self, name: str | None) -> None:
+        """Note that a module ran uncounted in another thread, unless that thread is unrelated
+        to the model.
+        """
         if name is not None or threading.current_thread() not in self._older_threads:
             self._values.notes[_OTHER_THREAD] = None
 
     def describe(self, entries: Sequence[Entry]) -> tuple[dict[str, ModuleInfo], list[str]]:
-        """The report's modules, and its notes on them."""
+        """Return the report's description of each module, and its notes on experts and unused modules."""
         if self._model is None:
-            return {"": ModuleInfo("", self._met_params, trainable_params=self._met_trainable)}, []
+            return {"": ModuleInfo("", self._seen_params, trainable_params=self._seen_trainable)}, []
         with unobserved():
             weights = self._scopes.weights()
-        structure = Structure(self._scopes.named_modules(), weights, entries, self._choices)
+        structure = ModelStructure(self._scopes.named_modules(), weights, entries, self._choices)
         modules = structure.with_active_params(self._scopes.modules(weights))
         for name, (inputs, outputs) in self._shapes.items():
             modules[name] = replace(modules[name], inputs=inputs, outputs=outputs)
@@ -157,29 +164,30 @@ class ModelWatch:
             modules[""] = replace(modules[""], calls=modules[""].calls * inside)
         dense = structure.dense_experts_note()
         has_experts = any(module.active_params is not None for module in modules.values())
-        routing = BALANCED_ROUTING if has_experts and self._routes_blindly and not dense else None
-        idle = structure.idle_note(modules, self._memory.was_never_read)
+        routing = BALANCED_ROUTING if has_experts and self._routes_without_scores and not dense else None
+        idle = structure.unused_modules_note(modules, self._memory.was_never_read)
         return modules, [note for note in (dense, routing, idle) if note]
 
-    def _meet_hidden_weights(self, models: Iterable[nn.Module]) -> None:
-        """A function's quantised or frozen weights reach no operator as parameters."""
+    def _track_hidden_weights(self, models: Iterable[nn.Module]) -> None:
+        """Track the quantised or frozen weights of ``models``, which reach no operator as parameters."""
         modules = {id(module): module for model in models for module in model.modules()}
         for weight in (weight for module in modules.values() for weight in own_weights(module)):
             is_hidden = not isinstance(weight.owner, nn.Parameter) or len(weight.tensors) > 1
-            if is_hidden and weight.owner not in self._met:
-                self._meet(weight)
+            if is_hidden and weight.owner not in self._seen:
+                self._track_weight(weight)
 
-    def _meet(self, weight: Weight) -> None:
+    def _track_weight(self, weight: StoredWeight) -> None:
+        """Add a weight to the parameter totals, and label its memory."""
         if isinstance(weight.owner, nn.Parameter):
-            self._met[weight.owner] = None
-        self._met_params += weight.params
-        self._met_trainable += weight.params * weight.is_trainable
-        self._memory.label(weight.tensors, Kind.WEIGHTS, is_older=True)
-        self._memory.add_older(weight.opaque_bytes, Kind.WEIGHTS)
+            self._seen[weight.owner] = None
+        self._seen_params += weight.params
+        self._seen_trainable += weight.params * weight.is_trainable
+        self._memory.label(weight.tensors, MemoryKind.WEIGHTS, preexisting=True)
+        self._memory.add_preexisting(weight.opaque_bytes, MemoryKind.WEIGHTS)
 
     def _label_gradients_of(self, parameters: Iterable[Tensor]) -> None:
         gradients = [p.grad for p in parameters if p.is_leaf and p.grad is not None]
-        self._memory.label(gradients, Kind.GRADIENTS, is_older=True)
+        self._memory.label(gradients, MemoryKind.GRADIENTS, preexisting=True)
 
 
 def by_name(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Telling whether an autograd Function did work that no operator showed."""
+"""Detecting whether an autograd Function did work that no operator showed, as a C extension's would."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _EMPTY = frozenset(
 _ZEROS = frozenset({"zeros", "zeros_like", "new_zeros"})
 
 
-class FunctionWatch:
-    """Follows where the values in one call of a Function's ``forward`` or ``backward`` come from.
+class HiddenWorkDetector:
+    """A tracker of where the values in one call of a Function's ``forward`` or ``backward`` come from.
 
-    Work was hidden if a tensor got its values from no operator: memory that was only allocated is read or
-    returned, zeros are no longer zero, or a result came in from NumPy or from Python's numbers.
+    Work was hidden if a tensor got its values from no operator: uninitialised memory is read or returned,
+    zeros are no longer zero, or a result came from NumPy or from Python numbers.
     """
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
@@ -34,7 +34,7 @@ class FunctionWatch:
         self._written: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def see(self, schema: Schema, args: Args, kwargs: Kwargs, inputs: list[Tensor], out: Any) -> None:
-        """Note an operator that has run inside the call."""
+        """Record an operator that has run inside the call."""
         name = schema.name.removeprefix("aten.")
         results = [storage for tensor in tensors_in(out) for storage in storages_of(tensor)]
         if name in _EMPTY or name in _ZEROS:
@@ -46,13 +46,16 @@ class FunctionWatch:
             self._see_work(schema, args, kwargs, inputs, results)
 
     def see_call(self, arguments: list[Tensor], *, is_accounted_for: bool = True) -> None:
-        """Note a call that may write to any of these tensors: a Triton launch, or another Function."""
+        """Record a Triton launch or another Function's call, which may write to any of ``arguments``."""
         self._hid_work |= not is_accounted_for
         for storage in (storage for tensor in arguments for storage in storages_of(tensor)):
             self._explain(storage)
 
     def hid_work(self, out: Any, dirty: Sequence[Tensor], is_known: Callable[[Tensor], bool]) -> bool:
-        """The verdict, given the call's result and the inputs that it says it changed."""
+        """Return whether the call hid work, given its result and the ``dirty`` inputs it says it changed.
+
+        ``is_known`` says whether an operator has made or read a tensor.
+        """
         for tensor in tensors_in(out):
             is_input = _is_in(tensor, self._inputs)
             is_imported = _is_in(tensor, self._imported) and tensor.is_floating_point()
@@ -70,6 +73,7 @@ class FunctionWatch:
         inputs: list[Tensor],
         results: list[torch.UntypedStorage],
     ) -> None:
+        """Check that an operator reads no unexplained values, and mark what it writes as explained."""
         bound = schema.bind(args, kwargs)
         # Collectives, norms and other libraries' operators write to arguments without declaring it.
         may_write_any = not schema.name.startswith("aten.") or "_norm" in schema.name
@@ -86,11 +90,13 @@ class FunctionWatch:
                 self._imported.add(storage)
 
     def _explain(self, storage: torch.UntypedStorage) -> None:
+        """Record that a visible call has written to a storage."""
         for unexplained in (self._empty, self._zeros, self._imported):
             unexplained.discard(storage)
         self._written.add(storage)
 
     def _is_unexplained(self, tensor: Tensor) -> bool:
+        """Return whether no operator has written to an empty tensor, or a tensor of zeros has changed."""
         if _is_in(tensor, self._zeros) and has_values(tensor):
             with unobserved():
                 return bool(tensor.any())
