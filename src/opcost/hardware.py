@@ -1,4 +1,4 @@
-"""What the operating system says of the processor: its name, memory and caches."""
+"""A processor's name, memory and caches, as the operating system reports them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def device_name(device: torch.device) -> str:
 
 
 def memory_bytes(device: torch.device) -> int | None:
-    """The device's whole memory, where the system tells."""
+    """The size of the device's memory, or None if the system doesn't report it."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf.
@@ -36,10 +36,10 @@ def memory_bytes(device: torch.device) -> int | None:
 
 
 def caches(device: torch.device, threads: int) -> dict[str, int]:
-    """The bytes of each level of data cache that so many threads can reach, smallest first."""
+    """The bytes of each level of data cache that ``threads`` threads can reach together, smallest first."""
     if device.type == "cuda":
         return {"L2": torch.cuda.get_device_properties(device).L2_cache_size}
-    cores = os.cpu_count() or 1
+    cores = _sysctl_number("hw.perflevel0.logicalcpu") or os.cpu_count() or 1
     # Each is a size, and how many logical processors share one such cache.
     levels = (
         linux_caches(_LINUX_CPU)
@@ -67,13 +67,29 @@ def linux_caches(folder: Path) -> dict[int, tuple[int, int]]:
 
 
 def _macos_caches(cores: int) -> dict[int, tuple[int, int]]:
-    sizes = [int(_sysctl(f"hw.{name}cachesize") or 0) for name in ("l1d", "l2", "l3")]
+    """Each level's size and sharers, from sysctl.
+
+    On Apple silicon the plain `hw` names describe the efficiency cores. `hw.perflevel0` has the performance
+    cores, on which busy threads run.
+    """
+    prefix = "hw.perflevel0" if _sysctl_number("hw.perflevel0.l1dcachesize") else "hw"
+    sizes = [_sysctl_number(f"{prefix}.{name}cachesize") for name in ("l1d", "l2", "l3")]
     found = [size for size in sizes if size]
-    return {level: (size, cores if level == len(found) else 1) for level, size in enumerate(found, 1)}
+    levels = {}
+    for level, size in enumerate(found, 1):
+        sharers = _sysctl_number(f"{prefix}.cpusperl{level}")
+        levels[level] = size, sharers or (cores if level == len(found) else 1)
+    return levels
+
+
+def _sysctl_number(name: str) -> int:
+    """The value of a name, or 0 if this system has no such name."""
+    return int(text) if (text := _sysctl(name)).isdecimal() else 0
 
 
 def _sysctl(name: str) -> str:
     if sys.platform == "darwin":
         with suppress(OSError):
-            return subprocess.run(["sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+            command = ["/usr/sbin/sysctl", "-n", name]  # That folder isn't always on the PATH.
+            return subprocess.run(command, capture_output=True, text=True).stdout.strip()
     return ""

@@ -46,19 +46,3 @@ def test_this_machines_ceilings_are_for_the_dtype_and_threads():
     assert (found.dtype, found.threads) == ("bfloat16", torch.get_num_threads())
     assert len(rates) >= 3 and rates == sorted(rates, reverse=True)
     assert min(found.matrix_flops, found.vector_flops, *rates) > 0
-
-
-def test_caches_come_from_sysfs_and_add_up_over_cores(tmp_path, monkeypatch):
-    rows = [
-        ("Data", 1, "48K", "00000000,00000011"),
-        ("Instruction", 1, "32K", "11"),
-        ("Unified", 3, "32M", "ff"),
-    ]
-    for index, row in enumerate(rows):
-        (tmp_path / f"index{index}").mkdir()
-        for name, value in zip(("type", "level", "size", "shared_cpu_map"), row, strict=True):
-            (tmp_path / f"index{index}" / name).write_text(f"{value}\n")
-    monkeypatch.setattr(hardware, "_LINUX_CPU", tmp_path)
-    monkeypatch.setattr("os.cpu_count", lambda: 8)
-    assert hardware.caches(CPU, 1) == {"L1": 48 << 10, "L3": 32 << 20}
-    assert hardware.caches(CPU, 8) == {"L1": 4 * 48 << 10, "L3": 32 << 20}

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from opcost.backends.fallback import LoadError, warn_once
 from opcost.compiler.program import Program
 
 
@@ -16,32 +17,51 @@ class Launch(Protocol):
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor] | None = None
     ) -> Sequence[torch.Tensor]:
-        """Run it. Outputs that are given must be laid out as the program's slots say."""
+        """Run the program. Outputs that are given must be laid out as the program's slots say."""
 
 
-Prepare = Callable[[Program, Sequence[int], Sequence[float], Sequence[Sequence[int]], torch.device], Launch]
-"""From a program, its axes' sizes, its numbers, its inputs' strides and their device."""
+Prepare = Callable[
+    [Program, Sequence[int], Sequence[float], Sequence[Sequence[int]], torch.device], Launch | None
+]
+"""Makes a launch from a program, its axes' sizes, its numbers, its inputs' strides and their device.
+
+It returns None if the program's code can't be loaded.
+"""
+_CPU = torch.device("cpu")
 
 
-def _on_cpu(*call: Any) -> Launch:
-    """A CPU number beside CUDA tensors asks for a back end too, and shouldn't load LLVM for that."""
+def _prepare_on_cpu(*arguments: Any) -> Launch | None:
     from opcost.backends.cpu.launch import CpuLaunch
 
-    return CpuLaunch(*call)
+    try:
+        return CpuLaunch(*arguments)
+    except LoadError as error:
+        warn_once(_CPU, error)
+        return None
+
+
+def _for_cpu(device: torch.device) -> Prepare | None:
+    from opcost.backends.cpu.support import obstacle
+
+    if reason := obstacle():
+        warn_once(device, reason)
+    return None if reason else _prepare_on_cpu
 
 
 def _for_cuda(device: torch.device) -> Prepare | None:
     from opcost.backends.cuda.launch import CudaLaunch
-    from opcost.backends.cuda.support import usable
+    from opcost.backends.cuda.support import obstacle
 
-    return CudaLaunch if usable(device) else None
+    if reason := obstacle(device):
+        warn_once(device, reason)
+    return None if reason else CudaLaunch
 
 
-BACKENDS: dict[str, Callable[[torch.device], Prepare | None]] = {"cpu": lambda _: _on_cpu, "cuda": _for_cuda}
-"""By type of device."""
+BACKENDS: dict[str, Callable[[torch.device], Prepare | None]] = {"cpu": _for_cpu, "cuda": _for_cuda}
+"""For each type of device, the function that finds its back end."""
 
 
 def backend_for(device: torch.device) -> Prepare | None:
-    """Where there is none, callers give torch's result."""
+    """A device's back end, or None if it has none that works. Callers then give torch's result."""
     find = BACKENDS.get(device.type)
     return find(device) if find else None

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
+from opcost.backends.fallback import LoadError, warn_once
 from opcost.capture.tracing import Untraceable, trace
 from opcost.errors import OpcostError
 from opcost.graph.freezing import FrozenValues, PackedWeights, freeze_weights
@@ -82,11 +84,17 @@ class CompiledGraph:
             inner.reject()
 
     def __call__(self, *inputs: Any) -> Any:
-        if (watcher := watch.watcher) is not None:
-            return watcher.run_graph(self, self._observed, inputs)
-        if intercepted() or needs_torch_operators():
-            return self.module.forward(*inputs)
-        return self._run(*inputs)
+        try:
+            if (watcher := watch.watcher) is not None:
+                return watcher.run_graph(self, self._observed, inputs)
+            if intercepted() or needs_torch_operators():
+                return self.module.forward(*inputs)
+            return self._run(*inputs)
+        except LoadError as error:  # Native code is loaded before the graph's first effect.
+            warn_once(torch.device("cpu"), error)
+            self.reason = str(error)
+            self.reject()
+        return self.module.forward(*inputs)
 
     def __str__(self) -> str:
         own = f"It runs as plain torch: {self.reason}" if self.reason else describe(self.steps)

@@ -369,4 +369,6 @@ def autocast_state() -> tuple[Any, ...]:
 def _has_kernels(tensor: Tensor) -> bool:
     has_dtype = dtype_name(tensor.dtype.to_real()) in KINDS and not tensor.is_conj()
     known = type(tensor) in KNOWN_TYPES and has_dtype and 0 not in Spec.of(tensor).shape
-    return known and (tensor.is_meta or backend_for(tensor.device) is not None)
+    # A CPU number may stand beside CUDA tensors, and shouldn't load the CPU's back end.
+    is_number = tensor.is_cpu and not tensor.dim()
+    return known and (tensor.is_meta or is_number or backend_for(tensor.device) is not None)

@@ -8,7 +8,7 @@ import dataclasses
 import inspect
 import warnings
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import ClassVar
 from unittest import mock
 
@@ -95,13 +95,16 @@ class InterpretedLaunch(CudaLaunch):
         super().__init__(*call, self.limits)
 
     def _allocator(self, shape, strides, dtype):
-        allocate = super()._allocator(shape, strides, dtype)
+        allocate = partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype))
         return lambda: allocate().fill_(torch.nan if "float" in dtype else 1)
 
     def _load(self, code, aligned, grid):
         function, kinds = _defined(code), [kind for _, kind in code.pointers + code.numbers]
         run = interpreter.GridExecutor(function, list(inspect.signature(function).parameters), (grid,))
-        return lambda *values: run(*(_argument(*pair) for pair in zip(values, kinds, strict=True)))
+        return lambda stream, *values: run(*(_argument(*pair) for pair in zip(values, kinds, strict=True)))
+
+    def _stream(self):
+        return 0
 
     def _run(self, tensors):
         builder = StrictBuilder([_span(tensor) for tensor in tensors])
@@ -113,9 +116,8 @@ class InterpretedLaunch(CudaLaunch):
             # TRITON_INTERPRET would do this, but only if it is set before Triton is imported.
             for name in ("sum", "max", "zeros"):
                 patches.enter_context(mock.patch.object(tl, name, getattr(tl, name).fn))
-            for kernel in self._kernels:
-                self.variants.append(kernel._call.stage.variant)
-                kernel([tensor.data_ptr() for tensor in tensors])
+            self.variants.extend(call.stage.variant for call in self._calls)
+            return super()._run(tensors)
 
 
 def interpret(limits, check, *args):

@@ -1,5 +1,7 @@
 """Loading and launching, with real compiled kernels and a driver that only takes notes."""
 
+import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -12,11 +14,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from opcost import backends, functional
+from opcost.backends import fallback
 from opcost.backends.cuda import support, toolchain
 from opcost.backends.cuda.launch import CudaLaunch
 from opcost.benchmark.cases import CASES
 from opcost.compiler.program import parse
 from opcost.functional.listing import kernel_code
+from opcost.torch_private import cuda_launch
+from tests.backends.cuda import stub_library
 from tests.backends.cuda.planning import Kernels, without_data
 
 FIRST, SECOND = torch.device("cuda", 0), torch.device("cuda", 1)
@@ -27,7 +32,7 @@ class Driver:
 
     def __init__(self):
         self.device, self.streams, self.capability = 0, {0: 100, 1: 101}, (9, 0)
-        self.launches = []
+        self.launches, self.allocated_on = [], []
         self.utils = SimpleNamespace(
             load_binary=self.load_binary, get_device_properties=lambda device: {"max_shared_mem": 49152}
         )
@@ -49,10 +54,20 @@ class Driver:
             arguments = dict(zip(source.signature, rest[4:], strict=True))
             where = (self.device, function.device, stream)
             self.launches.append(
-                SimpleNamespace(grid=(x, y, z), cubin=function.cubin, where=where, arguments=arguments)
+                SimpleNamespace(
+                    grid=(x, y, z), cubin=function.cubin, where=where, arguments=arguments, hooks=rest[1:4]
+                )
             )
 
         return launch
+
+    def set_device(self, index):
+        before, self.device = self.device, index
+        return before
+
+    def empty(self, shape, strides, dtype):
+        self.allocated_on.append(self.device)
+        return torch.empty_strided(shape, strides, dtype=dtype)
 
     @contextmanager
     def switch(self, device):
@@ -67,7 +82,12 @@ def driver(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(torch.cuda, "device", driver.switch)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: driver.capability)
-    monkeypatch.setattr(support, "_warned", set())
+    monkeypatch.setattr(cuda_launch, "set_device", driver.set_device)
+    monkeypatch.setattr(cuda_launch, "restore_device", driver.set_device)
+    monkeypatch.setattr(cuda_launch, "current_stream", driver.get_current_stream)
+    monkeypatch.setattr(cuda_launch, "empty_cuda", driver.empty)
+    monkeypatch.setattr(fallback, "_warned", {})
+    support.obstacle.cache_clear()
     yield driver
     support.obstacle.cache_clear()
     toolchain._built_for.cache_clear()
@@ -93,6 +113,48 @@ def test_it_runs_on_the_tensors_device_and_its_current_stream(driver):
     assert [each.where for each in driver.launches] == [(1, 1, 101), (1, 1, 555), (0, 0, 100)]
 
 
+def test_outputs_are_allocated_on_the_tensors_device(driver):
+    launch, inputs, _ = rms_norm_on(SECOND)
+    [output] = launch(inputs)
+    assert (output.shape, driver.allocated_on, driver.device) == ((6, 1024), [1], 0)
+
+
+def test_a_warm_launch_skips_the_python_wrappers_of_torch_and_triton(driver):
+    launch, inputs, _ = rms_norm_on(FIRST)
+    launch(inputs)
+    files = []
+    sys.setprofile(
+        lambda frame, event, _: files.append(frame.f_code.co_filename) if event == "call" else None
+    )
+    try:
+        launch(inputs)
+    finally:
+        sys.setprofile(None)
+    assert not [file for file in files if file.startswith((*torch.__path__, *triton.__path__))]
+    assert [each.hooks for each in driver.launches] == [(None, None, None)] * 2
+
+
+def test_a_profiler_that_hooks_triton_sees_the_launch(driver, monkeypatch):
+    launch, inputs, outputs = rms_norm_on(SECOND)
+    launch(inputs, outputs)
+    monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [print])
+    launch(inputs, outputs)
+    plain, hooked = driver.launches
+    assert hooked.hooks[1].calls == [print] and hooked.hooks[0].get()["stream"] == 101
+    assert (hooked.where, hooked.grid, hooked.arguments) == (plain.where, plain.grid, plain.arguments)
+
+
+def test_a_kernel_that_cannot_be_loaded_gives_torchs_result_and_one_warning(driver, monkeypatch):
+    monkeypatch.setattr(driver.utils, "load_binary", _no_compiler)
+    with pytest.warns(RuntimeWarning, match="can't build for this GPU") as caught:
+        for device in (FIRST, SECOND):
+            launch, inputs, _ = rms_norm_on(device)
+            x, weight = (tensor.normal_() for tensor in inputs)
+            for _ in range(2):
+                torch.testing.assert_close(launch(inputs), [torch.rms_norm(x, (1024,), weight, 1e-5)])
+    assert len(caught) == 1 and not driver.launches and driver.device == 0
+
+
 def test_numbers_arrive_unrounded(driver):
     launch, inputs, outputs = rms_norm_on(FIRST)
     launch(inputs, outputs)
@@ -107,6 +169,14 @@ def test_a_tensor_at_an_odd_address_gets_its_own_kernel(driver):
         launch(inputs, [outputs[0].new_empty(7 * 1024)[start:]])
     aligned, odd, aligned_again = (each.cubin for each in driver.launches)
     assert aligned == aligned_again != odd
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="Triton's launcher needs a C compiler")
+def test_tritons_own_launcher_hands_the_driver_our_grid_stream_and_arguments(tmp_path):
+    folders = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
+    command = [sys.executable, "-W", "error::RuntimeWarning", stub_library.__file__, tmp_path]
+    done = subprocess.run(command, env=os.environ | folders, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_gpu_that_triton_targets_is_used(driver):

@@ -1,4 +1,4 @@
-"""The ways from Python into kernels: generated builtin functions, as ctypes costs microseconds."""
+"""The entry points from Python into kernels. They are generated builtins, since ctypes costs microseconds."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from opcost.backends.cpu.job import (
     Fault,
     Head,
 )
+from opcost.backends.fallback import LoadError
 from opcost.errors import OpcostError
 
 _METH_FASTCALL = 0x80
@@ -47,12 +48,12 @@ def _parallel_for() -> int:
             return address_of(ctypes.CDLL(name).torch_parallel_for)
         except (OSError, AttributeError):
             continue
-    raise OpcostError(
+    raise LoadError(
         f"torch {torch.__version__} doesn't export its thread pool: kernels need torch 2.10 or newer"
     )
 
 
-def _words(b: Builder, count: Value) -> Value:
+def _stack_words(b: Builder, count: Value) -> Value:
     room = b.alloca(I64, count)
     room.type = POINTER
     return room
@@ -62,7 +63,7 @@ def _job_function(module: ir.Module) -> Value:
     """`fault = job(record, addresses of the operands)`, which needs no GIL."""
     b = Builder(module, "job", I64, {"record": POINTER, "operands": POINTER})
     record, operands = b.function.args
-    context = _words(b, b.add(b.read(record, 1), word(CONTEXT_TENSORS)))
+    context = _stack_words(b, b.add(b.read(record, 1), word(CONTEXT_TENSORS)))
     b.store(word(0), b.at(context, CONTEXT_FAULT, I64))
     cursor = b.variable(b.at(record, 3, I64))
     with b.loop(0, b.read(record, 0)):
@@ -91,12 +92,15 @@ def _job_function(module: ir.Module) -> Value:
 
 
 def _builtin(module: ir.Module, name: str, leading: int) -> tuple[Builder, list[Value], Value]:
-    """Start a builtin that takes some addresses and then tensors. Gives those, and the tensors' addresses."""
+    """Begin a builtin whose arguments are `leading` addresses and then tensors.
+
+    Returns its builder, those addresses, and an array of the tensors' data pointers.
+    """
     b = Builder(module, name, I64, {"self": I64, "args": POINTER, "count": I64})
     _, args, count = b.function.args
     python = b.call_python
     records = [python("PyLong_AsVoidPtr", POINTER, b.read(args, at)) for at in range(leading)]
-    addresses = _words(b, count)
+    addresses = _stack_words(b, count)
     with b.loop(leading, count) as index:
         number = python("PyObject_VectorcallMethod", I64, id(_DATA_PTR), b.at(args, index, I64), 1, 0)
         with b.if_then(b.same(number, 0), likely=False):
@@ -137,7 +141,7 @@ def _emit_run_job(module: ir.Module) -> None:
 def _emit_run_jobs(module: ir.Module) -> None:
     job = _job_function(module)
     b, (steps, values), tensors = _builtin(module, "run", 2)
-    operands, fault = _words(b, b.read(steps, 1)), b.variable(word(0))
+    operands, fault = _stack_words(b, b.read(steps, 1)), b.variable(word(0))
     state = b.call_python("PyEval_SaveThread", POINTER)
     cursor, end = b.variable(word(2)), b.read(steps, 0)
     with b.advance(cursor, end) as start:

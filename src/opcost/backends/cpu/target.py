@@ -10,6 +10,8 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from opcost.backends.cpu.symbols import missing_symbols
+from opcost.backends.fallback import LoadError
 from opcost.compiler.locks import fork_safe_lock
 from opcost.errors import OpcostError
 
@@ -19,6 +21,8 @@ _engines: list[Any] = []  # an engine owns its machine code, so each lives as lo
 
 @dataclass(frozen=True)
 class Target:
+    """An instruction set and a system, as LLVM names them."""
+
     triple: str
     cpu: str
     features: str
@@ -70,6 +74,7 @@ def _initialise() -> None:
 
 
 def named(name: str) -> Target:
+    """One of `NAMED`, for this machine's system if it has that architecture, and otherwise for Linux."""
     if name not in NAMED:
         raise OpcostError(f"unknown instruction set {name!r}: choose from {', '.join(NAMED)}")
     architecture, cpu, features = NAMED[name]
@@ -116,15 +121,30 @@ def _optimised(module: ir.Module, target: Target) -> tuple[Any, Any]:
 
 
 def listing(module: ir.Module, target: Target, assembly: bool) -> str:
+    """A module's optimised IR, or its assembly."""
     with _compiling:
         parsed, machine = _optimised(module, target)
         return str(machine.emit_assembly(parsed) if assembly else parsed)
 
 
-def load(module: ir.Module, name: str) -> int:
-    """Compile a module for this machine, and give the address of one of its functions."""
+def object_code(module: ir.Module, target: Target) -> bytes:
+    """A module compiled to an object file."""
     with _compiling:
-        engine = llvm.create_mcjit_compiler(*_optimised(module, host()))
+        parsed, machine = _optimised(module, target)
+        return bytes(machine.emit_object(parsed))
+
+
+def load(module: ir.Module, name: str) -> int:
+    """Compile a module for this machine, and return the address of one of its functions.
+
+    Raises `LoadError` if the code calls a function that this process lacks.
+    """
+    code = object_code(module, host())
+    with _compiling:
+        engine = llvm.create_mcjit_compiler(*_optimised(ir.Module("empty"), host()))
+        if missing := missing_symbols(code):
+            raise LoadError(f"generated code needs {', '.join(missing)}, which this system lacks")
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _engines.append(engine)
         return int(engine.get_function_address(name))

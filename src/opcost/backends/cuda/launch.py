@@ -7,22 +7,37 @@ capture it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
+from opcost.backends import reference
 from opcost.backends.cuda.plan import Call, Plan, Problem
 from opcost.backends.cuda.source import Source, source
 from opcost.backends.cuda.tiling import Limits
+from opcost.backends.fallback import LoadError, warn_once
 from opcost.compiler.program import Program
 from opcost.errors import OpcostError
+from opcost.torch_private import cuda_launch
 
 LIMITS = Limits()
 LISTED_CAPABILITY = 90
+_VECTOR_BYTES = 16
+
+
+class _LoadedKernel(NamedTuple):
+    launch: Callable[..., None]
+    tensors: tuple[int, ...]
+    """The places of its tensors among the inputs, the outputs and the scratch buffers."""
+    numbers: list[float]
 
 
 class CudaLaunch:
+    """A program's kernels for one set of sizes, strides and numbers."""
+
     def __init__(
         self,
         program: Program,
@@ -33,52 +48,74 @@ class CudaLaunch:
         limits: Limits = LIMITS,
     ) -> None:
         plan = Plan(Problem(program, sizes, numbers, strides), limits)
-        self._device = device
+        self._device, self._index = device, -1 if device.index is None else device.index
         self._outputs = [self._allocator(s.shape(sizes), s.strides(sizes), s.dtype) for s in program.outputs]
         self._scratch = [self._allocator((length,), (1,), dtype) for length, dtype in plan.scratch]
-        self._kernels = [_Kernel(call, self._load) for call in plan.calls]
+        self._calls = plan.calls
+        self._reference = partial(reference.run, program, sizes, numbers)
+        self._kernels: dict[tuple[bool, ...], list[_LoadedKernel] | None] = {}
+        """By which tensors are aligned; the empty key is for all. None if a kernel can't be loaded."""
 
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor] | None = None
     ) -> Sequence[torch.Tensor]:
-        if outputs is None:
-            outputs = [allocate() for allocate in self._outputs]
-        self._run([*inputs, *outputs, *[allocate() for allocate in self._scratch]])
-        return outputs
+        previous = cuda_launch.set_device(self._index)
+        try:
+            if outputs is None:
+                outputs = [allocate() for allocate in self._outputs]
+            tensors = [*inputs, *outputs]
+            for allocate in self._scratch:
+                tensors.append(allocate())
+            if not self._run(tensors):
+                with torch.no_grad():
+                    for output, result in zip(outputs, self._reference(inputs), strict=True):
+                        output.copy_(result)
+            return outputs
+        finally:
+            if previous != self._index:
+                cuda_launch.restore_device(previous)
 
     def _allocator(
-        self, shape: Sequence[int], strides: Sequence[int], dtype: str
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str
     ) -> Callable[[], torch.Tensor]:
-        return partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype), device=self._device)
+        return partial(cuda_launch.empty_cuda, shape, strides, getattr(torch, dtype))
 
     def _load(self, code: Source, aligned: tuple[bool, ...], grid: int) -> Callable[..., None]:
         from opcost.backends.cuda.toolchain import load
 
         return load(code, aligned, grid, self._device)
 
-    def _run(self, tensors: Sequence[torch.Tensor]) -> None:
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        with torch.cuda.device(self._device.index):
-            for kernel in self._kernels:
-                kernel(addresses)
+    def _stream(self) -> int:
+        return cuda_launch.current_stream(self._index)
 
+    def _run(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Launch every kernel, or launch none and return False if one can't be loaded."""
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        # Tensors of one layout may start anywhere, so their alignment is checked on every call.
+        all_aligned = math.gcd(_VECTOR_BYTES, *addresses) == _VECTOR_BYTES
+        key = () if all_aligned else tuple([not address % _VECTOR_BYTES for address in addresses])
+        if key not in self._kernels:
+            self._kernels[key] = self._load_all(key or (True,) * len(addresses))
+        if (kernels := self._kernels[key]) is None:
+            return False
+        stream = self._stream()
+        for launch, places, numbers in kernels:
+            launch(stream, *map(addresses.__getitem__, places), *numbers)
+        return True
 
-class _Kernel:
-    """Tensors of one layout may start anywhere, so their alignment is looked at on every call."""
-
-    def __init__(
-        self, call: Call, load: Callable[[Source, tuple[bool, ...], int], Callable[..., None]]
-    ) -> None:
-        self._source, self._call, self._load = source(call.stage.variant), call, load
-        self._numbers = [call.arguments[name] for name, _ in self._source.numbers]
-        self._loaded: dict[tuple[bool, ...], Callable[..., None]] = {}
-
-    def __call__(self, addresses: Sequence[int]) -> None:
-        pointers = [addresses[place] for place in self._call.tensors]
-        aligned = tuple([not pointer % 16 for pointer in pointers])
-        if aligned not in self._loaded:
-            self._loaded[aligned] = self._load(self._source, aligned, self._call.stage.grid)
-        self._loaded[aligned](*pointers, *self._numbers)
+    def _load_all(self, aligned: tuple[bool, ...]) -> list[_LoadedKernel] | None:
+        kernels = []
+        for call in self._calls:
+            code = source(call.stage.variant)
+            try:
+                launch = self._load(code, tuple(aligned[place] for place in call.tensors), call.stage.grid)
+            except LoadError as error:
+                warn_once(self._device, error)
+                return None
+            kernels.append(
+                _LoadedKernel(launch, call.tensors, [call.arguments[name] for name, _ in code.numbers])
+            )
+        return kernels
 
 
 def listing(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import linecache
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -21,13 +20,15 @@ from triton.compiler import ASTSource
 
 from opcost.backends.cuda.source import NAME, Source
 from opcost.backends.cuda.tiling import WARP
+from opcost.backends.fallback import LoadError
+from opcost.compiler.locks import fork_safe_lock
 
 OPTIONS = {
     # Compensated steps, and a backward that recomputes its forward, rely on each rounding.
     "enable_fp_fusion": False,
     "enable_reflect_ftz": False,
 }
-_compiling = threading.Lock()
+_compiling = fork_safe_lock()
 
 
 def define(source: Source) -> Callable[..., None]:
@@ -41,7 +42,7 @@ def define(source: Source) -> Callable[..., None]:
 
 
 def build(source: Source, aligned: Sequence[bool], capability: int) -> Any:
-    """It needs no GPU. `aligned` marks the pointers that are multiples of 16 bytes."""
+    """Compile a kernel, which needs no GPU. `aligned` marks the pointers that are multiples of 16 bytes."""
     hints = {(position,): [["tt.divisibility", 16]] for position, flag in enumerate(aligned) if flag}
     program = ASTSource(triton.jit(define(source)), dict(source.pointers + source.numbers), attrs=hints)
     options = OPTIONS | {"num_warps": source.warps}
@@ -50,13 +51,35 @@ def build(source: Source, aligned: Sequence[bool], capability: int) -> Any:
 
 @cache
 def _built_for(source: Source, aligned: tuple[bool, ...], device: torch.device) -> Any:
-    """One for each device, since a kernel belongs to the device on which it is first loaded."""
+    """Compile once for each device, since a kernel belongs to the device on which it is first loaded."""
     major, minor = torch.cuda.get_device_capability(device)
     return build(source, aligned, 10 * major + minor)
 
 
 def load(source: Source, aligned: tuple[bool, ...], grid: int, device: torch.device) -> Callable[..., None]:
-    """A function that launches the kernel on the current stream, while the device is current."""
-    with _compiling, torch.cuda.device(device):
-        launch: Callable[..., None] = _built_for(source, aligned, device)[grid, 1, 1]
+    """Load a kernel, and return `launch(stream, *arguments)`. The device must be current for a launch.
+
+    Raises `LoadError` if Triton can't compile or load the kernel.
+    """
+    try:
+        with _compiling, torch.cuda.device(device):
+            kernel = _built_for(source, aligned, device)
+            launch_with_hooks = kernel[grid, 1, 1]
+    except Exception as error:
+        raise LoadError(f"Triton can't build for this GPU ({type(error).__name__}: {error})") from error
+    run, function, metadata, runtime = (
+        kernel.run,
+        kernel.function,
+        kernel.packed_metadata,
+        triton.knobs.runtime,
+    )
+
+    def launch(stream: int, *arguments: float) -> None:
+        # Triton's own wrapper builds a record for a profiler's hooks, even when their chains are empty.
+        enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            launch_with_hooks(*arguments, stream=stream)
+        else:
+            run(grid, 1, 1, stream, function, metadata, None, None, None, *arguments)
+
     return launch
