@@ -48,7 +48,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that `opcost --help` doesn't wait for torch.
-_HOMES = {
+_DEFINED_IN = {
     "Acceleration": "acceleration",
     "Cost": "counting",
     "Counter": "counting",
@@ -71,10 +71,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name from its package on first use."""
     if name not in __all__:
         raise AttributeError(f"module 'opcost' has no attribute {name!r}")
-    module = import_module(f"opcost.{_HOMES.get(name, name)}")
-    value = globals()[name] = getattr(module, name) if name in _HOMES else module
+    module = import_module(f"opcost.{_DEFINED_IN.get(name, name)}")
+    value = globals()[name] = getattr(module, name) if name in _DEFINED_IN else module
     return value
 
 

@@ -1,1 +1,1 @@
-"""Dynamo's graphs as ours: the back end of `torch.compile`, which `accelerate` uses too."""
+"""The `torch.compile` back end, which compiles the graphs that Dynamo captures. `accelerate` uses it too."""

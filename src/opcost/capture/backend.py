@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="opcost")`."""
+"""The back end behind `torch.compile(model, backend="opcost")`."""
 
 from __future__ import annotations
 
@@ -33,13 +33,17 @@ log = logging.getLogger("opcost")
 
 
 class CompiledGraph:
-    """One of Dynamo's graphs, partitioned and ready to run. If it can't be traced, it runs as it is."""
+    """A callable that runs one of Dynamo's graphs with opcost's kernels.
+
+    The graph is traced to ATen operators, partitioned into regions and turned into a Python function. If any
+    of that fails, Dynamo's graph runs unchanged, and `reason` says why.
+    """
 
     def __init__(self, module: GraphModule, packed: PackedWeights | None) -> None:
-        """With `packed`, the weights are frozen."""
+        """Compile the graph. If `packed` is given, the weights are frozen and their copies are kept there."""
         self.module, self.steps, self.reason = module, list[Step](), ""
         self.inner = list(_compile_checkpoints(module))
-        """The graphs of its activation checkpoints."""
+        """The compiled bodies of the graph's activation checkpoints."""
         self.frozen: FrozenValues | None = None
         self._run: Function = module.forward
         try:
@@ -50,33 +54,36 @@ class CompiledGraph:
                 str(error) if isinstance(error, Untraceable) else f"{error} changes a tensor's shape"
             )
             log.info("a graph runs as plain torch: %s", self.reason)
-        except Exception as error:  # torch can always run the graph, so no fault of ours may stop the model.
+        except Exception as error:  # torch can always run the graph, so a bug of ours mustn't stop the model.
             self.steps, self.reason = [], f"compiling it raised {type(error).__name__}: {error}"
             log.warning(
                 "a graph runs as plain torch: %s", self.reason, exc_info=log.isEnabledFor(logging.DEBUG)
             )
 
     def _compile(self, packed: PackedWeights | None) -> None:
+        """Trace, partition and, if asked, freeze the graph, and generate the function that runs it."""
         log.info("tracing a graph of %d calls", len(self.module.graph.nodes))
         self._graph = graph = trace(self.module)
         log.info("partitioning a graph of %d operators", len(graph.nodes))
         self.steps = self._to_run = partition(graph, Policy())
         if packed:
             self._to_run, self.frozen = freeze_weights(graph, self.steps, packed)
-        self._run = self._function(Writer)
+        self._run = self._generate(Writer)
 
-    def _function(self, kind: type[Writer]) -> Function:
+    def _generate(self, writer: type[Writer]) -> Function:
+        """Generate the Python function that runs the partitioned graph."""
         graph = self._graph
-        return kind(graph, self._to_run, native=True).function(
+        return writer(graph, self._to_run, native=True).function(
             inputs_of(graph), outputs_of(graph), self.module.forward
         )
 
     @cached_property
     def _observed(self) -> Function:
-        return self._function(ObservedWriter) if self.steps else self.module.forward
+        """The variant of the generated function that reports each step to a watcher, such as the profiler."""
+        return self._generate(ObservedWriter) if self.steps else self.module.forward
 
     def reject(self) -> None:
-        """Run Dynamo's graph as it is from now on."""
+        """Discard the compiled code, and run Dynamo's graph unchanged from now on."""
         self._run = self._observed = self.module.forward
         self.steps, self.reason, self.frozen = [], self.reason or "it wasn't kept", None
         vars(self).pop("_to_run", None)
@@ -102,7 +109,11 @@ class CompiledGraph:
 
 
 def _compile_checkpoints(module: GraphModule) -> list[CompiledGraph]:
-    """Run each checkpoint as the user's code did. Dynamo's own node wouldn't repeat its random numbers."""
+    """Compile the body of each activation checkpoint in the graph, and return the compiled bodies.
+
+    Each checkpoint node is rewritten to call `torch.utils.checkpoint`, as the user's code did. Dynamo's own
+    node wouldn't draw the same random numbers when it recomputes.
+    """
     bodies = []
     for node in module.graph.nodes:
         if found := checkpointed_body(module, node):
@@ -115,6 +126,7 @@ def _compile_checkpoints(module: GraphModule) -> list[CompiledGraph]:
 
 
 def _checkpointed(body: CompiledGraph, options: dict[str, Any]) -> Function:
+    """Wrap a compiled body in `torch.utils.checkpoint`, as a named function that fx can call."""
     run = partial(checkpoint, body, **options)
 
     def activation_checkpoint(*operands: Any) -> Any:
@@ -129,7 +141,17 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Function:
-    """The entry point. `options` may set "freeze", and "explain" to print each graph's partition."""
+    """Compile one of Dynamo's graphs. `torch.compile` finds this function through an entry point.
+
+    Args:
+        module: The graph that Dynamo captured.
+        inputs: Dynamo's example inputs. They are unused, as the graph's nodes hold fake tensors.
+        options: `"freeze"` allows packed copies of the weights, and `"explain"` prints the graph's regions.
+        mode: Accepted from `torch.compile`, and ignored.
+
+    Returns:
+        A function with the graph's inputs and outputs.
+    """
     options = options or {}
     if unknown := sorted(options.keys() - set(_OPTIONS)):
         raise OpcostError(

@@ -1,4 +1,4 @@
-"""Dynamo's symbolic sizes as ours."""
+"""Convert Dynamo's symbolic sizes to opcost's `Symbolic` sizes."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from opcost.torch_private.dynamo_graphs import SYMBOLIC_TYPES
 from opcost.torch_private.tensor_state import is_view
 
 
-class Symbols:
-    """The symbols whose values a graph's inputs give."""
+class SymbolTable:
+    """Tracks which of Dynamo's symbols can be read from a graph's inputs when the graph runs."""
 
     def __init__(self) -> None:
         self.known: set[str] = set()
@@ -20,24 +20,31 @@ class Symbols:
         self._converted: dict[Any, Any] = {}
 
     def bind(self, example: Any, suffix: str = "") -> dict[str, str]:
-        """The new symbols that an input gives, each with the code that follows the input's name."""
-        places = [(example, suffix)]
+        """Register the new symbols that an input supplies, and return the code that reads each of them.
+
+        The code is a suffix to the input's name, as in `{"s0": ".size(1)"}`. For an input that is itself a
+        number, it is `suffix`.
+        """
+        candidates = [(example, suffix)]
         if dynamo_graphs.is_plain_fake(example):
-            places = [(size, f".size({at})") for at, size in enumerate(example.shape)]
-            places += [(step, f".stride({at})") for at, step in enumerate(example.stride())]
+            candidates = [(size, f".size({at})") for at, size in enumerate(example.shape)]
+            candidates += [(step, f".stride({at})") for at, step in enumerate(example.stride())]
         found = {}
-        for value, code in places:
+        for value, code in candidates:
             if (name := dynamo_graphs.symbol_name(value)) and name not in self.known:
                 self.known.add(name)
                 found[name], self._bound[name] = code, value
         return found
 
     def are_current(self) -> bool:
-        """Whether torch has replaced none of the symbols since they were bound."""
+        """Whether every bound symbol is still in use. torch replaces one when it proves two sizes equal."""
         return all(dynamo_graphs.symbol_name(value) == name for name, value in self._bound.items())
 
     def number(self, value: Any) -> Any:
-        """A symbolic number as ours, or None if the inputs don't give it. Any other value stays as it is."""
+        """Convert a `SymInt` or its like to a `Symbolic` or a constant. Other values are returned unchanged.
+
+        The result is None if the number can't be computed from the bound symbols.
+        """
         if not isinstance(value, SYMBOLIC_TYPES):
             return value
         key = dynamo_graphs.expression_of(value)
@@ -51,12 +58,17 @@ class Symbols:
         return self._converted[key]
 
     def spec(self, tensor: Any, is_input: bool = False) -> Spec | None:
+        """Describe a fake tensor's shape, strides, dtype and device in terms of the bound symbols.
+
+        The result is None for anything but a plain tensor, or if a size or a stride can't be computed from
+        those symbols.
+        """
         if not dynamo_graphs.is_plain_fake(tensor):
             return None
         shape = tuple(map(self.number, tensor.shape))
         if None in shape:
             return None
-        # A new tensor's strides follow from its shape, which spares factoring torch's expanded polynomials.
+        # A new dense tensor's strides are derived from its shape, to avoid factoring torch's polynomials.
         keeps_strides = is_input or is_view(tensor) or all(type(stride) is int for stride in tensor.stride())
         if not keeps_strides and (hinted := Spec.of(tensor)).is_dense:
             return hinted._replace(shape=shape).dense()

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from opcost.capture.symbols import Symbols
-from opcost.capture.templates import Template, record
+from opcost.capture.symbols import SymbolTable
+from opcost.capture.templates import CallTemplate, record_template
 from opcost.fusion import opaque
 from opcost.fusion.ready_made import READY_MADE
 from opcost.fusion.tracing import autocast_state
@@ -31,54 +31,60 @@ from opcost.torch_private.kernels import any_autocast
 
 
 class Untraceable(Exception):
-    """Why a whole graph runs as Dynamo gave it."""
+    """Raised if a whole graph must run as Dynamo captured it. The message gives the reason."""
 
 
 def call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method by name, so that a `call_method` node can be treated as a function call."""
     return getattr(owner, name)(*args, **kwargs)
 
 
-def _definition(name: str, operands: Any, options: Any) -> Any:
-    """A kernel of the library as its torch code, which can then join its neighbours."""
+def _inline_library_kernel(name: str, operands: Any, options: Any) -> Any:
+    """Run the torch definition of an `opcost.functional` kernel, so that it can fuse with its neighbours."""
     return READY_MADE[name].definition(*operands, *options)
 
 
-class _Tracer:
+class _AtenTracer:
+    """Translates Dynamo's graph node by node. A call that can't be decomposed becomes an opaque node."""
+
     def __init__(self, module: GraphModule, state: AmbientState) -> None:
         self.module, self.state = module, state
-        self.builder, self.symbols = Builder(), Symbols()
+        self.builder, self.symbols = Builder(), SymbolTable()
         self.values: dict[Node, Any] = {}
-        """For each of Dynamo's nodes: one of ours, a number, or a tuple of those."""
-        self.templates: dict[Any, Template] = {}
-        self.blind = ""
-        """The name of a call that changed torch's state in a way that we can't follow."""
+        """What each of Dynamo's nodes became: an ATen node, a number, or a tuple of those."""
+        self.templates: dict[Any, CallTemplate] = {}
+        self.unknown_state_change = ""
+        """The name of a call that may have changed torch's global state. All later calls stay opaque."""
 
     def trace(self) -> Graph:
+        """Return the ATen graph. Symbols are bound first, as one input's sizes may use another's."""
         nodes = list(self.module.graph.nodes)
         inputs = {node: self.builder.input(None, node.name) for node in nodes if node.op == "placeholder"}
-        for node, ours in inputs.items():
-            ours.meta |= {
+        for node, aten_node in inputs.items():
+            aten_node.meta |= {
                 "symbols": self.symbols.bind(example_of(node)),
                 "weight": dynamo_graphs.is_weight(node),
             }
-        for node, ours in inputs.items():
+        for node, aten_node in inputs.items():
             example = example_of(node)
-            ours.meta["val"] = self.symbols.spec(example, is_input=True)
-            ours.meta["unguarded"] = dynamo_graphs.is_python_number(node)
+            aten_node.meta["val"] = self.symbols.spec(example, is_input=True)
+            aten_node.meta["unguarded"] = dynamo_graphs.is_python_number(node)
             number = self.symbols.number(example) if isinstance(example, SYMBOLIC_TYPES) else None
-            self.values[node] = ours if number is None else number
+            self.values[node] = aten_node if number is None else number
         for node in nodes:
             if node.op == "output":
-                return self.builder.output(self._mapped(node.args[0]))
+                return self.builder.output(self._aten_values(node.args[0]))
             if node.op != "placeholder":
-                self.values[node] = self._value(node)
+                self.values[node] = self._translate(node)
         raise Untraceable("it has no output")
 
-    def _mapped(self, argument: Any) -> Any:
+    def _aten_values(self, argument: Any) -> Any:
+        """Replace each of Dynamo's nodes in an argument with what it became."""
         return map_arg(argument, self.values.__getitem__)
 
-    def _value(self, node: Node) -> Any:
-        example, (args, kwargs) = example_of(node), self._mapped((node.args, node.kwargs))
+    def _translate(self, node: Node) -> Any:
+        """Return what one of Dynamo's nodes becomes, and add any nodes that it needs to the ATen graph."""
+        example, (args, kwargs) = example_of(node), self._aten_values((node.args, node.kwargs))
         target: Any = node.target
         if node.op == "get_attr":
             attribute = operator.attrgetter(target)(self.module)
@@ -87,39 +93,45 @@ class _Tracer:
             return self._opaque(
                 node, operator.attrgetter(target), (self.module,), {}, "it is a module's attribute"
             )
-        picks = target is operator.getitem and isinstance(args[0], tuple | list)
-        if picks and (isinstance(args[1], slice) or all(type(index) is int for index in leaves(args[1]))):
+        indexes_sequence = target is operator.getitem and isinstance(args[0], tuple | list)
+        if indexes_sequence and (
+            isinstance(args[1], slice) or all(type(index) is int for index in leaves(args[1]))
+        ):
             return args[0][args[1]]
         if target == "item" and args[0].op == "placeholder" and isinstance(example, torch.SymFloat):
-            args[0].meta["symbols"] |= self.symbols.bind(
-                example, ".item()"
-            )  # This is how Dynamo passes a float.
+            # Dynamo passes a Python float as a tensor input, and reads it with `item`.
+            args[0].meta["symbols"] |= self.symbols.bind(example, ".item()")
         if (number := self._number(example)) is not None or dynamo_graphs.only_logs(target):
             return number
         if node.op == "call_method":
             target, args = call_method, (target, *args)
         elif node.op == "call_module":
             target = self.module.get_submodule(target)
-        if self.blind or self.state.follow(node):
-            reason = f"it follows {self.blind}" if self.blind else "it switches gradients or autocast"
+        if self.unknown_state_change or self.state.follow(node):
+            reason = (
+                f"it follows {self.unknown_state_change}"
+                if self.unknown_state_change
+                else "it switches gradients or autocast"
+            )
             return self._opaque(node, target, args, kwargs, reason)
-        return self._call(node, target, args, kwargs)
+        return self._decompose(node, target, args, kwargs)
 
     def _number(self, example: Any) -> Any:
-        """A number or a shape that follows from the inputs' sizes."""
+        """Return a node's value if it is a number or a shape that input sizes determine, or else None."""
         if isinstance(example, torch.Size):
             sizes = tuple(map(self.symbols.number, example))
             return None if None in sizes else sizes
         return self.symbols.number(example) if isinstance(example, (*SYMBOLIC_TYPES, int, float)) else None
 
-    def _call(self, node: Node, target: Any, args: Any, kwargs: Any) -> Any:
+    def _decompose(self, node: Node, target: Any, args: Any, kwargs: Any) -> Any:
+        """Add a call to the graph as its ATen operators, or as one opaque node if that isn't possible."""
         example = example_of(node)
         operands = list(dict.fromkeys(_nodes_in((args, kwargs))))
         if isinstance(example, SYMBOLIC_TYPES) or dynamo_graphs.is_assertion(node.target):
             return self._opaque(node, target, args, kwargs, "it needs a tensor's values", barrier=False)
         gives_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(example))
         if not (gives_tensors or operands):
-            self.blind = _name_of(node)
+            self.unknown_state_change = _name_of(node)
         works_in_place = bool(operands) and _works_in_place(node)
         runnable = (gives_tensors or works_in_place) and node.op != "call_module"
         if not runnable or dynamo_graphs.is_control_flow(target) or node.meta.get("opcost_whole"):
@@ -134,22 +146,29 @@ class _Tracer:
             return self._opaque(node, target, args, kwargs, "", barrier=not pure, pure=pure)
         nodes: dict[Ref, Any] = dict(zip(template.operands, operands, strict=True))
         if "dropout" in _name_of(node) and [name_of(e.op) for e in template.entries] == ["clone"]:
-            return operands[0]  # In eval mode. The tracer's version makes a copy, and eager's doesn't.
+            return operands[0]  # In eval mode, eager dropout returns its input rather than a copy.
         self.builder.replay(template.entries, nodes, self._origin(node))
         return mapped(template.result, lambda ref: None if ref is None else nodes[ref])
 
     def _fakes(self, node: Node, operands: list[Node]) -> dict[Node, Any]:
-        """The fake tensor for each of our operands."""
+        """Map each ATen operand of a call to the fake tensor that Dynamo holds for it."""
         fakes = {}
-        for theirs in node.all_input_nodes:
-            for ours, fake in zip(leaves(self.values[theirs]), leaves(example_of(theirs)), strict=False):
-                if isinstance(ours, Node) and ours not in fakes:
-                    fakes[ours] = fake
-                    if not _is_like(spec_of(ours), fake):
+        for dynamo_node in node.all_input_nodes:
+            for aten_node, fake in zip(
+                leaves(self.values[dynamo_node]), leaves(example_of(dynamo_node)), strict=False
+            ):
+                if isinstance(aten_node, Node) and aten_node not in fakes:
+                    fakes[aten_node] = fake
+                    if not _has_same_rank_and_dtype(spec_of(aten_node), fake):
                         raise Untraceable(f"a tensor changes its shape in place, before {_name_of(node)}")
         return {operand: fakes[operand] for operand in operands}
 
-    def _template(self, node: Node, target: Any, arguments: Any, fakes: dict[Node, Any]) -> Template:
+    def _template(self, node: Node, target: Any, arguments: Any, fakes: dict[Node, Any]) -> CallTemplate:
+        """Return the call's template, recording it unless a call with the same key has been seen.
+
+        The key is the function, its constant arguments, its operands' specs, the gradient mode and the
+        autocast state.
+        """
         numbers = {operand: at for at, operand in enumerate(fakes)}
         key = (
             target,
@@ -160,31 +179,35 @@ class _Tracer:
         )
         if key not in self.templates:
 
-            def fake(theirs: Node) -> Any:
-                ours = self.values[theirs]
-                return fakes[ours] if isinstance(ours, Node) else example_of(theirs)
+            def fake(dynamo_node: Node) -> Any:
+                aten_node = self.values[dynamo_node]
+                return fakes[aten_node] if isinstance(aten_node, Node) else example_of(dynamo_node)
 
             args: Any
             args, kwargs = map_arg((node.args, node.kwargs), fake)
             args = (node.target, *args) if node.op == "call_method" else args
-            function: Callable[..., Any] = _definition if target is opaque.call else rewritten(target)
-            torch.clear_autocast_cache()  # A cast that it had kept would go unrecorded.
-            self.templates[key] = record(function, args, kwargs, list(fakes.values()), self.symbols)
+            function: Callable[..., Any] = (
+                _inline_library_kernel if target is opaque.call else rewritten(target)
+            )
+            torch.clear_autocast_cache()  # A cast that autocast had cached wouldn't be recorded.
+            self.templates[key] = record_template(function, args, kwargs, list(fakes.values()), self.symbols)
         return self.templates[key]
 
     def _origin(self, node: Node) -> Origin:
+        """Describe where a call comes from: its name, its module, and its gradient and autocast state."""
         examples = leaves([example_of(operand) for operand in node.all_input_nodes])
         trains = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in examples)
         name = node.args[0] if node.target is opaque.call else _name_of(node)
         return Origin(str(name), *dynamo_graphs.module_of(node), node.name, trains, any_autocast())
 
     def _opaque(self, node: Node, target: Any, args: Any, kwargs: Any, reason: str, **effects: bool) -> Node:
-        spec = None if self.blind else self.symbols.spec(example_of(node))
-        ours = self.builder.opaque(target, args, kwargs, spec, self._origin(node), **effects)
-        ours.meta["reason"] = reason
+        """Add a node that makes the original call, with no kernel. `explain` shows the `reason`."""
+        spec = None if self.unknown_state_change else self.symbols.spec(example_of(node))
+        aten_node = self.builder.opaque(target, args, kwargs, spec, self._origin(node), **effects)
+        aten_node.meta["reason"] = reason
         if _works_in_place(node) or node.kwargs.get("inplace"):
-            ours.meta["overwrites"] = ours.all_input_nodes[:1]
-        return ours
+            aten_node.meta["overwrites"] = aten_node.all_input_nodes[:1]
+        return aten_node
 
 
 def _nodes_in(arguments: Any) -> list[Node]:
@@ -198,6 +221,7 @@ def _name_of(node: Node) -> str:
 
 
 def _works_in_place(node: Node) -> bool:
+    """Whether a call writes to its first argument, judging by its name, as `add_` and `x[i] = y` do."""
     return node.target is operator.setitem or _name_of(node).endswith("_")
 
 
@@ -205,13 +229,20 @@ def _hashable(value: Any) -> Any:
     return value if getattr(value, "__hash__", None) else id(value)
 
 
-def _is_like(spec: Spec, fake: Any) -> bool:
-    """Dynamo keeps one fake tensor for all of a tensor's life, so it shows only the last shape."""
+def _has_same_rank_and_dtype(spec: Spec, fake: Any) -> bool:
+    """Whether a fake tensor still matches the spec that was recorded for it.
+
+    Dynamo keeps one fake tensor for a tensor's whole life, so after an in-place reshape it shows only the
+    last shape.
+    """
     return dynamo_graphs.is_plain_fake(fake) and len(spec.shape) == fake.dim() and spec.dtype == fake.dtype
 
 
-def _gains_a_history(node: Node) -> bool:
-    """Whether this is a detached input whose gradient would differ from that of the input itself."""
+def _is_detached_input_given_gradient(node: Node) -> bool:
+    """Whether a node is `input.detach()`, and is used after a write of a value that needs a gradient.
+
+    Its gradient would then differ from that of the input, whose memory it shares.
+    """
     if aten_name(node) != "detach" or first(node).op != "placeholder":
         return False
     writes = [user for user in node.users if node in written_by(user)]
@@ -219,17 +250,20 @@ def _gains_a_history(node: Node) -> bool:
 
 
 def trace(module: GraphModule) -> Graph:
-    """Raises `Untraceable` or `MetadataChanged` for a graph that has to run as it is."""
+    """Return the ATen graph for one of Dynamo's graphs.
+
+    `Untraceable` or `MetadataChanged` is raised if the graph has to run as Dynamo captured it.
+    """
     examples = [leaf for node in module.graph.nodes for leaf in leaves(example_of(node))]
     while True:
         with AmbientState() as state, dynamo_graphs.fake_tracing(examples):
             try:
-                graph = (tracer := _Tracer(module, state)).trace()
+                graph = (tracer := _AtenTracer(module, state)).trace()
             finally:
                 torch.clear_autocast_cache()
-        # A call that Dynamo kept whole can show, only now, that two sizes are equal.
+        # Decomposing a call can prove two sizes equal. torch then replaces a symbol, and we trace again.
         if tracer.symbols.are_current():
-            if any(map(_gains_a_history, graph.nodes)):
+            if any(map(_is_detached_input_given_gradient, graph.nodes)):
                 raise Untraceable(
                     "it writes a value that needs a gradient into a detached input, and uses that"
                 )

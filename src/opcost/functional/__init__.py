@@ -1,4 +1,7 @@
-"""Ready-made kernels, with the names, signatures, defaults and errors of torch's functions."""
+"""Fused kernels for activations, norms, statistics and losses.
+
+Where torch has the function, ours has the same name, signature, defaults and errors.
+"""
 
 from opcost.functional.activations import (
     geglu,

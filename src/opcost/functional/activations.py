@@ -1,4 +1,4 @@
-"""Activations. Each is defined in plain torch, which also serves tensors that no kernel takes."""
+"""Activation functions, each defined in plain torch code that also runs for tensors which no kernel takes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from opcost.functional.out import into
+from opcost.functional.out import write_out
 from opcost.fusion.ready_made import ready_made
 
 _sigmoid = ready_made("sigmoid", torch.sigmoid)
@@ -27,57 +27,81 @@ _geglu: Callable[..., Tensor] = ready_made(
 
 
 def sigmoid(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """1 / (1 + exp(-x))."""
+    """Return `1 / (1 + exp(-input))`, elementwise. If `out` is given, the result is written there."""
     result = _sigmoid((input,))
-    return result if out is None else into(out, result, partial(torch.sigmoid, input))
+    return result if out is None else write_out(out, result, partial(torch.sigmoid, input))
 
 
 def tanh(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The hyperbolic tangent."""
+    """Return the hyperbolic tangent of `input`, elementwise. If `out` is given, the result goes there."""
     result = _tanh((input,))
-    return result if out is None else into(out, result, partial(torch.tanh, input))
+    return result if out is None else write_out(out, result, partial(torch.tanh, input))
 
 
 def logsigmoid(input: Tensor) -> Tensor:
-    """log(sigmoid(x))."""
+    """Return `log(sigmoid(input))`, elementwise."""
     return _logsigmoid((input,))
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    """x sigmoid(x)."""
+    """Return `input * sigmoid(input)`, elementwise. With `inplace`, the result overwrites `input`."""
     return _silu((input,), (inplace,))
 
 
 def swish(input: Tensor, beta: Tensor | float = 1.0) -> Tensor:
-    """x sigmoid(beta x). A tensor `beta` broadcasts, and can be learnt."""
+    """Return `input * sigmoid(beta * input)`, elementwise.
+
+    `beta` is a number, or a tensor that broadcasts against `input` and may need a gradient.
+    """
     return _swish((input, beta)) if isinstance(beta, Tensor) else _swish((input,), (beta,))
 
 
 def quick_gelu(input: Tensor) -> Tensor:
-    """x sigmoid(1.702 x)."""
+    """Return `input * sigmoid(1.702 * input)`, elementwise, which approximates GELU."""
     return _swish((input,), (1.702,))
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    """x Phi(x), or with `approximate="tanh"` the tanh form of it."""
+    """Return `input * Phi(input)`, elementwise, where Phi is the standard normal distribution function.
+
+    Args:
+        input: A tensor of any shape.
+        approximate: `"none"` for the exact GELU, or `"tanh"` for its tanh approximation.
+    """
     return _gelu((input,), (approximate,))
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
-    """x tanh(softplus(x))."""
+    """Return `input * tanh(softplus(input))`, elementwise. With `inplace`, the result overwrites `input`."""
     return _mish((input,), (inplace,))
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    """log(1 + exp(beta x)) / beta, and x itself where beta x > threshold."""
+    """Return `log(1 + exp(beta * input)) / beta`, elementwise.
+
+    Where `beta * input` is above `threshold`, the result is the input itself.
+    """
     return _softplus((input,), (beta, threshold))
 
 
 def swiglu(gate: Tensor, value: Tensor) -> Tensor:
-    """silu(gate) value. The two may be halves of one tensor, as from `chunk`."""
+    """Return `silu(gate) * value`, elementwise.
+
+    Args:
+        gate: The input of the activation.
+        value: The tensor that the activation multiplies. The two may be halves of one tensor, as from
+            `chunk`.
+    """
     return _swiglu((gate, value))
 
 
 def geglu(gate: Tensor, value: Tensor, approximate: str = "none") -> Tensor:
-    """gelu(gate) value."""
+    """Return `gelu(gate) * value`, elementwise.
+
+    Args:
+        gate: The input of the activation.
+        value: The tensor that the activation multiplies. The two may be halves of one tensor, as from
+            `chunk`.
+        approximate: `"none"` for the exact GELU, or `"tanh"` for its tanh approximation.
+    """
     return _geglu((gate, value), (approximate,))

@@ -1,4 +1,4 @@
-"""The code of a ready-made kernel, for a typical call."""
+"""Print a library kernel's generated code for a typical call, for `opcost explain`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ WIDTH = 768
 
 
 def example(name: str, dtype: torch.dtype = torch.float32) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """A function of the library, or "gelu_tanh", with typical arguments on the meta device."""
+    """Return the library function of this name, and typical arguments for it on the meta device.
+
+    The name "gelu_tanh" stands for `gelu` with `approximate="tanh"`.
+    """
     names = [*functional.__all__, "gelu_tanh"]
     if name not in names:
         close = get_close_matches(name, names) or names
@@ -45,5 +48,8 @@ def example(name: str, dtype: torch.dtype = torch.float32) -> tuple[Callable[...
 
 
 def kernel_code(name: str, emit: str, cpu: str | None = None) -> str:
-    """`cpu` names an instruction set other than this machine's."""
+    """Return a library kernel's code in the form that `emit` names, such as "llvm" or "asm".
+
+    `cpu` names an instruction set to emit for, in place of this machine's.
+    """
     return trace(Tree(), *example(name), {}).compiled.code(emit, cpu)

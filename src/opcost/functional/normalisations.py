@@ -1,4 +1,4 @@
-"""Norms and softmax."""
+"""Normalisation functions and softmax."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from opcost.functional.statistics import Pair
+from opcost.functional.statistics import TensorPair
 from opcost.fusion import forward_mode
 from opcost.fusion.ready_made import ready_made
 
 
-def _add_then(norm: Callable[..., Tensor]) -> Callable[..., Pair]:
-    def definition(x: Tensor, residual: Tensor, *rest: Any) -> Pair:
+def _after_residual(norm: Callable[..., Tensor]) -> Callable[..., TensorPair]:
+    """Return a definition that adds a residual to its input, and returns the sum's `norm` and the sum."""
+
+    def definition(x: Tensor, residual: Tensor, *rest: Any) -> TensorPair:
         total = x + residual
         return norm(total, *rest), total
 
@@ -35,6 +37,7 @@ def _plain_rms_norm(x: Tensor, weight: Any, shape: list[int], eps: float | None)
 
 
 def _instance_norm_and_statistics(x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+    """Return the instance norm, and the variances and means that update the running statistics."""
     normal = _plain_instance_norm(x, weight, bias, eps)
     wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
     return normal, *torch.var_mean(wide, tuple(range(2, x.dim())))
@@ -42,12 +45,12 @@ def _instance_norm_and_statistics(x: Tensor, weight: Any, bias: Any, eps: float)
 
 _layer_norm = ready_made("layer_norm", _plain_layer_norm)
 _rms_norm = ready_made("rms_norm", _plain_rms_norm)
-_add_layer_norm = ready_made("add_layer_norm", _add_then(_plain_layer_norm))
-_add_rms_norm = ready_made("add_rms_norm", _add_then(_plain_rms_norm))
+_add_layer_norm = ready_made("add_layer_norm", _after_residual(_plain_layer_norm))
+_add_rms_norm = ready_made("add_rms_norm", _after_residual(_plain_rms_norm))
 _group_norm = ready_made("group_norm", lambda x, w, b, groups, eps: F.group_norm(x, groups, w, b, eps))
 _instance_norm = ready_made("instance_norm", _plain_instance_norm)
-_tracking_norm = ready_made("tracking_norm", _instance_norm_and_statistics)
-_tracked_norm = ready_made(
+_instance_norm_with_statistics = ready_made("tracking_norm", _instance_norm_and_statistics)
+_instance_norm_from_running = ready_made(
     "tracked_norm", lambda x, mean, var, w, b, eps: F.batch_norm(x, mean, var, w, b, eps=eps).contiguous()
 )
 _batch_norm = ready_made("batch_norm", lambda *arguments: F.batch_norm(*arguments))
@@ -56,7 +59,7 @@ _log_softmax = ready_made("log_softmax", lambda x, dim, dtype: F.log_softmax(x, 
 
 
 def _shape(shape: Sequence[int]) -> Sequence[int]:
-    """Hashable. Anything but a list is left for torch to judge."""
+    """Turn a list into a tuple, so that it can be a cache key. torch checks any other value itself."""
     return tuple(shape) if isinstance(shape, list) else shape
 
 
@@ -67,14 +70,29 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """(x - mean) / sqrt(var + eps) * weight + bias, over the trailing dimensions."""
+    """Return `(input - mean) / sqrt(var + eps) * weight + bias`, over the trailing dimensions.
+
+    Args:
+        input: A tensor whose shape ends in `normalized_shape`.
+        normalized_shape: The sizes of the trailing dimensions to normalise over.
+        weight: An optional scale, of `normalized_shape`.
+        bias: An optional shift, of `normalized_shape`.
+        eps: A number that is added to the variance.
+    """
     return _layer_norm((input, weight, bias), (_shape(normalized_shape), eps))
 
 
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    """x / sqrt(mean(x^2) + eps) * weight, over the trailing dimensions."""
+    """Return `input / sqrt(mean(input ** 2) + eps) * weight`, with the mean over the trailing dimensions.
+
+    Args:
+        input: A tensor whose shape ends in `normalized_shape`.
+        normalized_shape: The sizes of the trailing dimensions to normalise over.
+        weight: An optional scale, of `normalized_shape`.
+        eps: A number that is added to the mean square. With None, torch's default for the dtype is used.
+    """
     return _rms_norm((input, weight), (_shape(normalized_shape), eps))
 
 
@@ -85,8 +103,14 @@ def add_layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Pair:
-    """`layer_norm(input + residual, ...)`, and that sum, which is the next block's residual."""
+) -> TensorPair:
+    """Add `residual` to `input`, and apply `layer_norm` to the sum, in one kernel.
+
+    The other arguments are those of `layer_norm`.
+
+    Returns:
+        The normalised sum, and the sum itself, which is the next block's residual.
+    """
     return _add_layer_norm((input, residual, weight, bias), (_shape(normalized_shape), eps))
 
 
@@ -96,8 +120,14 @@ def add_rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
-) -> Pair:
-    """`rms_norm(input + residual, ...)`, and that sum."""
+) -> TensorPair:
+    """Add `residual` to `input`, and apply `rms_norm` to the sum, in one kernel.
+
+    The other arguments are those of `rms_norm`.
+
+    Returns:
+        The normalised sum, and the sum itself, which is the next block's residual.
+    """
     return _add_rms_norm((input, residual, weight), (_shape(normalized_shape), eps))
 
 
@@ -108,7 +138,15 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalise each group of channels of each sample, then scale and shift each channel."""
+    """Return `input` with each sample's groups of channels normalised, and each channel scaled and shifted.
+
+    Args:
+        input: A tensor of shape `(batch, channels, ...)`.
+        num_groups: The number of groups, which must divide the number of channels.
+        weight: An optional scale for each channel.
+        bias: An optional shift for each channel.
+        eps: A number that is added to the variance.
+    """
     return _group_norm((input, weight, bias), (num_groups, eps))
 
 
@@ -122,7 +160,19 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalise each channel of each sample, by its own statistics or by the running ones."""
+    """Return `input` with each channel of each sample normalised, scaled and shifted.
+
+    Args:
+        input: A tensor of shape `(batch, channels, ...)`.
+        running_mean: Each channel's running mean, or None.
+        running_var: Each channel's running variance, or None.
+        weight: An optional scale for each channel.
+        bias: An optional shift for each channel.
+        use_input_stats: Whether to use the input's own statistics and update any running ones in place. If
+            False, the running statistics are used.
+        momentum: The weight of the new statistics when the running ones are updated.
+        eps: A number that is added to the variance.
+    """
     if running_mean is None and running_var is None and use_input_stats:
         return _instance_norm((input, weight, bias), (eps,))
     if (
@@ -132,8 +182,8 @@ def instance_norm(
     ):
         return F.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     if not use_input_stats:
-        return _tracked_norm((input, running_mean, running_var, weight, bias), (eps,))
-    result, var, mean = _tracking_norm((input, weight, bias), (eps,))
+        return _instance_norm_from_running((input, running_mean, running_var, weight, bias), (eps,))
+    result, var, mean = _instance_norm_with_statistics((input, weight, bias), (eps,))
     for running, latest in ((running_mean, mean), (running_var, var)):
         running.detach().lerp_(latest.mean(0).to(running.dtype), momentum)
     return result
@@ -149,19 +199,45 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalise each channel by the running statistics, or in training by the batch's, which update them."""
+    """Return `input` with each channel normalised over the whole batch, scaled and shifted.
+
+    Args:
+        input: A tensor of shape `(batch, channels, ...)`.
+        running_mean: Each channel's running mean, or None.
+        running_var: Each channel's running variance, or None.
+        weight: An optional scale for each channel.
+        bias: An optional shift for each channel.
+        training: Whether to use the batch's statistics and update any running ones in place. If False, the
+            running statistics are used.
+        momentum: The weight of the new statistics when the running ones are updated.
+        eps: A number that is added to the variance.
+    """
     return _batch_norm((input, running_mean, running_var, weight, bias), (training, momentum, eps))
 
 
 def softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """exp(x) / sum(exp(x)) along a dimension."""
+    """Return `exp(input) / sum(exp(input))`, with the sum along one dimension.
+
+    Args:
+        input: A tensor of any shape.
+        dim: The dimension to normalise along.
+        _stacklevel: Ignored. It keeps `dtype` in the position that it has in torch.
+        dtype: A dtype to cast the input to first.
+    """
     return _softmax((input,), (dim, dtype))
 
 
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """x - log(sum(exp(x))) along a dimension."""
+    """Return `input - log(sum(exp(input)))`, with the sum along one dimension.
+
+    Args:
+        input: A tensor of any shape.
+        dim: The dimension to normalise along.
+        _stacklevel: Ignored. It keeps `dtype` in the position that it has in torch.
+        dtype: A dtype to cast the input to first.
+    """
     return _log_softmax((input,), (dim, dtype))

@@ -1,4 +1,4 @@
-"""torch's `out=` argument."""
+"""Support for torch's `out=` argument."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from collections.abc import Callable
 from torch import Tensor
 
 
-def into(out: Tensor, result: Tensor, torchs: Callable[..., Tensor]) -> Tensor:
-    """Put a result in `out`. A cast, a new shape or an error is left to `torchs(out=out)`."""
+def write_out(out: Tensor, result: Tensor, torch_function: Callable[..., Tensor]) -> Tensor:
+    """Copy a kernel's result to `out`, and return `out`.
+
+    If that needs a cast, a gradient or the resizing of a tensor that isn't empty, `torch_function(out=out)`
+    runs instead, so that the result, warning or error is torch's.
+    """
     usual = (out.dtype, out.device) == (result.dtype, result.device) and not result.requires_grad
     if not usual or out.requires_grad or (out.numel() and out.shape != result.shape):
-        return torchs(out=out)
+        return torch_function(out=out)
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

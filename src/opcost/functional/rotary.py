@@ -13,6 +13,7 @@ from opcost.torch_private.kernels import intercepted, needs_torch_operators
 
 
 def _definition(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: bool) -> Tensor:
+    """Rotate each pair of features, in plain torch code. `backwards` rotates by the opposite angle."""
     a, b = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
     sin = -sin if backwards else sin
     parts = [(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)]
@@ -23,7 +24,7 @@ _rotate = ready_made("rotary_embedding", _definition)
 
 
 class _Rotation(torch.autograd.Function):
-    """A rotation's gradient is the opposite rotation: one pass, and nothing of x is saved."""
+    """Rotates with a cheaper backward pass: the gradient is the opposite rotation, so `x` isn't saved."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: bool) -> Any:
@@ -37,13 +38,14 @@ class _Rotation(torch.autograd.Function):
 
 
 def rotary_embedding(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Any:
-    """Turn each pair of features (a, b) to (a cos - b sin, b cos + a sin).
+    """Return `input` with each pair of features `(a, b)` rotated to `(a cos - b sin, b cos + a sin)`.
 
     Args:
-        input: Its last dimension has an even size, 2 n.
-        cos: The angles' cosines. Its last dimension has size n, and the others broadcast to the input's.
-        sin: Their sines, of the same shape.
-        interleaved: Whether the pairs are neighbours, as in GPT-J. By default they lie n apart, as in Llama.
+        input: A tensor whose last dimension has an even size, `2 * n`.
+        cos: The angles' cosines. The last dimension has size `n`, and the others broadcast to the input's.
+        sin: The angles' sines, of the same shape as `cos`.
+        interleaved: Whether the pairs are neighbours, as in GPT-J. By default they lie `n` apart, as in
+            Llama.
     """
     half = (*input.shape[:-1], input.shape[-1] // 2) if input.dim() and not input.shape[-1] % 2 else None
     sizes = zip(reversed(cos.shape), reversed(half or ()), strict=False)

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcost.functional.out import into
+from opcost.functional.out import write_out
 from opcost.fusion.ready_made import ready_made
 
-Dims = int | Sequence[int] | None
-Pair = tuple[Tensor, Tensor]
+ReducedDims = int | Sequence[int] | None
+TensorPair = tuple[Tensor, Tensor]
 
 
 def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Build the kernel for `torch.var` or a relative, and wrap it to take all of torch's argument forms."""
     name = function.__name__
 
     def definition(x: Tensor, dim: Any, correction: float | None, keepdim: bool, **out: Tensor) -> Any:
@@ -26,7 +27,7 @@ def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(
         x: Tensor,
-        dim: Dims,
+        dim: ReducedDims,
         unbiased: bool | None,
         keepdim: bool,
         correction: float | None,
@@ -45,7 +46,7 @@ def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
             correction = int(unbiased)
         options = (tuple(dim) if isinstance(dim, list) else dim, correction, keepdim)
         result = kernel((x,), options)
-        return result if out is None else into(out, result, partial(definition, x, *options))
+        return result if out is None else write_out(out, result, partial(definition, x, *options))
 
     return call
 
@@ -56,7 +57,7 @@ _std, _std_mean = _statistic(torch.std), _statistic(torch.std_mean)
 
 def var(
     input: Tensor,
-    dim: Dims = None,
+    dim: ReducedDims = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
@@ -64,14 +65,24 @@ def var(
     out: Tensor | None = None,
     **aliases: Any,
 ) -> Tensor:
-    """The sum of squared deviations over `n - correction`. The correction is 1 unless given."""
+    """Return the variance: the sum of `n` squared deviations from the mean, divided by `n - correction`.
+
+    Args:
+        input: A tensor of any shape.
+        dim: The dimension or dimensions to reduce. None reduces all of them.
+        unbiased: The older way to set `correction`: True is 1, and False is 0.
+        keepdim: Whether the reduced dimensions stay in the result, with size 1.
+        correction: What to subtract from `n`. It is 1 unless given.
+        out: A tensor to write the result to.
+        **aliases: NumPy's names `axis` and `keepdims`, which torch takes too.
+    """
     result: Tensor = _var(input, dim, unbiased, keepdim, correction, aliases, out)
     return result
 
 
 def std(
     input: Tensor,
-    dim: Dims = None,
+    dim: ReducedDims = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
@@ -79,34 +90,40 @@ def std(
     out: Tensor | None = None,
     **aliases: Any,
 ) -> Tensor:
-    """The square root of `var`. Where it is 0, so is its gradient."""
+    """Return the standard deviation, the square root of `var`, whose arguments it takes.
+
+    Where the result is 0, so is its gradient.
+    """
     result: Tensor = _std(input, dim, unbiased, keepdim, correction, aliases, out)
     return result
 
 
 def var_mean(
     input: Tensor,
-    dim: Dims = None,
+    dim: ReducedDims = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
     correction: float | None = None,
     **aliases: Any,
-) -> Pair:
-    """`var` and the mean, from one pass through memory."""
-    result: Pair = _var_mean(input, dim, unbiased, keepdim, correction, aliases)
+) -> TensorPair:
+    """Return the variance and the mean, from one pass through memory. The arguments are those of `var`."""
+    result: TensorPair = _var_mean(input, dim, unbiased, keepdim, correction, aliases)
     return result
 
 
 def std_mean(
     input: Tensor,
-    dim: Dims = None,
+    dim: ReducedDims = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
     correction: float | None = None,
     **aliases: Any,
-) -> Pair:
-    """`std` and the mean, from one pass through memory."""
-    result: Pair = _std_mean(input, dim, unbiased, keepdim, correction, aliases)
+) -> TensorPair:
+    """Return the standard deviation and the mean, from one pass through memory.
+
+    Arguments are as for `var`.
+    """
+    result: TensorPair = _std_mean(input, dim, unbiased, keepdim, correction, aliases)
     return result

@@ -1,4 +1,7 @@
-"""Modules over `opcost.functional`. Where torch has the module, ours is a subclass with its `state_dict`."""
+"""Modules that run the kernels of `opcost.functional`.
+
+Each one but `Swish` is a subclass of torch's module of that name, with the same arguments and `state_dict`.
+"""
 
 from opcost.nn.activations import (
     GELU,

@@ -10,6 +10,8 @@ from opcost import functional
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
+    """A `torch.nn.CrossEntropyLoss` that runs `opcost.functional.cross_entropy`."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         ignored, reduction, smoothing = self.ignore_index, self.reduction, self.label_smoothing
         if is_scripting():

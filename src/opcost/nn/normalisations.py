@@ -1,4 +1,4 @@
-"""Normalisation modules. TorchScript compiles only the branch that is torch's own."""
+"""Normalisation modules. Under TorchScript, which can't compile our kernels, each runs torch's function."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from opcost.torch_private.norm_modules import BatchNormWith, InstanceNormWith
 
 
 class LayerNorm(nn.LayerNorm):
+    """A `torch.nn.LayerNorm` that runs `opcost.functional.layer_norm`."""
+
     def forward(self, input: Tensor) -> Tensor:
         if is_scripting():
             return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -18,6 +20,8 @@ class LayerNorm(nn.LayerNorm):
 
 
 class RMSNorm(nn.RMSNorm):
+    """A `torch.nn.RMSNorm` that runs `opcost.functional.rms_norm`."""
+
     def forward(self, x: Tensor) -> Tensor:
         if is_scripting():
             return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
@@ -25,6 +29,8 @@ class RMSNorm(nn.RMSNorm):
 
 
 class GroupNorm(nn.GroupNorm):
+    """A `torch.nn.GroupNorm` that runs `opcost.functional.group_norm`."""
+
     def forward(self, input: Tensor) -> Tensor:
         if is_scripting():
             return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -32,6 +38,8 @@ class GroupNorm(nn.GroupNorm):
 
 
 class _InstanceNorm(InstanceNormWith):
+    """The base of the instance norms: torch checks the input, and our kernel normalises it."""
+
     def normalise(self, batch: Tensor) -> Tensor:
         own_statistics = self.training or not self.track_running_stats
         mean, var = self.running_mean, self.running_var
@@ -46,18 +54,20 @@ class _InstanceNorm(InstanceNormWith):
 
 
 class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
-    pass
+    """A `torch.nn.InstanceNorm1d` that runs `opcost.functional.instance_norm`."""
 
 
 class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
-    pass
+    """A `torch.nn.InstanceNorm2d` that runs `opcost.functional.instance_norm`."""
 
 
 class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
-    pass
+    """A `torch.nn.InstanceNorm3d` that runs `opcost.functional.instance_norm`."""
 
 
 class _BatchNorm(BatchNormWith):
+    """The base of the batch norms: the base class picks the statistics, and our kernel normalises."""
+
     def normalise(
         self, batch: Tensor, mean: Tensor | None, var: Tensor | None, own_statistics: bool, momentum: float
     ) -> Tensor:
@@ -69,12 +79,12 @@ class _BatchNorm(BatchNormWith):
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
-    pass
+    """A `torch.nn.BatchNorm1d` that runs `opcost.functional.batch_norm`."""
 
 
 class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
-    pass
+    """A `torch.nn.BatchNorm2d` that runs `opcost.functional.batch_norm`."""
 
 
 class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
-    pass
+    """A `torch.nn.BatchNorm3d` that runs `opcost.functional.batch_norm`."""

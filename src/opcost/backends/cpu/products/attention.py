@@ -1,6 +1,7 @@
-"""Scaled dot-product attention in tiles, so that no more than one tile of scores exists at a time.
+"""Scaled dot-product attention in tiles, as in FlashAttention: only one tile of scores exists at a time.
 
-A block is some queries of one head. Both of its products are block.py's, with keys and values as the weights.
+A block is a range of one head's queries. Both of its products run block.py's routine, with the keys and then
+the values as the weights.
 """
 
 from __future__ import annotations
@@ -41,8 +42,8 @@ from opcost.backends.cpu.products.routine import (
 )
 from opcost.compiler.layout import ceil_div
 
-LONG_SEQUENCE = 512  # queries: beyond so many, even large causal blocks do little masked work
-STREAMED_KEYS = 1024  # in a tile for a few queries
+LONG_SEQUENCE = 512  # with more queries, even large causal blocks waste little work on masked scores
+STREAMED_KEYS = 1024  # the most keys in a tile, where few queries use the matrix-vector routines
 SOFTMAX_TERMS = 24  # a score's softmax takes as long as this many multiplications
 _DtypeAndAccess = tuple[str, Access]
 
@@ -70,7 +71,7 @@ class _AttentionPlan(NamedTuple):
 
 
 class _AttentionTensor(NamedTuple):
-    """A place among the kernel's tensors, and strides in bytes."""
+    """A tensor's index among the kernel's tensors, and its strides in bytes."""
 
     tensor: IntLike
     batch: IntLike
@@ -87,7 +88,7 @@ def attention_job(
     out: StridedOperand,
     mask: StridedOperand | None,
 ) -> Job:
-    """Attend as torch's `scaled_dot_product_attention` does. A row whose keys are all masked gives zeros.
+    """Return a job that computes torch's `scaled_dot_product_attention`. A fully masked row gives zeros.
 
     Strides run along (batch, head, position, feature), and the mask's along (batch, head, query, key). The
     mask is added to the scores. Each tensor is float32, bfloat16 or float16. The job's operands are `q`, `k`,
@@ -122,6 +123,7 @@ def attention_job(
 def _readable(
     builder: JobBuilder, index: int, matrix: StridedOperand, sizes: Sequence[int]
 ) -> tuple[int, StridedOperand]:
+    """Return the index and strides of the keys or values, or of a copy if they can't be read in place."""
     if weight_layout(StridedOperand(matrix.dtype, matrix.strides[1:])):
         return index, matrix
     return builder.repack(index, matrix, sizes)
@@ -134,11 +136,12 @@ def _dtype_and_access(matrix: StridedOperand) -> _DtypeAndAccess:
 def emit_attention(
     machine: Machine, query_dtype: str, mask: _DtypeAndAccess | None, out: _DtypeAndAccess
 ) -> ir.Module:
+    """Emit the attention kernel for these dtypes of the queries, the mask and the output."""
     return _AttentionEmitter(machine, query_dtype, mask, out).emit()
 
 
 class _RowBuffer(NamedTuple):
-    """float32 rows in the workspace."""
+    """Evenly spaced rows in memory, with the stride in bytes."""
 
     start: Int
     stride: Int
@@ -148,7 +151,7 @@ class _RowBuffer(NamedTuple):
 
 
 class _QueryBlock(NamedTuple):
-    """A block: its queries, the keys that those see, and where it starts in each tensor."""
+    """A range of one head's queries, the number of keys that they see, and its address in each tensor."""
 
     first: Int
     rows: Int
@@ -161,6 +164,8 @@ class _QueryBlock(NamedTuple):
 
 
 class _AttentionEmitter:
+    """Emits the attention kernel, and holds the run-time values that its parts share."""
+
     def __init__(
         self, machine: Machine, query_dtype: str, mask: _DtypeAndAccess | None, out: _DtypeAndAccess
     ) -> None:
@@ -199,10 +204,11 @@ class _AttentionEmitter:
         return f.finish()
 
     def _query_block(self, number: Int) -> _QueryBlock:
+        """Return the block with this number. Blocks are ordered by batch and then by head."""
         f, plan = self.f, self.plan
         count = plan.queries.ceil_div(plan.block_queries)
         batch, head, turn = number // count // plan.heads, number // count % plan.heads, number % count
-        # Early and late queries take turns, which evens out the threads' shares of causal work.
+        # Early and late blocks alternate, which evens out the threads' shares of causal work.
         first = f.choose((turn & 1) > 0, count - 1 - turn // 2, turn // 2) * plan.block_queries
         rows, shared = (plan.queries - first).at_most(plan.block_queries), head * plan.kv_heads // plan.heads
         origins = [
@@ -218,6 +224,7 @@ class _AttentionEmitter:
         )
 
     def _run(self, block: _QueryBlock, following: _QueryBlock) -> None:
+        """Emit one block: for each tile of keys, compute scores, take their softmax and add the values."""
         f, plan, rows = self.f, self.plan, block.rows
         widen_rows(f, self.query_dtype, block.q, (self.q.row, self.q.column), rows, plan.width, *self.queries)
         with f.for_range(0, rows) as row:
@@ -240,7 +247,10 @@ class _AttentionEmitter:
             self._store_row(row, block.out + row * self.out.row)
 
     def _prefetch(self, block: _QueryBlock, following: _QueryBlock, key: Int, keys: Int) -> None:
-        """During a tile, fetch the next one's keys and values; during a block's last, what follows too."""
+        """Schedule prefetches of the next tile's keys and values.
+
+        In a block's last tile, the block's output and the following block's queries are fetched too.
+        """
         f, plan, last = self.f, self.plan, key + keys >= block.keys
         key = f.choose(last, 0, key + keys)
         coming = _QueryBlock(*(f.choose(last, *pair) for pair in zip(following, block, strict=True)))
@@ -275,6 +285,7 @@ class _AttentionEmitter:
         sums: _RowBuffer,
         accumulate: Int,
     ) -> None:
+        """Call the block routine on the rows that `addresses` lists, with keys or values as the weights."""
         weights = address, weight.term_stride.at_least(weight.column_stride), weight.panel_stride, columns
         activations = addresses.start, first_term * 4, rows, 1, terms, 0, 1
         self.f.invoke(
@@ -282,9 +293,12 @@ class _AttentionEmitter:
         )
 
     def _softmax_tile(self, rows: Int, key: Int, keys: Int, first_visible: Int, masks: _RowBuffer) -> None:
-        """Turn a tile of scores into weights. Each row sees one key more than the last."""
+        """Turn a tile of scores into unnormalised softmax weights, and rescale each row's output so far.
+
+        The first row sees `first_visible` of the tile's keys, and each later row one more, up to `keys`.
+        """
         f = self.f
-        # All the maxima come first, so that no row's exponentials wait for its own.
+        # All the maxima come first, so that no row's exponentials have to wait for its maximum.
         with f.for_range(0, rows) as row:
 
             def adjust(scores: Value, span: Span) -> Value:
@@ -307,6 +321,7 @@ class _AttentionEmitter:
                 f.store_at(f.fmul(f.load_at(address, f.lanes), rescale), address)
 
     def _store_row(self, row: Int, address: Int) -> None:
+        """Divide one query's sums by its softmax total, and store them in the output's dtype."""
         f, (dtype, access) = self.f, self.out_use
         total = softmax.row_total(f, self.states.at(row))
         stream = Stream(address.pointer, STORAGE[dtype], access, self.out.column.value)

@@ -1,4 +1,8 @@
-"""Multiply rows of activations by one block of weights, in whichever layout and dtype those lie."""
+"""The routine that multiplies rows of activations by one block of weights, of any layout and dtype.
+
+It packs each panel of the block, if that isn't already packed float32, and calls the micro-kernel on it. For
+only a few rows it calls a matrix-vector routine instead, which packs nothing.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +25,11 @@ from opcost.backends.cpu.products.panels import copy_panel, transpose_panel
 from opcost.backends.cpu.products.routine import RoutineBuilder, compile_routine
 
 WeightLayout = Literal["terms", "columns", "packed"]
-"""What lies adjacent in a weight: the terms of a sum, its columns, or those of each panel."""
+"""How a K x N weight is stored: contiguous along K ("terms"), along N ("columns"), or in panels."""
 
 
 class BlockArguments(NamedTuple):
-    """The routine's arguments. See `MicroKernelArguments` for those that it passes on."""
+    """The block routine's arguments. `MicroKernelArguments` describes those that are only passed on."""
 
     addresses: IntLike
     offset: IntLike
@@ -34,23 +38,30 @@ class BlockArguments(NamedTuple):
     length: IntLike
     segment_step: IntLike
     term_step: IntLike
-    """The weights' steps, in terms. The block's `segments * length` terms follow each other."""
+    """Term t of segment s is term `s * segment_step + t * term_step` of the block's weights. Together, the
+    block's `segments * length` terms must be consecutive there.
+    """
     weights: IntLike
     stride: IntLike
-    """The bytes between columns where terms are adjacent, and otherwise between terms."""
+    """The bytes between the weights' columns in the "terms" layout, and otherwise between their terms."""
     panel_stride: IntLike
     columns: IntLike
     sums: IntLike
     sums_stride: IntLike
     accumulate: IntLike
     panel: IntLike
-    """Room for one float32 panel of the block, or 0 to stream the weights past a few rows of one segment."""
+    """The address of a buffer for one float32 panel. 0 selects the matrix-vector routine, which takes only a
+    few rows and one segment.
+    """
     cursor: IntLike
 
 
 @cache
 def block_routine(machine: Machine, dtype: str, layout: WeightLayout) -> int:
-    """Compile all that a product with such weights may call, so that no size compiles anything more."""
+    """Return the address of the block routine for weights of this dtype and layout.
+
+    Every routine that it may call is compiled now, so that a new size compiles nothing later.
+    """
     tiles = tuple(
         compile_routine(emit_microkernel, machine, vectors + 1) for vectors in range(machine.vectors)
     )
@@ -61,7 +72,11 @@ def block_routine(machine: Machine, dtype: str, layout: WeightLayout) -> int:
 def emit_block(
     machine: Machine, dtype: str, layout: WeightLayout, tiles: tuple[int, ...], gemv: int
 ) -> ir.Module:
-    """`tiles` holds the micro-kernel's address for each number of vectors."""
+    """Emit the block routine.
+
+    `tiles` holds the micro-kernel's address for each number of vectors, and `gemv` that of the matrix-vector
+    routine.
+    """
     f, width = RoutineBuilder(machine, BlockArguments), machine.panel
     args: BlockArguments = f.arguments
     with f.if_then(args.panel.equals(0)):
@@ -85,7 +100,7 @@ def emit_block(
 
 
 def _stream(f: RoutineBuilder, args: BlockArguments, layout: WeightLayout, gemv: int) -> None:
-    """The block is summed from zero, and then joins the total."""
+    """Emit the path for a few rows: run the matrix-vector routine from zero, and then update the sums."""
     own, panel = f.stack(4 * FEW_ROWS * MOST_COLUMNS), f.machine.panel
     with f.for_range(0, args.columns, MOST_COLUMNS) as first:
         columns = (args.columns - first).at_most(MOST_COLUMNS)

@@ -1,4 +1,4 @@
-"""Choose a product's blocks from the caches, and lay out the table that gemm.py's kernel reads."""
+"""Choose a product's block sizes from the cache sizes, and write the table that the GEMM kernel reads."""
 
 from __future__ import annotations
 
@@ -21,24 +21,24 @@ from opcost.backends.cpu.products.routine import compile_routine, size_of, table
 from opcost.backends.cpu.products.units import make_grid
 from opcost.compiler.layout import ceil_div
 
-STREAMED_TERMS = 8192  # in a block that streams past a few rows
-BANDED_TERMS = 1024  # the same for weights whose columns are adjacent, which add to their sums more often
-SHORT_BLOCK_ROWS = (
-    40  # rows: so few finish a block quickly, and would wait for a large first block of weights
-)
-SHORT_BLOCK_COLUMNS = {"terms": 16, "packed": 32, "columns": 64}  # in such a block
-NARROW_COLUMNS = 16  # torch takes fewer columns than this as dot products
-SHORT_TERMS = 32  # in a block whose error matches theirs
+STREAMED_TERMS = 8192  # the most terms in a block of the matrix-vector path
+BANDED_TERMS = 1024  # the same for the "columns" layout, whose routine adds to its sums more often
+SHORT_BLOCK_ROWS = 40  # a block of so few rows would mostly wait for a wide first block of weights
+SHORT_BLOCK_COLUMNS = {"terms": 16, "packed": 32, "columns": 64}  # so it gets only this many columns
+NARROW_COLUMNS = 16  # torch computes a product with fewer columns as dot products, which round less
+SHORT_TERMS = 32  # the most terms in a block whose error matches that of those dot products
 MEMORY_ROWS = 10  # a weight takes as long to come from memory as to multiply by this many rows
 
 
 class PlannedWeight(NamedTuple):
+    """A weight's layout, and its record in the kernel's table."""
+
     layout: WeightLayout
     plan: WeightPlan
 
 
 class PlannedGroup(NamedTuple):
-    """A group of weights, and its epilogue."""
+    """A `WeightGroup` as it goes into the table: its weights' records, and its epilogue's table and cost."""
 
     n: int
     weights: Sequence[PlannedWeight]
@@ -47,19 +47,23 @@ class PlannedGroup(NamedTuple):
 
 
 class ReductionShape(NamedTuple):
-    """The terms of each product."""
+    """The K dimension of a product: `segments` runs of `length` terms each."""
 
     segments: int
     length: int
     interleaved: bool = False
     """Whether the weights hold term 0 of every segment first, rather than all of segment 0."""
     short: bool = False
-    """Whether torch takes these sums as dot products, whose lower error needs short blocks to match."""
+    """Whether torch computes these sums as dot products. Matching their lower error takes short blocks."""
 
 
 def packed_weight(
     machine: Machine, tensor: int, dtype: str, terms: int, batch_panels: int = 0
 ) -> PlannedWeight:
+    """Plan a weight that is already packed into panels, and is the kernel's tensor number `tensor`.
+
+    `batch_panels` is the number of panels for each batch, or 0 if all batches share the weight.
+    """
     size = ITEMSIZE[dtype]
     row = machine.panel * size
     routine = block_routine(machine, dtype, "packed")
@@ -69,12 +73,13 @@ def packed_weight(
 
 
 def weight_layout(weight: StridedOperand) -> WeightLayout | None:
-    """How a weight with strides along (batch, term, column) can be read where it lies, if it can."""
+    """Return the layout of a weight with strides along (batch, k, n), or None if it must be copied first."""
     _, term, column = weight.strides
     return "columns" if column == 1 and term else "terms" if term == 1 and column else None
 
 
 def plain_weight(machine: Machine, tensor: int, weight: StridedOperand) -> PlannedWeight:
+    """Plan an unpacked weight that is read in place, and is the kernel's tensor number `tensor`."""
     layout = weight_layout(weight)
     assert layout is not None
     batch, term, column = weight.byte_strides
@@ -83,12 +88,18 @@ def plain_weight(machine: Machine, tensor: int, weight: StridedOperand) -> Plann
 
 
 def even_block(total: int, most: int, multiple: int = 1) -> int:
-    """The size that cuts `total` into the fewest blocks of about `most` or less, all nearly equal."""
+    """Return the size that divides `total` into the fewest nearly equal blocks of about `most` or less.
+
+    The size is rounded up to a multiple of `multiple`, but is never more than `total`.
+    """
     return min(total, ceil_div(ceil_div(total, ceil_div(total, most)), multiple) * multiple)
 
 
 def _term_blocks(terms: ReductionShape, depth: int) -> tuple[int, int]:
-    """The segments and the length of a block. Its terms must follow each other in the weights."""
+    """Return how many segments, and how many terms of each, go into a block of about `depth` terms.
+
+    A block's terms must be consecutive in the weights, which decides whether segments are split or grouped.
+    """
     if terms.interleaved:
         return terms.segments, even_block(terms.length, max(8, depth // terms.segments), 16)
     if terms.length > depth:
@@ -97,7 +108,7 @@ def _term_blocks(terms: ReductionShape, depth: int) -> tuple[int, int]:
 
 
 def _row_stride(windows: InputWindows, rows: int) -> int:
-    """The bytes from each row of activations to the next, or 0 unless they are a plain matrix's rows."""
+    """Return the bytes between rows of activations, or 0 if the rows aren't those of a plain matrix."""
     w = windows
     pointwise = (
         w.kernel_height == w.kernel_width == w.y_step == w.x_step == 1 and w.y_padding == w.x_padding == 0
@@ -108,25 +119,29 @@ def _row_stride(windows: InputWindows, rows: int) -> int:
 
 
 def _depth(machine: Machine, streams: bool, layouts: set[WeightLayout], short: bool) -> int:
-    """The most terms in a block."""
+    """Return the most terms that one block may hold."""
     if streams:
         return BANDED_TERMS if "columns" in layouts else STREAMED_TERMS
     return SHORT_TERMS if short else machine.depth
 
 
 def _row_blocks(machine: Machine, rows: int, layouts: set[WeightLayout]) -> int:
-    """A block's activations, sums and outputs share the second-level cache with two blocks of weights."""
+    """Return the number of blocks that the rows are divided into.
+
+    A block's activations, sums and outputs must share the second-level cache with two blocks of weights.
+    """
     most = min(machine.l2 // 4096, 256)
-    # A second block would pack all the weights again.
+    # Unpacked weights are packed again for each block of rows, so one larger block is better.
     return 1 if layouts != {"packed"} and rows <= 2 * most else ceil_div(rows, most)
 
 
 def _block_columns(
     machine: Machine, rows: int, terms: int, layouts: set[WeightLayout], accumulators: int
 ) -> int:
+    """Return the most columns in a block of this many rows, so that its sums stay in the cache."""
     if rows <= SHORT_BLOCK_ROWS:
         return max(SHORT_BLOCK_COLUMNS[layout] for layout in layouts)
-    # With few terms the epilogue is most of the work, and it likes long rows.
+    # With few terms the epilogue is most of the work, and it runs fastest on long rows.
     most = 256 if terms < 64 else min(256, 3 * machine.l2 // 2**14)
     return max(1, min(most, machine.l2 // (20 * rows * accumulators)))
 
@@ -139,6 +154,11 @@ def gemm_table(
     windows: InputWindows,
     groups: Sequence[PlannedGroup],
 ) -> list[int]:
+    """Choose the block sizes for a product, and return the GEMM kernel's whole table.
+
+    Each of `batch` products has `rows` rows of activations, which `windows` locates. They are multiplied by
+    every weight of every group.
+    """
     total, accumulators = terms.segments * terms.length, max(len(group.weights) for group in groups)
     layouts = {weight.layout for group in groups for weight in group.weights}
     streams = rows <= FEW_ROWS and terms.segments == 1

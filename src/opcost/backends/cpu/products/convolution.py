@@ -1,4 +1,7 @@
-"""Plan convolutions. All but the depthwise ones are matrix products whose rows are output pixels."""
+"""Plan a convolution as a job for the depthwise, Winograd or GEMM kernel.
+
+The GEMM kernel takes a convolution as a matrix product whose rows are the output pixels.
+"""
 
 from __future__ import annotations
 
@@ -33,18 +36,18 @@ from opcost.backends.cpu.products.winograd_weights import (
 )
 from opcost.compiler.layout import ceil_div
 
-FEW_CHANNELS = 16  # with fewer, a window's whole line is one segment of the sum
-INTERLEAVED_TAPS = 25  # with more, a few channels of every tap overflow a panel
-WINOGRAD_CHANNELS = 32  # with fewer, the transforms cost what they save
+FEW_CHANNELS = 16  # with fewer input channels, each whole row of the filter is one segment of the sum
+INTERLEAVED_TAPS = 25  # with more taps, even a few channels of each would overflow the panel buffer
+WINOGRAD_CHANNELS = 32  # with fewer channels, Winograd's transforms cost as much as they save
 TRANSFORM_ROWS = 16  # transforming a weight takes as long as multiplying it by this many patches
 X, WEIGHT, FIRST_EPILOGUE_TENSOR = range(3)
 
 
 def pack_convolution_weight(weight: torch.Tensor, groups: int, *, unit_steps: bool = True) -> torch.Tensor:
-    """A copy of an (o, i, kh, kw) weight, in its own dtype, for `packed=True` on this machine.
+    """Return a packed copy of an (o, i, kh, kw) weight, in its dtype, for `packed=True` on this machine.
 
     A float32 3 x 3 weight is followed by its Winograd transform, which is 16/9 of its size. To save that
-    room, pass `unit_steps=False` for a weight that is only ever used with a stride or a dilation.
+    memory, pass `unit_steps=False` for a weight that is only ever used with a stride or a dilation.
     """
     columns, channels, height, width = weight.shape
     if _is_depthwise(channels * groups, columns, groups):
@@ -62,6 +65,7 @@ def _is_depthwise(in_channels: int, out_channels: int, groups: int) -> bool:
 
 
 def _suits_winograd(channels: int, columns: int, groups: int, kernel: HeightWidth) -> bool:
+    """Whether the Winograd kernel can take a weight of this shape, and it has enough channels to gain."""
     wide = min(channels, columns) >= WINOGRAD_CHANNELS and channels % CHANNELS == 0
     return wide and groups == 1 and tuple(kernel) == (3, 3)
 
@@ -73,10 +77,12 @@ def convolution_job(
     packed: bool,
     bound_epilogue: BoundEpilogue,
 ) -> Job:
-    """Convolve `x`, with strides along (n, c, h, w), with a weight whose strides run along (o, i, kh, kw).
+    """Return a job that convolves `x` with the weight and runs the epilogue.
 
-    The result's dimensions are (n, c, h, w). Any strides work, and channels-last ones are fastest. The job's
-    operands are `x`, the weight, the epilogue's tensor inputs and its outputs.
+    The strides of `x` and of the result run along (n, c, h, w), and the weight's along (o, i, kh, kw). Any
+    strides work, and channels-last ones are fastest. `packed` says that the weight comes from
+    `pack_convolution_weight`. The job's operands are `x`, the weight, the epilogue's tensor inputs and its
+    outputs.
     """
     machine = machines.current()
     builder = JobBuilder(machine, FIRST_EPILOGUE_TENSOR + len(bound_epilogue.strides))
@@ -102,7 +108,7 @@ def convolution_job(
     else:
         tensors[WEIGHT], plan, terms = _weights(builder, shape, weight, terms)
     groups = [PlannedGroup(columns, [plan], epilogue, estimate_cycles(bound_epilogue.epilogue))]
-    # Both ways are planned, and so compiled, so that a new image size compiles nothing.
+    # The direct and Winograd methods are both compiled now, so that a new image size compiles nothing.
     table = gemm_table(machine, shape.groups, shape.batch * out_height * out_width, terms, windows, groups)
     unit_steps = {*shape.stride, *shape.dilation} == {1}
     if unit_steps and _suits_winograd(shape.in_channels, columns, shape.groups, shape.kernel):
@@ -121,7 +127,11 @@ def _winograd(
     weight: PlannedWeight,
     terms: ReductionShape,
 ) -> list[int] | None:
-    """The start of the table, if Winograd's method pays. The weight's tensor is then the transformed one."""
+    """Return the start of the Winograd kernel's table, or None if the direct method would be faster.
+
+    If the weight isn't transformed yet, a call that transforms it is added to the job, and `tensors[WEIGHT]`
+    is changed to that call's result.
+    """
     machine, channels, columns = builder.machine, shape.in_channels, shape.out_channels
     count, (height, width) = patches(shape.out_size), shape.out_size
     ready = weight.layout == "packed" and dtype == "float32"
@@ -130,7 +140,7 @@ def _winograd(
     transform = (
         None if ready else transform_table(machine, dtype, weight, channels, columns, terms.interleaved)
     )
-    # In multiplications for each pair of channels.
+    # The cost is in multiplications for each pair of an input and an output channel.
     cost = POSITIONS * (max(shape.batch * count, MEMORY_ROWS) + (0 if ready else TRANSFORM_ROWS))
     if cost > 0.8 * TAPS * shape.batch * height * width:
         return None
@@ -143,7 +153,10 @@ def _winograd(
 def _activations(
     builder: JobBuilder, shape: ConvolutionShape, x: StridedOperand
 ) -> tuple[int, InputWindows, ReductionShape]:
-    """Find the windows in `x`, or in a channels-last float32 copy of it."""
+    """Return the index of the tensor that holds the activations, their windows and the shape of the sum.
+
+    If the kernel can't read `x` in place, a channels-last float32 copy of it is added to the job.
+    """
     image, channel, y, pixel = x.strides
     index, x = X, StridedOperand(x.dtype, (image, y, pixel, channel))
     size, kernel, padding, channels = shape.size, shape.kernel, shape.padding, shape.in_channels
@@ -165,7 +178,11 @@ def _activations(
 def _weights(
     builder: JobBuilder, shape: ConvolutionShape, weight: StridedOperand, terms: ReductionShape
 ) -> tuple[int, PlannedWeight, ReductionShape]:
-    """Read the weight where it lies if its terms are in either usual order, and otherwise from a copy."""
+    """Plan an unpacked weight, and return its tensor's index, its plan and the shape of the sum.
+
+    A contiguous or channels-last weight is usually read in place. Any other is first copied to scratch
+    memory.
+    """
     (height, width), channels = shape.kernel, shape.in_channels // shape.groups
     column, channel, y, x = weight.strides
     index, taps, columns = WEIGHT, height * width, shape.out_channels // shape.groups

@@ -1,9 +1,9 @@
-"""Depthwise convolutions, with vector lanes along the channels.
+"""The depthwise convolution kernel, whose vector lanes run along the channels.
 
-A block is a band of output lines, a stretch of their width and a few vectors of channels. Its input lines
-pass through a small ring of padded float32 copies, so the inner loop checks no bounds and all its offsets are
-constants. That loop holds one line of the window's weights and a run of outputs in registers, and loads each
-input once for all the taps that use it.
+A block is a rectangle of output pixels, for a few vectors of channels. Its input lines are copied, padded and
+as float32, into a small ring buffer, so the inner loop checks no bounds and all its offsets are constants.
+That loop holds one row of the filter and a run of outputs in registers, and loads each input once for all the
+taps that use it.
 """
 
 from __future__ import annotations
@@ -23,18 +23,16 @@ from opcost.backends.cpu.products.repack import widen_rows
 from opcost.backends.cpu.products.routine import JobKernelBuilder, compile_routine, size_of, table_head
 from opcost.compiler.layout import ceil_div
 
-CHANNELS = 64  # the most in a block
-PIXEL_BYTES = (
-    4 * CHANNELS + LINE
-)  # bytes between pixels in the workspace: an odd number of lines, to use every set
-RUN = 8  # the most outputs in registers
-TAPS = 7  # the most weights in registers
-BLOCK_WIDTH = 64  # the most output pixels in a block's line, and about those that the epilogue takes at once
+CHANNELS = 64  # the most channels in a block
+PIXEL_BYTES = 4 * CHANNELS + LINE  # in the workspace; an odd number of lines uses every cache set
+RUN = 8  # the most neighbouring outputs that are summed in registers at once
+TAPS = 7  # the most filter weights that are held in registers at once
+BLOCK_WIDTH = 64  # the most output pixels across a block, and about as many as the epilogue takes at once
 BLOCK_HEIGHT = 16  # the most output lines in a block
 
 
 class _DepthwisePlan(NamedTuple):
-    """Strides are in bytes. The epilogue's table follows."""
+    """The depthwise kernel's table, which the epilogue's table follows. Strides are in bytes."""
 
     channels: IntLike
     height: IntLike
@@ -48,6 +46,7 @@ class _DepthwisePlan(NamedTuple):
     x_padding: IntLike
     block_channels: IntLike
     bands: IntLike
+    """The number of blocks down the output's height."""
     block_width: IntLike
     run: IntLike
     image_stride: IntLike
@@ -60,7 +59,7 @@ class _DepthwisePlan(NamedTuple):
 
 
 class FilterRow(NamedTuple):
-    """One line of the window, which the code is compiled for."""
+    """The filter's width, stride and dilation along a line. The kernel is compiled for each combination."""
 
     taps: int
     step: int
@@ -68,16 +67,18 @@ class FilterRow(NamedTuple):
 
     @property
     def runs(self) -> range:
+        """The numbers of neighbouring outputs that the inner loop is compiled for. The plan picks one."""
         return range(RUN // 2 + 1 if self.taps <= TAPS else RUN, RUN + 1)
 
     def inputs(self, outputs: IntLike) -> IntLike:
+        """Return the number of input pixels that this many neighbouring outputs span."""
         return (outputs - 1) * self.step + (self.taps - 1) * self.dilation + 1
 
 
 def depthwise_table(
     machine: Machine, shape: ConvolutionShape, x: StridedOperand, weight: StridedOperand, epilogue_cycles: int
 ) -> list[int]:
-    """The table up to the epilogue's part."""
+    """Choose the block sizes, and return the depthwise kernel's table without the epilogue's part."""
     line, (out_height, out_width) = (
         FilterRow(shape.kernel[1], shape.stride[1], shape.dilation[1]),
         shape.out_size,
@@ -105,10 +106,13 @@ def depthwise_table(
 
 
 def emit_depthwise(machine: Machine, dtype: str, weight_dtype: str, line: FilterRow) -> ir.Module:
+    """Emit the depthwise kernel for these dtypes and this filter row."""
     return _DepthwiseEmitter(machine, dtype, weight_dtype, line).emit()
 
 
 class _DepthwiseBlock(NamedTuple):
+    """The output pixels and channels of one image that a thread computes at once."""
+
     image: Int
     first_y: Int
     end_y: Int
@@ -122,13 +126,15 @@ class _InputRange(NamedTuple):
     """The part of each input line that a block reads."""
 
     start: Int
-    """Its address in line 0."""
+    """The address of that part in line 0 of the image."""
     first: Int
-    """Its first pixel's place in a slot of the ring."""
+    """The position of its first pixel in a slot of the ring buffer, after any padding."""
     pixels: Int
 
 
 class _DepthwiseEmitter:
+    """Emits the depthwise kernel. Its ring buffer has a slot for each input line that the filter spans."""
+
     def __init__(self, machine: Machine, dtype: str, weight_dtype: str, line: FilterRow) -> None:
         self.f = f = JobKernelBuilder(machine)
         self.plan = plan = f.read_record(_DepthwisePlan, f.table)
@@ -148,6 +154,7 @@ class _DepthwiseEmitter:
         return f.finish()
 
     def _block(self, number: Int) -> _DepthwiseBlock:
+        """Return the block with this number. Channels vary fastest, then columns, lines and images."""
         plan = self.plan
         slices, blocks_across = (
             plan.channels.ceil_div(plan.block_channels),
@@ -161,6 +168,10 @@ class _DepthwiseEmitter:
         return _DepthwiseBlock(number // plan.bands, first_y, end_y, x, width, channel, channels)
 
     def _run(self, block: _DepthwiseBlock) -> None:
+        """Emit one block: widen its weights, and for each output line copy inputs, convolve and finish.
+
+        The epilogue runs on the pending sums when another line might not fit, and at the block's end.
+        """
         f, plan, taps = self.f, self.plan, self.line.taps
         with f.for_range(0, plan.kernel_height) as y:
             start = f.tensor(1) + block.first_channel * plan.weight_channel_stride + y * plan.weight_y_stride
@@ -177,7 +188,7 @@ class _DepthwiseEmitter:
             copied.set((top + self.slots).at_least(0))
             self._convolve_line(block, self._list_lines(top), self.sums + pending.get() * PIXEL_BYTES)
             pending.add(block.width)
-            # Whole lines follow each other in the result, so several short ones share a call.
+            # Whole lines follow each other in the result, so short ones share an epilogue call.
             due = f.or_(pending.get() > BLOCK_WIDTH - block.width, block.width < plan.out_width)
             with f.if_then(f.or_(due, out_y.equals(block.end_y - 1))):
                 end = (block.image * plan.out_height + out_y) * plan.out_width + block.first_x + block.width
@@ -191,7 +202,7 @@ class _DepthwiseEmitter:
                 pending.set(0)
 
     def _pad(self, block: _DepthwiseBlock) -> _InputRange:
-        """Put the zeros of the padding at both ends of every slot, and find what goes between."""
+        """Write the padding's zeros at both ends of every slot, and return the input that goes between."""
         f, plan = self.f, self.plan
         left, needed = block.first_x * self.line.step - plan.x_padding, self.line.inputs(block.width)
         first = (0 - left).at_least(0).at_most(needed)
@@ -207,13 +218,17 @@ class _DepthwiseEmitter:
         return _InputRange(start + (left + first) * plan.x_stride, first, end - first)
 
     def _copy_line(self, block: _DepthwiseBlock, source: _InputRange, y: Int) -> None:
+        """Copy the block's part of input line `y` to its slot in the ring buffer, as float32."""
         plan = self.plan
         address = self.ring + y % self.slots * self.slot_bytes + source.first * PIXEL_BYTES
         start, strides = source.start + y * plan.y_stride, (plan.x_stride, plan.channel_stride)
         widen_rows(self.f, self.dtype, start, strides, source.pixels, block.channels, address, PIXEL_BYTES)
 
     def _list_lines(self, top: Int) -> Int:
-        """Pair each line of the window that lies inside the image with its weights. Gives the list's end."""
+        """List an (input slot, weights) pair for each filter row inside the image, and return the list's end.
+
+        `top` is the input line under the filter's first row.
+        """
         f, plan = self.f, self.plan
         end = IntVariable(f, self.pairs)
         with f.for_range(0, plan.kernel_height) as tap:
@@ -225,6 +240,7 @@ class _DepthwiseEmitter:
         return end.get()
 
     def _convolve_line(self, block: _DepthwiseBlock, pairs_end: Int, sums: Int) -> None:
+        """Compute one output line of the block from the listed pairs, and store it at `sums`."""
         f = self.f
         for run in self.line.runs:
             width = f.choose(self.plan.run.equals(run), block.width, 0)
@@ -238,6 +254,7 @@ class _DepthwiseEmitter:
                     f.store_at(f.get(total), address, at * PIXEL_BYTES)
 
     def _add_taps(self, totals: list[IntLike], inputs: Int, weights: Int) -> None:
+        """Add the products of one filter row to a run of neighbouring outputs, which `totals` holds."""
         f, line, inputs, weights = self.f, self.line, inputs.pointer, weights.pointer
         for first in range(0, line.taps, TAPS):
             taps = range(first, min(first + TAPS, line.taps))
@@ -246,7 +263,7 @@ class _DepthwiseEmitter:
             for output in range(len(totals)):
                 for tap in taps:
                     uses.setdefault(output * line.step + tap * line.dilation, []).append((output, tap))
-            # Pixels a window apart serve each output once, so no sum waits on its last addition.
+            # Pixels a filter's width apart feed different outputs, so in this order no add waits on the last.
             for _, pixel in sorted((pixel % (len(taps) * line.dilation), pixel) for pixel in uses):
                 value = f.load_at(inputs, f.lanes, offset=pixel * PIXEL_BYTES)
                 for output, tap in uses[pixel]:

@@ -1,9 +1,9 @@
-"""Run an epilogue on a block of sums, while those are still in the cache.
+"""Run an epilogue on a block of sums while the block is still in the cache.
 
-The epilogue is a routine of its own, which the products' kernels call through their tables. So a new epilogue
-compiles only its own few instructions, and one launch can serve several.
+The epilogue is a routine of its own, which a product's kernel calls through its table. So a new epilogue
+compiles only its own few instructions, and one launch can run several epilogues.
 
-The result is seen as (batch, image, height, width, column), whose three middle dimensions make the rows.
+The result is indexed as (batch, image, height, width, column). The middle three together make the rows.
 """
 
 from __future__ import annotations
@@ -27,19 +27,19 @@ from opcost.backends.cpu.products.routine import RoutineBuilder, compile_routine
 from opcost.compiler.graph import Node, walk
 from opcost.compiler.schedule import Schedule, bind
 
-PREFETCHED = 2  # tensors: an output and a residual, say
-CHUNK = 512  # columns whose hoisted values are kept at once
+PREFETCHED = 2  # the most tensors of an epilogue that are prefetched, such as an output and a residual
+CHUNK = 512  # the most columns whose hoisted values are kept at once
 
 
 class EpilogueArguments(NamedTuple):
-    """The routine's arguments: a block of sums, and its place in the result. Strides are in bytes."""
+    """The epilogue's arguments: a block of sums, and its position in the result. Strides are in bytes."""
 
     table: IntLike
-    """The words that `epilogue_table` gave."""
+    """The address of the words that `epilogue_table` returned."""
     tensors: IntLike
-    """The addresses of the kernel's tensors."""
+    """The address of the array of the kernel's tensor addresses."""
     sums: IntLike
-    """float32 rows, each with room for whole vectors."""
+    """The address of the float32 sums, whose rows are padded to whole vectors."""
     row_stride: IntLike
     accumulator_stride: IntLike
     batch: IntLike
@@ -50,18 +50,18 @@ class EpilogueArguments(NamedTuple):
 
 
 class EpilogueHeader(NamedTuple):
-    """The start of an epilogue's table. After it come a `EpilogueTensor` for each tensor, and the numbers."""
+    """The start of an epilogue's table. An `EpilogueTensor` for each tensor follows, and then the scalars."""
 
     routine: IntLike
     height: IntLike
     width: IntLike
     first_prefetched: IntLike
     second_prefetched: IntLike
-    """The offset in bytes, from this header, of a tensor whose blocks are worth prefetching, or 0."""
+    """Each is the offset in bytes from this header to the record of a tensor to prefetch, or 0 for none."""
 
 
 class EpilogueTensor(NamedTuple):
-    """A tensor's place among the kernel's, and its strides in bytes."""
+    """A tensor's index among the kernel's tensors, and its strides in bytes."""
 
     tensor: IntLike
     batch: IntLike
@@ -72,16 +72,17 @@ class EpilogueTensor(NamedTuple):
 
 
 class OperandUse(NamedTuple):
-    """What an epilogue's code assumes of an operand."""
+    """How an epilogue reads or writes one operand. Each combination of uses is compiled separately."""
 
     access: Access
     varies_by_row: bool
     accumulator: int | None = None
+    """The index of the product, if the operand is a product's sums and not a tensor."""
 
 
 @lru_cache(maxsize=1024)
 def estimate_cycles(epilogue: Epilogue) -> int:
-    """About what the epilogue takes for one vector."""
+    """Estimate the cycles that the epilogue takes for one vector of results."""
     return 2 + len(walk(bind(epilogue.program).schedule.roots)) // 3
 
 
@@ -92,9 +93,14 @@ def epilogue_table(
     rows: Sequence[int],
     first_tensor: int,
 ) -> list[int]:
-    """`strides` are the tail's, along all five dimensions, and `rows` gives the middle three sizes.
+    """Compile an epilogue for these strides, and return its part of the kernel's table.
 
-    The tail's tensors are the kernel's from `first_tensor` on.
+    Args:
+        machine: The CPU to compile for.
+        bound_epilogue: The epilogue and its scalars. Its own strides aren't read.
+        strides: The strides of each of its tensors, along all five dimensions of the result.
+        rows: The sizes of the image, height and width dimensions.
+        first_tensor: The index of its first tensor among the kernel's tensors.
     """
     binding, accumulators = bind(bound_epilogue.epilogue.program), bound_epilogue.epilogue.accumulators
     images, height, width = rows
@@ -124,7 +130,7 @@ def epilogue_table(
 
 
 def touched_ranges(f: RoutineBuilder, sums: EpilogueArguments) -> Iterator[PrefetchRange]:
-    """The memory that the epilogue will read and write for a block of sums."""
+    """Yield the ranges to prefetch, from the tensors that the epilogue will read and write for this block."""
     for offset in f.read_record(EpilogueHeader, sums.table)[-PREFETCHED:]:
         t = f.read_record(EpilogueTensor, sums.table + offset.at_least(size_of(EpilogueHeader)))
         start = f.word_at(sums.tensors, t.tensor) + sums.batch * t.batch
@@ -133,14 +139,18 @@ def touched_ranges(f: RoutineBuilder, sums: EpilogueArguments) -> Iterator[Prefe
 
 
 def run_epilogue(f: RoutineBuilder, sums: EpilogueArguments) -> None:
+    """Emit a call of the epilogue on a block of sums."""
     f.invoke(f.read_record(EpilogueHeader, sums.table).routine, sums)
 
 
 def emit_epilogue(machine: Machine, schedule: Schedule, uses: tuple[OperandUse, ...]) -> ir.Module:
+    """Emit the routine that runs an elementwise program on a block of sums."""
     return _EpilogueEmitter(machine, schedule, uses).emit()
 
 
 class _EpilogueEmitter:
+    """Emits an epilogue. Values that are the same in every row are hoisted out of the loop over rows."""
+
     def __init__(self, machine: Machine, schedule: Schedule, uses: tuple[OperandUse, ...]) -> None:
         self.f = f = RoutineBuilder(machine, EpilogueArguments)
         self.args: EpilogueArguments = f.arguments
@@ -163,6 +173,7 @@ class _EpilogueEmitter:
         self.hoisted = frontier(schedule.roots, [node for node in walk(schedule.roots) if node in by_row])
 
     def emit(self) -> ir.Module:
+        """Emit the loops over chunks of columns, over the block's image lines, and over each line's rows."""
         f, args, code = self.f, self.args, self.code
         with f.for_range(0, args.columns, CHUNK) as chunk:
             columns, starts = (args.columns - chunk).at_most(CHUNK), self._starts(chunk)
@@ -181,7 +192,7 @@ class _EpilogueEmitter:
         return f.finish()
 
     def _starts(self, chunk: Int) -> list[Int]:
-        """Each operand's address in the chunk's first column, before any step along rows."""
+        """Return each operand's address at the chunk's first column, with no row offset yet."""
         args, starts = self.args, []
         for index, use in enumerate(self.uses):
             if t := self.tensors.get(index):
@@ -192,6 +203,7 @@ class _EpilogueEmitter:
         return starts
 
     def _streams(self, addresses: Sequence[Int]) -> Streams:
+        """Describe each operand's memory at these addresses, for the loads and stores of one row."""
         streams = {index: Stream(at.pointer, F32, padded=True) for index, at in enumerate(addresses)}
         for index, tensor in self.tensors.items():
             element, access = STORAGE[self.schedule.operands[index].dtype], self.uses[index].access
@@ -199,7 +211,7 @@ class _EpilogueEmitter:
         return streams
 
     def _hoist(self, columns: Int, streams: Streams) -> dict[Node, Stream]:
-        """Compute what all rows share. Gives the arrays that hold the values which vary by column."""
+        """Compute the values that all rows share, and return the arrays of those that vary by column."""
         code, parked = self.code, {}
         for node in self.hoisted:
             if node in code.uniform:
@@ -217,10 +229,12 @@ class _EpilogueEmitter:
         return parked
 
     def _row(self, columns: Int, streams: Streams, parked: dict[Node, Stream]) -> None:
+        """Emit the loop that computes and stores one row's outputs."""
         code, writes = self.code, []
         for index, node in self.schedule.writes:
             dtype = self.schedule.operands[index].dtype
-            repeated = node.op == "round" and node.attr == dtype and node not in parked  # by the store
+            # The store rounds to the dtype, so a last rounding step to that dtype can be skipped.
+            repeated = node.op == "round" and node.attr == dtype and node not in parked
             writes.append((index, node.args[0] if repeated else node, dtype))
 
         def store(span: Span, values: dict[Node, Value]) -> None:

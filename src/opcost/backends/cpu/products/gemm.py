@@ -1,6 +1,7 @@
-"""The kernel that walks a matrix product, or a convolution as one, block by block.
+"""The GEMM kernel, which runs a matrix product, or a convolution as an implicit one, block by block.
 
-A thread takes a block of sums, adds to it a block of terms at a time, and then runs the epilogue on it.
+A thread takes a block of the result, adds up its sums one block of terms at a time, and then runs the
+epilogue on it.
 """
 
 from __future__ import annotations
@@ -21,10 +22,10 @@ from opcost.backends.cpu.products.units import OutputBlock, RowTracker, WorkGrid
 
 
 class InputWindows(NamedTuple):
-    """Where each row's segments lie in the float32 activations, the kernel's first tensor.
+    """Locates each row's segments in the float32 activations, which are the kernel's first tensor.
 
-    A row is an output pixel, and a segment is a tap of its window. A matrix is one line of pixels with
-    windows of one tap. Strides are in bytes.
+    A row is an output pixel, and a segment is a tap of its window. A matrix counts as one line of pixels with
+    a 1 x 1 window. Strides are in bytes, and `y_step` and `x_step` are the convolution's strides, in pixels.
     """
 
     batch_stride: IntLike
@@ -60,18 +61,20 @@ class GemmPlan(NamedTuple):
     term_step: IntLike
     """Term t of segment s is term `s * segment_step + t * term_step` of the weights."""
     accumulators: IntLike
-    """The most in any group."""
+    """The most weights in any one group."""
     streams: IntLike
-    """Whether the weights stream past a few rows, unpacked."""
+    """Whether there are so few rows that the matrix-vector routines run, and nothing is packed."""
     row_stride: IntLike
-    """The bytes between rows of activations, for prefetching; 0 where those aren't evenly spaced."""
+    """The bytes between rows of activations, for prefetching, or 0 if the rows aren't evenly spaced."""
     revisits: IntLike
-    """Whether a block of rows is too large to stay in the cache from one task to the next."""
+    """Whether a block's activations are too large to stay cached, so that every task prefetches them."""
     zeros: IntLike
-    """The bytes of zeros that padding needs."""
+    """The size in bytes of the row of zeros that padding reads."""
 
 
 class GroupPlan(NamedTuple):
+    """The table's record of a weight group. Panels are numbered through all the groups."""
+
     first_panel: IntLike
     end_panel: IntLike
     columns: IntLike
@@ -81,7 +84,7 @@ class GroupPlan(NamedTuple):
 
 
 class WeightPlan(NamedTuple):
-    """Strides are in bytes."""
+    """The table's record of a weight: its block routine, its tensor's index, and its strides in bytes."""
 
     routine: IntLike
     tensor: IntLike
@@ -96,10 +99,11 @@ GROUPS_OFFSET = size_of(GemmPlan) + size_of(InputWindows) + size_of(WorkGrid)
 
 
 class _GemmTask(NamedTuple):
-    """A block of sums. Its first panel is counted within its group."""
+    """A block of the result for a thread to compute. The block's panels are counted within its group."""
 
     block: OutputBlock
     group: Int
+    """The address of the group's `GroupPlan`."""
     columns: Int
 
     def select(self, f: JobKernelBuilder, condition: Value, other: _GemmTask) -> _GemmTask:
@@ -112,7 +116,7 @@ class _GemmTask(NamedTuple):
 
 
 class _TermBlock(NamedTuple):
-    """A block of one weight's terms."""
+    """The part of one weight that is multiplied in one step: a range of terms, for a task's columns."""
 
     accumulator: Int
     weight: WeightPlan
@@ -124,10 +128,13 @@ class _TermBlock(NamedTuple):
 
 
 def emit_gemm(machine: Machine) -> ir.Module:
+    """Emit the GEMM kernel. One kernel serves all sizes, dtypes and epilogues, through its table."""
     return _GemmEmitter(machine).emit()
 
 
 class _GemmEmitter:
+    """Emits the GEMM kernel, and holds the run-time values that its parts share."""
+
     def __init__(self, machine: Machine) -> None:
         self.f = f = JobKernelBuilder(machine)
         self.plan = plan = f.read_record(GemmPlan, f.table)
@@ -140,6 +147,7 @@ class _GemmEmitter:
         self.cursor = prefetch.idle_cursor(f, 2 + PREFETCHED)
 
     def emit(self) -> ir.Module:
+        """Emit the thread's loop over its tasks, inside a workspace for the panel, sums and row addresses."""
         f, plan = self.f, self.plan
         most_rows = self.grid.rows.ceil_div(self.grid.row_blocks)
         # An odd number of panels spreads a column of sums over the cache's sets.
@@ -162,6 +170,7 @@ class _GemmEmitter:
         return f.finish()
 
     def _task(self, unit: Int) -> _GemmTask:
+        """Find the group that holds `unit`, and return the task that starts at that unit."""
         f, address = self.f, IntVariable(self.f, self.f.table + GROUPS_OFFSET)
         end = IntVariable(f, f.read_record(GroupPlan, address.get()).end_panel)
         with f.while_below(end, panel_of(self.grid, unit) + 1):
@@ -174,7 +183,7 @@ class _GemmEmitter:
         return _GemmTask(block, address.get(), columns)
 
     def _term_block(self, task: _GemmTask, number: Int) -> _TermBlock:
-        """A task's blocks of terms are numbered through all of its weights."""
+        """Return a task's block of terms with this number. The numbers run through each weight in turn."""
         f, plan = self.f, self.plan
         accumulator, block = number // self.term_blocks, number % self.term_blocks
         weights = f.table + f.read_record(GroupPlan, task.group).weights
@@ -189,6 +198,7 @@ class _GemmEmitter:
         return _TermBlock(accumulator, weight, address, segment, segments, term, length)
 
     def _run(self, task: _GemmTask, next_unit: Int) -> None:
+        """Emit one task: multiply each block of terms while prefetching the next, then run the epilogue."""
         f = self.f
         group = f.read_record(GroupPlan, task.group)
         epilogue = f.table + group.weights + group.accumulators * size_of(WeightPlan)
@@ -218,7 +228,7 @@ class _GemmEmitter:
         run_epilogue(f, sums)
 
     def _input_ranges(self, coming: _GemmTask, number: Int) -> list[prefetch.PrefetchRange]:
-        """The weights and the activations of a coming block of terms."""
+        """Return the weights and activations to prefetch for block of terms `number` of a coming task."""
         f, plan, terms = self.f, self.plan, self._term_block(coming, number)
         start = (
             f.tensor(0)
@@ -230,6 +240,7 @@ class _GemmEmitter:
         return [self._weight_range(coming, terms), rows.only_if(f, cold)]
 
     def _block_arguments(self, task: _GemmTask, terms: _TermBlock) -> BlockArguments:
+        """Return the block routine's arguments for one block of terms of a task."""
         weight, rows = terms.weight, task.block.rows
         return BlockArguments(
             addresses=self.addresses + terms.first_segment * rows * 8,
@@ -251,7 +262,7 @@ class _GemmEmitter:
         )
 
     def _weight_range(self, task: _GemmTask, terms: _TermBlock) -> prefetch.PrefetchRange:
-        """The memory that holds a block of weights."""
+        """Return the memory that holds a block of weights, as runs along whichever dimension is adjacent."""
         f, weight, count = self.f, terms.weight, terms.segments * terms.length
         by_panel = count * weight.term_stride, weight.panel_stride, task.block.panels
         by_column = count * weight.term_stride, weight.column_stride, task.columns
@@ -262,7 +273,7 @@ class _GemmEmitter:
         return prefetch.PrefetchRange(terms.address, length, stride, runs)
 
     def _fill_row_addresses(self, batch: Int, first_row: Int, rows: Int, zeros: Int) -> None:
-        """Fill the table of addresses, one line of output pixels at a time."""
+        """Write the address of each row's activations for each tap, or `zeros` for a tap in the padding."""
         f = self.f
         w, done = f.read_record(InputWindows, f.table + size_of(GemmPlan)), IntVariable(f, 0)
         with f.while_below(done, rows) as first:

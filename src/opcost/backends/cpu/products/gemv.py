@@ -1,8 +1,8 @@
-"""Products of a few rows, which memory bounds: the weights stream by once, and are widened in registers.
+"""Matrix-vector routines, for products of so few rows that reading the weights takes most of the time.
 
-A core reads fastest from several long streams that lie far apart, so both routines work on a few distant
-parts of the weights side by side. Short chains of additions keep the error as low as that of torch's
-matrix-vector products.
+The weights are read once and widened in registers, with no packing. A core reads fastest from several long
+streams that lie far apart, so both routines work on a few distant parts of the weights side by side. Short
+chains of additions keep the error as low as that of torch's matrix-vector products.
 """
 
 from __future__ import annotations
@@ -18,33 +18,33 @@ from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.operands import ITEMSIZE
 from opcost.backends.cpu.products.routine import RoutineBuilder
 
-FEW_ROWS = 4  # up to this many rows take turns at a piece of the weights, rather than pack it
-MOST_COLUMNS = 2048  # in one call
-STREAMS = 4  # columns, or panels of them, that are read side by side
-CHAIN = 32  # the terms that a panel sums in registers
-BAND = 8  # the same where each term is a stream of its own
-AHEAD = 256  # bytes by which prefetches lead a stream: a longer lead was slower
+FEW_ROWS = 4  # products of up to this many rows use these routines, and not the micro-kernel
+MOST_COLUMNS = 2048  # the most columns in one call of a routine
+STREAMS = 4  # the number of columns, or of panels, that are read side by side
+CHAIN = 32  # the most terms that `_scaled_rows` sums in registers
+BAND = 8  # the terms that it sums in registers where each term is a separate stream in memory
+AHEAD = 256  # the bytes by which prefetches lead a stream; a longer lead was slower
 
 
 class GemvArguments(NamedTuple):
     """The arguments of both routines. Offsets and strides are in bytes."""
 
     addresses: IntLike
-    """A table of `rows` addresses of float32 rows."""
+    """The address of a table that holds the addresses of `rows` float32 rows."""
     offset: IntLike
     rows: IntLike
     terms: IntLike
     weights: IntLike
     stride: IntLike
-    """The weights' step along whichever of terms and columns isn't adjacent."""
+    """The weights' step along whichever dimension, terms or columns, isn't the adjacent one."""
     panel_stride: IntLike
     columns: IntLike
     sums: IntLike
-    """What the products are added to: rows of MOST_COLUMNS."""
+    """The address of the sums that the products are added to, in rows of `MOST_COLUMNS` values."""
 
 
 def emit_dots(machine: Machine, dtype: str) -> ir.Module:
-    """For weights whose terms are adjacent."""
+    """Emit the routine for weights whose terms are adjacent, which takes a dot product for each column."""
     f, size = RoutineBuilder(machine, GemvArguments), ITEMSIZE[dtype]
     args, lanes = f.arguments, f.lanes
     spacing = args.columns.ceil_div(STREAMS)
@@ -69,21 +69,28 @@ def emit_dots(machine: Machine, dtype: str) -> ir.Module:
 
 
 def _prefetch(f: RoutineBuilder, start: Int, size: int) -> None:
+    """Prefetch `size` bytes into the first-level cache, `AHEAD` bytes past `start`."""
     for line in range(0, size, LINE):
         f.prefetch(start, AHEAD + line, level=1)
 
 
 def _add_to(f: RoutineBuilder, row: Int, column: Int, value: Value) -> None:
+    """Add a scalar or a vector to the sums at this row and column."""
     address = f.arguments.sums + (row * MOST_COLUMNS + column) * 4
     f.store_at(f.fadd(f.load_at(address, width_of(value)), value), address)
 
 
 def emit_scaled_rows(machine: Machine, dtype: str) -> ir.Module:
-    """For weights whose columns are adjacent, within a panel at least."""
+    """Emit the routine for weights whose columns are adjacent, at least within a panel.
+
+    The routine scales each term's row of weights by that term's activation, and adds it to the sums, as AXPY
+    does.
+    """
     f, panel = RoutineBuilder(machine, GemvArguments), machine.panel
     args = f.arguments
     by_panel = args.stride < args.panel_stride + 1
-    # Unless each panel is a stream, a band takes one term from each of BAND distant parts of the weights.
+    # Where each panel is contiguous, distant panels are read side by side. Otherwise distant terms are: each
+    # pass, or band, takes one term from each of BAND parts of the weights.
     bands = f.choose(by_panel, 1, args.terms.ceil_div(BAND))
     groups = args.columns // (STREAMS * panel)
     step, spacing = f.choose(by_panel, 1, STREAMS) * panel, f.choose(by_panel, groups, 1) * panel
@@ -99,7 +106,7 @@ def emit_scaled_rows(machine: Machine, dtype: str) -> ir.Module:
 def _scaled_rows(
     f: RoutineBuilder, dtype: str, columns: list[Int], width: int, begin: Int, step: Int
 ) -> None:
-    """Add the products of every `step`th term to `width` columns from each of `columns` on."""
+    """Emit the sums over every `step`th term from `begin`, for `width` columns at each of `columns`."""
     args, size, panel = f.arguments, ITEMSIZE[dtype], f.machine.panel
     starts = [
         args.weights + column // panel * args.panel_stride + column % panel * size for column in columns

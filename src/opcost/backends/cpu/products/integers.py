@@ -1,4 +1,4 @@
-"""Integers and addresses in generated code, with Python's operators."""
+"""Wrappers that let an emitter compute with run-time integers and addresses by Python's operators."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from opcost.backends.cpu.builder import POINTER, Builder, Value, word
 
 IntLike = Any
-"""An int in a planner, and an `Int` or an int in an emitter."""
+"""A Python int, or an `Int`. A table's record holds ints in a planner, and `Int`s in an emitter."""
 
 
 class Int:
@@ -29,7 +29,7 @@ class Int:
         return Int(self.b, self.b.mul(self.value, llvm_value(other)))
 
     def __floordiv__(self, other: IntLike) -> Int:
-        """Neither operand may be negative."""
+        """Divide as unsigned integers, so neither operand may be negative."""
         return Int(self.b, self.b.udiv(self.value, llvm_value(other)))
 
     def __mod__(self, other: IntLike) -> Int:
@@ -56,13 +56,15 @@ class Int:
         return self.b.same(self.value, llvm_value(other))
 
     def within(self, size: IntLike) -> Value:
-        """0 <= self < size."""
+        """Emit the test `0 <= self < size`."""
         return self.b.icmp_unsigned("<", self.value, llvm_value(size))
 
     def at_most(self, other: IntLike) -> Int:
+        """Emit `min(self, other)`."""
         return Int(self.b, self.b.least(self.value, llvm_value(other)))
 
     def at_least(self, other: IntLike) -> Int:
+        """Emit `max(self, other)`."""
         return Int(self.b, self.b.select(self < other, llvm_value(other), self.value))
 
     def ceil_div(self, other: IntLike) -> Int:
@@ -70,15 +72,17 @@ class Int:
 
     @property
     def pointer(self) -> Value:
+        """This address as an LLVM pointer."""
         return self.b.inttoptr(self.value, POINTER)
 
 
 def llvm_value(number: IntLike) -> Value:
+    """Return the LLVM value of an `Int`, or a 64-bit constant for a Python int."""
     return number.value if isinstance(number, Int) else word(int(number))
 
 
 class IntVariable:
-    """An integer variable."""
+    """A mutable 64-bit integer in generated code, such as a loop counter."""
 
     def __init__(self, builder: Builder, initial: IntLike) -> None:
         self.b, self.slot = builder, builder.variable(llvm_value(initial))

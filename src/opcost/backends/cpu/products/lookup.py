@@ -1,4 +1,4 @@
-"""Embedding lookups."""
+"""The embedding lookup kernel, which copies rows of a table by index."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.operands import ITEMSIZE, StridedOperand
 from opcost.backends.cpu.products.routine import JobKernelBuilder, compile_routine, table_head
 
-MISS_CYCLES = 300  # the wait for a row that no cache holds
+MISS_CYCLES = 300  # the cycles spent waiting for a row that no cache holds
 
 
 class _LookupPlan(NamedTuple):
-    """Strides are in bytes."""
+    """The lookup kernel's table. Strides are in bytes."""
 
     rows: IntLike
     width: IntLike
@@ -34,7 +34,7 @@ class _LookupPlan(NamedTuple):
 def lookup_job(
     count: int, rows: int, width: int, table: StridedOperand, indices: StridedOperand, out: StridedOperand
 ) -> Job:
-    """Copy `count` rows of a (rows, width) table to `out`, which has the table's dtype.
+    """Return a job that copies `count` rows of a (rows, width) table to `out`, which has the table's dtype.
 
     The indices are int64 or int32, with one stride. One that is out of range ends the job with
     `Fault.INDEX_OUT_OF_RANGE`. The job's operands are `table`, `indices` and `out`.
@@ -47,6 +47,7 @@ def lookup_job(
 
 
 def emit_lookup(machine: Machine, size: int, index_dtype: str) -> ir.Module:
+    """Emit the lookup kernel for elements of `size` bytes. A block is one index."""
     f, element = JobKernelBuilder(machine), ir.IntType(8 * size)
     plan = f.read_record(_LookupPlan, f.table)
     adjacent = f.and_(plan.column_stride.equals(size), plan.out_column_stride.equals(size))

@@ -10,37 +10,41 @@ import torch
 from opcost.backends.cpu.target import Target, host
 from opcost.hardware import caches
 
-TILE_ROWS = 6  # each takes a general register for its address, of which x86 has few to spare
-FEW_BLOCKS = 32  # with fewer, a large machine's threads would stand idle
-THREAD_CYCLES = 12_000  # the work that pays for waking a thread
+TILE_ROWS = 6  # rows in the register tile: each address takes one of x86's few general registers
+FEW_BLOCKS = 32  # a kernel with fewer blocks than this would leave a large machine's threads idle
+THREAD_CYCLES = 12_000  # the least work, in cycles, that pays for waking a thread
 
 
 @dataclass(frozen=True, eq=False)
 class Machine:
-    """Compiled routines are cached by the machine's identity."""
+    """A CPU's instruction set and cache sizes, and the register tile and block depth that suit them.
+
+    Machines compare by identity, as they are part of the key of every compiled routine.
+    """
 
     target: Target
     l1: int
     l2: int
-    """The bytes in one core's data caches."""
+    """`l1` and `l2` are the sizes of one core's data caches, in bytes."""
 
     @cached_property
     def lanes(self) -> int:
+        """The number of float32 values in a vector register."""
         return self.target.lanes
 
     @cached_property
     def vectors(self) -> int:
-        """The vectors in a row of the register tile, which leaves room for one row of weights."""
+        """The number of vectors in a row of the register tile. One more row of registers holds weights."""
         return (self.target.registers - 1) // (TILE_ROWS + 1)
 
     @cached_property
     def panel(self) -> int:
-        """The columns in the register tile, and so in a panel of packed weights."""
+        """The number of columns in the register tile, and so in a panel of packed weights."""
         return self.vectors * self.lanes
 
     @cached_property
     def depth(self) -> int:
-        """The terms that are summed in registers. So many rows of a panel stay in the first-level cache.
+        """The most terms that are summed in registers, chosen so that a panel fits the first-level cache.
 
         Longer chains of additions would also lose more digits than torch's products do.
         """
@@ -49,17 +53,18 @@ class Machine:
 
 @cache
 def current() -> Machine:
+    """Return the `Machine` that describes this host."""
     sizes = caches(torch.device("cpu"), 1)
     # Some Arm cores share a second level of many megabytes.
     return Machine(host(), sizes.get("L1", 2**15), min(sizes.get("L2", 2**19), 2**21))
 
 
 def prefers_torch(dtype: str) -> bool:
-    """Whether torch's own product is the better choice on this host: AMX multiplies 16-bit tiles."""
+    """Whether torch's product should be faster than ours here, as it is for 16-bit floats with AMX."""
     feature = {"bfloat16": "amx-bf16", "float16": "amx-fp16"}.get(dtype)
     return feature is not None and host().has(feature)
 
 
 def grain(cycles: float) -> int:
-    """The fewest blocks that are worth a thread, if each takes about this long."""
+    """Return the fewest blocks that are worth a thread, if each block takes about this many cycles."""
     return int(THREAD_CYCLES / max(cycles, 1)) + 1

@@ -1,4 +1,4 @@
-"""Plan matrix products."""
+"""Plan a matrix product as a job for the GEMM kernel."""
 
 from __future__ import annotations
 
@@ -25,16 +25,19 @@ from opcost.backends.cpu.products.panels import pack_panels
 
 
 def pack_matmul_weight(weight: torch.Tensor) -> torch.Tensor:
-    """A copy of a (k, n) weight, in its own dtype, for a `WeightGroup` with `packed=True` on this machine."""
+    """Return a packed copy of a (k, n) weight, in its dtype, for a `WeightGroup` with `packed=True`.
+
+    The copy suits only this machine's instruction set.
+    """
     return pack_panels(weight, machines.current().panel)
 
 
 def matmul_job(batch: int, m: int, k: int, a: StridedOperand, groups: Sequence[WeightGroup]) -> Job:
-    """Multiply `a`, with strides along (batch, m, k), by each group's weights, all in one launch.
+    """Return a job that multiplies `a` by each group's weights and runs each group's epilogue.
 
-    A group's result has the dimensions (batch, m, n). The job's operands are `a`, and then for each group its
-    weights, its epilogue's tensor inputs and its outputs. `a` and the weights may each be float32, bfloat16
-    or float16.
+    `a` has strides along (batch, m, k), and a group's result has the dimensions (batch, m, n). The job's
+    operands are `a`, and then for each group its weights, its epilogue's tensor inputs and its outputs. `a`
+    and the weights may each be float32, bfloat16 or float16.
     """
     machine = machines.current()
     builder = JobBuilder(
@@ -43,7 +46,7 @@ def matmul_job(batch: int, m: int, k: int, a: StridedOperand, groups: Sequence[W
     tensors = list(range(builder.operands))
     if a.dtype != "float32" or a.strides[2] != 1:
         tensors[0], a = _dense(builder, 0, a, batch, m, k)
-    # Batches that share their weights are more rows of one product.
+    # Batches that share their weights are merged into the rows of one product.
     shared = all(group.packed or not weight.strides[0] for group in groups for weight in group.weights)
     images, batches = (batch, 1) if shared else (1, batch)
     columns, index = [], 1
@@ -77,6 +80,7 @@ def matmul_job(batch: int, m: int, k: int, a: StridedOperand, groups: Sequence[W
 def _dense(
     builder: JobBuilder, index: int, matrix: StridedOperand, batch: int, rows: int, columns: int
 ) -> tuple[int, StridedOperand]:
+    """Add a copy of an operand to contiguous float32 scratch, and return the copy's index and strides."""
     batch_stride, row, column = matrix.strides
     source = StridedOperand(matrix.dtype, (batch_stride, 0, row, column))
     copy, _ = builder.repack(index, source, (batch if batch_stride else 1, 1, rows, columns))

@@ -1,7 +1,7 @@
-"""The micro-kernel: rows of activations times one panel of float32 weights, a register tile at a time.
+"""The micro-kernel, which multiplies rows of activations by one float32 panel, a register tile at a time.
 
-Activations are read where they lie, through a table of row addresses. A convolution has one such table for
-each tap of its window, which here is a segment of the sum, and its padding points at a row of zeros.
+Activations are read in place, through a table of row addresses. A convolution has one such table for each tap
+of its filter, and the entries for its padding point at a row of zeros.
 """
 
 from __future__ import annotations
@@ -21,36 +21,36 @@ class MicroKernelArguments(NamedTuple):
     """The micro-kernel's arguments. Offsets and strides are in bytes."""
 
     addresses: IntLike
-    """A table of `segments` times `rows` addresses of float32 rows."""
+    """The address of a table that holds, for each segment, the addresses of `rows` float32 rows."""
     offset: IntLike
-    """What is added to each of those."""
+    """The bytes to add to each row's address."""
     rows: IntLike
     segments: IntLike
     length: IntLike
-    """The terms in each segment."""
+    """The number of terms in each segment."""
     panel: IntLike
     segment_stride: IntLike
     term_stride: IntLike
-    """The panel's step from one segment to the next, and from one term to the next."""
+    """`segment_stride` and `term_stride` are the panel's steps to the next segment and to the next term."""
     sums: IntLike
     sums_stride: IntLike
     accumulate: IntLike
-    """Whether the products are added to the sums, or replace them."""
+    """Above 0 if the products are added to the sums, and 0 if they replace the sums."""
     cursor: IntLike
-    """What to prefetch meanwhile."""
+    """The address of the prefetch cursor, which says what to fetch while the loop runs."""
 
 
 def unrolled(machine: Machine) -> int:
-    """The terms in one step of the inner loop."""
+    """Return the number of terms in one step of the micro-kernel's unrolled inner loop."""
     return 16 // machine.vectors
 
 
 def emit_microkernel(machine: Machine, vectors: int) -> ir.Module:
-    """The micro-kernel for the first `vectors` vectors of a panel's width."""
+    """Emit the micro-kernel for a panel of which only the first `vectors` vectors of columns are used."""
     f = RoutineBuilder(machine, MicroKernelArguments)
     rows = f.arguments.rows
     prefetcher, row = Prefetcher(f, f.arguments.cursor), IntVariable(f, 0)
-    # Tiles of nearly equal height: a last tile of one or two rows would wait on its few sums' latency.
+    # Tiles get nearly equal heights, as a last tile of one or two rows couldn't hide the adds' latency.
     count = rows.ceil_div(TILE_ROWS)
     low = rows // count
     tall_rows = (rows - low * count) * (low + 1)
@@ -64,6 +64,7 @@ def emit_microkernel(machine: Machine, vectors: int) -> ir.Module:
 
 
 def _tile(f: RoutineBuilder, first: Int, height: int, vectors: int, prefetcher: Prefetcher) -> None:
+    """Emit one register tile: sum all terms for `height` rows from row `first`, and store the results."""
     args, lanes = f.arguments, f.lanes
     sums = [[f.zeros(lanes) for _ in range(vectors)] for _ in range(height)]
     with f.for_range(0, args.segments) as segment:
@@ -90,6 +91,7 @@ def _tile(f: RoutineBuilder, first: Int, height: int, vectors: int, prefetcher: 
 
 
 def _add_term(f: RoutineBuilder, sums: list[list[Value]], rows: list[Value], term: int, panel: Value) -> None:
+    """Emit one rank-1 update: add each row's activation times the panel's weights to the tile's sums."""
     weights = [f.load_at(panel, f.lanes, offset=4 * f.lanes * at) for at in range(len(sums[0]))]
     for row, totals in zip(rows, sums, strict=True):
         activation = f.broadcast(row, f.lanes, 4 * term)

@@ -1,6 +1,6 @@
-"""How a caller describes a product: its operands, its shape and its epilogue.
+"""The types in which a caller describes a product: its operands, its shape and its epilogue.
 
-Strides are in elements. Operands need no more than their elements' alignment.
+Strides are in elements. An operand needs only the alignment of its element type.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ HeightWidth = tuple[int, int]
 
 
 class StridedOperand(NamedTuple):
-    """A tensor operand of any rank. Each job says which dimensions the strides run along."""
+    """The dtype and strides of a tensor operand. Each planner says which dimensions the strides run along."""
 
     dtype: str
     strides: tuple[int, ...]
@@ -31,9 +31,10 @@ class StridedOperand(NamedTuple):
 
 @dataclass(frozen=True)
 class Epilogue:
-    """An elementwise program whose first `accumulators` inputs stand for raw float32 products.
+    """An elementwise program that turns the results of one or more products into the outputs.
 
-    The slots' dimensions are ignored: a `BoundEpilogue` gives the addressing.
+    The program's first `accumulators` inputs are those float32 results. The dimensions that it declares for
+    its tensors are ignored, as a `BoundEpilogue` gives their strides.
     """
 
     program: Program
@@ -41,29 +42,30 @@ class Epilogue:
 
 
 class BoundEpilogue(NamedTuple):
-    """An epilogue, bound to one call."""
+    """An epilogue together with the scalars and strides of one call."""
 
     epilogue: Epilogue
     numbers: Sequence[float]
     """The values of the program's `scalar` leaves."""
     strides: Sequence[Sequence[int]]
-    """For each input after the accumulators, and then each output, its strides along the result's
-    dimensions, 0 where it is broadcast. An output may not overlap an input."""
+    """The strides of each input after the accumulators, and then of each output, along the result's
+    dimensions. A stride of 0 broadcasts. An output may not overlap an input.
+    """
 
 
 class WeightGroup(NamedTuple):
-    """The weights, each `n` columns wide, whose products feed one epilogue."""
+    """One or more weights, each `n` columns wide, whose products feed one epilogue."""
 
     n: int
     weights: Sequence[StridedOperand]
-    """One for each accumulator, with strides along (batch, k, n)."""
+    """One weight for each of the epilogue's accumulators, with strides along (batch, k, n)."""
     packed: bool
     """Whether the weights come from `pack_matmul_weight`. Their strides are then ignored."""
     bound_epilogue: BoundEpilogue
 
 
 class ConvolutionShape(NamedTuple):
-    """The shape of a convolution or a pooling. Pairs are (height, width), and `size` is the input's."""
+    """The sizes of a convolution or a pooling. Pairs are (height, width), and `size` is the input's."""
 
     batch: int
     in_channels: int
@@ -85,7 +87,7 @@ class ConvolutionShape(NamedTuple):
 
 
 class AttentionShape(NamedTuple):
-    """The shape of a scaled dot-product attention. `heads` is a multiple of `kv_heads`."""
+    """The sizes of a scaled dot-product attention. `heads` is a multiple of `kv_heads`."""
 
     batch: int
     heads: int
@@ -96,4 +98,4 @@ class AttentionShape(NamedTuple):
     value_width: int
     scale: float
     causal: bool
-    """As torch's `is_causal`: query i sees keys 0 to i."""
+    """Whether query i sees only keys 0 to i, as with torch's `is_causal`."""

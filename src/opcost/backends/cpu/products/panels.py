@@ -1,7 +1,8 @@
-"""Pack weights into panels: for each term of the sum, the register tile's columns side by side.
+"""Pack weights into panels, the layout in which the micro-kernel reads them.
 
-`pack_panels` does so once for a frozen weight. The emitters do so inside a call, for one small panel at a
-time, which stays in the first-level cache until it has been used.
+A panel holds, for each term in turn, the register tile's columns side by side. `pack_panels` packs a whole
+frozen weight once. `copy_panel` and `transpose_panel` emit code that packs one small panel during a call, and
+that panel stays in the first-level cache until it has been used.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from opcost.compiler.layout import ceil_div
 
 
 def pack_panels(weight: torch.Tensor, panel: int) -> torch.Tensor:
-    """From (..., k, n) to (..., panels, k, panel), in the same dtype. Zeros fill the last panel."""
+    """Copy a (..., k, n) weight to shape (..., panels, k, panel), in its dtype. Zeros pad the last panel."""
     *batch, k, n = weight.shape
     whole, weight = n // panel, weight.detach()
     packed = weight.new_empty((*batch, ceil_div(n, panel), k, panel))
@@ -32,7 +33,10 @@ def pack_panels(weight: torch.Tensor, panel: int) -> torch.Tensor:
 def copy_panel(
     f: RoutineBuilder, dtype: str, source: Int, stride: Int, terms: IntLike, columns: Int, panel: Int
 ) -> None:
-    """Pack weights whose columns are adjacent. `stride` is the bytes from one term to the next."""
+    """Emit code that packs one float32 panel from weights whose columns are adjacent.
+
+    `stride` is the bytes from one term to the next in `source`, and `panel` is the address to write to.
+    """
     width = f.machine.panel
     with f.if_else(columns.equals(width)) as (whole, partly):
         with whole, f.for_range(0, terms) as term:
@@ -47,9 +51,10 @@ def copy_panel(
 def transpose_panel(
     f: RoutineBuilder, dtype: str, source: Int, stride: Int, terms: IntLike, columns: Int, panel: Int
 ) -> None:
-    """Pack weights whose terms are adjacent. `stride` is the bytes from one column to the next.
+    """Emit code that packs one float32 panel from weights whose terms are adjacent.
 
-    Each column gives 16 bytes at a time, so no shuffle has to cross a 128-bit lane.
+    `stride` is the bytes from one column to the next in `source`, and `panel` is the address to write to.
+    Each column is read 16 bytes at a time, so that no shuffle has to cross a 128-bit lane.
     """
     size, row_bytes = ITEMSIZE[dtype], 4 * f.machine.panel
     with f.for_range(0, columns, f.lanes) as first:
@@ -84,7 +89,7 @@ def _transpose_quads(f: RoutineBuilder, rows: list[Value]) -> list[Value]:
 
 
 def _halves(f: RoutineBuilder, pairs: Value, dtype: str) -> list[Value]:
-    """Widen the first, and the second, of the two 16-bit floats in each lane."""
+    """Split lanes that each hold two 16-bit floats into two float32 vectors: the firsts and the seconds."""
     words, shift = f.bitcast(pairs, vector(I32, f.lanes)), constant(I32, 16, f.lanes)
     if dtype == "bfloat16":
         halves = f.shl(words, shift), f.and_(words, constant(I32, -(2**16), f.lanes))

@@ -1,4 +1,4 @@
-"""Max and average pooling, with vector lanes along the channels."""
+"""The kernel for max and average pooling, whose vector lanes run along the channels."""
 
 from __future__ import annotations
 
@@ -26,11 +26,13 @@ from opcost.backends.cpu.products.routine import (
 )
 from opcost.compiler.layout import ceil_div
 
-CHANNELS = 256  # in a block, which is one line of the output
+CHANNELS = 256  # the most channels in a block, which covers one line of the output
 PoolKind = Literal["max", "avg"]
 
 
 class _PoolAxis(NamedTuple):
+    """The sizes along the height or the width. `step` is the pooling's stride; strides are in bytes."""
+
     size: IntLike
     out_size: IntLike
     kernel: IntLike
@@ -42,7 +44,7 @@ class _PoolAxis(NamedTuple):
 
 
 class _PoolPlan(NamedTuple):
-    """An `_PoolAxis` follows for the height, and one for the width. Strides are in bytes."""
+    """The start of the table, with strides in bytes. A `_PoolAxis` follows for the height, then the width."""
 
     channels: IntLike
     counts_padding: IntLike
@@ -56,9 +58,12 @@ class _WindowTaps(NamedTuple):
     """The part of a window that lies inside the input, along one axis."""
 
     offset: Int
+    """The bytes from the axis's start to the first tap inside the input."""
     inside: Int
+    """The number of taps inside the input, which are `stride` bytes apart."""
     stride: Int
     padded: Int
+    """The number of taps inside the input or its padding, for `count_include_pad`."""
 
 
 def pool_job(
@@ -69,9 +74,10 @@ def pool_job(
     x: StridedOperand,
     out: StridedOperand,
 ) -> Job:
-    """Pool as torch does; `out_size` carries its `ceil_mode`. The job's operands are `x` and `out`.
+    """Return a job that computes torch's 2-D max or average pooling. Its operands are `x` and `out`.
 
-    Both have strides along (n, c, h, w), and are float32, bfloat16 or float16.
+    Both have strides along (n, c, h, w), and are float32, bfloat16 or float16. `out_size` is given apart from
+    the shape, as it depends on `ceil_mode`.
     """
     machine, channels = machines.current(), shape.in_channels
     uses = [(m.dtype, "contiguous" if m.strides[1] == 1 else "strided") for m in (x, out)]
@@ -92,6 +98,7 @@ def pool_job(
 def emit_pool(
     machine: Machine, kind: PoolKind, source: tuple[str, Access], result: tuple[str, Access]
 ) -> ir.Module:
+    """Emit the pooling kernel. `source` and `result` each give a dtype, and how the channels are accessed."""
     f = JobKernelBuilder(machine)
     plan = f.read_record(_PoolPlan, f.table)
     down, across = (
@@ -127,6 +134,7 @@ def emit_pool(
 
 
 def _taps(f: RoutineBuilder, axis: _PoolAxis, position: Int) -> _WindowTaps:
+    """Clip the window of one output position to the input, along one axis."""
     start = position * axis.step - axis.padding
     first = (0 - start).at_least(0).ceil_div(axis.dilation)
     end = (axis.size - start).at_least(0).ceil_div(axis.dilation).at_most(axis.kernel)
@@ -143,6 +151,7 @@ def _reduce(
     width: int,
     load: Callable[[Int], Value],
 ) -> Value:
+    """Emit the maximum or the sum over a window. `load` reads the channels at an offset in bytes."""
     total = f.variable(constant(F32, -math.inf if kind == "max" else 0, width))
     with f.for_range(0, rows.inside) as y, f.for_range(0, columns.inside) as x:
         value = load(rows.offset + columns.offset + y * rows.stride + x * columns.stride)

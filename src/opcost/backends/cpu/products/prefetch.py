@@ -1,7 +1,7 @@
 """Prefetch the next block of a product, a few lines at a time, from inside this block's inner loop.
 
-Memory then works while the multipliers do. A burst of prefetches between blocks would stall on the few misses
-that a core can have in flight.
+Memory transfers then overlap the arithmetic. A burst of prefetches between blocks would stall, as a core can
+have only a few cache misses in flight.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable
 from opcost.backends.cpu.products.routine import RoutineBuilder, size_of
 
-MANY_RUNS = 8  # so many short runs come faster side by side than in turn
-SHORT_RUN = 4096  # bytes
+MANY_RUNS = 8  # from this many short runs on, fetching a line of each in turn beats finishing each run
+SHORT_RUN = 4096  # a run of fewer bytes than this is short
 
 
 class PrefetchRange(NamedTuple):
-    """Evenly spaced runs of memory. Lengths are in bytes."""
+    """Memory to prefetch: `runs` runs of `length` bytes each, which start `stride` bytes apart."""
 
     start: IntLike
     length: IntLike
@@ -27,40 +27,41 @@ class PrefetchRange(NamedTuple):
     runs: IntLike
 
     def only_if(self, f: RoutineBuilder, condition: Value) -> PrefetchRange:
+        """Return a range that is this one if the condition holds at run time, and is otherwise empty."""
         return self._replace(runs=f.choose(condition, self.runs, 0))
 
 
 class _PrefetchWalk(NamedTuple):
-    """A region in the order that it is fetched: `passes` times, from `start` to `start + reach` by `step`."""
+    """The order of a range's lines: `passes` passes, each from `start` to `start + reach` by `step`."""
 
     start: IntLike
     reach: IntLike
     step: IntLike
     passes: IntLike
     shift: IntLike
-    """How far the start moves after each pass."""
+    """The bytes by which `start` moves after each pass."""
 
 
 class _PrefetchCursor(NamedTuple):
-    """How far prefetching has got in a list of sweeps, which one with no passes ends."""
+    """The position of prefetching in a list of walks. A walk with no passes ends the list."""
 
     line: IntLike
     end: IntLike
     step: IntLike
     lines_per_step: IntLike
-    """Lines for each step of the inner loop; 0 once all are fetched."""
+    """The lines to fetch in each step of the inner loop, or 0 once all have been fetched."""
     walk: IntLike
 
 
 def idle_cursor(f: RoutineBuilder, ranges: int = 0) -> Int:
-    """The address of a cursor that fetches nothing, with room after it for this many regions."""
+    """Create a cursor that fetches nothing yet, with space for this many ranges, and return its address."""
     address = f.stack(size_of(_PrefetchCursor) + (ranges + 1) * size_of(_PrefetchWalk))
     f.write_words(address, _PrefetchCursor(0, 0, 0, 0, 0))
     return address
 
 
 def schedule(f: RoutineBuilder, cursor: Int, ranges: Sequence[PrefetchRange], steps: Int) -> None:
-    """Spread the regions over this many steps of the inner loop. Those with no runs are left out."""
+    """Set the cursor to fetch the ranges, spread evenly over the next `steps` steps of the inner loop."""
     first = address = cursor + size_of(_PrefetchCursor)
     total: IntLike = 0
     for start, length, stride, runs in ranges:
@@ -84,13 +85,14 @@ def schedule(f: RoutineBuilder, cursor: Int, ranges: Sequence[PrefetchRange], st
 
 
 class Prefetcher:
-    """Keeps a cursor in registers while a routine runs."""
+    """Emits the prefetches of an inner loop, and keeps the cursor in registers while the routine runs."""
 
     def __init__(self, f: RoutineBuilder, cursor: Int) -> None:
         self.f, self.cursor = f, cursor
         self.cells = [IntVariable(f, field) for field in f.read_record(_PrefetchCursor, cursor)[:-1]]
 
     def step(self) -> None:
+        """Emit the prefetches for one step of the inner loop."""
         f, (line, end, step, lines_per_step) = self.f, self.cells
         count, quota = IntVariable(f, 0), lines_per_step.get()
         with f.while_below(count, quota):
@@ -106,6 +108,7 @@ class Prefetcher:
                 count.set(f.choose(walk.passes > 0, count.get(), quota))
 
     def _next_pass(self) -> _PrefetchWalk:
+        """Advance to the walk's next pass, or after its last to the next walk, and return that walk."""
         f = self.f
         address = f.read_record(_PrefetchCursor, self.cursor).walk
         old = f.read_record(_PrefetchWalk, address)
@@ -115,4 +118,5 @@ class Prefetcher:
         return f.read_record(_PrefetchWalk, address)
 
     def save(self) -> None:
+        """Write the cursor back to memory, so that the next call carries on from there."""
         self.f.write_words(self.cursor, [cell.get() for cell in self.cells])

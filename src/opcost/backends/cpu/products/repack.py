@@ -1,4 +1,6 @@
-"""Copy an operand that the kernels can't read where it lies into dense float32 scratch memory."""
+"""The kernel that copies an operand to contiguous float32 scratch, for kernels that can't read it
+in place.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +15,11 @@ from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.operands import ITEMSIZE, HeightWidth, StridedOperand
 from opcost.backends.cpu.products.routine import JobKernelBuilder, RoutineBuilder, compile_routine, table_head
 
-BLOCK_PIXELS = 64  # pixels in a block
+BLOCK_PIXELS = 64  # the most pixels in a block, all from one line
 
 
 class _RepackPlan(NamedTuple):
-    """The source as (image, height, width, channel), with strides in bytes."""
+    """The repack kernel's table: the source as (image, height, width, channel), with strides in bytes."""
 
     height: IntLike
     width: IntLike
@@ -33,6 +35,7 @@ class _RepackPlan(NamedTuple):
 def repack_table(
     machine: Machine, source: StridedOperand, sizes: Sequence[int], padding: HeightWidth
 ) -> list[int]:
+    """Return the table for a copy of four dimensions, with `padding` zeros around the middle two."""
     images, channels = sizes[0], sizes[3]
     height, width = sizes[1] + 2 * padding[0], sizes[2] + 2 * padding[1]
     kernel, pieces = compile_routine(emit_repack, machine, source.dtype), -(-width // BLOCK_PIXELS)
@@ -42,6 +45,7 @@ def repack_table(
 
 
 def emit_repack(machine: Machine, dtype: str) -> ir.Module:
+    """Emit the repack kernel for a source of this dtype. Its tensors are the source and the copy."""
     f = JobKernelBuilder(machine)
     plan = f.read_record(_RepackPlan, f.table)
     height, width = plan.height + plan.pad_height * 2, plan.width + plan.pad_width * 2
@@ -71,7 +75,10 @@ def widen_rows(
     copy: Int,
     step: IntLike,
 ) -> None:
-    """Copy a matrix with these strides, in bytes, to float32 rows that are `step` bytes apart."""
+    """Emit a copy of a matrix at `source` to float32 rows at `copy`, which are `step` bytes apart.
+
+    `strides` are the source's along rows and columns, in bytes.
+    """
     size = ITEMSIZE[dtype]
     with f.if_else(strides[1].equals(size)) as (adjacent, apart):
         with adjacent, f.for_range(0, rows) as row:

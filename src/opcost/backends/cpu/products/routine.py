@@ -1,7 +1,7 @@
-"""Build native routines whose arguments, addresses included, are all 64-bit integers.
+"""Build and compile native routines whose arguments, addresses included, are all 64-bit integers.
 
-A record is a NamedTuple of such words. A planner fills one with ints and lays it in a table; an emitter reads
-the same type back, and finds an `Int` in each field.
+A record is a NamedTuple of such integers, or words. A planner fills a record with ints and appends it to a
+kernel's table. The emitter reads the same type back with `read_record`, and finds an `Int` in each field.
 """
 
 from __future__ import annotations
@@ -45,7 +45,10 @@ RecordT = TypeVar("RecordT", bound=tuple[Any, ...])
 
 
 class RoutineBuilder(Builder):
-    """Builds a module of one function, which takes the fields of a record and returns nothing."""
+    """Builds an LLVM module with one function, whose arguments are the fields of a record type.
+
+    The function returns nothing. `arguments` is the record, with an `Int` in each field.
+    """
 
     def __init__(self, machine: Machine, arguments: Any) -> None:
         super().__init__(ir.Module("opcost"), NAME, VOID, dict.fromkeys(arguments._fields, I64))
@@ -54,48 +57,58 @@ class RoutineBuilder(Builder):
         self.arguments = arguments(*(Int(self, argument) for argument in self.function.args))
 
     def finish(self) -> ir.Module:
+        """End the function, and return its module."""
         self.ret_void()
         return self.module
 
     def invoke(self, address: IntLike, arguments: Sequence[IntLike]) -> None:
+        """Emit a call of the compiled routine at `address`."""
         self.call_address(llvm_value(address), VOID, *map(llvm_value, arguments))
 
     def word_at(self, address: Int, index: IntLike = 0) -> Int:
+        """Load the word at this index of the array at `address`."""
         return Int(self, self.read(address.pointer, llvm_value(index)))
 
     def read_record(self, kind: type[RecordT], address: Int) -> RecordT:
+        """Load the record of type `kind` that lies at `address`."""
         pointer = address.pointer
         words: list[Any] = [Int(self, self.read(pointer, index)) for index in range(size_of(kind) // 8)]
         return kind(*words)
 
     def write_words(self, address: Int, words: Sequence[IntLike]) -> None:
+        """Store the words one after another, from `address` on."""
         pointer = address.pointer
         for index, number in enumerate(words):
             self.store(llvm_value(number), self.at(pointer, index, I64))
 
     def stack(self, size: int) -> Int:
-        """The address of so many bytes on the stack."""
+        """Reserve `size` bytes on the stack, and return their address."""
         return Int(self, self.ptrtoint(self.array(I8, size), I64))
 
     def choose(self, condition: Value, chosen: IntLike, other: IntLike) -> Int:
+        """Emit `chosen if condition else other` for integers, with no branch."""
         return Int(self, self.select(condition, llvm_value(chosen), llvm_value(other)))
 
     @contextmanager
     def while_below(self, counter: IntVariable, end: IntLike) -> Iterator[Int]:
-        """while counter < end. The body moves the counter."""
+        """Emit `while counter < end` around the `with` block, which must advance the counter itself."""
         with self.advance(counter.slot, llvm_value(end)) as index:
             yield Int(self, index)
 
     @contextmanager
     def for_range(self, begin: IntLike, end: IntLike, step: IntLike = 1) -> Iterator[Int]:
-        """for index in range(begin, end, step), for a step above 0."""
+        """Emit `for index in range(begin, end, step)` around the `with` block. The step must be positive."""
         counter = IntVariable(self, begin)
         with self.while_below(counter, end) as index:
             yield index
             counter.set(index + step)
 
     def strip_mine(self, length: IntLike, widths: Sequence[int]) -> Iterator[tuple[Int, int]]:
-        """Cover a length with a loop for each width in turn. Yields inside each: the index and the width."""
+        """Cover `range(length)` with one loop for each width, where each loop takes what the last one left.
+
+        The generator yields the index and the width once inside each loop, for the caller to emit its body. A
+        width of `SCALAR` steps by one.
+        """
         counter = IntVariable(self, 0)
         for width in dict.fromkeys(widths):
             with self.while_below(counter, length - (max(width, 1) - 1)) as index:
@@ -103,14 +116,17 @@ class RoutineBuilder(Builder):
                 counter.set(index + max(width, 1))
 
     def span(self, start: Int, end: IntLike) -> Span:
-        """One vector's lanes from `start`, without those from `end` on."""
+        """Return one vector's range of indices from `start`, with those from `end` on masked off."""
         left = (end - start).at_most(self.lanes)
         limit = self.splat(self.trunc(left.value, I32), self.lanes)
         mask = self.icmp_signed("<", indices(range(self.lanes)), limit)
         return Span(start.value, self.lanes, mask, left.equals(self.lanes))
 
     def for_spans(self, length: Int, vectors: int, body: Callable[[Span], None]) -> None:
-        """Cover a length with steps of this many whole vectors, if any, and then masked steps of one."""
+        """Emit `body` over `range(length)`: first `vectors` whole vectors a step, then one masked vector.
+
+        If `vectors` is 0, every step is a masked one.
+        """
         wide = vectors * self.lanes
         bulk = length & -wide
         if wide:
@@ -123,41 +139,46 @@ class RoutineBuilder(Builder):
         return self.at(address.pointer if isinstance(address, Int) else address, llvm_value(offset))
 
     def load_at(self, address: Int | Value, width: int, element: Type = F32, offset: IntLike = 0) -> Value:
-        """Load a vector, or a scalar, from `offset` bytes beyond an address or a pointer."""
+        """Load `width` elements, or one if that is `SCALAR`, from `offset` bytes past an address."""
         return self.load(self._pointer(address, offset), typ=vector(element, width), align=1)
 
     def load_floats(self, address: Int | Value, width: int, dtype: str, offset: IntLike = 0) -> Value:
-        """Load values, and widen them to float32."""
+        """Load `width` values of this dtype, and widen them to float32."""
         return self.primitives.decode(self.load_at(address, width, STORAGE[dtype], offset), dtype)
 
     def store_at(self, value: Value, address: Int | Value, offset: IntLike = 0) -> None:
+        """Store a vector or a scalar at `offset` bytes past an address."""
         self.store(value, self._pointer(address, offset), align=bits(element_of(value)) // 8)
 
     def broadcast(self, address: Int | Value, width: int, offset: IntLike = 0) -> Value:
+        """Load one float32 value, and repeat it in `width` lanes."""
         value = self.load_at(address, SCALAR, F32, offset)
         return self.splat(value, width) if width else value
 
     def zeros(self, width: int) -> Value:
-        """A variable that starts as float32 zeros."""
+        """Create a variable of `width` float32 lanes that starts at zero."""
         return self.variable(constant(F32, 0, width))
 
     def multiply_add(self, x: Value, y: Value, z: Value) -> Value:
+        """Emit `x * y + z`, as one fused instruction where the CPU has it."""
         return self.intrinsic(f"llvm.fmuladd.{mangled(x.type)}", x.type, x, y, z)
 
     def accumulate(self, variable: Value, x: Value, y: Value) -> None:
+        """Emit `variable += x * y`."""
         self.store(self.multiply_add(x, y, self.get(variable)), variable)
 
     def compiler_barrier(self) -> None:
-        """Stop LLVM from moving loads above this point, where their values would crowd out the sums."""
+        """Stop LLVM from moving later loads above this point, where they would push sums out of registers."""
         self.asm(ir.FunctionType(VOID, []), "", "~{memory}", [], side_effect=True)
 
     def clear(self, address: Int, size: IntLike) -> None:
+        """Set `size` bytes at `address` to zero."""
         self.intrinsic(
             "llvm.memset.p0.i64", VOID, address.pointer, constant(I8, 0), llvm_value(size), constant(I1, 0)
         )
 
     def prefetch(self, address: Int | Value, offset: IntLike = 0, level: int = 2) -> None:
-        """Ask for a line in this level of cache. The hint can't fault."""
+        """Prefetch one line into this level of cache. An invalid address does no harm."""
         hints = [constant(I32, hint) for hint in (0, 4 - level, 1)]
         self.intrinsic("llvm.prefetch.p0", VOID, self._pointer(address, offset), *hints)
 
@@ -169,26 +190,31 @@ class _JobKernelArguments(NamedTuple):
 
 
 class JobKernelBuilder(RoutineBuilder):
-    """A routine that a job calls on a range of blocks."""
+    """Builds a job's kernel: a routine that each thread calls to run the blocks from `begin` to `end`."""
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine, _JobKernelArguments)
         self.begin, self.end, self.context = self.arguments
         self.table = self.word_at(self.context, CONTEXT_TABLE) + 8 * len(Head)
-        """The address of the words after the table's head."""
+        """The address at which the planner's records start, just after the table's `Head`."""
         self.tensors = self.context + 8 * CONTEXT_TENSORS
 
     def tensor(self, index: IntLike) -> Int:
+        """Load the address of the kernel's tensor with this index."""
         return self.word_at(self.tensors, index)
 
     def fail_if(self, condition: Value, fault: Fault) -> None:
+        """Emit a check that reports the fault and leaves the kernel if the condition holds."""
         with self.if_then(condition, likely=False):
             self.write_words(self.context + 8 * CONTEXT_FAULT, [fault])
             self.ret_void()
 
     @contextmanager
     def workspace(self, *sizes: IntLike) -> Iterator[list[Int]]:
-        """Blocks of these sizes in bytes, each on a cache line, that only this thread uses."""
+        """Allocate this thread's buffers for the `with` block, and yield their addresses.
+
+        The sizes are in bytes. Each buffer starts on a cache line.
+        """
         offsets = [Int(self, word(0))]
         for size in sizes:
             offsets.append((offsets[-1] + size + (LINE - 1)) & -LINE)
@@ -201,20 +227,20 @@ class JobKernelBuilder(RoutineBuilder):
 
 @cache
 def compile_routine(emit: Callable[..., ir.Module], machine: Machine, *variant: Any) -> int:
-    """The address of the routine that `emit(machine, *variant)` builds."""
+    """Compile the routine that `emit(machine, *variant)` builds, once, and return its address."""
     return target.load(emit(machine, *variant), NAME)
 
 
 def table_head(kernel: int, blocks: int, cycles: float) -> list[int]:
-    """The first words of the table of a kernel with one stage, whose blocks each take about `cycles`."""
+    """Return the `Head` that starts a one-stage kernel's table. Each block takes about `cycles`."""
     return [kernel, 0, 0, blocks, grain(cycles)]
 
 
 def size_of(kind: Any) -> int:
-    """The bytes in a record of this type."""
+    """Return the size in bytes of a record of this type."""
     return 8 * len(kind._fields)
 
 
 def float_bits(number: float) -> int:
-    """A float64 as a word."""
+    """Return a float64's bits as an integer, so that a table can hold it."""
     return int(struct.unpack("q", struct.pack("d", number))[0])

@@ -1,7 +1,7 @@
-"""The online softmax of attention: a row's scores arrive a block at a time.
+"""The online softmax of attention, in which a row's scores arrive one tile at a time.
 
-Each row keeps its largest score so far, and its sum of weights relative to that. When the largest score
-grows, the sum and the row's output so far shrink to match.
+Each row keeps its largest score so far, and the sum of exp(score - largest). When the largest score grows,
+that sum and the row's output so far are scaled down to match.
 """
 
 from __future__ import annotations
@@ -22,17 +22,18 @@ ScoreAdjuster = Callable[[Value, Span], Value]
 
 
 def state_bytes(lanes: int) -> int:
-    """A row's state is two vectors: the largest score in every lane, and the lanes' sums."""
+    """Return the size of a row's state: one vector of its largest score, and one of its partial sums."""
     return 8 * lanes
 
 
 def start_row(f: RoutineBuilder, state: Int) -> None:
+    """Reset a row's state to a largest score of minus infinity and a sum of zero."""
     f.store_at(constant(F32, -math.inf, f.lanes), state)
     f.store_at(constant(F32, 0, f.lanes), state, 4 * f.lanes)
 
 
 def scale_row(f: RoutineBuilder, scores: Int, visible: Int, adjust: ScoreAdjuster, peak_address: Int) -> None:
-    """Scale and mask the first `visible` scores in place, and store their largest in every lane."""
+    """Apply `adjust`, the scale and mask, to the first `visible` scores in place, and store their maximum."""
     peak = f.variable(constant(F32, -math.inf, f.lanes))
 
     def step(span: Span) -> None:
@@ -51,7 +52,11 @@ def scale_row(f: RoutineBuilder, scores: Int, visible: Int, adjust: ScoreAdjuste
 def exponentiate_row(
     f: RoutineBuilder, scores: Int, visible: Int, count: Int, peak_address: Int, state: Int
 ) -> Value:
-    """Turn `score_row`'s scores into `count` weights. Gives the factor by which earlier weights shrink."""
+    """Replace each score by exp(score - largest), update the row's state, and return the rescaling factor.
+
+    Scores from `visible` to `count` become zero. The caller must multiply the row's output so far by the
+    factor.
+    """
     lanes, zero = f.lanes, constant(F32, 0, f.lanes)
     old = f.load_at(state, lanes)
     peak = f.primitives.combine("peak", old, f.load_at(peak_address, lanes))
@@ -74,12 +79,13 @@ def exponentiate_row(
 
 
 def row_total(f: RoutineBuilder, state: Int) -> Value:
-    """What a row's output is divided by: 1 where every key was masked, so that the output is 0."""
+    """Return the softmax denominator of a row, or 1 if every key was masked, so that the output is 0."""
     total = f.primitives.finish("sum", f.load_at(state, f.lanes, offset=4 * f.lanes))
     return f.select(f.fcmp_ordered("==", total, constant(F32, 0)), constant(F32, 1), total)
 
 
 def _exponential(f: RoutineBuilder, x: Value) -> Value:
+    """Emit exp(x) for x <= 0, by the same approximation that the softmax kernels use."""
     leaf = tensor(0, "f32", ())
     (root,), values = inline([weight(leaf)]), {leaf: x}
     for node in walk([root], [leaf]):

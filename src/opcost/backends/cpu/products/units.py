@@ -1,8 +1,9 @@
-"""Share a product's result among threads, in units that a thread joins into blocks which suit the caches.
+"""Divide a product's result into small units of work, which each thread merges into cache-sized blocks.
 
-Units are ordered by block of rows, then by panel of columns, then by slice of the block's rows. A thread
-takes whole panels wherever it can, so slices cost nothing until there are more threads than panels to go
-round. No sum's order depends on any of this, so the result has the same bits for any number of threads.
+A unit is one slice of a block of rows, by one panel of columns. Units are numbered by batch, then by block of
+rows, then by panel, then by slice, and each thread gets a range of them. A thread takes whole panels wherever
+it can, so slices cost nothing until there are more threads than panels. The order of additions doesn't depend
+on any of this, so the result has the same bits for any number of threads.
 """
 
 from __future__ import annotations
@@ -17,18 +18,18 @@ from opcost.compiler.layout import ceil_div
 
 
 class WorkGrid(NamedTuple):
-    """How one batch's result is cut."""
+    """The numbers of row blocks, panels and slices that the result for one batch is divided into."""
 
     rows: IntLike
     row_blocks: IntLike
     panels: IntLike
     slices: IntLike
     block_panels: IntLike
-    """The most panels that a thread joins."""
+    """The most panels that a thread merges into one block."""
 
 
 class OutputBlock(NamedTuple):
-    """Joined units."""
+    """A rectangle of the result that a thread computes at once, merged from `units` consecutive units."""
 
     units: Int
     batch: Int
@@ -39,18 +40,25 @@ class OutputBlock(NamedTuple):
 
 
 def make_grid(batch: int, rows: int, row_blocks: int, panels: int, block_panels: int) -> tuple[WorkGrid, int]:
-    """A grid, and the number of units in all batches."""
+    """Return the grid for a result, and the number of units in all batches.
+
+    Row blocks are sliced only if there would otherwise be too few units for many threads.
+    """
     whole = batch * row_blocks * panels
     slices = max(1, min(ceil_div(2 * FEW_BLOCKS, whole), rows // row_blocks // (2 * TILE_ROWS)))
     return WorkGrid(rows, row_blocks, panels, slices, min(panels, block_panels)), whole * slices
 
 
 def panel_of(grid: WorkGrid, unit: Int) -> IntLike:
+    """Return the index of the panel that a unit lies in."""
     return unit // grid.slices % grid.panels
 
 
 def merge_units(f: JobKernelBuilder, grid: WorkGrid, unit: Int, end_panel: Int) -> OutputBlock:
-    """The piece that starts at one of the thread's units, and stops short of `end_panel`."""
+    """Return the largest block that starts at `unit`, within this thread's units and before `end_panel`.
+
+    The block is either some slices of one panel, or up to `grid.block_panels` whole panels.
+    """
     block, panel, first = unit // grid.slices // grid.panels, panel_of(grid, unit), unit % grid.slices
     end = (first + f.end - unit).at_most(grid.slices)
     left = f.choose(first > 0, 1, (end_panel - panel).at_most((f.end - unit) // grid.slices).at_least(1))
@@ -61,12 +69,13 @@ def merge_units(f: JobKernelBuilder, grid: WorkGrid, unit: Int, end_panel: Int) 
 
 
 class RowTracker:
-    """Notices when a thread moves on to other rows."""
+    """Remembers the rows of a thread's last block, so that work which depends only on rows is done once."""
 
     def __init__(self, f: JobKernelBuilder) -> None:
         self.f, self.cells = f, [IntVariable(f, -1) for _ in range(3)]
 
     def moved(self, batch: Int, first_row: Int, rows: Int) -> Value:
+        """Emit a test of whether these rows differ from the last ones, and remember them."""
         difference: IntLike = 0
         for cell, value in zip(self.cells, (batch, first_row, rows), strict=True):
             difference = (cell.get() - value) | difference

@@ -1,10 +1,9 @@
-"""3 x 3 convolutions by Winograd's F(2 x 2, 3 x 3): 16 multiplications for four outputs in place of 36.
+"""The kernel for 3 x 3 convolutions by Winograd's F(2 x 2, 3 x 3): 16 multiplications in place of 36.
 
-A 4 x 4 patch of input d becomes B^T d B, each of its 16 positions is a matrix product over the channels, and
-the products m give the outputs A^T m A. The transforms only add, subtract and halve, and each sum is a ninth
-as long as the direct one, so the error is no larger. Larger patches would lose digits.
-
-A row of those products is a patch.
+A 4 x 4 patch of input d becomes B^T d B. Each of its 16 positions then has a matrix product over the
+channels, with a row for each patch, and the products m give the four outputs A^T m A. The transforms only
+add, subtract and halve, and each sum is a ninth as long as the direct one, so the error is no larger. Larger
+patches would lose digits.
 """
 
 from __future__ import annotations
@@ -30,26 +29,27 @@ from opcost.backends.cpu.products.units import RowTracker, WorkGrid, make_grid, 
 from opcost.backends.cpu.products.winograd_weights import CHANNELS, POSITIONS
 from opcost.compiler.layout import ceil_div
 
-MOST_ROWS = 56  # in a block, whose 16 matrices of inputs and of products should stay near the core
+MOST_ROWS = 56  # the most patches in a block, whose 16 input and 16 product matrices should stay cached
 
 
 class _WinogradPlan(NamedTuple):
-    """A `WorkGrid` follows, then the `InputWindows`, and then the epilogue's table."""
+    """The start of the kernel's table. A `WorkGrid`, the `InputWindows` and the epilogue's table follow."""
 
     routine: IntLike
     channels: IntLike
     block_channels: IntLike
     columns: IntLike
     weight_offset: IntLike
-    """Where the transformed weights start in the kernel's second tensor."""
+    """The offset in bytes of the transformed weights in the kernel's second tensor."""
 
 
 def patches(out_size: tuple[int, int]) -> int:
+    """Return the number of 2 x 2 output patches that cover one image."""
     return ceil_div(out_size[0], 2) * ceil_div(out_size[1], 2)
 
 
 def winograd_table(machine: Machine, rows: int, channels: int, columns: int, weight_offset: int) -> list[int]:
-    """The table up to the `InputWindows`."""
+    """Choose the block sizes for `rows` patches, and return the table up to the `InputWindows`."""
     row_blocks, panels = ceil_div(rows, MOST_ROWS), ceil_div(columns, machine.panel)
     block_rows = ceil_div(rows, row_blocks)
     block_panels = ceil_div(machine.l2 // (3 * 4 * POSITIONS * block_rows), machine.panel)
@@ -61,21 +61,24 @@ def winograd_table(machine: Machine, rows: int, channels: int, columns: int, wei
 
 
 def emit_winograd(machine: Machine) -> ir.Module:
+    """Emit the Winograd kernel, whose tensors are the input, the transformed weights and the epilogue's."""
     return _WinogradEmitter(machine).emit()
 
 
 class _PatchRun(NamedTuple):
-    """Patches that follow each other in one line, from `row` of their block on."""
+    """Neighbouring patches in one line of an image. The first of them is row `row` of its block."""
 
     row: Int
     patches: Int
     image: Int
     y: Int
     x: Int
-    """The first output pixel."""
+    """`y` and `x` locate the first patch's top left output pixel."""
 
 
 class _WinogradEmitter:
+    """Emits the Winograd kernel: each block transforms its inputs, multiplies, and transforms back."""
+
     def __init__(self, machine: Machine) -> None:
         self.f = f = JobKernelBuilder(machine)
         self.plan = plan = f.read_record(_WinogradPlan, f.table)
@@ -113,6 +116,7 @@ class _WinogradEmitter:
 
     @contextmanager
     def _runs(self, top: Int, bottom: Int) -> Iterator[_PatchRun]:
+        """Emit a loop over patches `top` to `bottom` around the `with` block, one line's run at a time."""
         f, position = self.f, IntVariable(self.f, top)
         down, across = self.windows.out_height.ceil_div(2), self.windows.out_width.ceil_div(2)
         with f.while_below(position, bottom) as patch:
@@ -122,6 +126,7 @@ class _WinogradEmitter:
             position.add(count)
 
     def _transform_inputs(self, run: _PatchRun) -> None:
+        """Compute B^T d B for each patch of a run, and store it as a row of each of the 16 input matrices."""
         f, w = self.f, self.windows
         pixels = f.stack(8 * POSITIONS)
         with f.for_range(0, run.patches) as patch:
@@ -145,10 +150,11 @@ class _WinogradEmitter:
                         f.store_at(across(values[one], values[other]), at, offset)
 
     def _input_transform(self) -> list[tuple[Value, int, int]]:
-        """The rows of B^T."""
+        """Return the rows of B^T. Each adds or subtracts two of four values, given by their indices."""
         return [(self.f.fsub, 0, 2), (self.f.fadd, 1, 2), (self.f.fsub, 2, 1), (self.f.fsub, 1, 3)]
 
     def _multiply(self, rows: Int, panel: Int, panels: Int, columns: Int) -> None:
+        """Emit the 16 matrix products of a block, each of which prefetches the operands of the next."""
         f, plan, row = self.f, self.plan, 4 * self.width
         panel_stride, first = self.weight_matrix * POSITIONS, f.tensor(1) + plan.weight_offset
         start, following = (
@@ -169,7 +175,7 @@ class _WinogradEmitter:
                 activations = self.addresses, position * self.input_matrix + term * 4, rows, 1, length, 0, 1
                 sums = self.products + position * self.product_matrix, self.product_row, term
                 block = weights + term * row, row, panel_stride, columns
-                # Packed float32 weights need no room for a panel, but 0 would ask for streaming.
+                # Packed float32 weights use no panel buffer, but 0 would select the matrix-vector path.
                 f.invoke(plan.routine, BlockArguments(*activations, *block, *sums, self.zeros, self.cursor))
 
     def _transform_outputs(self, run: _PatchRun, first_column: Int, columns: Int) -> None:
@@ -199,6 +205,6 @@ class _WinogradEmitter:
             )
 
     def _output_transform(self, *m: Value) -> list[Value]:
-        """A^T m."""
+        """Return A^T m, the two outputs for four products."""
         f = self.f
         return [f.fadd(f.fadd(m[1], m[2]), m[0]), f.fsub(f.fsub(m[1], m[2]), m[3])]

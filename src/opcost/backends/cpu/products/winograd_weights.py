@@ -1,7 +1,7 @@
-"""Take 3 x 3 weights g to Winograd's 4 x 4 domain, G g G^T, for winograd.py.
+"""Transform 3 x 3 weights g to Winograd's 4 x 4 form, G g G^T.
 
 The result is float32, laid out as (panel, position, input channel, column). A frozen weight is transformed
-once, in torch, and any other by a kernel in each call. Both round alike.
+once, in torch, and any other by a kernel in each call. Both ways round identically.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ from opcost.backends.cpu.products.routine import (
 from opcost.compiler.layout import ceil_div
 
 POSITIONS, TAPS = 16, 9
-CHANNELS = 16  # in a block of the kernel: the input channels are a multiple of this
+CHANNELS = 16  # the input channels in a block of the transform; their total must be a multiple of this
 
 
 class _TransformPlan(NamedTuple):
-    """A `WeightPlan` follows."""
+    """The start of the transform kernel's table, which the weight's `WeightPlan` follows."""
 
     channels: IntLike
     columns: IntLike
@@ -40,7 +40,7 @@ class _TransformPlan(NamedTuple):
 
 
 def transform_weight(weight: torch.Tensor, panel: int) -> torch.Tensor:
-    """From a float32 (o, i, 3, 3) weight."""
+    """Return the transform of a float32 (o, i, 3, 3) weight, packed into panels. This runs in torch."""
     values = weight.detach().permute(2, 3, 1, 0)
     for dim in range(2):
         first, middle, last = values.unbind(dim)
@@ -52,7 +52,7 @@ def transform_weight(weight: torch.Tensor, panel: int) -> torch.Tensor:
 def transform_table(
     machine: Machine, dtype: str, weight: PlannedWeight, channels: int, columns: int, interleaved: bool
 ) -> list[int]:
-    """For a kernel whose tensors are the weight and the result."""
+    """Return the table of the kernel that transforms a weight. Its tensors are the weight and the result."""
     kernel = compile_routine(emit_transform, machine, dtype, weight.layout)
     blocks = ceil_div(columns, machine.panel) * channels // CHANNELS
     return [
@@ -65,6 +65,11 @@ def transform_table(
 
 
 def emit_transform(machine: Machine, dtype: str, layout: WeightLayout) -> ir.Module:
+    """Emit the kernel that transforms weights of this dtype and layout.
+
+    A block is one panel of `CHANNELS` input channels. Its nine taps are packed on the stack, and then
+    transformed.
+    """
     f, row = JobKernelBuilder(machine), 4 * machine.panel
     plan, weight = (
         f.read_record(_TransformPlan, f.table),
@@ -93,7 +98,7 @@ def emit_transform(machine: Machine, dtype: str, layout: WeightLayout) -> ir.Mod
             with f.for_range(0, columns if layout == "terms" else 0) as column:
                 f.prefetch(start + column * stride, block_step)
             pack(f, dtype, start, stride, CHANNELS, columns, taps + piece * (CHANNELS * row))
-        # One line of positions at a time: all 16 lie a power of two apart, and would fight for a cache set.
+        # Four positions are written at a time: all 16 lie a power of two apart, and would share a cache set.
         for line in range(4):
             with f.for_range(0, CHANNELS) as channel, f.for_range(0, row, 4 * f.lanes) as offset:
                 start = taps + channel * channel_step + offset
@@ -107,5 +112,6 @@ def emit_transform(machine: Machine, dtype: str, layout: WeightLayout) -> ir.Mod
 
 
 def _weight_transform(f: RoutineBuilder, first: Value, middle: Value, last: Value) -> list[Value]:
+    """Return G g, the four transformed values for three neighbouring weights."""
     ends, half = f.fadd(first, last), constant(F32, 0.5, f.lanes)
     return [first, f.fmul(f.fadd(ends, middle), half), f.fmul(f.fsub(ends, middle), half), last]
