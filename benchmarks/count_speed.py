@@ -2,8 +2,8 @@
 
     python -m benchmarks.count_speed
 
-Exits with 1 unless opcost is at least 3 times faster, forward and with backward, in under 1 GB above the
-imports, and its time grows linearly with the number of layers. Memory is measured on Linux and macOS.
+The exit status is 1 unless opcost is at least 3 times as fast in each pass, needs under 1 GB more than the
+imports, and takes time in proportion to the number of layers. Memory is measured on Linux and macOS.
 """
 
 import sys
@@ -48,8 +48,8 @@ def with_torch(model, ids, backward):
     return counter.get_total_flops()
 
 
-def race(*functions):
-    """Each one's best time and its result. They take turns, so that a busy moment slows them alike."""
+def best_times(*functions):
+    """Return each function's best time and its result. They take turns, so a busy moment slows all alike."""
 
     def turn(function):
         start = time.perf_counter()
@@ -81,7 +81,7 @@ def main():
 
     for name, (grad, backward) in PASSES.items():
         with torch.set_grad_enabled(grad):
-            ours, theirs = race(*(partial(f, model, ids, backward) for f in (with_opcost, with_torch)))
+            ours, theirs = best_times(*(partial(f, model, ids, backward) for f in (with_opcost, with_torch)))
         passed &= theirs[0] / ours[0] >= 3
         print(
             f"{name:16}  opcost {ours[0]:.2f} s, {ours[1]:,} FLOPs;  "
@@ -89,7 +89,7 @@ def main():
         )
 
     depths = LAYERS // 2, LAYERS, LAYERS * 2
-    timed = race(*(partial(with_opcost, *llama(layers), True) for layers in depths))
+    timed = best_times(*(partial(with_opcost, *llama(layers), True) for layers in depths))
     each = {layers: seconds / layers for layers, (seconds, _) in zip(depths, timed, strict=True)}
     print("with backward, for each layer:", ", ".join(f"{1e3 * each[n]:.1f} ms of {n}" for n in depths))
     passed &= each[LAYERS * 2] < 1.5 * each[LAYERS // 2]

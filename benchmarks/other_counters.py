@@ -44,6 +44,7 @@ class Gpt2(nn.Module):
 
 
 def cases():
+    """Yield the name, model and inputs of each row of the table."""
     yield "`Linear(4, 8)` on 1x5x4", nn.Linear(4, 8), (R(1, 5, 4),)
     yield "`a * b`, 2x3x4 and 4", Function(lambda a, b: a * b), (R(2, 3, 4), R(4))
     yield "`SiLU` on 100", nn.SiLU(), (R(100),)
@@ -102,6 +103,7 @@ COLUMNS = {
 
 
 def cells(tool, model, inputs):
+    """Return one tool's figures for a model as text, or the name of the error that it raises."""
     try:
         with torch.no_grad():
             return [f"{int(figure):,}" for figure in tool(model.eval(), inputs)]
@@ -110,7 +112,7 @@ def cells(tool, model, inputs):
 
 
 def depthwise_training_step():
-    """The MACs of a depthwise convolution with both gradients, by the two tools that count backward."""
+    """Count a depthwise convolution's MACs with both gradients, by the two tools that count backward."""
     layer, x = nn.Conv2d(8, 8, 3, groups=8), R(1, 8, 6, 6, requires_grad=True)
     with FlopCounterMode(display=False) as counter:
         layer(x).sum().backward()

@@ -20,6 +20,7 @@ import opcost
 
 
 def build(layers):
+    """Build Llama 3 70B on the meta device, with a checkpoint around each layer."""
     config = LlamaConfig(
         hidden_size=8192,
         intermediate_size=28672,
@@ -37,7 +38,7 @@ def build(layers):
 
 
 def shard(model, mesh):
-    """Tensor parallelism inside each layer, and FSDP2 across the rest of the ranks."""
+    """Split each layer by tensor parallelism, and shard the result with FSDP2 over the other ranks."""
     plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
     plan |= {f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
     plan |= {"self_attn.o_proj": RowwiseParallel(), "mlp.down_proj": RowwiseParallel()}
@@ -48,7 +49,7 @@ def shard(model, mesh):
 
 
 def optimizer_with_state(model):
-    """AdamW as it is after the first step, so that its moments are part of the memory."""
+    """Return AdamW after a first step, so that its moments are part of the counted memory."""
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
@@ -58,7 +59,7 @@ def optimizer_with_state(model):
 
 
 def count_step(ranks=1024, tensor_parallel=8, layers=80, tokens=8192):
-    """The report of rank 0, with one sequence for each data-parallel group."""
+    """Count one training step on rank 0, with one sequence for each data-parallel group."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         shape = (ranks // tensor_parallel, tensor_parallel)

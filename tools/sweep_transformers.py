@@ -42,7 +42,7 @@ DEPTHS = (
 
 
 class TooSlow(BaseException):
-    """Not an Exception, which a model's own code might catch."""
+    """A model ran out of time. This isn't an Exception, which the model's own code might catch."""
 
 
 def give_up(*_):
@@ -50,7 +50,7 @@ def give_up(*_):
 
 
 def shallow(settings):
-    """A config's settings with few layers, which is several times quicker to count."""
+    """Cut a config down to few layers, which makes it several times quicker to count."""
     depths = {
         settings[key] for key in DEPTHS if isinstance(settings.get(key), int) and settings[key] > LAYERS
     }
@@ -66,7 +66,7 @@ def shallow(settings):
 
 
 def attempt(folder):
-    """What became of one config: "counted", "failed" or "unbuilt", and why."""
+    """Count the config in a folder. Return "counted", "failed" or "unbuilt", with the details."""
     try:
         return "counted", ", ".join(Job(model=f"hf:{folder}").count().setup.inputs)
     except Exception as error:
@@ -79,6 +79,7 @@ def attempt(folder):
 
 
 def outcome(kind):
+    """Count one model type: with few layers, and if that fails with all of them."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             transformers.AutoConfig.for_model(kind).save_pretrained(folder)

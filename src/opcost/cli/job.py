@@ -14,7 +14,7 @@ from opcost.cli.messages import Progress, log
 from opcost.costs import Convention
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_convention
-from opcost.loaders.options import Options
+from opcost.loaders.options import ModelOptions
 
 if TYPE_CHECKING:
     from opcost.loaders.workload import Request, Workload
@@ -30,7 +30,7 @@ def _working() -> Iterator[None]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(Options):
+class Job(ModelOptions):
     """A model's name and options, as the user typed them."""
 
     model: str
@@ -84,7 +84,7 @@ class Job(Options):
         return Convention.of(parse_convention(self.convention or "standard"))
 
     def _run(self, verb: Callable[..., Report], request: Request, accelerate: bool = False) -> Report:
-        from opcost.loaders.attempts import attempt
+        from opcost.loaders.attempts import load_and_run
 
         options = {"backward": self.backward, "convention": self._convention(), "strict": self.strict}
 
@@ -92,7 +92,7 @@ class Job(Options):
             with workload.running(self.model, self.backward):
                 return workload, verb(workload.model, workload.args, workload.kwargs, **options)
 
-        workload, report = attempt(self.model, request, run)
+        workload, report = load_and_run(self.model, request, run)
         if accelerate:
             report = replace(report, accelerated=self._accelerate(workload))
         remarks = (note for remark in workload.remarks for note in remark(report))

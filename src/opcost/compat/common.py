@@ -1,4 +1,4 @@
-"""What the three interfaces share."""
+"""Helpers that the thop, fvcore and DeepSpeed interfaces share."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from opcost.errors import CountError
 
 
 def checked_module(model: Any) -> nn.Module:
+    """Return ``model``, or raise CountError if it isn't a module."""
     if not isinstance(model, nn.Module):
         raise CountError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     return model
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put a model in eval mode, and afterwards each of its modules in the mode that it had."""
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put a model in eval mode inside the block, and then restore the mode of each of its modules."""
     # A frozen TorchScript module has no mode.
     modes = {module: module.training for module in model.modules() if hasattr(module, "training")}
     try:
@@ -38,15 +39,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def following(
+def module_hooks(
     model: nn.Module,
     enter: Callable[[str, nn.Module], None],
     leave: Callable[[str, nn.Module, Any, Any], None],
 ) -> Iterator[None]:
-    """Call ``enter`` and ``leave``, also after an error, around each module's calls, with its name.
+    """Call ``enter(name, module)`` before each module's call, and ``leave`` after it even if it raises.
 
-    Like the hooks of the other counters, these keep torch from fusing a transformer layer, whose children
-    would show no work.
+    Like the hooks of the other counters, these stop torch from fusing a transformer layer, whose children
+    would otherwise show no work.
     """
 
     def hook(name: str, module: nn.Module, hooks: ExitStack) -> None:

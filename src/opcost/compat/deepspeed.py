@@ -1,4 +1,7 @@
-"""DeepSpeed's profiler: ``from opcost.compat.deepspeed import FlopsProfiler``. FLOPs are ``"standard"``."""
+"""DeepSpeed's profiler interface: ``from opcost.compat.deepspeed import FlopsProfiler``.
+
+FLOPs follow the ``"standard"`` convention.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opcost.compat.common import checked_module, evaluating
+from opcost.compat.common import checked_module, eval_mode
 from opcost.compat.deepspeed_units import (
     bytes_to_string,
     duration_to_string,
@@ -45,12 +48,12 @@ __all__ = [
     "params_to_string",
 ]
 
-_ROOT = "model"  # The model's name in a holder, which tells the model's own work from the work around it.
+_ROOT = "model"  # The model is wrapped under this name, to tell its own work from the work around it.
 
 
 @dataclass
-class _Figures:
-    """A module's, with its children's."""
+class _ModuleTotals:
+    """The totals of one module, including its children."""
 
     type: str = ""
     params: int = 0
@@ -60,9 +63,15 @@ class _Figures:
 
 
 class FlopsProfiler:
-    """Counts a model's forward passes from `start_profile` to `stop_profile`.
+    """A drop-in for DeepSpeed's profiler, which counts forward passes from `start_profile` to `stop_profile`.
 
-    ``ds_engine`` and ``recompute_fwd_factor`` are accepted, and not used.
+    Args:
+        model: The module to count.
+        ds_engine: Accepted for compatibility, and not used.
+        recompute_fwd_factor: Accepted for compatibility, and not used.
+
+    Raises:
+        CountError: ``model`` isn't a module, or a total is read before `start_profile`.
     """
 
     def __init__(self, model: nn.Module, ds_engine: Any = None, recompute_fwd_factor: float = 0.0) -> None:
@@ -71,14 +80,14 @@ class FlopsProfiler:
         self.recompute_fwd_factor = recompute_fwd_factor
         self.started = False
         self._ignored: Collection[type] = ()
-        self._observers: tuple[Counter, _Clock] | None = None
+        self._observers: tuple[Counter, _ModuleTimer] | None = None
         self._running: ExitStack | None = None
 
     def start_profile(self, ignore_list: Collection[type] | None = None) -> None:
-        """Start from zero. Modules of a type in ``ignore_list`` get no row, but their work still counts."""
+        """Start counting from zero. Modules of a type in ``ignore_list`` get no row, but still count."""
         self.stop_profile()
         holder = nn.ModuleDict({_ROOT: self.model})
-        counter, clock = Counter(holder), _Clock(holder)
+        counter, clock = Counter(holder), _ModuleTimer(holder)
         with ExitStack() as stack:
             stack.enter_context(clock.observing())  # Beneath the counter, so that counting isn't timed.
             stack.enter_context(counter)
@@ -105,22 +114,22 @@ class FlopsProfiler:
         self.started = False
 
     def get_total_flops(self, as_string: bool = False) -> Any:
-        """2 x MACs, plus plain operations and special functions."""
+        """Return the FLOPs: as an integer, or with ``as_string`` as text such as "4.09 G"."""
         flops = self._figures()[_ROOT].flops
         return number_to_string(flops) if as_string else flops
 
     def get_total_macs(self, as_string: bool = False) -> Any:
-        """The MACs of matrix products, convolutions and attention."""
+        """Return the MACs: as an integer, or with ``as_string`` as text such as "4.09 GMACs"."""
         macs = self._figures()[_ROOT].macs
         return macs_to_string(macs) if as_string else macs
 
     def get_total_duration(self, as_string: bool = False) -> Any:
-        """The seconds spent in operators."""
+        """Return the seconds spent in operators: as a float, or with ``as_string`` as text such as "4 ms"."""
         seconds = self._figures()[_ROOT].seconds
         return duration_to_string(seconds) if as_string else seconds
 
     def get_total_params(self, as_string: bool = False) -> Any:
-        """The number of parameters."""
+        """Return the parameter count: as an integer, or with ``as_string`` as text such as "25.56 M"."""
         params = self._figures()[_ROOT].params
         return params_to_string(params) if as_string else params
 
@@ -132,12 +141,22 @@ class FlopsProfiler:
         detailed: bool = True,
         output_file: str | None = None,
     ) -> None:
-        """Print the totals, the leading types of module at each depth, and if ``detailed`` every module."""
+        """Print the totals, the top types of module at each depth, and optionally every module.
+
+        Nothing is printed unless a profile has been started and not yet ended.
+
+        Args:
+            profile_step: The step number to show in the heading.
+            module_depth: The deepest level at which to rank types of module, or -1 for all levels.
+            top_modules: How many types to list at each level.
+            detailed: Whether to add a line for every module.
+            output_file: A path to write the text to, in place of printing it.
+        """
         if not self.started:
             return
         figures = self._figures()
         lines = [f"Forward pass at step {profile_step}: {_describe(figures[_ROOT])}", ""]
-        lines += self._leaders(figures, module_depth, top_modules)
+        lines += self._top_types(figures, module_depth, top_modules)
         if detailed:
             lines.append("")
             for name, row in figures.items():
@@ -152,12 +171,18 @@ class FlopsProfiler:
             print(text)
 
     def print_model_aggregated_profile(self, module_depth: int = -1, top_modules: int = 1) -> None:
-        """Print the types of module with the most parameters, MACs and time, at each depth."""
-        print("\n".join(map(printable, self._leaders(self._figures(), module_depth, top_modules))))
+        """Print the types of module with the most parameters, MACs and time, at each depth.
+
+        Args:
+            module_depth: The deepest level to show, or -1 for all levels.
+            top_modules: How many types to list at each level.
+        """
+        print("\n".join(map(printable, self._top_types(self._figures(), module_depth, top_modules))))
 
     @staticmethod
-    def _leaders(figures: Mapping[str, _Figures], module_depth: int, top: int) -> Iterator[str]:
-        depths: dict[int, list[_Figures]] = defaultdict(list)
+    def _top_types(figures: Mapping[str, _ModuleTotals], module_depth: int, top: int) -> Iterator[str]:
+        """Yield the lines that list the ``top`` types of module at each depth."""
+        depths: dict[int, list[_ModuleTotals]] = defaultdict(list)
         for name, row in figures.items():
             if module_depth < 0 or name.count(".") <= module_depth:
                 depths[name.count(".")].append(row)
@@ -172,7 +197,8 @@ class FlopsProfiler:
                     f"{kind} {number_to_string(sums[kind])}{unit}".rstrip() for kind in best
                 )
 
-    def _figures(self) -> dict[str, _Figures]:
+    def _figures(self) -> dict[str, _ModuleTotals]:
+        """Return the totals of each module that gets a row, by name."""
         if self._observers is None:
             raise CountError("this FlopsProfiler hasn't counted yet: call start_profile() first")
         counter, clock = self._observers
@@ -181,10 +207,10 @@ class FlopsProfiler:
         figures = {}
         for name, module in self.model.named_modules(prefix=_ROOT):
             if name == _ROOT or type(module) not in self._ignored:
-                # With no module called, the work to count can only be that around them.
+                # If no module was called, count all the work between the start and the stop.
                 source = name if name != _ROOT or any(row.calls for row in rows.values()) else ""
                 forward = rows[source].forward
-                figures[name] = _Figures(
+                figures[name] = _ModuleTotals(
                     type(module).__name__,
                     rows[name].params,
                     forward.macs,
@@ -209,10 +235,28 @@ def get_model_profile(
     ignore_modules: Collection[type] | None = None,
     mode: str = "forward",
 ) -> tuple[Any, Any, Any]:
-    """The FLOPs, MACs and parameters of one call in eval mode. The model is left as it was.
+    """Count one call of a model in eval mode, as DeepSpeed's function does, and leave the model as it was.
 
-    The input is zeros of ``input_shape``, or ``args`` and ``kwargs``. ``mode="generate"`` calls
-    ``model.generate``. The other options are those of `FlopsProfiler.print_model_profile`.
+    Args:
+        model: The module to count.
+        input_shape: The shape of a tensor of zeros to use as the only positional argument.
+        args: Positional arguments, used if there is no ``input_shape``.
+        kwargs: Keyword arguments.
+        print_profile: Whether to print the profile.
+        detailed: Whether the printed profile has a line for every module.
+        module_depth: The deepest level at which it ranks types of module, or -1 for all levels.
+        top_modules: How many types it lists at each level.
+        warm_up: The number of runs before the one that is timed.
+        as_string: Whether to return the figures as text such as "4.09 G".
+        output_file: A path to write the profile to, in place of printing it.
+        ignore_modules: Module classes that get no row. Their work still counts.
+        mode: "forward", or "generate" to call ``model.generate``.
+
+    Returns:
+        The FLOPs, the MACs and the number of parameters.
+
+    Raises:
+        CountError: ``model`` isn't a module, ``mode`` is unknown, or no input is given.
     """
     if is_lazy := any(map(nn.parameter.is_lazy, state_of(checked_module(model)))):
         model = copy.deepcopy(model)  # A lazy module's first call can't be undone.
@@ -225,7 +269,7 @@ def get_model_profile(
     if not (len(args) or kwargs):
         raise CountError("the model has no input: give input_shape, args or kwargs")
     call = Call(model if mode == "forward" else getattr(model, mode), tuple(args), dict(kwargs or {}), False)
-    with evaluating(model), ExitStack() as stack:
+    with eval_mode(model), ExitStack() as stack:
         if is_lazy:
             with torch.random.fork_rng(devices=[]):
                 call.run()
@@ -241,8 +285,8 @@ def get_model_profile(
     return flops, macs, params
 
 
-class _Clock(Observer):
-    """The seconds of the forward pass's operators in each module, with its children's."""
+class _ModuleTimer(Observer):
+    """An observer that sums the seconds of forward operators in each module, including its children."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -258,12 +302,13 @@ class _Clock(Observer):
 
 
 def _now(inputs: list[Tensor]) -> float:
+    """Read the clock, after waiting for the first input's device if it is an accelerator."""
     if inputs and not (inputs[0].is_cpu or inputs[0].is_meta):
         torch.accelerator.synchronize(inputs[0].device)
     return perf_counter()
 
 
-def _describe(row: _Figures) -> str:
+def _describe(row: _ModuleTotals) -> str:
     rate = row.flops / row.seconds if row.seconds else 0
     figures = {"MACs": row.macs, "FLOPs": row.flops, "s": row.seconds, "FLOP/s": rate}
     parts = (f"{number_to_string(amount)}{unit}" for unit, amount in figures.items())

@@ -1,4 +1,4 @@
-"""DeepSpeed's ways to write a number. ``units`` is a prefix such as "G"; with None, the largest that fits."""
+"""DeepSpeed's functions for formatting numbers."""
 
 from __future__ import annotations
 
@@ -6,33 +6,45 @@ _PREFIXES = {"T": 1e12, "G": 1e9, "M": 1e6, "K": 1e3, "": 1, "m": 1e-3, "u": 1e-
 
 
 def number_to_string(num: float, units: str | None = None, precision: int = 2) -> str:
-    """4.09e9 as "4.09 G"."""
+    """Format a number with a metric prefix, as in "4.09 G".
+
+    Args:
+        num: The number.
+        units: The prefix to use, such as "G". With None, the largest that fits is chosen.
+        precision: The most decimals to show.
+
+    Returns:
+        The number, a space and the prefix.
+    """
     if units is None:
         units = next((prefix for prefix, size in _PREFIXES.items() if (num or 1) >= size), "u")
     return f"{round(num / _PREFIXES.get(units, 1), precision):g} {units}"
 
 
 def macs_to_string(macs: float, units: str | None = None, precision: int = 2) -> str:
-    """4.09e9 as "4.09 GMACs"."""
+    """Format ``macs`` as in "4.09 GMACs". ``units`` and ``precision`` are as in `number_to_string`."""
     return f"{number_to_string(macs, units, precision)}MACs"
 
 
 def flops_to_string(flops: float, units: str | None = None, precision: int = 2) -> str:
-    """4.09e9 as "4.09 GFLOPS"."""
+    """Format ``flops`` as in "4.09 GFLOPS". ``units`` and ``precision`` are as in `number_to_string`."""
     return f"{number_to_string(flops, units, precision)}FLOPS"
 
 
 def bytes_to_string(b: float, units: str | None = None, precision: int = 2) -> str:
-    """4.09e9 as "4.09 GB"."""
+    """Format ``b`` bytes as in "4.09 GB". ``units`` and ``precision`` are as in `number_to_string`."""
     return f"{number_to_string(b, units, precision)}B"
 
 
 def duration_to_string(duration: float, units: str | None = None, precision: int = 2) -> str:
-    """0.004 as "4 ms"."""
+    """Format ``duration`` seconds as in "4 ms". ``units`` and ``precision`` are as in `number_to_string`."""
     return f"{number_to_string(duration, units, precision)}s"
 
 
 def params_to_string(params_num: float, units: str | None = None, precision: int = 2) -> str:
-    """4.09e9 as "4.09 B", for billions."""
+    """Format ``params_num`` parameters as in "4.09 B", where B is billions.
+
+    ``units`` and ``precision`` are as in `number_to_string`, and ``units`` may also be "B".
+    """
     text = number_to_string(params_num, units and units.replace("B", "G"), precision)
     return text.replace("G", "B").strip()

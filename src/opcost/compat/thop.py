@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opcost.compat.common import checked_module, evaluating, following
+from opcost.compat.common import checked_module, eval_mode, module_hooks
 from opcost.counting import count
 from opcost.errors import CountError
 from opcost.reports.report import lineage
@@ -21,32 +21,42 @@ __all__ = ["clever_format", "default_dtype", "profile", "profile_origin"]
 
 default_dtype = torch.float64
 
-Hook = Callable[[Any, Any, Any], object]
+ThopHook = Callable[[Any, Any, Any], object]
 _PREFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "K"))
 
 
 def profile(
     model: nn.Module,
     inputs: Iterable[Any],
-    custom_ops: Mapping[type, Hook | None] | None = None,
+    custom_ops: Mapping[type, ThopHook | None] | None = None,
     verbose: bool = True,
     ret_layer_info: bool = False,
     report_missing: bool = False,
     stride: int | tuple[int, int] | None = None,
     min_cells: int = 1,
 ) -> Any:
-    """The MACs and parameters of ``model(*inputs)`` in eval mode, as floats. The model is left as it was.
+    """Count ``model(*inputs)`` in eval mode, as thop's function does, and leave the model as it was.
 
     Args:
-        custom_ops: For a module's exact type, ``hook(module, inputs, output)``, which adds to
-            ``module.total_ops``. That replaces our count of the module.
-        verbose, report_missing: No effect: an operator that has no cost rule always warns.
-        ret_layer_info: Also return ``{child: (macs, params, {its children})}``.
-        stride, min_cells: No effect. With these, ultralytics' thop extrapolates from small images; we count
-            the image given.
+        model: The module to count.
+        inputs: Its positional arguments.
+        custom_ops: A mapping from a module's exact class to ``hook(module, inputs, output)``, which adds to
+            ``module.total_ops``. That total replaces our count of the module.
+        verbose: Ignored. An operator that has no cost rule always warns.
+        ret_layer_info: Whether to return the figures of each child too.
+        report_missing: Ignored, like ``verbose``.
+        stride: Ignored. ultralytics' thop uses it to extrapolate from small images; we count the image given.
+        min_cells: Ignored, like ``stride``.
+
+    Returns:
+        The MACs and the parameters, as floats. With ``ret_layer_info``, a third item maps each child's name
+            to ``(macs, params, its children)``.
+
+    Raises:
+        CountError: ``model`` isn't a module, or ``custom_ops`` doesn't map classes to functions.
     """
     custom = _CustomOps(custom_ops or {})
-    with evaluating(checked_module(model)), following(model, custom.enter, custom.leave), torch.no_grad():
+    with eval_mode(checked_module(model)), module_hooks(model, custom.enter, custom.leave), torch.no_grad():
         report = count(model, tuple(inputs))
     own: Counter[str] = Counter()
     for entry in report.entries:
@@ -71,16 +81,24 @@ def profile(
 def profile_origin(
     model: nn.Module,
     inputs: Iterable[Any],
-    custom_ops: Mapping[type, Hook | None] | None = None,
+    custom_ops: Mapping[type, ThopHook | None] | None = None,
     verbose: bool = True,
     report_missing: bool = False,
 ) -> Any:
-    """`profile`, under thop's older name and signature."""
+    """Call `profile` under thop's older name, with the same arguments, and return the MACs and parameters."""
     return profile(model, inputs, custom_ops)
 
 
 def clever_format(nums: float | Iterable[float], format: str = "%.2f") -> str | tuple[str, ...]:
-    """4.09e9 as "4.09G", and several numbers as a tuple. Up to 1,000, the suffix is "B"."""
+    """Format numbers with a suffix, as in "4.09G". Up to 1,000 the suffix is "B", as in thop.
+
+    Args:
+        nums: One number or several.
+        format: The %-style format of each scaled number.
+
+    Returns:
+        A string for one number, and a tuple of strings for several.
+    """
 
     def text(number: float) -> str:
         size, suffix = next((pair for pair in _PREFIXES if number > pair[0]), (1, "B"))
@@ -91,9 +109,9 @@ def clever_format(nums: float | Iterable[float], format: str = "%.2f") -> str | 
 
 
 class _CustomOps:
-    """Runs the user's hooks, and hides the modules that have one from the counter."""
+    """A listener that runs the user's thop hooks, and hides the modules that have one from the counter."""
 
-    def __init__(self, hooks: Mapping[type, Hook | None]) -> None:
+    def __init__(self, hooks: Mapping[type, ThopHook | None]) -> None:
         for kind, hook in hooks.items():
             if not (isinstance(kind, type) and (hook is None or callable(hook))):
                 raise CountError(f"custom_ops maps a module's class to a function, not {kind!r} to {hook!r}")
@@ -119,6 +137,7 @@ class _CustomOps:
                 self.totals[name] = self._run_hook(module, total, inputs, output)
 
     def _run_hook(self, module: nn.Module, total: Tensor, inputs: Any, output: Any) -> Any:
+        """Run a module's hook with a temporary ``total_ops`` set to ``total``, and return its new value."""
         with ExitStack() as undo:
             for name, value in (("total_ops", total), ("total_params", torch.zeros(1, dtype=torch.float64))):
                 if hasattr(module, name):  # thop itself leaves them on some modules.

@@ -1,4 +1,4 @@
-"""Reports over many ranks."""
+"""Combining the reports of many ranks."""
 
 from opcost.distributed.gathering import gather
 

@@ -18,10 +18,20 @@ _Item = TypeVar("_Item", Entry, Collective)
 
 
 def gather(report: Report, group: dist.ProcessGroup | None = None) -> Report:
-    """Add up the reports of all ranks. Each rank of ``group`` has to call this, and each gets the total.
+    """Add up the reports of all ranks. Every rank of ``group`` has to call this, and each gets the total.
 
-    The total has each rank's share in ``ranks``, and ``imbalance``. Its memory is the fullest rank's, and its
-    convention the first rank's. A profile's times are left out. With no process group, there is one rank.
+    Args:
+        report: This rank's report.
+        group: The process group, or None for the default one. With no process group, there is one rank.
+
+    Returns:
+        A report whose counts and traffic are sums, with each rank's share in ``ranks``. Its memory is that of
+            the rank with the highest peak, and its convention is the first rank's. A profile's times are left
+            out.
+
+    Raises:
+        CountError: This rank isn't in ``group``, the group is fake, or a rank passed something other than a
+            report of its own.
     """
     if not (dist.is_available() and dist.is_initialized()):
         return _checked(_share(report, 0))
@@ -36,7 +46,10 @@ def gather(report: Report, group: dist.ProcessGroup | None = None) -> Report:
 
 
 def _share(report: Report, rank: int) -> Report | str:
-    """A total over one rank, or else a complaint, which travels so that no rank is left waiting."""
+    """Return a report as a total over one rank, or else an error message.
+
+    The message is sent on in place of the report, so that no rank is left waiting.
+    """
     if not isinstance(report, Report):
         return f"rank {rank} gave gather a {type(report).__name__}; pass a report, such as counter.report"
     if report.ranks:
@@ -56,7 +69,10 @@ def _checked(total: Report | str) -> Report:
 
 
 def _reduce(total: Report | str, group: dist.ProcessGroup | None) -> Report | str:
-    """Add in a binary tree: with an all-gather, each of 1,024 ranks would read a gigabyte of reports."""
+    """Sum the reports up a binary tree, and broadcast the total.
+
+    With an all-gather, each of 1,024 ranks would read a gigabyte of reports.
+    """
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     box: list[Any] = [None]
     for distance in (1 << level for level in range((ranks - 1).bit_length())):
@@ -74,6 +90,7 @@ def _reduce(total: Report | str, group: dist.ProcessGroup | None) -> Report | st
 
 
 def _add(first: Report, second: Report) -> Report:
+    """Add two totals over ranks. Counts are summed, and memory is that of the higher peak."""
     modules = dict(first.modules)  # The stages of a pipeline hold different ones.
     for name, theirs in second.modules.items():
         ours = modules.get(name, replace(theirs, calls=0))
@@ -96,7 +113,7 @@ def _add(first: Report, second: Report) -> Report:
 
 
 def _merged(items: Iterable[_Item], keys: tuple[str, ...], amounts: tuple[str, ...]) -> tuple[_Item, ...]:
-    """One item for each phase, module and ``keys``, with the sums of its calls and ``amounts``."""
+    """Merge the items that share a phase, module and ``keys``, summing their calls and ``amounts``."""
     merged: dict[tuple[Any, ...], _Item] = {}
     for item in items:
         key = tuple(getattr(item, name) for name in ("phase", "module", *keys))

@@ -1,1 +1,1 @@
-"""Models and their inputs, by name. Importing this package loads no torch."""
+"""Building a model and its inputs from a name. Importing this package loads no torch."""

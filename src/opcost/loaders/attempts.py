@@ -1,4 +1,4 @@
-"""Loading a model and running it, by the quickest way that works."""
+"""Loading a model and running it, with slower fallbacks if the quickest way fails."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from opcost.loaders.names import load_workload
 from opcost.loaders.workload import Request, ValuesNeeded, Workload, seeded
 
 log = logging.getLogger("opcost")
-_Result = TypeVar("_Result")
+_ResultT = TypeVar("_ResultT")
 
 
-def attempt(
-    name: str, request: Request, run: Callable[[Workload], _Result], with_values: bool = False
-) -> _Result:
-    """``run`` on the model of that name.
+def load_and_run(
+    name: str, request: Request, run: Callable[[Workload], _ResultT], with_values: bool = False
+) -> _ResultT:
+    """Build the model called ``name``, and return the result of ``run`` on its `Workload`.
 
-    A failure is tried again by a slower way, if one could mend it: with other guesses at the inputs, with the
-    values of its buffers on the meta device, and for a small model on the CPU.
+    A failure is retried in a slower way if one could help: by tracking the values of meta buffers while the
+    model is built (which ``with_values`` does from the start), by trying other guesses at the inputs, or by
+    moving a small model to the CPU.
     """
     notes: list[str] = []
     while True:

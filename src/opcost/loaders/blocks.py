@@ -1,4 +1,4 @@
-"""The repeated blocks of a model, which are the units of checkpointing and of sharding."""
+"""Finding a model's repeated blocks, which are the units of checkpointing and of sharding."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import nn
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules that have weights, and share a list with another of their class."""
+    """Return the outermost modules that have weights and share a list with another module of their class."""
     blocks: list[nn.Module] = []
     pending = [model]
     for module in pending:

@@ -1,4 +1,4 @@
-"""`build`: the command's model names and options, from Python."""
+"""`build`, which makes a model and its inputs from the command line's names and options."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from opcost.errors import OpcostError
-from opcost.loaders.attempts import attempt
-from opcost.loaders.guesses import trial
-from opcost.loaders.options import Options
+from opcost.loaders.attempts import load_and_run
+from opcost.loaders.guesses import dry_run
+from opcost.loaders.options import ModelOptions
 from opcost.loaders.workload import Workload
 
 log = logging.getLogger("opcost")
@@ -39,7 +39,39 @@ def build(
     checkpointing: bool = False,
     lora: int | None = None,
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """The ``(model, args, kwargs)`` that ``opcost count NAME`` would count.
+    """Build the model and inputs that ``opcost count NAME`` would count.
+
+    The keywords are the command's options. What the command would put in the report's notes is logged to the
+    ``opcost`` logger, at INFO level.
+
+    Args:
+        name: The model, as "hf:NAME", "timm:NAME", "torchvision:NAME", "file.py:factory",
+            "package.module:factory", a .pt2 file, or a folder with a config.json.
+        input: One shape or several to use in place of the default input, such as ``(1, 3, 224, 224)`` or
+            ``"input_ids=1x128:int64"``.
+        batch: The batch size of the default input.
+        seq: The number of tokens of text or, in a model of audio alone, of samples or frames.
+        decode: Make one call of the model generate this many tokens, against a cache filled from the prompt.
+        image: The image's size in pixels, as one side, ``(height, width)`` or ``"448x448"``.
+        audio: The length of the audio, in seconds or as text such as ``"500ms"``.
+        set: Changes to the config, or arguments for the constructor, as a mapping or as "key=value" texts.
+        dtype: The floating-point dtype of the weights and inputs.
+        device: The device to build on. For a model built from a config, the default is "meta".
+        backward: Whether to put the model in train mode, and give a language model labels.
+        pretrained: Whether to load a Hugging Face model's own weights, from safetensors.
+        trust_remote_code: Whether code in the model's hub repository may run.
+        last_logits: Whether to run a language model's head on the last token only.
+        weight_bits: 8 or 4, to store linear layers' weights at that size. The result is for counting only.
+        autocast: A 16-bit dtype in which to run the forward pass under autocast.
+        checkpointing: Whether to recompute each layer in the backward pass.
+        lora: The rank of LoRA adapters to add to the linear layers. This needs peft.
+
+    Returns:
+        ``(model, args, kwargs)``, ready to pass to `count` or, on a real device, to `profile` and
+            `accelerate`.
+
+    Raises:
+        OpcostError: The name or an option is invalid, a package is missing, or the model can't be built.
 
     The keywords are the command's options. A model that is built from a config is on the meta device, unless
     ``device`` says otherwise. What the command would put in the report's notes is logged at INFO level.
@@ -47,7 +79,7 @@ def build(
     if not isinstance(name, str | PathLike):
         raise OpcostError(f"build takes a name such as 'timm:resnet50', not {type(name).__name__}")
     is_one = isinstance(input, str) or (input and all(isinstance(size, int) for size in input))
-    options = Options(
+    options = ModelOptions(
         inputs=[str(shape) for shape in ([input] if is_one else input or ())],
         batch=batch,
         seq=seq,
@@ -70,10 +102,10 @@ def build(
     def checked(workload: Workload) -> Workload:
         if workload.may_search:  # The inputs are a guess, so see that they run.
             with workload.running(fspath(name), backward=False):
-                trial(workload.model, workload.kwargs)
+                dry_run(workload.model, workload.kwargs)
         return workload
 
-    workload = attempt(fspath(name), options.request(timed=False), checked, with_values=True)
+    workload = load_and_run(fspath(name), options.request(timed=False), checked, with_values=True)
     for note in workload.notes:
         log.info("%s", note)
     return workload.model, workload.args, workload.kwargs

@@ -1,4 +1,4 @@
-"""The model behind ``opcost demo``: a narrow transformer with a home-made normalisation."""
+"""The model behind ``opcost demo``: a narrow transformer with a hand-written layer norm."""
 
 # Findings quote these lines, so they are written as a user would write them.
 # mypy: disable-error-code="no-any-return"
@@ -29,7 +29,7 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
-    """Causal self-attention."""
+    """A causal self-attention layer."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention and a feed-forward network, each after a norm and with a residual connection."""
+    """A transformer layer: attention and a feed-forward network, each with a norm and a residual."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class TinyTransformer(nn.Module):
 
 
 def load(request: Request) -> Workload:
-    """The demo model, on a batch of short texts."""
+    """Build the demo model, with a batch of short texts as its input."""
     model = TinyTransformer()
     prepare(model, request)
     return with_inputs(

@@ -28,12 +28,12 @@ _VAE_SCALE, _PIXELS, _VIDEO_FRAMES = 8, 1024, 13
 
 
 def describes(file: ConfigFile) -> bool:
-    """Whether a config is that of a diffusers pipeline or model."""
+    """Return whether a config is that of a diffusers pipeline or model."""
     return "_class_name" in file.contents and "model_type" not in file.contents
 
 
 def load(file: ConfigFile, request: Request) -> Workload:
-    """A pipeline's U-Net or transformer, or the model that the config itself describes."""
+    """Build a pipeline's U-Net or transformer, or the model that the config itself describes, with inputs."""
     for option in ("decode", "audio", "last_logits", "pretrained", "tp"):
         if getattr(request, option):
             raise OpcostError(f"{flag(option)} isn't for diffusers models; leave it out")
@@ -63,6 +63,7 @@ def load(file: ConfigFile, request: Request) -> Workload:
 
 
 def _build(file: ConfigFile, request: Request, device: torch.device) -> Any:
+    """Build the diffusers model that a config names, with the request's settings and random weights."""
     diffusers = require("diffusers", "diffusers")
     name = str(file.contents["_class_name"])
     kind = getattr(diffusers, name, None) if not name.endswith("Pipeline") else None
@@ -84,7 +85,7 @@ def _build(file: ConfigFile, request: Request, device: torch.device) -> Any:
 
 
 def _scale(pipeline: ConfigFile, denoiser: ConfigFile) -> int:
-    """Pixels along one side of a latent's element."""
+    """Return the number of pixels that one latent element covers along each side."""
     vae = pipeline.neighbour("vae/config.json")
     if vae is None:
         takes_pixels = denoiser.contents.get("in_channels") in (1, 3)
@@ -95,6 +96,7 @@ def _scale(pipeline: ConfigFile, denoiser: ConfigFile) -> int:
 
 
 def _guesses(model: Any, scale: int, request: Request) -> Iterator[Guess]:
+    """Yield guesses at a denoiser's arguments, one for each layout of latents: image, video or sequence."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
     batch = next((spec.shape[0] for spec in request.inputs if spec.shape), request.batch or 1)
     size = config.get("sample_size") or _PIXELS // scale
@@ -120,7 +122,7 @@ def _guesses(model: Any, scale: int, request: Request) -> Iterator[Guess]:
 
 
 def _conditions(config: Any, batch: int, tokens: int | None) -> Guess:
-    """What the config asks for beside the latents. The caller keeps those that the model takes."""
+    """Return the inputs that a config implies besides the latents. The caller drops those the model lacks."""
 
     def spec(*shape: int, dtype: str | None = None) -> InputSpec:
         return InputSpec((batch, *shape), dtype)

@@ -1,8 +1,8 @@
-"""Models from ``torch.export.save``.
+"""Loading a model that ``torch.export.save`` wrote, without running code from the file.
 
 ``torch.export.load`` unpickles sample inputs, constants and some weights, evaluates size expressions and
-guard code, and loads compiled libraries. So a file could run any code. This reads only the JSON graph and
-raw tensors.
+guard code, and loads compiled libraries, so a file could run any code. This module reads only the JSON graph
+and the raw tensors.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from opcost.errors import OpcostError
 from opcost.loaders import limits
-from opcost.loaders.exported_graph import Compiler, Json, Part, check_depth
+from opcost.loaders.exported_graph import ExportedSubmodule, GraphCompiler, JsonObject, check_depth
 from opcost.loaders.inputs import InputSpec
 from opcost.loaders.workload import Request, Workload, check_input_size, make_tensor, prepare, usual_inputs
 from opcost.torch_private.export_schema import decode_enum
@@ -30,12 +30,13 @@ _STATE_NAMES = {
 }
 
 
-class ExportedProgram(nn.Module):
-    """An exported graph, with its weights under their first names."""
+class ExportedModel(nn.Module):
+    """A module that runs an exported graph, and holds its weights under their original names."""
 
     def __init__(self) -> None:
         super().__init__()
         self._run: Callable[..., Any]
+        # Each function fetches one input of the graph: a weight, a constant, or the caller's next argument.
         self._operands: list[Callable[[Iterator[Any]], Any]] = []
 
     def forward(self, *inputs: Any) -> Any:
@@ -44,7 +45,7 @@ class ExportedProgram(nn.Module):
 
 
 def load(path: Path, request: Request) -> Workload:
-    """The archive's model, by default on inputs like those that it was exported with."""
+    """Load the model in a .pt2 file. Its default inputs have the shapes that it was exported with."""
     if not path.is_file():
         raise OpcostError(f"there is no file {path}; check the path")
     if request.batch:
@@ -59,15 +60,15 @@ def load(path: Path, request: Request) -> Workload:
 
 
 class _Archive:
-    """The parts of an archive that are plain data."""
+    """A reader of the JSON and raw tensors in a .pt2 archive. Pickled members are ignored."""
 
     def __init__(self, file: zipfile.ZipFile) -> None:
         self._file = file
         self._members = {name.partition("/")[2]: name for name in file.namelist()}
         graphs = [name for name in self._members if name.startswith("models/") and name.endswith(".json")]
         name = "models/model.json" if "models/model.json" in graphs else graphs[0]
-        self.program: Json = self._json(name)["graph_module"]
-        self._payloads: dict[str, tuple[str, Json]] = {}
+        self.program: JsonObject = self._json(name)["graph_module"]
+        self._payloads: dict[str, tuple[str, JsonObject]] = {}
         for folder in ("weights", "constants"):
             index = f"data/{folder}/{Path(name).stem}_{folder}_config.json"
             for key, payload in (self._json(index)["config"] if index in self._members else {}).items():
@@ -85,11 +86,11 @@ class _Archive:
         return self._file.read(member)
 
     def identity(self, key: str) -> str:
-        """Equal for tied weights."""
+        """Return a string that is the same for tied weights, and differs for others."""
         return repr(self._payloads.get(key, key))
 
     def tensor(self, key: str) -> Tensor | None:
-        """A stored tensor, or None where it has no raw bytes."""
+        """Return a stored tensor, or None if the archive has no raw bytes for it."""
         if key not in self._payloads or not (data := self._read(self._payloads[key][0])):
             return None
         meta = self._payloads[key][1]
@@ -98,9 +99,10 @@ class _Archive:
 
 
 def _build(archive: _Archive, request: Request) -> Workload:
-    model, device = ExportedProgram(), request.device or torch.device("cpu")
+    """Compile an archive's graph into a module, attach its weights, and make its inputs."""
+    model, device = ExportedModel(), request.device or torch.device("cpu")
     graph = archive.program["graph"]
-    compiler = Compiler(lambda path, kind: _part(model, path, kind), device)
+    compiler = GraphCompiler(lambda path, kind: _part(model, path, kind), device)
     model._run = compiler.graph(graph)
     workload = Workload(model, notes=["An exported graph keeps the train or eval mode of its export."])
     inputs: list[InputSpec] = []
@@ -124,7 +126,7 @@ def _build(archive: _Archive, request: Request) -> Workload:
         key = detail[_STATE_NAMES[kind]]
         if (identity := archive.identity(key)) not in tied:
             stored = None if device.type == "meta" else archive.tensor(key)
-            # Stand-ins are positive, as a variance has to be.
+            # A missing weight gets random positive values, since it may be a variance.
             tensor = make_tensor(example, torch.float32, device) if stored is None else stored
             tensor = tensor.abs() / 16 if stored is None and tensor.is_floating_point() else tensor
             tied[identity] = nn.Parameter(tensor, meta["requires_grad"]) if kind == "parameter" else tensor
@@ -139,6 +141,7 @@ def _build(archive: _Archive, request: Request) -> Workload:
 
 
 def _inputs(examples: list[InputSpec], request: Request, device: torch.device) -> tuple[Tensor, ...]:
+    """Make the graph's inputs, in the shapes from ``--input`` or else those of the export."""
     names = [example.name for example in examples]
     unnamed = [spec for spec in request.inputs if not spec.name]
     given = dict(zip(names, unnamed, strict=False)) | {
@@ -158,7 +161,7 @@ def _inputs(examples: list[InputSpec], request: Request, device: torch.device) -
 
 
 def _attach(model: nn.Module, key: str, tensor: Tensor) -> Callable[[Any], Any]:
-    """Register a weight under its name, and return what fetches it after any change of dtype or device."""
+    """Register a weight under its name. Return a getter, so that a later ``model.to`` takes effect."""
     path, _, name = key.rpartition(".")
     owner = _part(model, path, "Module") if path else model
     if isinstance(tensor, nn.Parameter):
@@ -168,29 +171,31 @@ def _attach(model: nn.Module, key: str, tensor: Tensor) -> Callable[[Any], Any]:
     return lambda _: getattr(owner, name)
 
 
-def _part(model: nn.Module, path: str, kind: str) -> Part:
+def _part(model: nn.Module, path: str, kind: str) -> ExportedSubmodule:
+    """Return the submodule at ``path``, creating it if needed with the class name ``kind``."""
     check_depth(path.count(".") + 1)
     parent_path, _, name = path.rpartition(".")
     parent = _part(model, parent_path, "Module") if parent_path else model
     if not hasattr(parent, name):
-        parent.add_module(name, Part())
+        parent.add_module(name, ExportedSubmodule())
     part = getattr(parent, name)
-    if not isinstance(part, Part):
+    if not isinstance(part, ExportedSubmodule):
         raise ValueError(f"{path} is not a module")
-    if type(part).__name__ in ("Part", "Module"):
+    if type(part).__name__ in (ExportedSubmodule.__name__, "Module"):
         part.__class__ = _named_part(kind)
     return part
 
 
 @cache
-def _named_part(kind: str) -> type[Part]:
-    return type(kind, (Part,), {})
+def _named_part(kind: str) -> type[ExportedSubmodule]:
+    """Return a subclass of `ExportedSubmodule` named ``kind``, so that reports show the original class."""
+    return type(kind, (ExportedSubmodule,), {})
 
 
-def _size(size: Json) -> int:
-    """A fixed size, or a dynamic one's value at export. The expression itself is never evaluated."""
+def _size(size: JsonObject) -> int:
+    """Read a fixed size, or a dynamic one's value at export. The size's expression is never evaluated."""
     return int(size["as_int"] if "as_int" in size else size["as_expr"]["hint"]["as_int"])
 
 
-def _sizes(sizes: list[Json]) -> tuple[int, ...]:
+def _sizes(sizes: list[JsonObject]) -> tuple[int, ...]:
     return tuple(map(_size, sizes))

@@ -1,4 +1,4 @@
-"""An interpreter for the graph in a .pt2 archive. It calls tensor operators and size arithmetic, no more."""
+"""An interpreter for the graph in a .pt2 archive, which calls only tensor operators and size arithmetic."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from opcost.loaders import limits
 from opcost.source_lines import SourceLine, call_from
 from opcost.torch_private.export_schema import decode_enum, registered_operator
 
-Json = Mapping[str, Any]
-Values = dict[str, Any]
-Step = Callable[[Values], Any]
+JsonObject = Mapping[str, Any]
+# The graph's live values, by name.
+Environment = dict[str, Any]
+# A function that runs one node, or all the nodes of a submodule.
+NodeRunner = Callable[[Environment], Any]
 
 _ARITHMETIC = "eq ne le ge lt gt neg pos mul add sub floordiv mod pow truediv and_ or_ lshift rshift getitem"
 _FILE_OPERATORS = ("from_file", "save", "_print")
@@ -51,35 +53,35 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
     "torch.ops.higher_order.wrap_with_set_grad_enabled": _with_grad,
     "torch.ops.higher_order.wrap_with_autocast": _with_autocast,
     "torch.ops.higher_order.cond": _cond,
-    # These hold the device and dtype of the export, which --device and --dtype change.
+    # This check would insist on the export's device and dtype, which --device and --dtype change.
     "torch.ops.aten._assert_tensor_metadata.default": lambda *_, **__: None,
 }
 
 
-class Part(torch.nn.Module):
-    """One of the exported model's modules. Calling it puts the work under its name in a report."""
+class ExportedSubmodule(torch.nn.Module):
+    """A submodule of an exported model. Calling it attributes its nodes' work to its name in a report."""
 
-    def forward(self, steps: Sequence[Step], values: Values) -> None:
+    def forward(self, steps: Sequence[NodeRunner], values: Environment) -> None:
         for step in steps:
             step(values)
 
 
 @dataclass(frozen=True)
-class _Name:
+class _ValueRef:
     """A reference to a value that an earlier node made."""
 
     name: str
 
 
 @dataclass(frozen=True)
-class Compiler:
-    """Turns a serialised graph into a Python callable."""
+class GraphCompiler:
+    """A translator from a serialised graph to a Python callable."""
 
-    part: Callable[[str, str], Part]  # The module of a given path and class name.
+    part: Callable[[str, str], ExportedSubmodule]  # Returns the submodule with a given path and class name.
     device: torch.device
 
-    def graph(self, graph: Json, depth: int = 0) -> Callable[..., Any]:
-        """A function of the graph's inputs. ``depth`` modules are already entered when it runs."""
+    def graph(self, graph: JsonObject, depth: int = 0) -> Callable[..., Any]:
+        """Return a function that runs ``graph``. It will be called from inside ``depth`` submodules."""
         inputs = [self.argument(item) for item in graph["inputs"]]
         outputs = [self.argument(item) for item in graph["outputs"]]
         nodes = graph["nodes"]
@@ -92,7 +94,7 @@ class Compiler:
         nested = self._nest(list(zip(map(_module_stack, nodes), reversed(steps), strict=True)), depth)
 
         def run(*operands: Any) -> Any:
-            values: Values = {}
+            values: Environment = {}
             _bind(inputs, operands, values)
             for step in nested:
                 step(values)
@@ -100,8 +102,9 @@ class Compiler:
 
         return run
 
-    def _nest(self, steps: list[tuple[list[tuple[str, str]], Any]], depth: int) -> list[Step]:
-        nested: list[Step] = []
+    def _nest(self, steps: list[tuple[list[tuple[str, str]], Any]], depth: int) -> list[NodeRunner]:
+        """Group consecutive nodes of the same submodule into one call of that submodule."""
+        nested: list[NodeRunner] = []
         for scope, run in groupby(steps, key=lambda item: item[0][depth : depth + 1]):
             if scope:
                 nested.append(partial(self.part(*scope[0]), self._nest(list(run), depth + 1)))
@@ -109,7 +112,8 @@ class Compiler:
                 nested.extend(step for _, step in run)
         return nested
 
-    def _node(self, node: Json) -> tuple[Step, set[str]]:
+    def _node(self, node: JsonObject) -> tuple[NodeRunner, set[str]]:
+        """Return a function that runs one node, and the names of the values that the node reads or writes."""
         function = _function(node["target"])
         depth = len(_module_stack(node))
         check_depth(depth)
@@ -126,24 +130,24 @@ class Compiler:
         outputs = [self.argument(item) for item in node["outputs"]]
         source = _source(node)
 
-        def step(values: Values) -> None:
+        def step(values: Environment) -> None:
             result = call_from(source, function, _resolve(args, values), _resolve(kwargs, values))
             _bind(outputs[0] if len(outputs) == 1 else outputs, result, values)
 
         return step, set(_names([args, list(kwargs.values()), outputs]))
 
-    def argument(self, item: Json, depth: int = 0) -> Any:
-        """A constant, a reference, or a list of those."""
+    def argument(self, item: JsonObject, depth: int = 0) -> Any:
+        """Decode a serialised argument into a constant, a reference to a value, a subgraph or a list."""
         ((kind, value),) = item.items()
         match kind:
             case "as_none":
                 return None
             case "as_tensor":
-                return _Name(value["name"])
+                return _ValueRef(value["name"])
             case "as_name":
-                return _Name(value)
+                return _ValueRef(value)
             case "as_tensors":
-                return [_Name(tensor["name"]) for tensor in value]
+                return [_ValueRef(tensor["name"]) for tensor in value]
             case "as_sym_int" | "as_sym_float" | "as_sym_bool" | "as_optional_tensor":
                 return self.argument(value)
             case "as_sym_ints" | "as_sym_floats" | "as_sym_bools" | "as_optional_tensors":
@@ -166,6 +170,7 @@ class Compiler:
 
 
 def check_depth(modules: int) -> None:
+    """Raise if a graph's modules are nested deeper than the limit."""
     if modules > limits.NESTING:
         raise OpcostError(
             f"the graph's modules are nested {modules:,} deep, and the limit for a .pt2 file is "
@@ -174,6 +179,7 @@ def check_depth(modules: int) -> None:
 
 
 def _function(target: str) -> Callable[..., Any]:
+    """Return the function that a node's target names, or raise if it isn't one that is safe to run."""
     if target in _BUILTINS:
         return _BUILTINS[target]
     match target.split("."):
@@ -185,8 +191,8 @@ def _function(target: str) -> Callable[..., Any]:
     raise OpcostError(f"the graph calls {target}, which opcost won't run from a file; use file.py:factory")
 
 
-def _module_stack(node: Json) -> list[tuple[str, str]]:
-    """The path and class name of each module around a node, outermost first, without the model itself."""
+def _module_stack(node: JsonObject) -> list[tuple[str, str]]:
+    """Return the path and class name of each submodule around a node, outermost first."""
     frames = (frame.split(",") for frame in node["metadata"].get("nn_module_stack", "").split(";"))
     return [
         (frame[1], frame[2].rpartition(".")[2])
@@ -195,35 +201,38 @@ def _module_stack(node: Json) -> list[tuple[str, str]]:
     ]
 
 
-def _source(node: Json) -> SourceLine:
-    """The innermost line outside torch that made a node, as the export recorded it."""
+def _source(node: JsonObject) -> SourceLine:
+    """Return the innermost line outside torch that made a node, as the export recorded it."""
     frames = re.findall(r'File "(.+)", line (\d+), in .*\n +(\S.*)', node["metadata"].get("stack_trace", ""))
     outside = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]", frame[0])] or frames
     return SourceLine(outside[-1][0], int(outside[-1][1]), outside[-1][2]) if outside else SourceLine()
 
 
-def _run_and_drop(step: Step, dead: set[str], values: Values) -> None:
+def _run_and_drop(step: NodeRunner, dead: set[str], values: Environment) -> None:
     step(values)
     for name in dead:
         values.pop(name, None)
 
 
 def _names(template: Any) -> list[str]:
+    """List the names of the values that a decoded argument refers to."""
     if isinstance(template, list):
         return [name for item in template for name in _names(item)]
-    return [template.name] if isinstance(template, _Name) else []
+    return [template.name] if isinstance(template, _ValueRef) else []
 
 
-def _resolve(template: Any, values: Values) -> Any:
+def _resolve(template: Any, values: Environment) -> Any:
+    """Replace each reference in a decoded argument with its value."""
     if isinstance(template, list):
         return [_resolve(item, values) for item in template]
     if isinstance(template, dict):
         return {key: _resolve(item, values) for key, item in template.items()}
-    return values[template.name] if isinstance(template, _Name) else template
+    return values[template.name] if isinstance(template, _ValueRef) else template
 
 
-def _bind(template: Any, result: Any, values: Values) -> None:
-    if isinstance(template, _Name):
+def _bind(template: Any, result: Any, values: Environment) -> None:
+    """Store ``result`` in ``values`` under the names in a decoded output."""
+    if isinstance(template, _ValueRef):
         # A subgraph returns a list even of one tensor.
         values[template.name] = result[0] if isinstance(result, list) else result
     elif isinstance(template, list) and template:

@@ -24,7 +24,10 @@ from opcost.runtime.tensors import named_tensors
 
 
 def load(name: str, request: Request, hint: str) -> Workload:
-    """Call a factory, which returns a model, ``(model, args)`` or ``(model, args, kwargs)``."""
+    """Import and call a factory, which returns a model, ``(model, args)`` or ``(model, args, kwargs)``.
+
+    ``hint`` is the advice to give if the factory's module can't be found.
+    """
     source, _, attribute = name.rpartition(":")
     with _as_script(source):
         module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import(source, hint)
@@ -44,7 +47,7 @@ def load(name: str, request: Request, hint: str) -> Workload:
 
 
 def _train_inputs(workload: Workload) -> None:
-    """With no weight to train, as in an activation, the gradient to count is the inputs'."""
+    """Make the inputs require gradients, for a backward pass through a model that has no parameters."""
     inputs = [tensor for _, tensor in named_tensors((workload.args, workload.kwargs))]
     if not any(tensor.requires_grad for tensor in inputs):
         for tensor in inputs:
@@ -53,6 +56,7 @@ def _train_inputs(workload: Workload) -> None:
 
 
 def _with_examples(name: str, model: Any, examples: list[Any], request: Request) -> Workload:
+    """Pair a model with the inputs from ``--input``, or else with those that its factory returned."""
     if request.inputs:
         return with_inputs(model, request.inputs, request)
     if not examples:
@@ -70,7 +74,7 @@ def _with_examples(name: str, model: Any, examples: list[Any], request: Request)
 
 @contextmanager
 def _as_script(source: str) -> Iterator[None]:
-    """Training scripts often parse their arguments on import. They get none, and so use their defaults."""
+    """Hide our command line from an imported script, so that one which parses arguments uses its defaults."""
     arguments, sys.argv = sys.argv, [source]
     try:
         yield
@@ -111,6 +115,7 @@ def _import(source: str, hint: str) -> ModuleType:
 
 
 def _find(module: ModuleType, source: str, attribute: str) -> Any:
+    """Look up a dotted attribute in a module, suggesting close names if it is missing."""
     found: Any = module
     for part in attribute.split("."):
         if not hasattr(found, part):
@@ -122,6 +127,9 @@ def _find(module: ModuleType, source: str, attribute: str) -> Any:
 
 
 def _call(factory: Any, name: str, settings: Mapping[str, Any]) -> Any:
+    """Call a factory with the settings from ``--set``. A module that is already built is
+    returned as it is.
+    """
     if isinstance(factory, torch.nn.Module):
         if settings:
             raise OpcostError(f"{name} is already built, so --set can't change it; name a function or class")
@@ -140,7 +148,7 @@ def _call(factory: Any, name: str, settings: Mapping[str, Any]) -> Any:
 
 
 def _moved(value: Any, request: Request) -> Any:
-    """The factory's example inputs, in the dtype and on the device asked for."""
+    """Move the tensors in a factory's example inputs to the requested dtype and device."""
     if isinstance(value, torch.Tensor):
         return value.to(device=request.device, dtype=request.dtype if value.is_floating_point() else None)
     if isinstance(value, list | tuple):

@@ -22,15 +22,15 @@ from opcost.loaders.workload import (
     needs_values,
 )
 
-# A tensor by its shape, or an integer tensor by its values. Anything else is passed as it is.
+# A model's keyword arguments. A tensor is an InputSpec or an IntegerInput; anything else is passed as it is.
 Guess = dict[str, Any]
 
 _MOST_TRIALS = 32
 _MOST_VALUES = 1 << 24
 
 
-class Values:
-    """An integer tensor whose values matter, given for one sample: the batch repeats its rows."""
+class IntegerInput:
+    """An integer input whose values matter. ``rows`` holds one sample's, which the batch repeats."""
 
     def __init__(self, rows: list[Any], batch: int) -> None:
         self.rows, self.batch = rows, batch
@@ -40,7 +40,7 @@ class Values:
 
 
 def batch_of(sample: torch.Tensor, batch: int, device: torch.device) -> torch.Tensor:
-    """A CPU tensor repeated along its first axis, on a device."""
+    """Repeat a CPU tensor ``batch`` times along its first axis, and move it to ``device``."""
     shape = (len(sample) * batch, *sample.shape[1:])
     if needs_no_values(shape, device):
         return torch.empty(shape, dtype=sample.dtype, device=device)
@@ -48,16 +48,16 @@ def batch_of(sample: torch.Tensor, batch: int, device: torch.device) -> torch.Te
 
 
 def needs_no_values(shape: tuple[int, ...], device: torch.device) -> bool:
-    """Whether an integer tensor is for the meta device, and too large to be made on the CPU first."""
+    """Return whether an integer tensor is for the meta device, and too large to make on the CPU first."""
     check_input_size(shape, torch.int64, device)
     return device.type == "meta" and math.prod(shape) > _MOST_VALUES
 
 
 def tensors_of(value: Any, name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """One argument of a guess, made real. Its name tells whether it holds integers."""
+    """Turn one argument of a guess into tensors. Its ``name`` tells whether it holds integers."""
     if isinstance(value, dict):
         return {key: tensors_of(item, key, dtype, device) for key, item in value.items()}
-    if isinstance(value, Values):
+    if isinstance(value, IntegerInput):
         return value.tensor(device)
     if not isinstance(value, InputSpec):
         return value
@@ -73,7 +73,10 @@ def first_that_runs(
     inputs_of: Callable[[Guess], dict[str, Any]],
     request: Request,
 ) -> dict[str, Any]:
-    """The inputs of a guess. Trials cost a run each, so the first guess is taken unless asked to search."""
+    """Return the inputs of the first guess that the model accepts.
+
+    Each trial runs the model, so the first guess is taken untried unless ``request.search`` is set.
+    """
     options = list(islice(guesses, _MOST_TRIALS))
     workload.may_search = len(options) > 1
     if not (request.search and workload.may_search):
@@ -86,23 +89,23 @@ def first_that_runs(
     for guess in options:
         try:
             inputs = inputs_of(guess)
-            trial(workload.model, inputs)
+            dry_run(workload.model, inputs)
             return inputs
         except Exception as error:
-            if fallback is None and needs_values(error):  # Which says nothing against the guess.
+            if fallback is None and needs_values(error):  # Missing values don't show the guess to be wrong.
                 fallback = guess
     return inputs_of(options[0] if fallback is None else fallback)
 
 
-def trial(function: Callable[..., Any], kwargs: dict[str, Any]) -> None:
-    """Call a model as a count does, which leaves no trace."""
+def dry_run(function: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    """Call a model under a count, which restores its state and knows the values of meta masks."""
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         count(function, (), kwargs)
 
 
 def given_inputs(request: Request, names: list[str], accepted: Iterable[str], model: str) -> Guess:
-    """The shapes from ``--input``. One with no name stands for the next of ``names``."""
+    """Map argument names to the shapes from ``--input``. An unnamed shape takes the next of ``names``."""
     accepted = list(accepted)
     unnamed = [spec for spec in request.inputs if not spec.name]
     if len(unnamed) > len(names):

@@ -1,4 +1,4 @@
-"""The JSON files that describe a model, from a folder or from the Hugging Face hub."""
+"""Reading the JSON files that describe a model, from a folder or from the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ _CONFIGS = ("config.json", "model_index.json")
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """A model's config as it is written."""
+    """The parsed contents of one of a model's JSON files, and where it came from."""
 
     source: str  # A folder, or a repository on the hub.
     label: str  # The file, for messages.
     contents: dict[str, Any]
 
     def neighbour(self, name: str) -> ConfigFile | None:
-        """Another JSON file of the same model, if it has one."""
+        """Read another JSON file of the same model, or return None if there is no such file."""
         return _read(self.source, name)
 
 
 def read_config(name: str) -> ConfigFile:
-    """The config of a repository or folder, or the file itself that ``name`` is the path of."""
+    """Read the config of a hub repository or a folder, or the JSON file whose path is ``name``."""
     path = Path(name).expanduser()
     if path.is_file() and path.suffix.lower() != ".json":
         raise OpcostError(f"{name} is no config; after hf:, name a folder, a .json file or a repository")
@@ -61,6 +61,7 @@ def _read(source: str, name: str) -> ConfigFile | None:
 
 
 def _download(repository: str, name: str) -> Path | None:
+    """Fetch one file from the hub or its cache, or return None if the file isn't there."""
     hub, errors = import_module("huggingface_hub"), import_module("huggingface_hub.errors")
     try:
         return Path(hub.hf_hub_download(repository, name))

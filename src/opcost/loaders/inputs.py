@@ -1,4 +1,4 @@
-"""Input shapes, dtypes, conventions and percentages, as people type them. Imports no torch."""
+"""Parsing shapes, dtypes, sizes and other values as people type them. This module imports no torch."""
 
 from __future__ import annotations
 
@@ -45,7 +45,9 @@ _WRAPPED = re.compile(r"\s*[(\[]\s*([(\[].*[)\]])\s*,?\s*[)\]]\s*", re.DOTALL)
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One input tensor. With a name it is a keyword argument; with no dtype it takes the model's."""
+    """The shape of one input tensor. With a name it is a keyword argument; with no dtype it has
+    the model's.
+    """
 
     shape: tuple[int, ...]
     dtype: str | None = None
@@ -53,7 +55,7 @@ class InputSpec:
 
 
 def parse_inputs(texts: Iterable[str]) -> list[InputSpec]:
-    """The tensors that some ``--input`` values describe. One value may hold several."""
+    """Parse ``--input`` values into specs. One value may describe several tensors."""
     specs = [spec for text in texts for spec in _parse_input(text)]
     names = [spec.name for spec in specs if spec.name]
     for name in names:
@@ -81,7 +83,7 @@ def _parse_input(text: str) -> list[InputSpec]:
 
 
 def parse_dtype(text: str) -> str:
-    """torch's name for a dtype, from any of its usual spellings."""
+    """Return torch's name for a dtype, given any of its usual spellings."""
     name = _DTYPES.get(text.strip().lower().removeprefix("torch."))
     if name is None:
         raise OpcostError(f"unknown dtype {text!r}; use one of {', '.join(_DTYPE_SPELLINGS)}")
@@ -89,7 +91,7 @@ def parse_dtype(text: str) -> str:
 
 
 def parse_float_dtype(text: str, option: str = "--dtype", bits: int | None = None) -> str:
-    """The name of a floating-point dtype, of so many bits if given."""
+    """Return the name of a floating-point dtype, which must have ``bits`` bits if that is given."""
     name = _DTYPES.get(text.strip().lower().removeprefix("torch."))
     allowed = [name for name in _FLOATS if name.endswith(str(bits or ""))]
     if name not in allowed:
@@ -98,7 +100,7 @@ def parse_float_dtype(text: str, option: str = "--dtype", bits: int | None = Non
 
 
 def parse_image(text: str) -> tuple[int, int]:
-    """The height and width in ``448x448``, or in ``448``."""
+    """Parse ``448x448`` or ``448`` into a height and a width."""
     match = re.fullmatch(rf"[\s(\[]*(\d+)(?:\s*[{_BY},]\s*(\d+))?[\s)\]]*(?:px)?", text)
     if match is None or not (int(match[1]) and int(match[2] or 1)):
         raise OpcostError(f"can't read the image size {text!r}; write height x width, such as 448x448")
@@ -106,7 +108,7 @@ def parse_image(text: str) -> tuple[int, int]:
 
 
 def parse_seconds(text: str) -> float:
-    """The seconds in ``30s``, ``30``, ``500ms`` or ``2min``."""
+    """Parse ``30s``, ``30``, ``500ms`` or ``2min`` into seconds."""
     match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", text.lower())
     if match is None or match[2] not in _SECONDS or not float(match[1]):
         raise OpcostError(f"can't read the duration {text!r}; write it like 30s, 500ms or 2min")
@@ -114,7 +116,7 @@ def parse_seconds(text: str) -> float:
 
 
 def parse_convention(text: str) -> str | dict[str, int]:
-    """A convention's name, or weights such as ``exp=17,tanh=20``."""
+    """Parse a convention's name, or weights such as ``exp=17,tanh=20``."""
     if not re.search("[=:]", text):
         return text.strip().lower()
     weights = {}
@@ -127,7 +129,7 @@ def parse_convention(text: str) -> str | dict[str, int]:
 
 
 def parse_percent(text: str) -> float:
-    """The number of percent in ``5%`` or ``5``."""
+    """Parse ``5%`` or ``5`` into 5.0. A bare fraction such as ``0.05`` is refused as ambiguous."""
     number = text.strip().removesuffix("%")
     try:
         value = float(number)

@@ -23,7 +23,7 @@ _LAYER_KEY = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depths?|lay
 
 
 def read_json(data: bytes, name: object) -> Any:
-    """The contents of a JSON file. Raises ValueError if it is no JSON."""
+    """Parse JSON. Raise ValueError if it is invalid, and OpcostError if it is nested too deeply."""
     too_deep = OpcostError(f"{name} is nested more than {NESTING} levels deep, which is the limit")
     try:
         contents = json.loads(data)

@@ -1,4 +1,4 @@
-"""From a model's name on the command line to a model and its inputs."""
+"""Choosing the loader for a model's name."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _HF_ONLY = ("seq", "decode", "audio", "last_logits", "pretrained", "trust_remote
 
 
 def load_workload(name: str, request: Request) -> Workload:
-    """Build the model that ``name`` stands for."""
+    """Build the model that ``name`` stands for with its inputs, and apply the planning options."""
     workload = _load(name.strip(), request)
     plan.apply(workload, request)
     return workload
@@ -59,6 +59,7 @@ def _from_config(name: str, request: Request) -> Workload:
 
 
 def _check_is_factory(name: str, path: Path) -> None:
+    """Raise, with advice on how to name the model, unless ``name`` looks like ``source:factory``."""
     suffix = path.suffix.lower()
     if name.partition(":")[2] and not path.exists():
         return
@@ -79,6 +80,7 @@ def _check_is_factory(name: str, path: Path) -> None:
 
 
 def _refuse(request: Request, options: tuple[str, ...], takers: str) -> None:
+    """Raise if any of ``options`` is set. ``takers`` names the kinds of model that do accept them."""
     for option in options:
         if getattr(request, option):
             shapes = ", and give shapes with --input" * (option in ("seq", "image", "audio"))

@@ -1,4 +1,4 @@
-"""A whole training step, with the optimizer as it is after its first."""
+"""Counting a whole training step, with the optimizer's state already allocated."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
 
 
 def optimizer_named(text: str) -> Callable[..., optim.Optimizer]:
+    """Return the optimizer class that ``--optimizer`` names."""
     name = text.strip().lower().replace("_", "-")
     if name not in _OPTIMIZERS:
         fix = suggest(name, _OPTIMIZERS, f"use one of {', '.join(_OPTIMIZERS)}")
@@ -40,7 +41,10 @@ def count_step(
     backward: bool,
     **options: Any,
 ) -> Report:
-    """Count a pass, and then the optimizer's step if there is one. Unlike `count`, this changes the model."""
+    """Count a model's call, then a step of the optimizer that ``make`` builds, if there is one.
+
+    Unlike `count`, this changes the model. ``options`` go to `Counter`.
+    """
     weights = (
         [weight for weight in model.parameters() if weight.requires_grad]
         if isinstance(model, nn.Module)
@@ -49,8 +53,8 @@ def count_step(
     if make and not weights:
         raise OpcostError("the model has no parameter to train; leave out --optimizer")
     optimizer = make(weights) if make else None
-    if optimizer:  # A step on gradients of zero makes its state.
-        with Counter():  # It makes meta tensors quick.
+    if optimizer:  # A first step on zero gradients allocates its state.
+        with Counter():  # A counter's cache makes operators on meta tensors faster.
             for weight in weights:
                 weight.grad = torch.zeros_like(weight)
             optimizer.step()

@@ -1,4 +1,4 @@
-"""The options that decide which model is built and how it is called. Imports torch only to read them."""
+"""The options that decide which model is built and how it is called. torch is imported only on use."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ _TRAINING = ("backward", "optimizer", "checkpointing", "fsdp")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """The command's options as the user typed them, or `build`'s as they were passed."""
+class ModelOptions:
+    """The model options as they were typed on the command line or passed to `build`, before parsing."""
 
     inputs: Sequence[str] | None = None
     batch: int | None = None
@@ -49,6 +49,7 @@ class Options:
     tp: int | None = None
 
     def __post_init__(self) -> None:
+        """Reject invalid values and combinations, and turn on ``backward`` if an option implies it."""
         for name, limit in (_COUNTS | _RANKS).items():
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
@@ -72,7 +73,10 @@ class Options:
             )
 
     def request(self, timed: bool) -> Request:
-        """Read the options. What can be checked without torch is checked first."""
+        """Parse the options into a `Request`. ``timed`` says that the model will be profiled.
+
+        What can be checked without torch is checked first, since importing it takes seconds.
+        """
         inputs = parse_inputs(self.inputs or ())
         dtype = parse_float_dtype(self.dtype) if self.dtype else None
         autocast = parse_float_dtype(self.autocast, "--autocast", bits=16) if self.autocast else None
@@ -120,5 +124,5 @@ class Options:
 
 
 def flag(name: str) -> str:
-    """An option's name on the command line."""
+    """Return an option's spelling on the command line."""
     return {"inputs": "--input", "settings": "--set"}.get(name, f"--{name.replace('_', '-')}")

@@ -1,4 +1,4 @@
-"""How a model is set up to train or serve: quantised weights, LoRA, checkpointing and autocast."""
+"""Setting a model up to train or serve: quantised weights, LoRA, checkpointing, sharding and autocast."""
 
 from __future__ import annotations
 
@@ -45,6 +45,9 @@ def apply(workload: Workload, request: Request) -> None:
 
 
 def _quantize(model: nn.Module, workload: Workload, request: Request) -> None:
+    """Shrink the weights as ``--weight-bits`` or the config asks, or add a note on why they
+    stay full size.
+    """
     form = quantization.of_bits(request.weight_bits) if request.weight_bits else workload.quantization
     if form is None:
         return
@@ -64,6 +67,7 @@ def _quantize(model: nn.Module, workload: Workload, request: Request) -> None:
 
 
 def _add_adapters(model: nn.Module, rank: int, training: bool) -> str:
+    """Add LoRA adapters to the linear layers with peft, and return a note."""
     peft = require("peft", "--lora")
     try:
         with warnings.catch_warnings():  # peft sets this option itself, for GPT-2's transposed layers.
@@ -77,7 +81,7 @@ def _add_adapters(model: nn.Module, rank: int, training: bool) -> str:
 
 
 def _bypassed_adapters(report: Report) -> list[str]:
-    """Name the adapters whose parent reads the layer's weight itself, as `nn.MultiheadAttention` does."""
+    """Return a note on adapters that never ran, as when `nn.MultiheadAttention` reads a weight directly."""
     modules = report.modules
     layers = (name.removesuffix(".lora_A") for name in modules if name.endswith(".lora_A"))
     bypassed = [name for name in layers if not modules[name].calls and modules[name.rpartition(".")[0]].calls]
@@ -90,6 +94,7 @@ def _bypassed_adapters(report: Report) -> list[str]:
 
 
 def _checkpoint(model: Any) -> str:
+    """Turn on activation checkpointing for each layer or repeated block, and return a note."""
     if getattr(model, "supports_gradient_checkpointing", False):  # transformers
         with warnings.catch_warnings():  # Its newer name is missing from most releases.
             warnings.filterwarnings("ignore", ".*is deprecated")
@@ -106,6 +111,7 @@ def _checkpoint(model: Any) -> str:
 
 
 def _autocast(model: nn.Module, dtype: torch.dtype) -> str:
+    """Wrap the model's ``forward`` in autocast, and return a note."""
     device = next(model.parameters(), torch.empty(0)).device.type
     forward = model.forward
 

@@ -1,4 +1,4 @@
-"""torchvision's published figures, and the detectors whose work depends on what their weights find."""
+"""Comparing counts with torchvision's published figures, and making detectors' work repeatable."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import torch
 
 from opcost.reports import Report
 
-_TOLERANCE = 0.001  # Beyond the three decimals that are published.
+_TOLERANCE = 0.001  # This is relative, and is added to the rounding of the three published decimals.
 _CERTAIN = 30.0  # A logit that leaves the other classes no chance.
 
 
-def steady_detector(model: Any, image: tuple[int, int] | None) -> list[str]:
+def make_detector_repeatable(model: Any, image: tuple[int, int] | None) -> list[str]:
     """Make a detector's work the same for any random weights, and return the notes that say how."""
     notes = []
     if image and model.transform.fixed_size:
@@ -39,7 +39,7 @@ def steady_detector(model: Any, image: tuple[int, int] | None) -> list[str]:
 
 
 def compare(meta: Mapping[str, Any], family: str, batch: int, report: Report) -> list[str]:
-    """A note if the count differs from the figure that the weights' metadata gives, with the reason."""
+    """Return a note if the count differs from the figure in the weights' metadata."""
     theirs, ours = meta.get("_ops"), report.macs / batch / 1e9
     if theirs is None or abs(ours - theirs) <= 0.0005 + _TOLERANCE * theirs:
         return []

@@ -1,4 +1,4 @@
-"""``--set key=value``: changes to a config, or arguments of a constructor. Imports no torch."""
+"""Parsing and checking ``--set key=value``, which changes a config or passes a constructor's argument."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def parse_settings(given: Mapping[str, Any] | Iterable[str] | str) -> dict[str, Any]:
-    """Values by key, from texts such as ``text_config.num_hidden_layers=2``."""
+    """Parse texts such as ``text_config.num_hidden_layers=2`` into values by key."""
     if isinstance(given, Mapping):
         return dict(given)
     settings = {}
@@ -29,7 +29,7 @@ def parse_settings(given: Mapping[str, Any] | Iterable[str] | str) -> dict[str, 
 
 
 def _value(text: str) -> Any:
-    """JSON or a Python literal, or else the text itself."""
+    """Parse a value as JSON or a Python literal, or else return the text itself."""
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return read(text)
@@ -37,19 +37,20 @@ def _value(text: str) -> Any:
 
 
 def unknown_key(key: str, owner: str, known: Iterable[str]) -> OpcostError:
+    """Return the error for a setting that ``owner`` doesn't have, with suggestions from ``known``."""
     names = sorted(name for name in known if not name.startswith("_"))
     listed = f"it has {', '.join(names[:12])}{' and more' * (len(names) > 12)}" if names else "it has none"
     return OpcostError(f"--set: {owner} has no setting {key!r}; {suggest(key, names, listed)}")
 
 
 def check_type(key: str, old: Any, new: Any) -> None:
-    """Refuse a word for a number or a flag, which a model would read as true or fail on much later."""
+    """Reject text given for a number or a flag, which a model would take as true or fail on much later."""
     if isinstance(old, int | float) and isinstance(new, str):
         raise OpcostError(f"--set {key} takes a value like {json.dumps(old)}, not {new!r}")
 
 
 def keywords_of(*functions: Callable[..., Any]) -> set[str]:
-    """The named parameters of some functions or classes. A class has those of its ancestors too."""
+    """Return the named parameters of some functions or classes, including those of base classes."""
     names: set[str] = set()
     for function in functions:
         for part in function.__mro__[:-1] if isinstance(function, type) else [function]:

@@ -1,4 +1,4 @@
-"""One rank's part of a model under tensor parallelism and FSDP2. Call these inside `ranks`."""
+"""Sharding a model by tensor parallelism and FSDP2, as rank 0 of a fake process group."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _HEADS = ("num_attention_heads", "num_key_value_heads")
 
 @contextmanager
 def ranks(request: Request) -> Iterator[Request]:
-    """Act as the first of the ranks that ``--fsdp`` and ``--tp`` need. Gives the request, moved to meta."""
+    """Act as rank 0 of the ranks that ``--fsdp`` and ``--tp`` need, and yield the request moved to meta."""
     size = (request.fsdp or 1) * (request.tp or 1)
     if size > limits.RANKS:
         raise OpcostError(f"--fsdp and --tp need {size:,} ranks, and the limit is {limits.RANKS:,}")
@@ -41,7 +41,7 @@ def ranks(request: Request) -> Iterator[Request]:
 
 
 def split(model: nn.Module, request: Request) -> list[str]:
-    """Shard a model as asked, and return the notes that say how."""
+    """Shard a model as requested, and return notes that say how. Call this inside `ranks`."""
     mesh = init_device_mesh("cpu", (request.fsdp or 1, request.tp or 1), mesh_dim_names=("data", "tensor"))
     notes = [f"The figures are those of one rank of {dist.get_world_size():,}, and the input is that rank's."]
     if request.tp:
@@ -93,7 +93,9 @@ def _split_tensors(model: Any, mesh: DeviceMesh) -> str:
 
 
 def _style(name: str) -> ColwiseParallel | RowwiseParallel:
-    is_whole = name.endswith(("_rep", "gather_output", "split_input"))  # The activations on its inner side.
+    """Return the parallel style for a name in transformers' plan."""
+    # These styles gather the activations that would be sharded.
+    is_whole = name.endswith(("_rep", "gather_output", "split_input"))
     layout = Replicate() if is_whole else None
     return (
         ColwiseParallel(output_layouts=layout) if "colwise" in name else RowwiseParallel(input_layouts=layout)
@@ -101,7 +103,7 @@ def _style(name: str) -> ColwiseParallel | RowwiseParallel:
 
 
 def _split_experts(experts: Any, mesh: DeviceMesh) -> None:
-    """Each rank has a slice of every expert, so that their outputs add up, as those of a split MLP do."""
+    """Give each rank a slice of every expert's inner width, and sum the ranks' outputs as for a split MLP."""
     is_transposed = getattr(experts, "is_transposed", False)
     axes = {"gate_up_proj": 1 + is_transposed, "gate_up_proj_bias": 1, "down_proj": 2 - is_transposed}
     axes = {name: axis for name, axis in axes.items() if getattr(experts, name, None) is not None}

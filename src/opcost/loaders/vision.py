@@ -30,12 +30,12 @@ from opcost.loaders.workload import (
 from opcost.torch_private.patching import patched
 
 _VIDEO_FRAMES = 16
-_FLOW_SIZE = (512, 512)  # That of the published figures.
+_FLOW_SIZE = (512, 512)  # The published figures are for this size.
 _TIMM_KEYWORDS = {"features_only", "out_indices", "output_stride", "feature_cls"}
 
 
 def load_timm(name: str, request: Request) -> Workload:
-    """A timm model, by default on the image size that it was trained on."""
+    """Build a timm model. Its default input has the image size that it was trained on."""
     timm = require("timm", "timm")
     if ":" not in name and not timm.is_model(name):
         fix = suggest(name, timm.list_models(), "timm.list_models() lists them")
@@ -54,7 +54,7 @@ def load_timm(name: str, request: Request) -> Workload:
 
 
 def load_torchvision(name: str, request: Request) -> Workload:
-    """A torchvision model in the form that its published weights have, by default on their size of input."""
+    """Build a torchvision model in the form of its default weights, with their input size as the default."""
     models = require("torchvision", "torchvision").models
     if name.lower() not in models.list_models():
         fix = suggest(name.lower(), models.list_models(), "torchvision.models.list_models() lists them")
@@ -75,7 +75,7 @@ def load_torchvision(name: str, request: Request) -> Workload:
     # A model's module names the parts that its builder passes keywords on to.
     parts = [part for part in vars(sys.modules[builder.__module__]).values() if inspect.isfunction(part)]
     model = _construct(name, create, settings, request, keywords_of(*parts) if settings else set())
-    notes = published.steady_detector(model, request.image) if family == "detection" else []
+    notes = published.make_detector_repeatable(model, request.image) if family == "detection" else []
     workload = _on_images(model, _default_shapes(model, family, weights.transforms(), request), request)
     workload.notes += notes
     if not (request.inputs or request.image or request.settings or request.backward):
@@ -84,6 +84,7 @@ def load_torchvision(name: str, request: Request) -> Workload:
 
 
 def _unweighted(builder: Callable[..., Any]) -> dict[str, Any]:
+    """Return the arguments with which a torchvision builder downloads nothing."""
     options: dict[str, Any] = {"weights": None}
     if "weights_backbone" in inspect.signature(builder).parameters:
         options["weights_backbone"] = None  # The default downloads a pickle.
@@ -93,7 +94,7 @@ def _unweighted(builder: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _shaped_by(weights: Any, builder: Callable[..., Any]) -> Any:
-    """Weights decide a model's heads, norms and image size, so the builder gets them, with no download."""
+    """Build a model with the heads, norms and image size that ``weights`` imply, without downloading them."""
     with (
         patched(type(weights), "get_state_dict", lambda *args, **kwargs: {}),
         patched(nn.Module, "load_state_dict", lambda *args, **kwargs: None),
@@ -108,6 +109,7 @@ def _construct(
     request: Request,
     also_known: frozenset[str] | set[str] = frozenset(),
 ) -> Any:
+    """Call a model's constructor with ``settings``, and raise a clear error for a setting it doesn't know."""
     try:
         model = _created(partial(create, **settings), request)
     except (TypeError, ValueError, AssertionError, RuntimeError) as error:
@@ -127,6 +129,7 @@ def _construct(
 
 
 def _created(create: Callable[[], Any], request: Request) -> Any:
+    """Call a constructor: on the meta device if that is requested and works, and otherwise on the CPU."""
     if request.on_meta:
         # Some constructors read values, such as each layer's rate of dropout.
         with suppress(RuntimeError, NotImplementedError), torch.device("meta"), limited_modules():
@@ -136,6 +139,7 @@ def _created(create: Callable[[], Any], request: Request) -> Any:
 
 
 def _on_images(model: Any, usual: list[tuple[int, ...]], request: Request) -> Workload:
+    """Pair a model with the inputs from ``--input``, or else with batches of the ``usual`` shapes."""
     specs = [InputSpec((request.batch or 1, *shape)) for shape in usual]
     workload = with_inputs(model, request.inputs or specs, request)
     if request.inputs:
@@ -146,6 +150,7 @@ def _on_images(model: Any, usual: list[tuple[int, ...]], request: Request) -> Wo
 
 
 def _default_shapes(model: Any, family: str, preset: Any, request: Request) -> list[tuple[int, ...]]:
+    """Return the shape of each input of a torchvision model, without the batch axis."""
     if family == "optical_flow":
         return [(3, *(request.image or _FLOW_SIZE))] * 2
     if family == "detection":

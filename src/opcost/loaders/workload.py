@@ -1,4 +1,4 @@
-"""What the user asked to run, and the model and inputs that a loader makes of it."""
+"""`Request`, which is what the user asked to run, and `Workload`, the model and inputs built from it."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ from opcost.hardware import memory_bytes
 from opcost.loaders import limits
 from opcost.loaders.failures import LESS_MEMORY, cause, lacks_memory
 from opcost.loaders.inputs import InputSpec
-from opcost.loaders.quantization import Format
+from opcost.loaders.quantization import WeightFormat
 from opcost.reports import Report, units
 from opcost.runtime.setup import describe_inputs, describe_setup
 from opcost.runtime.tensors import distinct_bytes
 
 
 class ValuesNeeded(OpcostError):
-    """The model asked a meta tensor for its values."""
+    """The model needs the values of a meta tensor, so it has to run on a real device."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """The command's options that decide which model is built, and on which inputs."""
+    """The parsed options that decide which model is built, and on which inputs."""
 
     inputs: Sequence[InputSpec] = ()
     batch: int | None = None
@@ -68,17 +68,18 @@ class Workload:
     model: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    advice: str = ""  # The fix if it fails, where the loader knows a likely one.
-    notes: list[str] = field(default_factory=list)  # What a reader of the report needs to know of the setup.
-    remarks: list[Callable[[Report], list[str]]] = field(default_factory=list)  # Notes that need the count.
-    quantization: Format | None = None  # How its config says that the weights are stored.
-    prefill: Callable[[], None] | None = None  # Turns a prompt into a cache, once the model is final.
-    may_search: bool = False  # Other inputs would be tried if the request said to search.
-    may_use_cpu: bool = False  # It is small, and on the meta device only by default.
+    advice: str = ""  # The likely fix, to add to the error if the model fails.
+    notes: list[str] = field(default_factory=list)  # Facts about the setup, for the report.
+    # These make notes from the count.
+    remarks: list[Callable[[Report], list[str]]] = field(default_factory=list)
+    quantization: WeightFormat | None = None  # The format that the config gives the weights.
+    prefill: Callable[[], None] | None = None  # Fills the cache from the prompt, after the model's setup.
+    may_search: bool = False  # There are other guesses at the inputs, which `Request.search` would try.
+    may_use_cpu: bool = False  # The model is small, and on the meta device only by default.
 
     @contextmanager
     def running(self, name: str, backward: bool) -> Iterator[None]:
-        """Run the model inside. If it fails, the error names the inputs, which are the usual cause."""
+        """Set the grad mode for the block, and turn a model's failure into an error that names its inputs."""
         try:
             with torch.set_grad_enabled(backward):
                 yield
@@ -105,20 +106,20 @@ class Workload:
 
 
 def needs_values(error: Exception) -> bool:
-    """Whether a run failed for want of real tensors."""
+    """Return whether a run failed only because it needs real tensors."""
     return bool(missing_values(error.__cause__ or error, "")) or _blames_meta(error)
 
 
 def _blames_meta(error: Exception) -> bool:
-    """Whether the device is at fault and not the input: a missing kernel, or a tensor made on the CPU."""
-    # A message may print a tensor. In a missing key, that print stands where a number should.
+    """Return whether an error is due to the meta device, as for a missing kernel or a stray CPU tensor."""
+    # Ignore a meta tensor that the message merely prints, unless it was used as a key in place of a number.
     text = str(error) if isinstance(error, KeyError) else str(error).replace("device='meta'", "")
     return bool(re.search(r"\bmeta\b|on same device|fake tensor", text, re.IGNORECASE))
 
 
 @contextmanager
 def seeded() -> Iterator[None]:
-    """Draw the same random numbers each time, and leave the caller's generator as it was."""
+    """Seed torch's generators inside the block, and restore them afterwards."""
     with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
         torch.manual_seed(0)
         yield
@@ -126,7 +127,7 @@ def seeded() -> Iterator[None]:
 
 @contextmanager
 def limited_modules() -> Iterator[None]:
-    """Stop a constructor whose settings ask for more modules than could be counted."""
+    """Raise inside the block once a constructor has made more modules than could be counted."""
     built = 0
 
     def note(*_: object) -> None:
@@ -141,7 +142,7 @@ def limited_modules() -> Iterator[None]:
 
 @contextmanager
 def creating(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Build a model inside, with this device and dtype as the defaults."""
+    """Make this device and dtype the defaults inside the block, and limit the number of modules."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -152,7 +153,7 @@ def creating(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
 
 
 def parse_device(text: str, timed: bool) -> torch.device:
-    """The device that ``--device`` names, if this machine has it."""
+    """Return the device that ``--device`` names, or raise if this machine doesn't have it."""
     match = re.fullmatch(r"cpu|meta|(cuda|gpu)(?::(\d+))?", text.strip().lower())
     if match is None or (timed and match[0] == "meta"):
         raise OpcostError(f"--device can't be {text!r}; use cpu, cuda, cuda:1 or, for a count, meta")
@@ -166,7 +167,7 @@ def parse_device(text: str, timed: bool) -> torch.device:
 
 
 def make_tensor(spec: InputSpec, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A tensor of ordinary values. Integers are 0 or 1, which index any table; masks are all true."""
+    """Make a tensor of random values. Integers are 0 or 1, which index any table, and masks are all true."""
     dtype = getattr(torch, spec.dtype) if spec.dtype else dtype
     check_input_size(spec.shape, dtype, device)
     if dtype.is_floating_point or dtype.is_complex:
@@ -189,7 +190,7 @@ def check_input_size(shape: Sequence[int], dtype: torch.dtype, device: torch.dev
 
 
 def with_inputs(model: Callable[..., Any], specs: Sequence[InputSpec], request: Request) -> Workload:
-    """The model, on new tensors of its own dtype and device."""
+    """Pair a model with new tensors for ``specs``, by default in the model's own dtype and on its device."""
     weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
     weight = next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
     dtype, device = request.dtype or weight.dtype, request.device or weight.device
@@ -201,7 +202,7 @@ def with_inputs(model: Callable[..., Any], specs: Sequence[InputSpec], request: 
 
 
 def usual_inputs(shapes: Iterable[Iterable[int]]) -> str:
-    """The fix for a model that fails on other inputs than its default ones."""
+    """Return the advice for a model that fails on other inputs than its default ones."""
     return f"its usual --input is {', '.join('x'.join(map(str, shape)) for shape in shapes)}"
 
 
@@ -214,7 +215,10 @@ def prepare(model: Callable[..., Any], request: Request) -> None:
 
 
 def check_room(outline: torch.nn.Module, device: torch.device, backward: bool) -> None:
-    """Refuse a model whose weights can't fit, where the system would end the process without a word."""
+    """Raise if the weights of ``outline``, a meta copy of a model, won't fit on the device.
+
+    Otherwise the operating system might kill the process with no message.
+    """
     needed, room = distinct_bytes(list(outline.parameters())) * (1 + backward), memory_bytes(device)
     if room and needed > room:
         what = "weights and gradients" if backward else "weights"
@@ -225,7 +229,7 @@ def check_room(outline: torch.nn.Module, device: torch.device, backward: bool) -
 
 
 def require(package: str, user: str) -> ModuleType:
-    """Import the optional package behind an option, or behind a prefix of model names."""
+    """Import an optional package, or raise an error that says ``user``, an option or prefix, needs it."""
     if find_spec(package) is None:
         who = f"{user} needs" if user.startswith("--") else f"{user}: models need"
         raise OpcostError(f"{who} the {package} package; run: pip install {package}")

@@ -1,4 +1,8 @@
-"""fvcore.nn.jit_handles: ready-made handles for `set_op_handle`, and helpers to write more."""
+"""fvcore.nn.jit_handles: built-in handles for `set_op_handle`, and helpers for writing more.
+
+A handle is a function that takes the lists of an operator's ``inputs`` and ``outputs``, and returns its count
+as a number or as a Counter by name. These raise TypeError where they need a tensor and find none.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ Handle = Callable[[list[Any], list[Any]], Any]
 
 
 def get_shape(val: Any) -> list[int] | None:
-    """The shape of a handle's input or output, or None if that is no tensor."""
+    """Return the shape of ``val``, one of a handle's inputs or outputs, or None if it isn't a tensor."""
     return list(val.type().sizes()) if val.isCompleteTensor() else None
 
 
@@ -28,7 +32,7 @@ def _shape(value: Any) -> list[int]:
 
 
 def generic_activation_jit(op_name: str | None = None) -> Handle:
-    """A handle that counts the elements of the first output, under ``op_name`` if given."""
+    """Return a handle that counts the elements of the first output, under the key ``op_name`` if given."""
 
     def handle(inputs: list[Any], outputs: list[Any]) -> Any:
         elements = prod(_shape(outputs[0]))
@@ -38,7 +42,7 @@ def generic_activation_jit(op_name: str | None = None) -> Handle:
 
 
 def matmul_flop_jit(inputs: list[Any], outputs: list[Any]) -> int:
-    """The MACs of a matrix product: one for each result and each step along the shared axis."""
+    """Return the MACs of a matrix product: one for each result and each step along the shared axis."""
     return prod(_shape(outputs[0])) * _shape(inputs[0])[-1]
 
 
@@ -46,32 +50,42 @@ bmm_flop_jit = linear_flop_jit = matmul_flop_jit
 
 
 def addmm_flop_jit(inputs: list[Any], outputs: list[Any]) -> int:
-    """The MACs of a matrix product whose first input is a bias."""
+    """Return the MACs of ``addmm``, a matrix product whose first input is a bias."""
     return matmul_flop_jit(inputs[1:], outputs)
 
 
 def conv_flop_count(
     x_shape: Sequence[int], w_shape: Sequence[int], out_shape: Sequence[int], transposed: bool = False
 ) -> int:
-    """A convolution's MACs: every weight at each position of its output, or if transposed of its input."""
+    """Count a convolution's MACs from shapes.
+
+    Args:
+        x_shape: The shape of the input, with the batch first.
+        w_shape: The shape of the weight.
+        out_shape: The shape of the output.
+        transposed: Whether the convolution is transposed.
+
+    Returns:
+        One MAC for each weight at each position of the output or, if transposed, of the input.
+    """
     return x_shape[0] * prod(w_shape) * prod((x_shape if transposed else out_shape)[2:])
 
 
 def conv_flop_jit(inputs: list[Any], outputs: list[Any]) -> Counter[str]:
-    """`conv_flop_count` as the handle of ``aten::_convolution``."""
+    """Return the MACs of ``aten::_convolution`` under the key "conv"."""
     shapes = _shape(inputs[0]), _shape(inputs[1]), _shape(outputs[0])
     return Counter(conv=conv_flop_count(*shapes, transposed=inputs[6].toIValue()))
 
 
 def einsum_flop_jit(inputs: list[Any], outputs: list[Any]) -> int:
-    """The MACs of the products that torch runs for an einsum."""
+    """Return the MACs of the products that torch runs for an einsum."""
     with unobserved():
         operands = [torch.empty(_shape(operand), device="meta") for operand in inputs[1].node().inputs()]
         return count(torch.einsum, (inputs[0].toIValue(), *operands)).macs
 
 
 def norm_flop_counter(affine_arg_index: int) -> Handle:
-    """A handle that counts 4 for each element of a norm, or 5 if it has a weight at that input."""
+    """Return a handle that counts 4 for each element of a norm, or 5 if input ``affine_arg_index`` is set."""
 
     def handle(inputs: list[Any], outputs: list[Any]) -> int:
         return prod(_shape(inputs[0])) * (4 + inputs[affine_arg_index].isCompleteTensor())  # type: ignore[no-any-return]
@@ -80,14 +94,14 @@ def norm_flop_counter(affine_arg_index: int) -> Handle:
 
 
 def batchnorm_flop_jit(inputs: list[Any], outputs: list[Any]) -> Any:
-    """As other norms in training. With fixed statistics: 1 for each element, or 2 with a weight."""
+    """Return a batch norm's count: as other norms in training, else 1 for each element or 2 with a weight."""
     if inputs[5].toIValue():
         return norm_flop_counter(1)(inputs, outputs)
     return prod(_shape(inputs[0])) * (1 + inputs[1].isCompleteTensor())
 
 
 def elementwise_flop_counter(input_scale: float = 1, output_scale: float = 0) -> Handle:
-    """A handle that counts so much for each element of the first input, and of the first output."""
+    """Return a handle that counts elements of the first input and output, times their two scales."""
 
     def handle(inputs: list[Any], outputs: list[Any]) -> float:
         sides = (input_scale, inputs), (output_scale, outputs)

@@ -1,4 +1,4 @@
-"""One count of a model, with fvcore's operator names and the user's operator handles."""
+"""Running one count of a model, with fvcore's operator names and the user's handles."""
 
 from __future__ import annotations
 
@@ -11,33 +11,34 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opcost.compat.common import following
+from opcost.compat.common import module_hooks
 from opcost.compat.fvcore.jit_handles import Handle
-from opcost.compat.fvcore.values import values_of
+from opcost.compat.fvcore.values import traced_values
 from opcost.costs import Cost
 from opcost.counting import count
 from opcost.counting.pricing import Pricer
 from opcost.counting.registry import RuleFunction, qualified
 from opcost.torch_private.dispatch import overloads_of
 
-_NOT_OPERATORS = ("prim::PythonOp.", "triton::")  # Each before the name of an autograd.Function or a kernel.
-_WHOLE = ("linear", "matmul", "einsum")  # fvcore has a key for each, where we would see their parts.
+_NOT_OPERATORS = ("prim::PythonOp.", "triton::")  # These prefix the name of a Function or a Triton kernel.
+_WHOLE = ("linear", "matmul", "einsum")  # fvcore has a key for each of these, where we would see their parts.
 
 
-class Run:
-    """Each module's own counts and unsupported operators, and the modules that were called."""
+class AnalysisRun:
+    """One count of a model: each module's own counts and unsupported operators, and the modules called."""
 
     def __init__(
         self, model: nn.Module, inputs: Any, handles: Mapping[str, Handle | None], builtin: bool
     ) -> None:
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
         self.unsupported: dict[str, Counter[str]] = defaultdict(Counter)
-        self.called = {""}  # A scripted model takes no hook to say so.
+        self.called = {""}  # A scripted model takes no hook, so the root counts as called from the start.
         self._stack = [""]
         self._handles = handles
         self._amounts: dict[str, Mapping[str, Any]] = {}  # Each distinct result of a handle, by its text.
         report = self._count(model, inputs)
-        if report.uncounted:  # A report doesn't say where they ran, but a handle for each can.
+        # A report doesn't say in which module they ran, so count again with a handle for each.
+        if report.uncounted:
             self.counts.clear()
             missing = [name.replace(".", "::", 1) for name in report.uncounted]
             self._handles = {**handles, **{name: self._noting_unsupported(name) for name in missing}}
@@ -53,8 +54,9 @@ class Run:
                 own.update({key: calls * amount for key, amount in self._amounts.get(text, {}).items()})
 
     def _count(self, model: nn.Module, inputs: Any) -> Any:
+        """Count the model, with a cost rule in place of each handle."""
         with ExitStack() as stack:
-            stack.enter_context(following(model, self._enter, self._leave))
+            stack.enter_context(module_hooks(model, self._enter, self._leave))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "no cost rule")
             rules = {f"aten.{name}": _as_its_parts(f"aten.{name}") for name in _WHOLE}
@@ -75,18 +77,22 @@ class Run:
         self._stack.pop()
 
     def _noting_unsupported(self, name: str) -> Handle:
+        """Return a handle that counts nothing, and records ``name`` as unsupported in the running module."""
         return lambda *_: self.unsupported[self._stack[-1]].update([name]) or {}
 
     def _rule(self, name: str) -> RuleFunction:
-        """A rule also runs for an operator inside another, such as linear's addmm, and is then ignored.
+        """Return a cost rule that runs the handle for ``name``.
 
-        So a handle's result travels in the cost, as a special function's name, and is read from the report.
+        A rule also runs for an operator inside another, such as linear's addmm, and its cost is then
+        discarded. So the handle's result is stored in the cost, as the name of a special function, and read
+        back from the report.
         """
-        flags = [False] * 4 * (name == "aten::_convolution")  # It has these beyond convolution's arguments.
+        # aten::_convolution has four more arguments than aten::convolution.
+        flags = [False] * 4 * (name == "aten::_convolution")
 
         def rule(*args: Any, out: Any, **kwargs: Any) -> Cost:
             inputs = [*args, *kwargs.values(), *flags]
-            if name.startswith(_NOT_OPERATORS):  # A trace has only their tensors.
+            if name.startswith(_NOT_OPERATORS):  # A TorchScript trace would show only their tensors.
                 inputs = [value for value in inputs if isinstance(value, Tensor)]
             amounts = self._apply(name, inputs, out)
             self._amounts[repr(amounts)] = amounts
@@ -95,15 +101,16 @@ class Run:
         return rule
 
     def _apply(self, name: str, inputs: list[Any], out: Any) -> dict[str, Any]:
+        """Call the handle for ``name``, and return its result as a dict of counts."""
         if (handle := self._handles[name]) is None:
             return {}
         outputs = out if isinstance(out, tuple) else (out,)
-        result: Any = handle(values_of(inputs), values_of(outputs))
+        result: Any = handle(traced_values(inputs), traced_values(outputs))
         return {name.partition("::")[2]: result} if isinstance(result, Number) else dict(result)
 
 
 def _as_its_parts(name: str) -> RuleFunction:
-    """A rule that changes no figure, but has an operator counted under its own name."""
+    """Return a rule that gives an operator its usual cost, but under its own name and not its parts'."""
     pricer = Pricer()
 
     def rule(*args: Any, out: Any, **kwargs: Any) -> Cost:

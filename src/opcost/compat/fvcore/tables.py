@@ -12,11 +12,15 @@ from torch import nn
 from opcost.compat.fvcore.analysis import FlopCountAnalysis
 from opcost.reports.report import lineage
 
-_Cells = dict[int, str]  # By column. A parameter's row has only the first; an uncalled module's has blanks.
+# A row's text by column. A parameter's row has only the first column, and an uncalled module's has blanks.
+_Cells = dict[int, str]
 
 
 def parameter_count(model: nn.Module) -> defaultdict[str, int]:
-    """The elements of each parameter, and of those in each module. "" is the model."""
+    """Return the number of elements in each parameter and each module of ``model``, by name.
+
+    A module's count includes its children's, and "" names the whole model.
+    """
     sizes: defaultdict[str, int] = defaultdict(int)
     for name, parameter in model.named_parameters():
         for holder in reversed(list(lineage(name))):
@@ -25,7 +29,15 @@ def parameter_count(model: nn.Module) -> defaultdict[str, int]:
 
 
 def parameter_count_table(model: nn.Module, max_depth: int = 3) -> str:
-    """`parameter_count` as a table, with each parameter's shape."""
+    """Format `parameter_count` as a Markdown table, with each parameter's shape.
+
+    Args:
+        model: The module whose parameters to list.
+        max_depth: The deepest level of names to show.
+
+    Returns:
+        The table as text.
+    """
     sizes, shapes = parameter_count(model), _shapes(model)
     rows = [["model", _rounded(sizes.pop("", 0), 1, largest="G")]]
     for name, size in sizes.items():
@@ -39,7 +51,17 @@ def parameter_count_table(model: nn.Module, max_depth: int = 3) -> str:
 def flop_count_table(
     flops: FlopCountAnalysis, max_depth: int = 3, activations: Any = None, show_param_shapes: bool = True
 ) -> str:
-    """Each module's parameters and MACs as a table. ``activations`` is an `ActivationCountAnalysis`."""
+    """Format each module's parameters and MACs as a Markdown table.
+
+    Args:
+        flops: The analysis to show.
+        max_depth: The deepest level of modules to show.
+        activations: An `ActivationCountAnalysis` to show in another column.
+        show_param_shapes: Whether each parameter gets a row with its shape.
+
+    Returns:
+        The table as text.
+    """
     analyses = [flops] if activations is None else [flops, activations]
     columns = [parameter_count(flops._model), *(analysis.by_module() for analysis in analyses)]
     blanks = [set(), *(analysis.uncalled_modules() for analysis in analyses)]
@@ -65,7 +87,15 @@ def flop_count_table(
 
 
 def flop_count_str(flops: FlopCountAnalysis, activations: Any = None) -> str:
-    """The model as ``print`` shows it, with each module's parameters and MACs."""
+    """Format a model as ``print`` shows it, adding each module's parameters and MACs.
+
+    Args:
+        flops: The analysis to show.
+        activations: An `ActivationCountAnalysis` to show too.
+
+    Returns:
+        The model as text.
+    """
     analyses = {"#flops": flops} if activations is None else {"#flops": flops, "#acts": activations}
     uncalled = {label: analysis.uncalled_modules() for label, analysis in analyses.items()}
     columns = {"#params": parameter_count(flops._model)} | {
@@ -100,7 +130,7 @@ def flop_count_str(flops: FlopCountAnalysis, activations: Any = None) -> str:
 
 
 def _tree(cells: Mapping[str, _Cells], max_depth: int) -> Iterator[tuple[int, str, _Cells]]:
-    """Each row's depth, name and cells. An only child that says the same as its parent takes its row."""
+    """Yield each row's depth, name and cells. An only child with its parent's figures replaces the parent."""
     children = defaultdict(list)
     for name in filter(None, cells):
         children[name.rpartition(".")[0]].append(name)
@@ -117,6 +147,7 @@ def _tree(cells: Mapping[str, _Cells], max_depth: int) -> Iterator[tuple[int, st
 
 
 def _agree(first: _Cells, second: _Cells) -> bool:
+    """Return whether two rows have the same columns and the same figures, ignoring blanks."""
     return first.keys() == second.keys() and all(len({first[i], second[i]} - {""}) < 2 for i in first)
 
 
@@ -125,7 +156,7 @@ def _shapes(model: nn.Module) -> dict[str, str]:
 
 
 def _rounded(number: float, decimals: int, largest: str = "P") -> str:
-    """A prefix starts at a tenth of its size: 128 is "0.128K"."""
+    """Format a number as fvcore does, using each prefix from a tenth of its size: 128 is "0.128K"."""
     for power in range("KMGTP".index(largest) + 1, 0, -1):
         if number > 1000**power / 10:
             digits = f"{number / 1000**power:.{decimals}f}"

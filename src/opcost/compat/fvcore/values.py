@@ -1,4 +1,4 @@
-"""Stand-ins for TorchScript's values, which fvcore's handles take."""
+"""Imitations of TorchScript's values, which fvcore's handles expect."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ _LIBRARIES = ("torch", "opcost", "contextlib")
 
 
 @dataclass(frozen=True)
-class Value:
-    """An operator's argument or result. It also answers for its own type, and for the node that made it."""
+class TracedValue:
+    """An operator's argument or result, with the methods of a TorchScript value, its type and its node."""
 
     value: Any
     position: int
@@ -22,7 +22,7 @@ class Value:
     def isCompleteTensor(self) -> bool:
         return isinstance(self.value, Tensor)
 
-    def type(self) -> Value:
+    def type(self) -> TracedValue:
         return self
 
     def sizes(self) -> list[int]:
@@ -37,18 +37,18 @@ class Value:
     def toIValue(self) -> Any:
         return None if isinstance(self.value, Tensor) else self.value
 
-    def node(self) -> Value:
+    def node(self) -> TracedValue:
         return self
 
-    def inputs(self) -> list[Value]:
-        """The items of a list, such as einsum's operands."""
-        return values_of(self.value if isinstance(self.value, list | tuple) else ())
+    def inputs(self) -> list[TracedValue]:
+        """Return the items of a list, such as einsum's operands."""
+        return traced_values(self.value if isinstance(self.value, list | tuple) else ())
 
     def debugName(self) -> str:
-        """As in a trace: the name of the model's nearest variable that holds the tensor, or else a number."""
+        """Return the name of the model's nearest variable that holds the tensor, or else its position."""
         frame = inspect.currentframe() if isinstance(self.value, Tensor) else None
         while frame is not None and not _in_library(frame.f_globals, "opcost.counting", "opcost.runtime"):
-            frame = frame.f_back  # The handle's own frames.
+            frame = frame.f_back  # Skip the handle's own frames.
         while frame is not None:
             if not _in_library(frame.f_globals, *_LIBRARIES):
                 for name, held in frame.f_locals.items():
@@ -58,8 +58,9 @@ class Value:
         return str(self.position)
 
 
-def values_of(items: Iterable[Any]) -> list[Value]:
-    return [Value(item, position) for position, item in enumerate(items)]
+def traced_values(items: Iterable[Any]) -> list[TracedValue]:
+    """Wrap an operator's arguments or results for a handle."""
+    return [TracedValue(item, position) for position, item in enumerate(items)]
 
 
 def _in_library(module: dict[str, Any], *packages: str) -> bool:

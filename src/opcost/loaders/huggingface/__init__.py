@@ -20,11 +20,11 @@ from opcost.loaders.huggingface.inputs import add_inputs
 from opcost.loaders.workload import Request, Workload, check_room, require
 from opcost.runtime.tensors import distinct_bytes
 
-_SMALL_BYTES = 2 << 30  # Of weights that may be made on the CPU unasked.
+_SMALL_BYTES = 2 << 30  # A model may fall back to the CPU only if its weights are at most this size.
 
 
 def load(file: ConfigFile, request: Request) -> Workload:
-    """A hub model or local folder. A count needs no values, so it is built on the meta device."""
+    """Build a transformers model and its inputs. For a count, the default device is meta."""
     device = request.device or torch.device("cpu" if request.timed or request.pretrained else "meta")
     model, written, notes = build_model(file, request, device)
     weights = "pretrained" if request.pretrained else "no" if device.type == "meta" else "random"
@@ -43,7 +43,7 @@ def load(file: ConfigFile, request: Request) -> Workload:
 
 
 def build_model(file: ConfigFile, request: Request, device: torch.device) -> tuple[Any, Any, list[str]]:
-    """The model, its config as written and changed by ``--set``, and notes on it."""
+    """Return a transformers model, its config's JSON as changed by ``--set``, and notes for the report."""
     if not request.trust_remote_code:
         os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Some layers fetch their kernels' code unasked.
     transformers = require("transformers", "hf")
@@ -56,7 +56,7 @@ def build_model(file: ConfigFile, request: Request, device: torch.device) -> tup
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     config, written = configs.read(transformers, file, request)
-    had_layerdrop = configs.keep_every_layer(config)
+    had_layerdrop = configs.disable_layerdrop(config)
     notes = ["LayerDrop is off, so that every layer counts."] * (had_layerdrop and request.backward)
     build = partial(models.build, transformers, file.source, config)
     if device.type != "meta":

@@ -1,4 +1,4 @@
-"""Guesses at a model's arguments, by the names that transformers gives them in every model."""
+"""Guessing a transformers model's arguments from their names, which are the same in every model."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from opcost.errors import OpcostError
 from opcost.loaders.guesses import Guess
 from opcost.loaders.huggingface import audio, images
 from opcost.loaders.huggingface.configs import find
-from opcost.loaders.huggingface.context import Context
+from opcost.loaders.huggingface.context import ModelContext
 
 IMAGES = ("pixel_values", "pixel_values_videos")
 SOUNDS = ("input_features", "input_values", "audio_mel")
 
-_Guesser = Callable[[Context, str], Iterable[Guess]]
+_Guesser = Callable[[ModelContext, str], Iterable[Guess]]
 _REGIONS, _STEPS, _LATENT_FRAMES, _PATCHES = 36, 20, 100, 1024
 
 
-def _text(context: Context, name: str) -> Iterator[Guess]:
+def _text(context: ModelContext, name: str) -> Iterator[Guess]:
+    """Guess the shape of token ids."""
     tokens = context.tokens
     if name == "decoder_input_ids" and context.request.decode:
         # A generation starts from one token, unless the encoder reads no text that --seq could size.
@@ -29,13 +30,14 @@ def _text(context: Context, name: str) -> Iterator[Guess]:
 
 
 def _per_token(*shape: int) -> _Guesser:
+    """Return a guesser for an integer input that has ``shape`` for each token."""
     return lambda context, name: [{name: context.spec(context.tokens, *shape, dtype="int64")}]
 
 
 def _vectors(length: int | None, *keys: str) -> _Guesser:
-    """A sequence, as wide as one of these keys of the config says, with its channels last or first."""
+    """Return a guesser for a sequence of vectors, channels last or first, as wide as one of ``keys`` says."""
 
-    def guesses(context: Context, name: str) -> Iterator[Guess]:
+    def guesses(context: ModelContext, name: str) -> Iterator[Guess]:
         steps = context.request.seq or length or context.tokens
         for width in dict.fromkeys(filter(None, (find(context.config, key) for key in keys))):
             yield {name: context.spec(steps, width)}
@@ -44,8 +46,8 @@ def _vectors(length: int | None, *keys: str) -> _Guesser:
     return guesses
 
 
-def _hidden_states(context: Context, name: str) -> Iterable[Guess]:
-    """A tower that stands alone gives this name to whatever it takes."""
+def _hidden_states(context: ModelContext, name: str) -> Iterable[Guess]:
+    """Guess ``hidden_states``, which is what a standalone tower calls its image, audio or vectors."""
     if "grid_thw" in context.accepted:
         return images.guesses(context, name)
     if "padding_cache" in context.accepted:
@@ -53,8 +55,8 @@ def _hidden_states(context: Context, name: str) -> Iterable[Guess]:
     return _vectors(None, "hidden_size")(context, name)
 
 
-def _series(context: Context, name: str) -> Iterator[Guess]:
-    """A time series, with the features and masks that the model can't do without."""
+def _series(context: ModelContext, name: str) -> Iterator[Guess]:
+    """Guess a time series, with the features and masks that the model requires."""
     config = context.config
     lags = max(find(config, "lags_sequence") or [0])
     length = context.request.seq or (find(config, "context_length") or context.tokens) + lags
@@ -69,7 +71,8 @@ def _series(context: Context, name: str) -> Iterator[Guess]:
     yield {name: context.spec(length, *[channels] * bool(channels)), **needed}
 
 
-def _trajectory(context: Context, name: str) -> Iterator[Guess]:
+def _trajectory(context: ModelContext, name: str) -> Iterator[Guess]:
+    """Guess the states, actions, returns and time steps of a decision transformer."""
     steps = context.request.seq or _STEPS
     widths = {name: find(context.config, "state_dim"), "actions": find(context.config, "act_dim")}
     if all(widths.values()):
@@ -77,7 +80,8 @@ def _trajectory(context: Context, name: str) -> Iterator[Guess]:
         yield specs | {"timesteps": context.spec(steps, dtype="int64")}
 
 
-def _flat_patches(context: Context, name: str) -> Iterator[Guess]:
+def _flat_patches(context: ModelContext, name: str) -> Iterator[Guess]:
+    """Guess an image as flattened patches, as Pix2Struct takes it."""
     if width := find(context.config, "patch_embed_hidden_size"):
         yield {name: context.spec(_PATCHES, width + 2)}  # Each starts with its row and column.
 
@@ -105,25 +109,27 @@ _GUESSERS: dict[str, _Guesser] = {
 }
 
 
-def guesses(context: Context) -> Iterator[Guess]:
-    """Whole sets of arguments, the likeliest first. In each, the main input comes first."""
+def guesses(context: ModelContext) -> Iterator[Guess]:
+    """Yield complete sets of arguments, the likeliest first. In each, the main input comes first."""
     names = _needed(context)
     yield from _combinations(context, names)
-    # A signature may call optional what the model can't run without.
-    spare = [name for name in context.accepted if name in _GUESSERS and name not in names]
-    spare = [name for name in spare if name not in ("inputs_embeds", "decoder_input_ids")]
+    # An argument that the signature calls optional may still be needed.
+    optional = [name for name in context.accepted if name in _GUESSERS and name not in names]
+    optional = [name for name in optional if name not in ("inputs_embeds", "decoder_input_ids")]
     if context.placeholder("image") is None:
-        for extra in (*([name] for name in spare), *([spare] if len(spare) > 1 else [])):
+        for extra in (*([name] for name in optional), *([optional] if len(optional) > 1 else [])):
             yield from _combinations(context, names + extra)
 
 
-def _combinations(context: Context, names: list[str]) -> Iterator[Guess]:
+def _combinations(context: ModelContext, names: list[str]) -> Iterator[Guess]:
+    """Yield every combination of the guesses for the arguments in ``names``."""
     options = [found for name in names if (found := list(_GUESSERS[name](context, name)))]
     for parts in product(*options):
         yield {name: value for part in parts for name, value in part.items()}
 
 
-def _needed(context: Context) -> list[str]:
+def _needed(context: ModelContext) -> list[str]:
+    """List the arguments to guess: the main input, required ones, and those that the options ask for."""
     model, accepted, request = context.model, context.accepted, context.request
     main = [model.main_input_name] if isinstance(model.main_input_name, str) else list(model.main_input_name)
     usable = [name for name in accepted if name in _GUESSERS]

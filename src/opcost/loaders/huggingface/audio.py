@@ -1,4 +1,4 @@
-"""Guesses at the arguments that carry sound: a waveform, or frames of features."""
+"""Guessing the arguments that carry audio: a waveform, or frames of features."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from opcost.loaders.guesses import Guess
 from opcost.loaders.huggingface.configs import find
-from opcost.loaders.huggingface.context import Context
+from opcost.loaders.huggingface.context import ModelContext
 from opcost.loaders.inputs import InputSpec
 
 _SAMPLE_RATE = 16_000  # That of most speech models. The default input is this many samples.
@@ -26,8 +26,8 @@ _WIDTHS = (
 _FRAME_MASKS = ("input_features_mask", "feature_attention_mask", "audio_mel_mask")
 
 
-def waveforms(context: Context, name: str) -> Iterator[Guess]:
-    """Samples, with or without an axis of channels."""
+def waveforms(context: ModelContext, name: str) -> Iterator[Guess]:
+    """Guess the shape of raw audio samples, with or without a channel axis."""
     config, seconds = _audio_config(context), context.request.audio
     if hasattr(config, "num_mel_bins") and hasattr(config, "time_stride"):  # A spectrogram, as in AST.
         yield {name: context.spec(config.max_length, config.num_mel_bins)}
@@ -42,8 +42,8 @@ def waveforms(context: Context, name: str) -> Iterator[Guess]:
         yield {name: context.spec(math.ceil(samples / step) * step)}
 
 
-def features(context: Context, name: str) -> Iterator[Guess]:
-    """Frames of a spectrogram, with time first or last."""
+def features(context: ModelContext, name: str) -> Iterator[Guess]:
+    """Guess the shape of a spectrogram, with time first or last."""
     config, seconds = _audio_config(context), context.request.audio
 
     def guess(frames: int, *shape: int, windows: int = 1) -> Guess:
@@ -67,10 +67,10 @@ def features(context: Context, name: str) -> Iterator[Guess]:
             yield guess(frames, 1, frames, width)
 
 
-def _audio_config(context: Context) -> Any:
+def _audio_config(context: ModelContext) -> Any:
     return context.part("encoder", "audio_config", "encoder_config")
 
 
-def _length(context: Context) -> int | None:
-    """In a model that reads or writes text, --seq is that text's length."""
+def _length(context: ModelContext) -> int | None:
+    """Return ``--seq`` as the audio's length, or None if the model has text, whose length it then gives."""
     return None if context.decodes or "input_ids" in context.accepted else context.request.seq

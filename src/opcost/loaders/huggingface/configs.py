@@ -1,4 +1,4 @@
-"""A transformers config from its file, with the changes that ``--set`` asks for."""
+"""Making a transformers config from its file, with the changes that ``--set`` asks for."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from opcost.loaders.hub import ConfigFile
 from opcost.loaders.settings import check_type, unknown_key
 from opcost.loaders.workload import Request
 
-# Any config takes these, and shows no attribute of that name until it has one.
+# Every config accepts these keys, though it has no such attribute until one is set.
 _COMMON_KEYS = ("attn_implementation", "experts_implementation", "quantization_config", "num_labels")
 
 
 def read(transformers: ModuleType, file: ConfigFile, request: Request) -> tuple[Any, dict[str, Any]]:
-    """The config, and the JSON that it was made from."""
+    """Return the config object and the JSON that it was made from, both with ``--set`` applied."""
     written = copy.deepcopy(file.contents)
     limits.check_counts(written)
     config = _config_of(
@@ -32,7 +32,7 @@ def read(transformers: ModuleType, file: ConfigFile, request: Request) -> tuple[
     if request.settings:
         for key, value in request.settings.items():
             _set(config, written, key.split("."), value, key)
-        # Made anew, so that what a config works out from a setting follows it.
+        # Rebuild the config, so that the values it derives from a setting are updated.
         config = _config_of(transformers, file, written, request, "the config refuses --set ({})")
     if not request.trust_remote_code:
         _drop_hub_kernels(config)
@@ -43,6 +43,7 @@ def read(transformers: ModuleType, file: ConfigFile, request: Request) -> tuple[
 def _config_of(
     transformers: ModuleType, file: ConfigFile, written: dict[str, Any], request: Request, problem: str
 ) -> Any:
+    """Make a config object from JSON. ``problem`` is the error message, with {} for the cause."""
     try:
         kind = transformers.AutoConfig
         if request.trust_remote_code and "AutoConfig" in (written.get("auto_map") or {}):
@@ -67,7 +68,7 @@ def needs_remote_code(source: str) -> OpcostError:
 
 
 def _set(config: Any, written: dict[str, Any], path: list[str], value: Any, label: str) -> None:
-    """Change one key of ``written``. ``config`` is what it gave, and so knows the keys that it left out."""
+    """Change one key of the JSON ``written``. ``config`` was made from it, and supplies default keys."""
     is_config = not isinstance(config, dict)
     known = {**written, **(vars(config) if is_config else config)}
     aliases = config.attribute_map if is_config else {}
@@ -100,6 +101,7 @@ def _set(config: Any, written: dict[str, Any], path: list[str], value: Any, labe
         rope[key] = value
 
 
+# Setting a key removes these others, which would override it.
 _SUPERSEDED = {"num_labels": ("id2label", "label2id"), "dtype": ("torch_dtype",), "torch_dtype": ("dtype",)}
 
 
@@ -108,7 +110,7 @@ def _is_config(value: Any) -> bool:
 
 
 def entries(config: Any) -> Iterator[tuple[Any, str, Any]]:
-    """Each key and value of a config and then of the configs inside it, with its owner."""
+    """Yield (owner, key, value) for each entry of a config, and then of the configs nested in it."""
     owners = [config]
     for owner in owners:
         for key, value in list(vars(owner).items()):
@@ -119,13 +121,13 @@ def entries(config: Any) -> Iterator[tuple[Any, str, Any]]:
 
 
 def find(config: Any, *keys: str) -> Any:
-    """The value of the first of these keys that is set, in a config or in those inside it."""
+    """Return the value of the first of ``keys`` that is set in a config or its nested configs, or None."""
     values = (value for key in keys for _, name, value in entries(config) if name == key and value)
     return next(values, None)
 
 
-def keep_every_layer(config: Any) -> bool:
-    """Turn off the random skipping of layers in training, and say whether it was on."""
+def disable_layerdrop(config: Any) -> bool:
+    """Turn off LayerDrop, the random skipping of layers in training, and return whether it was on."""
     active = [(owner, key) for owner, key, value in entries(config) if key.endswith("layerdrop") and value]
     for owner, key in active:
         setattr(owner, key, 0.0)
@@ -133,7 +135,7 @@ def keep_every_layer(config: Any) -> bool:
 
 
 def _name_placeholders(config: Any) -> None:
-    """Give images and sound a token where the config leaves that to a tokenizer. Any one counts the same."""
+    """Choose image and audio token ids where the config leaves them unset. Any id gives the same count."""
     keys = [f"{medium}_token_{key}" for medium in ("image", "audio") for key in ("id", "index")]
     unset = [key for key in keys if vars(config).get(key, 0) is None]
     for offset, key in enumerate(unset, 1):
@@ -141,7 +143,7 @@ def _name_placeholders(config: Any) -> None:
 
 
 def _drop_hub_kernels(config: Any) -> None:
-    """A config can name a hub repository as its attention or experts' code, which transformers would run."""
+    """Unset any attention or expert implementation that may name a hub repository, whose code would run."""
     for owner, key, value in entries(config):
         if key.endswith(("_implementation", "_implementation_internal")) and value not in ("eager", "sdpa"):
             setattr(owner, key, None)

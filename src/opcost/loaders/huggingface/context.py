@@ -1,4 +1,4 @@
-"""What the guesses at a transformers model's inputs are made from."""
+"""The facts about a transformers model from which its inputs are guessed."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _TOKENS = 128
 
 
 @dataclass(frozen=True)
-class Context:
-    """A model, its files and the user's options."""
+class ModelContext:
+    """A model, its config file and the user's options, with the sizes that follow from them."""
 
     model: Any
     file: ConfigFile
@@ -33,7 +33,7 @@ class Context:
 
     @cached_property
     def accepted(self) -> Mapping[str, inspect.Parameter]:
-        """The named parameters of its forward."""
+        """The named parameters of the model's ``forward``."""
         parameters = inspect.signature(self.model.forward).parameters
         return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
@@ -51,7 +51,7 @@ class Context:
 
     @property
     def positions(self) -> int | None:
-        """The longest text that the config allows."""
+        """The longest text that the config allows, in tokens, if it sets a limit."""
         keys = ("max_target_positions", "max_position_embeddings")
         limit = next(filter(None, (getattr(self.text_config, key, None) for key in keys)), None)
         return limit if isinstance(limit, int) and limit > 0 else None
@@ -62,20 +62,21 @@ class Context:
 
     @property
     def decodes(self) -> bool:
+        """Whether the model has a decoder that takes its own token ids."""
         return (
             bool(getattr(self.config, "is_encoder_decoder", False)) and "decoder_input_ids" in self.accepted
         )
 
     def part(self, *names: str) -> Any:
-        """The first of these configs inside the model's, or else the model's own."""
+        """Return the first of these nested configs that exists, or else the model's own config."""
         parts = (getattr(self.config, name, None) for name in names)
         return next((part for part in parts if hasattr(part, "model_type")), self.config)
 
     def placeholder(self, medium: str) -> int | None:
-        """The token that stands in the text for a piece of an "image" or of "audio"."""
+        """Return the token id that stands in the text for a piece of an "image" or of "audio", if any."""
         tokens = (getattr(self.config, f"{medium}_token_{key}", None) for key in ("id", "index"))
         return next((token for token in tokens if isinstance(token, int)), None)
 
     def spec(self, *shape: int, dtype: str | None = None) -> InputSpec:
-        """A batch of this shape."""
+        """Return the spec of a batch of tensors, each with this shape."""
         return InputSpec((self.batch, *shape), dtype)

@@ -1,4 +1,4 @@
-"""The inputs of a transformers model: the user's shapes, and guesses for the rest, made into tensors."""
+"""Making a transformers model's inputs from the user's shapes, and from guesses for the rest."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from opcost.errors import OpcostError
 from opcost.loaders.guesses import Guess, first_that_runs, given_inputs, tensors_of
 from opcost.loaders.hub import ConfigFile
 from opcost.loaders.huggingface import arguments, tokens
-from opcost.loaders.huggingface.context import Context
+from opcost.loaders.huggingface.context import ModelContext
 from opcost.loaders.inputs import InputSpec
 from opcost.loaders.workload import Request, Workload, usual_inputs
 
@@ -26,8 +26,8 @@ _LANGUAGE_HEADS = (
 
 
 def add_inputs(workload: Workload, file: ConfigFile, request: Request, device: torch.device) -> None:
-    """Give the model its keyword arguments. ``--input`` replaces the main input, or the one that it names."""
-    context = Context(workload.model, file, request)
+    """Set the workload's keyword arguments. ``--input`` replaces the main input, or the one that it names."""
+    context = ModelContext(workload.model, file, request)
     guesses = arguments.guesses(context)
     usual = next(guesses)
     shapes = {name: spec.shape[1:] for name, spec in usual.items() if isinstance(spec, InputSpec)}
@@ -58,7 +58,9 @@ def add_inputs(workload: Workload, file: ConfigFile, request: Request, device: t
             inputs.setdefault("labels", text)
 
 
-def _inputs(context: Context, device: torch.device, guess: Guess) -> dict[str, Any]:
+def _inputs(context: ModelContext, device: torch.device, guess: Guess) -> dict[str, Any]:
+    """Make the tensors of one guess, adding placeholder tokens for its image or audio."""
+
     def make(name: str, spec: Any) -> Any:
         if name.endswith("input_ids") and spec.dtype in (None, "int64"):
             return tokens.ordinary(context, spec.shape, device)
@@ -75,11 +77,13 @@ def _inputs(context: Context, device: torch.device, guess: Guess) -> dict[str, A
 
 
 def _media(inputs: dict[str, Any]) -> dict[str, bool]:
+    """Return whether the inputs include an "image", and whether they include "audio"."""
     carriers = {"image": arguments.IMAGES, "audio": arguments.SOUNDS}
     return {medium: any(name in inputs for name in names) for medium, names in carriers.items()}
 
 
-def _media_notes(context: Context, inputs: dict[str, Any]) -> list[str]:
+def _media_notes(context: ModelContext, inputs: dict[str, Any]) -> list[str]:
+    """Return notes on a tower that gets no input, a resized image, and added placeholder tokens."""
     notes = []
     given, takes = _media(inputs), _media(dict(context.accepted))
     for medium, tower in (("image", "vision"), ("audio", "audio")):
@@ -96,8 +100,8 @@ def _media_notes(context: Context, inputs: dict[str, Any]) -> list[str]:
     return notes
 
 
-def _check_given(context: Context, given: Guess, shapes: dict[str, tuple[int, ...]]) -> None:
-    """Refuse what would give a count of something else than the user meant."""
+def _check_given(context: ModelContext, given: Guess, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Reject an ``--input`` or ``--seq`` that would run, but count something other than the user meant."""
     seq = context.request.seq
     # Language models fold any leading axes into the batch, so an image's shape would pass for text.
     has_choices = context.name.endswith(("ForMultipleChoice", "DoubleHeadsModel"))
@@ -112,7 +116,8 @@ def _check_given(context: Context, given: Guess, shapes: dict[str, tuple[int, ..
         raise OpcostError(f"--seq {seq} disagrees with --input; put the length in the shape alone")
 
 
-def _check_length(context: Context, length: int, workload: Workload) -> None:
+def _check_length(context: ModelContext, length: int, workload: Workload) -> None:
+    """Add a note and advice if the text is longer than the model's config allows."""
     limit = context.positions
     if limit and length > limit:
         workload.notes.append(

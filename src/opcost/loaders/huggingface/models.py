@@ -1,4 +1,4 @@
-"""The transformers class of a config, and a model of that class."""
+"""Choosing the transformers class for a config, and building a model of that class."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opcost.torch_private.patching import patched
 
 
 def build(transformers: ModuleType, source: str, config: Any, request: Request, device: torch.device) -> Any:
-    """A model with random weights, or with its own if they are asked for."""
+    """Build a model with random weights or, with ``--pretrained``, load its own from safetensors."""
     saved = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
     dtype = request.dtype or (saved if isinstance(saved, torch.dtype) else torch.float32)
     factory = _factory(transformers, source, config, request)
@@ -43,7 +43,7 @@ def build(transformers: ModuleType, source: str, config: Any, request: Request, 
 
 
 def untie_head(written: dict[str, Any], model: Any) -> None:
-    """T5's family ties its head whatever the config says, until a checkpoint brings one of its own."""
+    """Untie the head if the config says to. T5's family ties it regardless, until a checkpoint is loaded."""
     if written.get("tie_word_embeddings") is False and getattr(model.config, "tie_word_embeddings", False):
         head = model.get_output_embeddings()
         if head is not None and head.weight is model.get_input_embeddings().weight:
@@ -51,7 +51,7 @@ def untie_head(written: dict[str, Any], model: Any) -> None:
 
 
 def _factory(transformers: ModuleType, source: str, config: Any, request: Request) -> Any:
-    """The class that the checkpoint was saved from, head included, or else the usual one for its config."""
+    """Return the class that the checkpoint was saved from, with its head, or else the config's usual one."""
     architectures = config.architectures or []
     remote = {
         auto: str(code)

@@ -1,4 +1,4 @@
-"""The calls that a language model gets when it is served: a prompt's, and a generated token's."""
+"""Setting a language model up as it is served: for a prompt's pass, or for generating tokens."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from opcost.loaders.workload import Workload
 
 log = logging.getLogger("opcost")
 
-# Where an output keeps the state of a generation, and under which argument the model takes it back.
+# The names under which an output holds a generation's cache, and under which the model takes it back.
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
 _TOKENS_A_REPORT = 8
 
@@ -34,17 +34,18 @@ def keep_last_logits(workload: Workload) -> None:
 
 
 def decode(workload: Workload, tokens: int) -> None:
-    """Fill a cache from the prompt, and make a call of the model generate ``tokens`` against it."""
+    """Fill a cache from the prompt, and replace ``forward`` with a loop that generates ``tokens`` tokens."""
     model: Any = workload.model
     prompt = workload.kwargs
     key = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"
     cannot = OpcostError(f"{type(model).__name__} doesn't generate with a cache; leave out --decode")
     if key not in prompt or not model.can_generate():
         raise cannot
+    # The counter supplies the values of meta masks and positions.
     with (
         workload.running(type(model).__name__, backward=False),
         Counter(model),
-    ):  # It knows meta tensors' values.
+    ):
         output = model(**prompt, use_cache=True)
     cache = next((name for name in output if name in _CACHES), "")
     if cache not in inspect.signature(model.forward).parameters:  # Its **kwargs would swallow it unused.

@@ -1,4 +1,4 @@
-"""Token ids: ordinary text, and the placeholders that a multimodal model swaps for an image or a sound."""
+"""Making token ids: ordinary text, and the placeholders that a model replaces with an image or audio."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcost.loaders.guesses import batch_of, needs_no_values, trial
+from opcost.loaders.guesses import batch_of, dry_run, needs_no_values
 from opcost.loaders.huggingface.configs import entries, find
-from opcost.loaders.huggingface.context import Context
+from opcost.loaders.huggingface.context import ModelContext
 from opcost.loaders.workload import Workload
 from opcost.runtime.tensors import tensors_in
 
@@ -20,8 +20,8 @@ _TYPE_IDS = ("mm_token_type_ids", "token_type_ids")
 _TYPES = {"image": 1, "audio": 3}
 
 
-def ordinary(context: Context, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Varied tokens, so that a mixture spreads them over its experts, with no padding and one end mark."""
+def ordinary(context: ModelContext, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Make random token ids with no padding and one end token. Varied ids spread over a model's experts."""
     if needs_no_values(shape, device):
         return torch.empty(shape, dtype=torch.int64, device=device)
     text = context.text_config
@@ -38,9 +38,9 @@ def ordinary(context: Context, shape: tuple[int, ...], device: torch.device) -> 
 
 
 def with_placeholders(
-    context: Context, media: list[str], inputs: dict[str, Any], device: torch.device
+    context: ModelContext, media: list[str], inputs: dict[str, Any], device: torch.device
 ) -> dict[str, Tensor]:
-    """``input_ids`` with a placeholder for each vector that the towers make, and the ids of token types."""
+    """Make ``input_ids`` with a placeholder for each vector of the ``media``, and matching token types."""
     text = ordinary(context, (1, inputs["input_ids"].shape[1]), _CPU)
     if isinstance(start := getattr(context.config, "vision_start_token_id", None), int) and "image" in media:
         text[:, 0] = start
@@ -50,17 +50,16 @@ def with_placeholders(
         pieces.append(text.new_full((1, length), context.placeholder(medium) or 0))
         types.append(text.new_full((1, length), _TYPES[medium]))
     made = {"input_ids": torch.cat([*pieces, text[:, 1:]], 1)}
-    if made["input_ids"].shape[1] == text.shape[1] + len(
-        media
-    ):  # A single placeholder is widened by the mask.
+    # The model expands a single placeholder itself, and needs a mask to do so.
+    if made["input_ids"].shape[1] == text.shape[1] + len(media):
         made["attention_mask"] = torch.ones_like(made["input_ids"])
     for name in [name for name in _TYPE_IDS if name in context.accepted][:1]:
         made[name] = torch.cat([*types, torch.zeros_like(text[:, 1:])], 1)
     return {name: batch_of(row, context.batch, device) for name, row in made.items()}
 
 
-def _vectors(context: Context, medium: str, inputs: dict[str, Any]) -> int:
-    """How many vectors a tower makes of the inputs, found by running it."""
+def _vectors(context: ModelContext, medium: str, inputs: dict[str, Any]) -> int:
+    """Count the vectors that the image or audio tower makes from the inputs, by running it."""
     model = context.model
     owners = (model, getattr(model, "model", None))
     getters = (
@@ -68,14 +67,14 @@ def _vectors(context: Context, medium: str, inputs: dict[str, Any]) -> int:
     )
     getter = next((g for g in getters if g and inputs.keys() & inspect.signature(g).parameters), None)
     if getter is None:
-        return context.batch  # Such a model widens a single placeholder itself.
+        return context.batch  # Such a model expands a single placeholder itself.
     parameters = inspect.signature(getter).parameters
     required = (name for name, parameter in parameters.items() if parameter.default is parameter.empty)
     settings = {name: value for name in required if (value := find(context.config, name))}
     kwargs = settings | {name: value for name, value in inputs.items() if name in parameters}
     results = []
     with Workload(model, kwargs=kwargs).running(context.name, backward=False):
-        trial(lambda **given: results.append(getter(**given)), kwargs)
+        dry_run(lambda **given: results.append(getter(**given)), kwargs)
     result = getattr(results[0], "pooler_output", results[0])
     if isinstance(result, tuple) and not all(isinstance(item, Tensor) for item in result):
         result = result[0]  # The rest are for deeper layers.
