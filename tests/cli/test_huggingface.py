@@ -208,3 +208,13 @@ def test_weights_load_from_safetensors_and_never_from_a_pickle(cli, monkeypatch)
     index.unlink()
     model.save_pretrained("gpt2")
     assert "pretrained weights" in cli.output("count", "hf:gpt2", "--pretrained")
+
+
+@pytest.mark.parametrize("options", [("--seq", 4), ("--decode", 2)], ids=["forward", "decode"])
+def test_audio_that_fills_several_windows_is_one_sample(cli, options):
+    """This encoder's window is 0.2 s, so each sample of 0.3 s takes two rows of the input."""
+    report = cli.report("count", folder("whisper"), "--audio", "300ms", "--batch", 3, *options)
+    assert any(text.startswith("decoder_input_ids=6x") for text in report.setup.inputs)
+    estimate = report.on("h100")
+    assert estimate.samples_per_second == 3 / estimate.seconds
+    assert estimate.largest_batch == report.on("h100", batch=6).largest_batch // 2

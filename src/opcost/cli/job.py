@@ -97,7 +97,8 @@ class Job(ModelOptions):
             report = replace(report, accelerated=self._accelerate(workload))
         remarks = (note for remark in workload.remarks for note in remark(report))
         notes = tuple(dict.fromkeys((*workload.notes, *remarks, *report.setup.notes)))
-        return replace(report, setup=replace(report.setup, model=self.model, notes=notes))
+        setup = replace(report.setup, model=self.model, notes=notes, batch=workload.batch)
+        return replace(report, setup=setup)
 
     def _accelerate(self, workload: Workload) -> Swaps:
         from opcost.reports.swaps import Swaps

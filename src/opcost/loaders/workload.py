@@ -74,6 +74,7 @@ class Workload:
     remarks: list[Callable[[Report], list[str]]] = field(default_factory=list)
     quantization: WeightFormat | None = None  # The format that the config gives the weights.
     prefill: Callable[[], None] | None = None  # Fills the cache from the prompt, after the model's setup.
+    batch: int | None = None  # The number of samples, if each takes several rows of an input.
     may_search: bool = False  # There are other guesses at the inputs, which `Request.search` would try.
     may_use_cpu: bool = False  # The model is small, and on the meta device only by default.
 

@@ -156,7 +156,7 @@ def estimate(report: Report, choice: HardwareLike, batch: int | None, tokens: in
     hardware = Hardware.of(choice)
     entries = tuple(entry for e in report.entries if (entry := _bounded(e, report, hardware)).seconds)
     read_batch, read_tokens = _batch_and_tokens(report)
-    batch = batch or read_batch
+    batch = batch or report.setup.batch or read_batch
     largest = _largest_batch(report, hardware, batch)
     notes = _notes(report, hardware, dtypes)
     return Estimate(hardware, entries, report.peak_bytes, batch, tokens or read_tokens, largest, notes)

@@ -67,6 +67,7 @@ class Setup:
     device: str = ""
     versions: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # Anything else that a reader needs, in sentences.
+    batch: int | None = None  # The number of samples, where that differs from the inputs' first axis.
 
 
 class _Totals:

@@ -50,6 +50,10 @@ def add_inputs(workload: Workload, file: ConfigFile, request: Request, device: t
     inputs = first_that_runs(workload, merged, partial(_inputs, context, device), request)
     workload.kwargs = inputs
     workload.notes += _media_notes(context, inputs)
+    if request.audio and any(
+        len(inputs[name]) > context.batch for name in arguments.SOUNDS if name in inputs
+    ):
+        workload.batch = context.batch  # Long audio is cut into windows, and each takes a row of the input.
 
     text = inputs.get("decoder_input_ids", inputs.get("input_ids"))
     if text is not None:
