@@ -6,6 +6,7 @@ from torch import nn
 
 import opcost
 from opcost.reports.hardware import devices
+from tests.reports.helpers import CEILINGS
 from tests.reports.test_saved import FORMAT_1, FORMAT_1_RANKS
 
 CARD = opcost.Hardware(
@@ -111,6 +112,7 @@ def test_an_unknown_name_lists_the_known_ones():
 
 
 def test_this_machine_is_measured(monkeypatch):
+    monkeypatch.setattr("opcost.training.local_hardware.measure_ceilings", lambda device, dtype: CEILINGS)
     monkeypatch.setattr(
         "opcost.training.local_hardware.matrix_ceiling", lambda device, dtype: 1e9 * dtype.itemsize
     )

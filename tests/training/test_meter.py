@@ -13,6 +13,7 @@ import opcost
 from examples import training_loop
 from opcost.training import meter as meter_module
 from opcost.training.shapes import shapes_in
+from tests.profiling.precision import precision
 
 ROW_FLOPS = 2 * (2 * 32 + 3 * 16)  # One row through network(), forward and backward.
 
@@ -123,7 +124,7 @@ def test_training_gives_the_same_bits_and_a_failed_step_is_left_out(clock):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_peak_is_measured_in_the_products_dtype_and_outside_the_step(clock, monkeypatch, autocast):
-    def ceiling(device, dtype):
+    def ceiling(device, dtype, convolutions):
         clock.now += 100
         return {torch.float32: 1e9, torch.bfloat16: 4e9}[dtype]
 
@@ -132,6 +133,32 @@ def test_the_peak_is_measured_in_the_products_dtype_and_outside_the_step(clock, 
     with torch.autocast("cpu", enabled=autocast):
         step(meter, network(), 1)
     assert (meter.metrics()["peak_flops"], meter.metrics()["step_seconds"]) == (4e9 if autocast else 1e9, 0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "products", "convolutions", "measured", "on_h100"),
+    [
+        (lambda: nn.Linear(8, 8), "ieee", "tf32", 1e9, 67e12),
+        (lambda: nn.Linear(8, 8), "tf32", "ieee", 1e9, 494.5e12),
+        (lambda: nn.Conv1d(8, 8, 3), "ieee", "tf32", 7e9, 494.5e12),
+        (lambda: nn.Conv1d(8, 8, 3), "tf32", "ieee", 7e9, 67e12),
+    ],
+)
+def test_on_a_gpu_the_peak_is_that_of_the_steps_main_operators(
+    monkeypatch, layer, products, convolutions, measured, on_h100
+):
+    monkeypatch.setattr(meter_module.ProductObserver, "main", (torch.device("cuda"), torch.float32))
+    monkeypatch.setattr(meter_module, "_queue_of", lambda _: None)
+    monkeypatch.setattr(meter_module, "matrix_ceiling", lambda *_, convolutions: 7e9 if convolutions else 1e9)
+    for peak_flops, expected in ((None, measured), ("h100", on_h100)):
+        meter = opcost.Meter(model := layer(), peak_flops=peak_flops)
+        with (
+            precision(torch.backends.cuda.matmul, products),
+            precision(torch.backends.cudnn.conv, convolutions),
+            meter.step(x := torch.ones(2, 8, 8)),
+        ):
+            model(x)
+        assert meter.metrics()["peak_flops"] == pytest.approx(expected, rel=0.01)
 
 
 def test_a_compiled_model_is_counted_once_and_then_compiles():
@@ -225,7 +252,8 @@ def test_misuse_is_named(call, words):
         call()
 
 
-def test_the_example_runs(capsys):
+def test_the_example_runs(capsys, monkeypatch):
+    monkeypatch.setattr(meter_module, "matrix_ceiling", lambda *_, convolutions: 1e9)
     training_loop.main(steps=5)
     assert "'counted_share': '0.4'" in capsys.readouterr().out
 

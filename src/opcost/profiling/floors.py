@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from opcost.costs import Convention, Cost
-from opcost.profiling.records import OperatorCall as Step
-from opcost.profiling.records import TensorInfo as Value
+from opcost.measure.precision import has_convolution_precision
+from opcost.profiling.records import OperatorCall, TensorInfo
 from opcost.reports.ceilings import Ceilings
 from opcost.reports.measurement import Bound
 
@@ -22,27 +22,27 @@ _USUAL_SHARE_OF_BEST = 0.75
 
 
 class Floors:
-    """Floors for the steps of one model, from ``measure``, which gives the ceilings for a dtype."""
+    """Works out floors for one model's operator calls. ``measure`` gives the ceilings for a dtype."""
 
     def __init__(
-        self, steps: Sequence[Step], measure: Callable[[torch.dtype], Ceilings], weight_bytes: int
+        self, calls: Sequence[OperatorCall], measure: Callable[[torch.dtype], Ceilings], weight_bytes: int
     ) -> None:
         work: Counter[torch.dtype] = Counter()
-        for step in steps:
-            if step.cost and (dtype := _dtype(step.inputs)) in _FLOATS:
-                work[dtype] += step.cost.macs + step.cost.ops
+        for call in calls:
+            if call.cost and (dtype := _dtype(call.inputs)) in _FLOATS:
+                work[dtype] += call.cost.macs + call.cost.ops
         self.ceilings = measure(max(work, key=work.__getitem__, default=torch.float32))
         self._measure = measure
-        self._matrix: dict[torch.dtype, float] = {}
+        self._by_dtype: dict[torch.dtype, Ceilings] = {}
         self._executed = Convention.of("executed")
         # Weights that are well beyond the caches have been pushed out by the time that they are needed again.
         self._cold_weights = weight_bytes > 2 * max(level.capacity or 0 for level in self.ceilings.levels)
 
-    def floor(self, cost: Cost, inputs: Sequence[Value]) -> tuple[float, Bound]:
-        """The larger of the compute time and the memory time, and which of them it is."""
+    def floor(self, cost: Cost, inputs: Sequence[TensorInfo], op: str = "") -> tuple[float, Bound]:
+        """The larger of the compute time and the memory time of operator ``op``, and which that is."""
         traffic = cost.bytes or 0
         compute = max(
-            self._matrix_seconds(cost, inputs),
+            self._matrix_seconds(cost, inputs, op),
             (self._executed.flops(cost) - 2 * cost.macs) / self.ceilings.vector_flops,
         )
         levels = self.ceilings.levels
@@ -53,37 +53,36 @@ class Floors:
         memory = max(traffic / nearest.bytes_per_second, cold / levels[-1].bytes_per_second)
         return (compute, "compute") if compute > memory else (memory, "memory")
 
-    def assign(self, step: Step) -> None:
-        """Give a timed step its floor and its bound. With no cost rule it has neither."""
-        if step.cost is not None:
-            step.floor_seconds, step.bound = self.floor(step.cost, step.inputs)
-            work, time = (part / self.ceilings.call_seconds for part in (step.floor_seconds, step.seconds))
-            most = _MOST_PRODUCT_OVERHEAD if step.cost.macs else _MOST_OVERHEAD
-            if work < 1 and (time < most or (step.cost.bytes or 0) <= _TRIVIAL_BYTES):
-                step.bound = "overhead"
+    def assign(self, call: OperatorCall) -> None:
+        """Set a timed call's floor and bound. A call with no cost rule gets neither."""
+        if call.cost is not None:
+            call.floor_seconds, call.bound = self.floor(call.cost, call.inputs, call.name)
+            work, time = (part / self.ceilings.call_seconds for part in (call.floor_seconds, call.seconds))
+            most = _MOST_PRODUCT_OVERHEAD if call.cost.macs else _MOST_OVERHEAD
+            if work < 1 and (time < most or (call.cost.bytes or 0) <= _TRIVIAL_BYTES):
+                call.bound = "overhead"
 
-    def within_reach(self, step: Step) -> float:
-        """The floor, or for a matrix product the time that torch's library usually needs for so many MACs."""
-        floor, best = step.floor_seconds or 0.0, self.ceilings.product_flops
-        if not (best and step.cost) or "conv" in step.name:
+    def within_reach(self, call: OperatorCall) -> float:
+        """The time that a call could reach: its floor, or for a product torch's usual time."""
+        floor, best = call.floor_seconds or 0.0, self.ceilings.product_flops
+        if not (best and call.cost) or has_convolution_precision(call.name):
             return floor
         slack = self.ceilings.matrix_flops / (_USUAL_SHARE_OF_BEST * best)
-        return max(floor, slack * self._matrix_seconds(step.cost, step.inputs))
+        return max(floor, slack * self._matrix_seconds(call.cost, call.inputs, call.name))
 
-    def _matrix_seconds(self, cost: Cost, inputs: Sequence[Value]) -> float:
+    def _matrix_seconds(self, cost: Cost, inputs: Sequence[TensorInfo], op: str) -> float:
         macs = cost.macs - cost.masked_macs
-        return 2 * macs / self._matrix_flops(_dtype(inputs)) if macs else 0.0
+        return 2 * macs / self._matrix_flops(_dtype(inputs).to_real(), op) if macs else 0.0
 
-    def _matrix_flops(self, dtype: torch.dtype) -> float:
-        if dtype not in self._matrix:
-            real = dtype.to_real()
-            if real in _FLOATS:
-                self._matrix[dtype] = self._measure(real).matrix_flops
-            else:  # Integers and 8-bit floats have no probe. Each halving of the width can double the rate.
-                self._matrix[dtype] = self.ceilings.matrix_flops * 4
-        return self._matrix[dtype]
+    def _matrix_flops(self, dtype: torch.dtype, op: str) -> float:
+        if dtype not in _FLOATS:  # Integers and 8-bit floats have no probe. Each halving can double the rate.
+            return 4 * max(self.ceilings.matrix_flops, self.ceilings.convolution_flops or 0.0)
+        if dtype not in self._by_dtype:
+            self._by_dtype[dtype] = self._measure(dtype)
+        ceilings = self._by_dtype[dtype]
+        return (has_convolution_precision(op) and ceilings.convolution_flops) or ceilings.matrix_flops
 
 
-def _dtype(inputs: Iterable[Value]) -> torch.dtype:
+def _dtype(inputs: Iterable[TensorInfo]) -> torch.dtype:
     largest = max(inputs, key=lambda value: value.bytes, default=None)
     return largest.dtype if largest else torch.float32

@@ -21,8 +21,16 @@ class Ceilings:
     device: str  # The processor's name.
     dtype: str
     threads: int
-    matrix_flops: float  # Each second, in matrix products and convolutions.
+    matrix_flops: float  # Each second, in matrix products.
     vector_flops: float  # Each second, in elementwise multiplies and adds.
     levels: tuple[MemoryLevel, ...]  # Smallest first; the last is main memory.
     call_seconds: float  # The time of an operator that has next to nothing to do.
     product_flops: float | None = None  # Of torch.mm alone, whose library may not reach ``matrix_flops``.
+    convolution_flops: float | None = None  # None in older reports, where ``matrix_flops`` stands for both.
+
+    @property
+    def compute_flops(self) -> dict[str, float]:
+        """Each ceiling of arithmetic, by name. That of convolutions is left out if it is that of products."""
+        convolution = self.convolution_flops or self.matrix_flops
+        own = {} if convolution == self.matrix_flops else {"convolution": convolution}
+        return {"matrix": self.matrix_flops, **own, "vector": self.vector_flops}

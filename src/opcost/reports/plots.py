@@ -91,7 +91,7 @@ def roofline(report: Report) -> dict[str, list[Trace]] | None:
     points = [_points(name, entries, report, longest) for name, entries in groups.items() if entries]
 
     ceilings = report.measurement.ceilings
-    top = max(ceilings.matrix_flops, ceilings.vector_flops)
+    top = max(ceilings.compute_flops.values())
     intensities = [x for trace in points for x in trace["x"]]
     ridges = [top / level.bytes_per_second for level in ceilings.levels]
     left, right = min(*intensities, *ridges) / 2, max(*intensities, *ridges) * 2
@@ -106,7 +106,7 @@ def roofline(report: Report) -> dict[str, list[Trace]] | None:
         for level, ridge in zip(ceilings.levels, ridges, strict=True)
     ]
     fastest = max(level.bytes_per_second for level in ceilings.levels)
-    for name, rate in (("matrix", ceilings.matrix_flops), ("vector", ceilings.vector_flops)):
+    for name, rate in ceilings.compute_flops.items():
         roofs.append(_roof(f"{name} {units.giga_rate(rate, 1)} GFLOP/s", rate / fastest, right, rate, rate))
     return {"points": points, "roofs": roofs}
 

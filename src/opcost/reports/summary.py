@@ -131,6 +131,8 @@ def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, s
     rate = units.giga_rate(report.flops, seconds) or 0
     if ceilings.product_flops and ceilings.product_flops < _WELL_BELOW * ceilings.matrix_flops:
         matrix += f" (torch.mm reaches {units.giga_rate(ceilings.product_flops, 1)})"
+    if convolution := ceilings.compute_flops.get("convolution"):
+        matrix += f", convolution {units.giga_rate(convolution, 1)}"
     floor, lost = (units.duration(time or 0) for time in (report.floor_seconds, report.lost_seconds))
     noisy = measurement.spread_seconds > _NOISY * seconds
     return [

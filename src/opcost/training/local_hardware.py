@@ -1,4 +1,4 @@
-"""This machine as a `Hardware`, by measurement."""
+"""Measuring this machine as a `Hardware`, for `Report.on("here")`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MEASURABLE = ("bfloat16", "float16", "float32", "float64")
 
 
 def measure_here(dtypes: Iterable[str] = ()) -> Hardware:
-    """The current GPU, or else the CPU at torch's thread count, in float32 and those of ``dtypes``."""
+    """Measure the current GPU, or else the CPU at torch's thread count, in float32 and ``dtypes``."""
     device = (
         torch.device("cuda", torch.cuda.current_device())
         if torch.cuda.is_available()
@@ -25,5 +25,8 @@ def measure_here(dtypes: Iterable[str] = ()) -> Hardware:
     with unobserved():
         ceilings = measure_ceilings(device, torch.float32)
         flops = {name: matrix_ceiling(device, getattr(torch, name)) for name in sorted(wanted)}
+    # A bound takes float32 convolutions at the "tf32" rate.
+    if device.type == "cuda" and ceilings.convolution_flops:
+        flops["tf32"] = ceilings.convolution_flops
     bandwidth = ceilings.levels[-1].bytes_per_second
     return Hardware(ceilings.device, flops, bandwidth, memory_bytes(device), "measured on this machine")

@@ -1,4 +1,4 @@
-"""`Meter`.
+"""`Meter`, which measures the steps of a training loop.
 
 A step leaves the processor's caches cold, and each Python call or new object then costs microseconds. So the
 path of a step that is already counted is flat, and works on plain tuples and lists.
@@ -24,14 +24,15 @@ from opcost.costs import ConventionLike
 from opcost.counting.counter import SteadyCounter
 from opcost.counting.registry import RuleFunction
 from opcost.errors import CountError, ReportError
+from opcost.measure.precision import has_convolution_precision, matrix_precision
 from opcost.profiling.ceilings import matrix_ceiling
 from opcost.reports import Report
 from opcost.reports.hardware import Hardware, HardwareLike
 from opcost.reports.report import Row
 from opcost.torch_private.dispatch import unobserved
-from opcost.training.products import Products
+from opcost.training.device_span import DeviceSpan
+from opcost.training.products import ProductObserver
 from opcost.training.shapes import shapes_in
-from opcost.training.stopwatch import DeviceStopwatch
 
 _MOST_UNREAD = 64
 _PACKING = (
@@ -44,8 +45,8 @@ _needs_gradient = attrgetter("requires_grad")
 _Work = tuple[int, int, bool]
 _NO_WORK: _Work = (0, 0, False)
 # The number of some steps, and the sums of their seconds, model FLOPs and hardware FLOPs.
-_Sums = tuple[int, float, int, int]
-_NO_STEPS: _Sums = (0, 0.0, 0, 0)
+_Totals = tuple[int, float, int, int]
+_NO_STEPS: _Totals = (0, 0.0, 0, 0)
 
 
 class Meter:
@@ -87,11 +88,12 @@ class Meter:
         self._parameters: list[nn.Parameter] | None = None
         self._measures_peak = peak_flops is None
         self._place: tuple[torch.device, torch.dtype] | None = None
+        self._mostly_convolutions = False  # Whether they have most of the latest counted step's MACs.
         self._queue: torch.device | None = None  # The device, if its work is queued.
         self._known: dict[Hashable, _Work] = {}  # Each kind of step, without the steps inside it.
         self._work: _Work | None = None  # Of the innermost step in progress, with those that ended inside it.
-        self._unread: deque[tuple[DeviceStopwatch, _Work]] = deque()
-        self._sums = [_NO_STEPS, _NO_STEPS]  # Of the steps that were only timed, and of the counted ones.
+        self._unread: deque[tuple[DeviceSpan, _Work]] = deque()
+        self._totals = [_NO_STEPS, _NO_STEPS]  # Of the steps that were only timed, and of the counted ones.
         self._metrics: dict[str, float] | None = None
         self._report: Report | None = None
 
@@ -113,13 +115,13 @@ class Meter:
             is_plain = type(value) is Tensor and not value.is_nested
             kind += (value.shape, value.dtype, value.requires_grad) if is_plain else (shapes_in(value),)
         if (model := self._model) is not None:
-            parameters = self._parameters or self._meet_parameters(model)
+            parameters = self._parameters or self._list_parameters(model)
             kind += (getattr(model, "training", False), bytes(map(_needs_gradient, parameters)))
         try:
             work = self._known.get(kind)
         except TypeError:
             raise CountError(f"key must be hashable, such as a number or a string, not {key!r}") from None
-        return self._counting(kind, key is None) if work is None else _Step(self, work)
+        return self._counting(kind, key is None) if work is None else _TimedBlock(self, work)
 
     def metrics(self) -> dict[str, float]:
         """Means over the steps since the last call, or the same again if there were none.
@@ -128,11 +130,11 @@ class Meter:
         steps to finish.
         """
         if self._unread:
-            self._read_stopwatches(wait=True)
-        timed, counted = self._sums
+            self._read_spans(wait=True)
+        timed, counted = self._totals
         steps, seconds, model_flops, hardware_flops = timed if timed[0] else counted
         if steps:
-            self._sums = [_NO_STEPS, _NO_STEPS]
+            self._totals = [_NO_STEPS, _NO_STEPS]
             most = seconds * self._peak
             self._metrics = {
                 "step_seconds": seconds / steps,
@@ -150,19 +152,21 @@ class Meter:
 
     def _timing(self) -> AbstractContextManager[None]:
         """A step that is never counted itself: its work is that of the steps inside it."""
-        return _Step(self, _NO_WORK)
+        return _TimedBlock(self, _NO_WORK)
 
     @contextmanager
     def _counting(self, kind: Hashable, warns_of_packing: bool) -> Iterator[None]:
-        products, counter = Products(), SteadyCounter(self._model, **self._options)
-        with _Step(self, _NO_WORK):
+        products, counter = ProductObserver(), SteadyCounter(self._model, **self._options)
+        with _TimedBlock(self, _NO_WORK):
             with products.pushed(), counter:
                 yield
             self._report = report = counter.report
             if place := products.main:
                 self._place, self._queue = place, _queue_of(place[0])
-            if self._hardware is not None and (dtype := _main_dtype(report)):
-                self._peak = self._hardware.peak_flops(dtype)
+            if dtype := _main_dtype(report):
+                self._mostly_convolutions = _is_mostly_convolutions(report)
+                if self._hardware is not None:
+                    self._peak = self._hardware.peak_flops("tf32" if self._uses_tf32() else dtype)
             if warns_of_packing and "aten._pack_padded_sequence" in report.by_op():
                 warnings.warn(_PACKING, stacklevel=3)
             model_flops, all_flops = (
@@ -176,38 +180,45 @@ class Meter:
     def _flops(self, part: Row | Report) -> int:
         return part.flops - self._skips_masked * part.convention.weights["macs"] * part.cost.masked_macs
 
-    def _meet_parameters(self, model: nn.Module) -> list[nn.Parameter]:
-        """At the first step and not sooner, as sharding a model replaces them."""
+    def _list_parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        """List the parameters at the first step and not sooner, as sharding a model replaces them."""
         if self._parameters is None:
             self._parameters = list(model.parameters())
             self._queue = _queue_of(self._parameters[0].device) if self._parameters else None
         return self._parameters
 
     def _add(self, seconds: float, work: _Work) -> None:
-        steps, time, model_flops, hardware_flops = self._sums[work[2]]
-        self._sums[work[2]] = (steps + 1, time + seconds, model_flops + work[0], hardware_flops + work[1])
+        steps, time, model_flops, hardware_flops = self._totals[work[2]]
+        self._totals[work[2]] = (steps + 1, time + seconds, model_flops + work[0], hardware_flops + work[1])
 
-    def _add_later(self, stopwatch: DeviceStopwatch, work: _Work) -> None:
-        stopwatch.stop()
-        self._unread.append((stopwatch, work))
+    def _add_later(self, span: DeviceSpan, work: _Work) -> None:
+        span.stop()
+        self._unread.append((span, work))
         if len(self._unread) > _MOST_UNREAD:
-            self._read_stopwatches(wait=False)
+            self._read_spans(wait=False)
 
-    def _read_stopwatches(self, *, wait: bool) -> None:
+    def _read_spans(self, *, wait: bool) -> None:
         while self._unread and (wait or self._unread[0][0].is_ready()):
-            stopwatch, work = self._unread.popleft()
-            self._add(stopwatch.seconds(), work)
+            span, work = self._unread.popleft()
+            self._add(span.seconds(), work)
+
+    def _uses_tf32(self) -> bool:
+        """Whether most of the MACs are float32 ones that torch's settings send to a GPU's tensor cores."""
+        if self._place is None or self._place[0].type != "cuda":
+            return False
+        precision = matrix_precision(*self._place)
+        return (precision.convolutions if self._mostly_convolutions else precision.products) == "tf32"
 
     def _measure_peak(self) -> None:
         if self._measures_peak and self._place is not None:
             with unobserved():
-                self._peak = matrix_ceiling(*self._place)
+                self._peak = matrix_ceiling(*self._place, convolutions=self._mostly_convolutions)
 
 
-class _Step:
+class _TimedBlock:
     """One ``with`` block. The outermost is timed, and any other adds its work to the one around it."""
 
-    __slots__ = ("_meter", "_outer", "_own", "_start", "_stopwatch")
+    __slots__ = ("_meter", "_outer", "_own", "_span", "_start")
 
     def __init__(self, meter: Meter, own: _Work) -> None:
         self._meter, self._own = meter, own
@@ -215,7 +226,7 @@ class _Step:
     def __enter__(self) -> None:
         meter = self._meter
         self._outer, meter._work = meter._work, self._own
-        self._stopwatch = None if meter._queue is None or self._outer else DeviceStopwatch(meter._queue)
+        self._span = None if meter._queue is None or self._outer else DeviceSpan(meter._queue)
         self._start = perf_counter()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -227,10 +238,10 @@ class _Step:
         if outer:
             meter._work = (outer[0] + work[0], outer[1] + work[1], outer[2] or work[2])
             return
-        if self._stopwatch is None:
+        if self._span is None:
             meter._add(seconds, work)
         else:
-            meter._add_later(self._stopwatch, work)
+            meter._add_later(self._span, work)
         if work[2]:
             meter._measure_peak()
 
@@ -253,6 +264,10 @@ def _main_dtype(report: Report) -> str | None:
     for entry in report.entries:
         macs.update(entry.macs_by_dtype or {report.setup.dtype: entry.cost.macs})
     return max(+macs, key=macs.__getitem__, default=None)
+
+
+def _is_mostly_convolutions(report: Report) -> bool:
+    return 2 * sum(e.cost.macs for e in report.entries if has_convolution_precision(e.op)) > report.macs
 
 
 def _queue_of(device: torch.device) -> torch.device | None:

@@ -1,4 +1,4 @@
-"""Where a step's matrix products run, and in which dtype: under autocast, the weights don't tell."""
+"""Finding the device and dtype of a step's matrix products. Under autocast they differ from the weights'."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from opcost.torch_private.dispatch import Args, Kwargs, Operator
 _PRODUCT = re.compile(r"aten\..*(mm|mv|matmul|linear|conv|attention|rnn)")
 
 
-class Products(dispatch.Mode):
-    """Weighs each device and dtype by the elements that go into products there."""
+class ProductObserver(dispatch.Mode):
+    """Counts the elements that go into matrix products, for each device and dtype."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -24,6 +24,7 @@ class Products(dispatch.Mode):
 
     @property
     def main(self) -> tuple[torch.device, torch.dtype] | None:
+        """The device and dtype with the most elements, or None if no product has run."""
         return max(self._products, key=self._products.__getitem__, default=None)
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:

@@ -16,10 +16,11 @@ from triton.backends.compiler import GPUTarget
 from opcost import backends, functional
 from opcost.backends import fallback
 from opcost.backends.cuda import support, toolchain
-from opcost.backends.cuda.launch import CudaLaunch
+from opcost.backends.cuda.launch import CudaLaunch, listing
 from opcost.benchmark.cases import CASES
 from opcost.compiler.program import parse
 from opcost.functional.listing import kernel_code
+from opcost.profiling.ceilings import multiply_add_program
 from opcost.torch_private import cuda_launch
 from tests.backends.cuda import stub_library
 from tests.backends.cuda.planning import Kernels, without_data
@@ -209,16 +210,22 @@ def test_an_obstacle_gives_torchs_result_and_one_warning(reason, driver, monkeyp
     assert not kernels.seen
 
 
+@pytest.mark.parametrize(("dtype", "kind"), [("float32", "f32"), ("bfloat16", "f32"), ("float64", "f64")])
+def test_the_probe_of_the_vector_ceiling_is_fused_multiply_adds(dtype, kind):
+    ptx = listing(multiply_add_program(dtype, 64), (1 << 24,), (), [(1,)], ptx=True)
+    assert ptx.count(f"fma.rn.{kind}") >= 64 and f"mul.rn.{kind}" not in ptx
+
+
 def test_ptx_is_listed_with_no_gpu():
-    listing = kernel_code("silu", "ptx")
-    assert all(part in listing for part in (".target sm_90", "ld.global.v4", "div.rn.f32"))
-    assert ".debug" not in listing
+    ptx = kernel_code("silu", "ptx")
+    assert all(part in ptx for part in (".target sm_90", "ld.global.v4", "div.rn.f32"))
+    assert ".debug" not in ptx
 
 
 def test_triton_source_is_listed_with_no_triton():
     script = "import sys; sys.modules['triton'] = None; from opcost.cli import main; main()"
     command = [sys.executable, "-c", script, "explain", "silu", "--emit", "triton"]
-    listing = subprocess.check_output(command, text=True)
-    compile(listing, "listing", "exec")
-    assert "@triton.jit" in listing
-    assert "tl.div_rn" in listing
+    text = subprocess.check_output(command, text=True)
+    compile(text, "listing", "exec")
+    assert "@triton.jit" in text
+    assert "tl.div_rn" in text

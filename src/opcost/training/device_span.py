@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 
-class DeviceStopwatch:
-    """Puts two events in a device's queue. Only `seconds` waits for them."""
+class DeviceSpan:
+    """The time between two events in a device's queue. It starts when made, and only `seconds` waits."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
