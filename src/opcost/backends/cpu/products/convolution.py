@@ -196,10 +196,8 @@ def _weights(
     elif dense(1, width * channels, channels):
         weight = StridedOperand(weight.dtype, (columns * column, 1, column))
     elif dense(taps, width, 1) and terms.segments == taps <= INTERLEAVED_TAPS and not terms.short:
-        weight, terms = (
-            StridedOperand(weight.dtype, (columns * column, 1, column)),
-            terms._replace(interleaved=True),
-        )
+        weight = StridedOperand(weight.dtype, (columns * column, 1, column))
+        terms = terms._replace(interleaved=True)
     else:
         source = StridedOperand(weight.dtype, (column, y, x, channel))
         index, _ = builder.repack(WEIGHT, source, (shape.out_channels, height, width, channels))

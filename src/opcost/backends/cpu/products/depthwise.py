@@ -79,14 +79,10 @@ def depthwise_table(
     machine: Machine, shape: ConvolutionShape, x: StridedOperand, weight: StridedOperand, epilogue_cycles: int
 ) -> list[int]:
     """Choose the block sizes, and return the depthwise kernel's table without the epilogue's part."""
-    line, (out_height, out_width) = (
-        FilterRow(shape.kernel[1], shape.stride[1], shape.dilation[1]),
-        shape.out_size,
-    )
-    channels, block_width = (
-        even_block(shape.groups, CHANNELS, CHANNELS // 2),
-        even_block(out_width, BLOCK_WIDTH),
-    )
+    line = FilterRow(shape.kernel[1], shape.stride[1], shape.dilation[1])
+    (out_height, out_width) = shape.out_size
+    channels = even_block(shape.groups, CHANNELS, CHANNELS // 2)
+    block_width = even_block(out_width, BLOCK_WIDTH)
     others = shape.batch * ceil_div(shape.groups, channels) * ceil_div(out_width, block_width)
     bands = ceil_div(out_height, BLOCK_HEIGHT)
     while others * bands < FEW_BLOCKS and out_height >= 2 * bands * shape.kernel[0]:
@@ -156,10 +152,8 @@ class _DepthwiseEmitter:
     def _block(self, number: Int) -> _DepthwiseBlock:
         """Return the block with this number. Channels vary fastest, then columns, lines and images."""
         plan = self.plan
-        slices, blocks_across = (
-            plan.channels.ceil_div(plan.block_channels),
-            plan.out_width.ceil_div(plan.block_width),
-        )
+        slices = plan.channels.ceil_div(plan.block_channels)
+        blocks_across = plan.out_width.ceil_div(plan.block_width)
         channel, number = number % slices * plan.block_channels, number // slices
         x, number = number % blocks_across * plan.block_width, number // blocks_across
         first_y, end_y = ((number % plan.bands + at) * plan.out_height // plan.bands for at in (0, 1))
@@ -175,10 +169,8 @@ class _DepthwiseEmitter:
         f, plan, taps = self.f, self.plan, self.line.taps
         with f.for_range(0, plan.kernel_height) as y:
             start = f.tensor(1) + block.first_channel * plan.weight_channel_stride + y * plan.weight_y_stride
-            strides, copy = (
-                (plan.weight_x_stride, plan.weight_channel_stride),
-                self.weights + y * (taps * PIXEL_BYTES),
-            )
+            strides = (plan.weight_x_stride, plan.weight_channel_stride)
+            copy = self.weights + y * (taps * PIXEL_BYTES)
             widen_rows(f, self.weight_dtype, start, strides, taps, block.channels, copy, PIXEL_BYTES)
         source, copied, pending = self._pad(block), IntVariable(f, 0), IntVariable(f, 0)
         with f.for_range(block.first_y, block.end_y) as out_y:

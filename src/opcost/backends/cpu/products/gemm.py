@@ -138,10 +138,8 @@ class _GemmEmitter:
     def __init__(self, machine: Machine) -> None:
         self.f = f = JobKernelBuilder(machine)
         self.plan = plan = f.read_record(GemmPlan, f.table)
-        self.grid, self.width = (
-            f.read_record(WorkGrid, f.table + size_of(GemmPlan) + size_of(InputWindows)),
-            machine.panel,
-        )
+        self.grid = f.read_record(WorkGrid, f.table + size_of(GemmPlan) + size_of(InputWindows))
+        self.width = machine.panel
         self.length_blocks = plan.length.ceil_div(plan.block_length)
         self.term_blocks = plan.segments.ceil_div(plan.block_segments) * self.length_blocks
         self.cursor = prefetch.idle_cursor(f, 2 + PREFETCHED)
@@ -199,16 +197,10 @@ class _GemmEmitter:
 
     def _run(self, task: _GemmTask, next_unit: Int) -> None:
         """Emit one task: multiply each block of terms while prefetching the next, then run the epilogue."""
-        f = self.f
+        f, block = self.f, task.block
         group = f.read_record(GroupPlan, task.group)
         epilogue = f.table + group.weights + group.accumulators * size_of(WeightPlan)
-        position = (
-            task.block.batch,
-            task.block.first_row,
-            task.block.rows,
-            task.block.first_panel * self.width,
-            task.columns,
-        )
+        position = block.batch, block.first_row, block.rows, block.first_panel * self.width, task.columns
         sums = EpilogueArguments(
             epilogue, f.tensors, self.sums, self.row_stride, self.accumulator_stride, *position
         )
@@ -219,9 +211,9 @@ class _GemmEmitter:
                 coming = next_task.select(f, last, task)
                 inputs = self._input_ranges(coming, f.choose(last, 0, number + 1))
                 more = f.not_(f.and_(last, next_unit.equals(f.end)))
-                ranges = [prefetch_range.only_if(f, last) for prefetch_range in touched_ranges(f, sums)]
-                ranges += [prefetch_range.only_if(f, more) for prefetch_range in inputs]
-                steps = task.block.rows.ceil_div(TILE_ROWS) * task.block.panels * terms.segments
+                ranges = [memory.only_if(f, last) for memory in touched_ranges(f, sums)]
+                ranges += [memory.only_if(f, more) for memory in inputs]
+                steps = block.rows.ceil_div(TILE_ROWS) * block.panels * terms.segments
                 steps *= terms.length // unrolled(f.machine)
                 prefetch.schedule(f, self.cursor, ranges, steps.at_least(1))
             f.invoke(terms.weight.routine, self._block_arguments(task, terms))
@@ -230,10 +222,8 @@ class _GemmEmitter:
     def _input_ranges(self, coming: _GemmTask, number: Int) -> list[prefetch.PrefetchRange]:
         """Return the weights and activations to prefetch for block of terms `number` of a coming task."""
         f, plan, terms = self.f, self.plan, self._term_block(coming, number)
-        start = (
-            f.tensor(0)
-            + coming.block.batch * f.read_record(InputWindows, f.table + size_of(GemmPlan)).batch_stride
-        )
+        activations, windows = f.tensor(0), f.read_record(InputWindows, f.table + size_of(GemmPlan))
+        start = activations + coming.block.batch * windows.batch_stride
         start += coming.block.first_row * plan.row_stride + terms.first_term * 4
         rows = prefetch.PrefetchRange(start, terms.length * 4, plan.row_stride, coming.block.rows)
         cold = f.and_(plan.row_stride > 0, f.or_(coming.block.first_panel.equals(0), plan.revisits > 0))
@@ -279,10 +269,8 @@ class _GemmEmitter:
         with f.while_below(done, rows) as first:
             line, out_x = (first_row + first) // w.out_width, (first_row + first) % w.out_width
             image = f.tensor(0) + batch * w.batch_stride + line // w.out_height * w.image_stride
-            top, count = (
-                line % w.out_height * w.y_step - w.y_padding,
-                (rows - first).at_most(w.out_width - out_x),
-            )
+            top = line % w.out_height * w.y_step - w.y_padding
+            count = (rows - first).at_most(w.out_width - out_x)
             with f.for_range(0, w.kernel_height) as tap_y, f.for_range(0, w.kernel_width) as tap_x:
                 y, left = top + tap_y * w.y_dilation, out_x * w.x_step - w.x_padding + tap_x * w.x_dilation
                 table = self.addresses + ((tap_y * w.kernel_width + tap_x) * rows + first) * 8

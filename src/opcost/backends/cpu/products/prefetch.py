@@ -69,10 +69,8 @@ def schedule(f: RoutineBuilder, cursor: Int, ranges: Sequence[PrefetchRange], st
         length, runs = f.choose(touching, length * runs, length), f.choose(touching, runs.at_most(1), runs)
         # A run that starts inside a line may reach into one more.
         lines = (length + f.choose(((start | stride) & (LINE - 1)).equals(0), 0, LINE - 1)).ceil_div(LINE)
-        across, along = (
-            _PrefetchWalk(start, runs * stride, stride, lines, LINE),
-            _PrefetchWalk(start, lines * LINE, LINE, runs, stride),
-        )
+        across = _PrefetchWalk(start, runs * stride, stride, lines, LINE)
+        along = _PrefetchWalk(start, lines * LINE, LINE, runs, stride)
         side_by_side = f.and_(runs >= MANY_RUNS, length < SHORT_RUN)
         f.write_words(address, [f.choose(side_by_side, *pair) for pair in zip(across, along, strict=True)])
         address = address + f.choose(runs > 0, size_of(_PrefetchWalk), 0)

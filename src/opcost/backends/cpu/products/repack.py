@@ -1,6 +1,4 @@
-"""The kernel that copies an operand to contiguous float32 scratch, for kernels that can't read it
-in place.
-"""
+"""The kernel that copies an operand which can't be read in place to contiguous float32 scratch."""
 
 from __future__ import annotations
 

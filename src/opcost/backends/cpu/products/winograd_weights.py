@@ -71,20 +71,14 @@ def emit_transform(machine: Machine, dtype: str, layout: WeightLayout) -> ir.Mod
     transformed.
     """
     f, row = JobKernelBuilder(machine), 4 * machine.panel
-    plan, weight = (
-        f.read_record(_TransformPlan, f.table),
-        f.read_record(WeightPlan, f.table + size_of(_TransformPlan)),
-    )
-    taps, slices, interleaved = (
-        f.stack(TAPS * CHANNELS * row),
-        plan.channels // CHANNELS,
-        plan.interleaved > 0,
-    )
+    plan = f.read_record(_TransformPlan, f.table)
+    weight = f.read_record(WeightPlan, f.table + size_of(_TransformPlan))
+    taps = f.stack(TAPS * CHANNELS * row)
+    slices = plan.channels // CHANNELS
+    interleaved = plan.interleaved > 0
     piece_step = f.choose(interleaved, CHANNELS, plan.channels) * weight.term_stride
-    tap_step, channel_step = (
-        f.choose(interleaved, row, CHANNELS * row),
-        f.choose(interleaved, TAPS * row, row),
-    )
+    tap_step = f.choose(interleaved, row, CHANNELS * row)
+    channel_step = f.choose(interleaved, TAPS * row, row)
     block_step = f.choose(interleaved, TAPS * CHANNELS, CHANNELS) * weight.term_stride
     f.clear(taps, TAPS * CHANNELS * row)
     result = f.tensor(1)
