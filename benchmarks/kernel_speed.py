@@ -2,7 +2,7 @@
 
     python benchmarks/kernel_speed.py [NAME ...] [--shape 512x3072] [--dtype float32] [--threads 1]
 
-Each cell goes into benchmarks/results/kernels.csv as it is measured, replacing its older figures.
+Each case goes into benchmarks/results/kernels.csv as it is measured, replacing its older figures.
 benchmarks/kernel_tables.py turns that file into the tables and the chart of docs/benchmarks.md.
 """
 

@@ -9,12 +9,18 @@ from kernel_speed import NAMES, SHAPES, load
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-PEERS = {"eager": "e", "compile": "c", "onnxruntime": "o", "huge_pages": "h"}
+PEERS = {
+    "eager": "Eager",
+    "compile": "`torch.compile`",
+    "onnxruntime": "ONNX Runtime",
+    "huge_pages": "Huge pages",
+}
 MODES = {"forward": "forward", "backward": "with backward"}
 ROWS = load()
 
 
 def ratio(row, peer):
+    """Return the speedup over a peer: its time divided by opcost's."""
     return float(row[f"{peer}_us"]) / float(row["opcost_us"])
 
 
@@ -31,62 +37,61 @@ def table(head, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def cell(row):
-    peer = fastest(row)
-    text = short(ratio(row, "eager"))
-    if peer != "eager":
-        text += f" / {short(ratio(row, peer))}{PEERS[peer]}"
-    return f"**{text}**" if ratio(row, peer) < 1 else text
-
-
-def everything():
-    columns = list(itertools.product("12", SHAPES))
-    return table(
-        ["Kernel", "dtype", "Mode", *(f"{shape}, {threads}T" for threads, shape in columns)],
-        [
-            [name, dtype, MODES[mode], *(cell(ROWS[name, shape, dtype, n, mode]) for n, shape in columns)]
-            for mode, dtype, name in itertools.product(MODES, ("float32", "bfloat16"), NAMES)
-        ],
-    )
-
-
-def summary():
+def comparison(heading, groups):
+    """Return a table with a line for each group of cases: mean speedups, losses and the worst case."""
     lines = []
+    for label, rows in groups.items():
+        ratios = [[ratio(row, peer) for row in rows if row[f"{peer}_us"]] for peer in PEERS]
+        means = [short(geometric_mean(found)) if found else "" for found in ratios]
+        best = [ratio(row, fastest(row)) for row in rows]
+        losses = f"{sum(value < 1 for value in best)} of {len(best)}"
+        lines.append([label, *means, short(geometric_mean(best)), losses, short(min(best))])
+    return table([heading, *PEERS.values(), "Fastest peer", "Losses", "Worst case"], lines)
+
+
+def shapes():
+    groups = {shape: [row for row in ROWS.values() if row["shape"] == shape] for shape in SHAPES}
+    return comparison("Shape", groups | {"All four": list(ROWS.values())})
+
+
+def modes():
     large = [row for row in ROWS.values() if row["shape"] in SHAPES[1:]]
     groups = {
         f"{dtype}, {MODES[mode]}": [row for row in large if (row["dtype"], row["mode"]) == (dtype, mode)]
         for mode, dtype in itertools.product(MODES, ("float32", "bfloat16"))
     }
-    for label, rows in (groups | {"All": large}).items():
-        means = [
-            short(geometric_mean(found))
-            if (found := [ratio(r, peer) for r in rows if r[f"{peer}_us"]])
-            else ""
-            for peer in PEERS
-        ]
-        best = [ratio(row, fastest(row)) for row in rows]
-        losses = f"{sum(value < 1 for value in best)} of {len(best)}"
-        lines.append([label, *means, short(geometric_mean(best)), losses, short(min(best))])
-    peers = ["Eager", "`torch.compile`", "ONNX Runtime", "Huge pages", "Fastest peer"]
+    return comparison("Without 1x768", groups | {"All": large})
+
+
+def kernels():
+    peers = ["eager", "compile", "onnxruntime"]
+    lines = []
+    for name in NAMES:
+        row = ROWS[name, "512x3072", "float32", "1", "forward"]
+        lines.append([f"`{name}`", *(short(ratio(row, peer)) if row[f"{peer}_us"] else "" for peer in peers)])
+    return table(["Kernel", *(PEERS[peer] for peer in peers)], lines)
+
+
+def spread():
     spreads = [float(row[key]) for row in ROWS.values() for key in row if key.endswith("spread") and row[key]]
     return (
-        table(["128x768 and up", *peers, "Cells lost", "Worst cell"], lines)
-        + f"\n\nThe spread of a timing is {median(spreads):.0%} in the median, "
-        + f"and over {quantiles(spreads, n=10)[-1]:.0%} in a tenth of them."
+        f"The median spread is {median(spreads):.0%} of the time, "
+        f"and the spread is over {quantiles(spreads, n=10)[-1]:.0%} in a tenth of the timings."
     )
 
 
 def floors():
     def times(row):
-        return f"{float(row['opcost_us']):,.0f} us, {1 / ratio(row, 'floor'):.1f}"
+        return f"{float(row['opcost_us']):,.0f} us", f"{1 / ratio(row, 'floor'):.1f}"
 
-    return table(
-        ["Kernel", *SHAPES[1:]],
+    lines = [
         [
-            [name, *(times(ROWS[name, shape, "float32", "1", "forward"]) for shape in SHAPES[1:])]
-            for name in NAMES
-        ],
-    )
+            f"`{name}`",
+            *(text for shape in SHAPES[1:] for text in times(ROWS[name, shape, "float32", "1", "forward"])),
+        ]
+        for name in NAMES
+    ]
+    return table(["Kernel", *(title for shape in SHAPES[1:] for title in (shape, "Over floor"))], lines)
 
 
 def chart():
@@ -114,7 +119,7 @@ def chart():
 def main():
     page = DOCS / "benchmarks.md"
     text = page.read_text()
-    for part in (summary, floors, everything):
+    for part in (shapes, modes, kernels, spread, floors):
         mark = f"<!-- {part.__name__} -->"
         text = re.sub(f"{mark}.*{mark}", f"{mark}\n\n{part()}\n\n{mark}", text, flags=re.DOTALL)
     page.write_text(text)

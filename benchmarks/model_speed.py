@@ -1,6 +1,6 @@
 """Race eager torch, opcost, Inductor, ONNX Runtime and OpenVINO on whole models. Run it on an idle machine.
 
-python benchmarks/model_speed.py                      # everything, and rewrite the manual's table and chart
+python benchmarks/model_speed.py                      # everything, and rewrite the manual's page
 python benchmarks/model_speed.py resnet --only opcost openvino
 
 To hold all to AVX2, set OPCOST_CPU=avx2, ATEN_CPU_CAPABILITY=avx2, ONEDNN_MAX_CPU_ISA=AVX2 and
@@ -27,7 +27,7 @@ ROW = "{model:22}{contender:15}{ms:>8} ms +-{spread}{first_call_s:>7} s{peak_mb:
 
 
 def measure(name, contenders, options):
-    """A row for each contender."""
+    """Time one model, check its outputs, and yield a row of the CSV for each contender."""
     with tempfile.TemporaryDirectory() as folder:
         if {"ONNX Runtime", "OpenVINO"} & set(contenders):
             Worker(export, (name, folder), options.threads).close()
@@ -56,42 +56,58 @@ def measure(name, contenders, options):
         }
 
 
-def table(rows):
-    def figure(model, label, column="ms"):
-        return float(rows[model, label][column])
+def speed_table(rows):
+    """Return the table of speedups, and each of its columns as numbers."""
+
+    def figure(model, label):
+        return float(rows[model, label]["ms"])
 
     def against_best(model):
         return min(figure(model, peer) for peer in PEERS) / figure(model, "opcost frozen")
 
     models, others = chosen(()), [*OURS, *PEERS]
-    header = ["Model", "Eager", *others, "Frozen against the fastest peer"]
+    header = ["Model", "Eager's time", *others, "Frozen over the fastest peer"]
     gains = {label: [figure(model, "eager") / figure(model, label) for model in models] for label in others}
     gains["best"] = list(map(against_best, models))
     lines = [header, ["---"] * len(header)]
     for at, model in enumerate(models):
         lines.append([model, f"{figure(model, 'eager'):.3g} ms", *(f"{g[at]:.2f}" for g in gains.values())])
     lines.append(["Geometric mean", "", *(f"{statistics.geometric_mean(g):.2f}" for g in gains.values())])
-    for title, column, unit in (
-        ("First call, median", "first_call_s", "s"),
-        ("Peak memory, median", "peak_mb", "MB"),
-    ):
+    return markdown(lines), gains
+
+
+def costs_table(rows):
+    """Return the table of each contender's first call and peak memory, as medians over the models."""
+    lines = [["Median over the models", "Eager", *OURS, *PEERS], ["---"] * (1 + len(CONTENDERS))]
+    for title, column, unit in (("First call", "first_call_s", "s"), ("Peak memory", "peak_mb", "MB")):
         medians = (
-            statistics.median(figure(model, label, column) for model in models) for label in CONTENDERS
+            statistics.median(float(rows[model, label][column]) for model in chosen(()))
+            for label in CONTENDERS
         )
-        lines.append([title, *(f"{value:.3g} {unit}" for value in medians), ""])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines), gains
+        lines.append([title, *(f"{value:.3g} {unit}" for value in medians)])
+    return markdown(lines)
 
 
-def publish(rows):
+def markdown(lines):
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def save(rows):
     with RESULTS.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-    text, gains = table({(row["model"], row["contender"]): row for row in rows})
-    mark = "<!-- models -->"
-    PAGE.write_text(
-        re.sub(f"{mark}.*{mark}", f"{mark}\n\n{text}\n\n{mark}", PAGE.read_text(), flags=re.DOTALL)
-    )
+
+
+def publish():
+    """Write the manual's tables and chart from the saved results."""
+    with RESULTS.open(newline="") as file:
+        rows = {(row["model"], row["contender"]): row for row in csv.DictReader(file)}
+    speeds, gains = speed_table(rows)
+    page = PAGE.read_text()
+    for mark, text in (("<!-- models -->", speeds), ("<!-- costs -->", costs_table(rows))):
+        page = re.sub(f"{mark}.*{mark}", f"{mark}\n\n{text}\n\n{mark}", page, flags=re.DOTALL)
+    PAGE.write_text(page)
     figure, models = Figure(figsize=(9, 6.5), layout="constrained"), chosen(())
     axes = figure.subplots()
     colours = {
@@ -110,7 +126,7 @@ def publish(rows):
     figure.savefig(PAGE.with_suffix(".png"), dpi=90)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -118,16 +134,22 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="*", default=[], help="words of the contenders' names")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--page", action="store_true", help="time nothing; rewrite the page from the CSV")
     options = parser.parse_args()
+    if options.page:
+        publish()
+        return
     wanted = ["eager", *options.only] if options.only else [""]
     contenders = [label for label in CONTENDERS if any(word.lower() in label.lower() for word in wanted)]
     rows = []
     for name in chosen(options.models):
         for row in measure(name, contenders, options):
             rows.append(row)
-            print(
-                ROW.format(**row),
-                flush=True,
-            )
+            print(ROW.format(**row), flush=True)
     if not (options.models or options.only) and options.threads == 2:
-        publish(rows)
+        save(rows)
+        publish()
+
+
+if __name__ == "__main__":
+    main()
