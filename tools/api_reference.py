@@ -4,12 +4,18 @@ python -m tools.api_reference
 """
 
 import inspect
-import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from tools.public_names import PROTOCOL_METHODS, PublicName, parameters_of, public_names, spelled
+from tools.public_names import (
+    PROTOCOL_METHODS,
+    PublicName,
+    parameters_of,
+    public_names,
+    section_entries,
+    spelled,
+)
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 WIDTH = 110
@@ -47,7 +53,8 @@ def render(names: dict[str, PublicName]) -> str:
     for item in names.values():
         if item.kind == "module":
             blocks += [f"## `{item.name}`", *_paragraphs(item.doc)]
-            blocks += _attribute_table(_members(item, names))
+            if constants := [m.name for m in _members(item, names) if m.kind == "attribute"]:
+                blocks.append(f"Constants: {', '.join(f'`{name}`' for name in constants)}.")
         elif item.kind in ("class", "function"):
             blocks += _section(item, names)
         elif item.kind == "result":
@@ -88,7 +95,7 @@ def _attribute_table(members: list[PublicName]) -> Iterator[str]:
         (
             f"`{item.name.rpartition('.')[2]}`",
             f"`{item.annotation}`" if item.annotation else "",
-            _inline(item.doc),
+            _inline(item.doc.partition("\n\nRaises:")[0]),
         )
         for item in members
         if item.kind == "attribute"
@@ -102,9 +109,10 @@ def _paragraphs(doc: str) -> Iterator[str]:
     """Turn a docstring into Markdown: `Args:` and its like become lists, and indented text becomes code."""
     for paragraph in filter(None, doc.split("\n\n")):
         title, _, body = paragraph.partition("\n")
-        if title in ("Args:", "Attributes:", "Raises:"):
-            entries = (entry.partition(": ") for entry in re.split(r"\n(?=\S)", textwrap.dedent(body)))
-            items = [_wrapped(f"- `{name}`: {text}", "  ") for name, _, text in entries]
+        if title == "Attributes:":  # These are in the table of attributes.
+            continue
+        if title in ("Args:", "Raises:"):
+            items = [_wrapped(f"- `{name}`: {text}", "  ") for name, text in section_entries(body)]
             yield "\n".join([f"**{title.replace('Args', 'Arguments')}**\n", *items])
         elif title.startswith("Returns:"):
             yield _wrapped(paragraph.replace("Returns:", "**Returns:**", 1))

@@ -8,6 +8,7 @@ import ast
 import inspect
 import re
 import sys
+import textwrap
 from collections.abc import Iterator
 from functools import cache, cached_property
 from importlib import import_module
@@ -148,7 +149,9 @@ def _module_members(module: ModuleType) -> Iterator[PublicName]:
 def _class_members(prefix: str, cls: type) -> Iterator[PublicName]:
     members: dict[str, PublicName] = {}
     for base in filter(is_ours, reversed(cls.__mro__)):
-        for short, annotation, doc in _declared_attributes(base):
+        described = _described_attributes(base)
+        for short, annotation, own_doc in _declared_attributes(base):
+            doc = own_doc or described.get(short, "")
             members[short] = PublicName(
                 f"{prefix}.{short}", "attribute", None, doc, annotation, base.__module__
             )
@@ -162,6 +165,20 @@ def _class_members(prefix: str, cls: type) -> Iterator[PublicName]:
         is_internal = any(re.fullmatch(pattern, member.name) for pattern in INTERNAL)
         if (short[0] != "_" or short in PROTOCOL_METHODS) and not is_internal:
             yield member
+
+
+def section_entries(body: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each entry in the body of a docstring's section, such as `Args:`."""
+    for entry in re.split(r"\n(?=\S)", textwrap.dedent(body)):
+        name, _, text = entry.partition(": ")
+        yield name, text
+
+
+def _described_attributes(cls: type) -> dict[str, str]:
+    """Return what a class's docstring says of each attribute, under `Attributes:` or `Args:`."""
+    bodies = re.findall(r"^(?:Args|Attributes):\n((?: .*\n?)+)", _own_doc(cls), re.MULTILINE)
+    entries = (entry for body in bodies for entry in section_entries(body))
+    return {name: text for names, text in entries for name in names.split(", ")}
 
 
 def _function(name: str, kind: str, function: Any) -> PublicName:

@@ -95,6 +95,7 @@ class Swish(nn.Module):
     ) -> None:
         super().__init__()
         self.beta = nn.Parameter(torch.tensor(float(beta), device=device, dtype=dtype))
+        """The learnable scalar."""
 
     def forward(self, input: Tensor) -> Tensor:
         return (
