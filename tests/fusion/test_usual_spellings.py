@@ -10,17 +10,6 @@ import opcost
 from tests.functional.contract import randn
 from tests.fusion.usual_spellings import LAYERS, SHAPES
 
-# What torch does between the kernels.
-PLAIN = {
-    "timestep_embedding": {"constant_pad_nd"},
-    "token_shift": {"constant_pad_nd"},
-    "cumulative_mean": {"cumsum"},
-    "pooling_mixer": {"avg_pool2d"},
-    "local_response_norm": {"constant_pad_nd", "avg_pool3d"},
-    "mirror_average": {"flip", "roll"},
-    "label_smoothing": {"gather"},
-}
-
 
 def argument(kind, seed, dtype):
     x = randn(*SHAPES[kind.lower()], seed=seed)
@@ -63,7 +52,7 @@ def test_a_layer(name, dtype):
         assert facts[0] == needs and (facts[1] == changed or "batch_norm_and" in name)
     lines = fused.explain(*(argument(kind, 0, dtype) for kind in kinds)).splitlines()
     plain = {line.split()[3].rstrip(",") for line in lines if line.startswith("# plain torch")}
-    assert plain - {"view_as_real", "copy_"} == PLAIN.get(name, set())
+    assert plain <= {"view_as_real", "copy_"}
 
 
 @pytest.mark.parametrize("name", ["adamw_step", "lion_step", "resnet_tail", "dropout_add_norm"])

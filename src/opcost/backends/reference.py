@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opcost.compiler.graph import REDUCTIONS, Node, walk
+from opcost.backends import index_maps
+from opcost.compiler.graph import REDUCTIONS, SCANS, Node, walk
 from opcost.compiler.lowering import lower
 from opcost.compiler.program import Program, Slot
 
@@ -80,6 +81,13 @@ def _reduce(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     return (x * x if node.op == "squares" else x).sum(sorted(node.attr), keepdim=True).to(DTYPES[node.kind])
 
 
+def _scan(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    [along] = node.attr
+    x = x.expand([size if axis == along else x.shape[axis] for axis, size in enumerate(sizes)]).double()
+    sums = x.cumsum(along) if node.op == "scan" else x.flip(along).cumsum(along).flip(along)
+    return sums.to(DTYPES[node.kind])
+
+
 def run(
     program: Program, sizes: Sequence[int], numbers: Sequence[float], inputs: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
@@ -88,7 +96,10 @@ def run(
     for node in walk(results):
         args = [values[arg] for arg in node.args]
         if node.op in ("input", "sample"):
-            value = _spread(inputs[node.attr], program.inputs[node.attr], sizes).to(DTYPES[node.kind])
+            slot, value = program.inputs[node.attr], inputs[node.attr]
+            if slot.index_map:
+                value = index_maps.apply(slot.index_map, value, slot.shape(sizes), numbers, inputs)
+            value = _spread(value, slot, sizes).to(DTYPES[node.kind])
             for axis in program.row if node.op == "sample" else ():
                 middle = value.shape[axis] // 2
                 value = value.narrow(axis, middle, 1) if sizes[axis] else value.sum(axis, keepdim=True)
@@ -98,6 +109,8 @@ def run(
             value = torch.full([1] * len(sizes), number, dtype=DTYPES[node.kind], device=inputs[0].device)
         elif node.op in (*REDUCTIONS, "total"):
             value = _reduce(node, args[0], sizes)
+        elif node.op in SCANS:
+            value = _scan(node, args[0], sizes)
         else:
             value = TABLE[node.op](node, *args)
         values[node] = value

@@ -10,6 +10,7 @@ from opcost.compiler.function import Formula, function
 from opcost.compiler.graph import (
     NO_AXES,
     REDUCTIONS,
+    SCANS,
     Axes,
     Node,
     at_least,
@@ -83,6 +84,8 @@ RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "detach": lambda y, g, x: (),
     "call": lambda y, g, *args: [g * slope(*args) for slope in y.attr.slopes],
     "total": lambda y, g, x: (cast(g, x.kind),),
+    # The caller has summed the incoming gradient of a scan in the other direction.
+    **dict.fromkeys(SCANS, lambda y, g, x: (g,)),
     "sum": lambda y, g, x: (cast(g, x.kind),),
     "squares": lambda y, g, x: (_of_squares(x, y, g),),
     "deviations": lambda y, g, x: (_of_squares(x - mean(x, y.attr), y, g),),

@@ -24,6 +24,8 @@ PRIMITIVES = (*ARITHMETIC, *COMPARISONS, *BITWISE, "where", "cast", "bitcast", "
 # Reductions over the axes in `attr`; see statistics.py.
 REDUCTIONS = ("sum", "squares", "deviations", "max", "peak")
 ROW_FUNCTIONS = ("softmax", "log_softmax")
+# Running sums along the axis in `attr`, from its start or from its end. They can only be a program's results.
+SCANS = ("scan", "reverse_scan")
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 _interning = fork_safe_lock()
@@ -46,7 +48,7 @@ class Node:
             axes = NO_AXES.union(*(arg.axes for arg in args))
             if op in REDUCTIONS or op == "total":
                 axes -= attr
-            elif op in ROW_FUNCTIONS:
+            elif op in ROW_FUNCTIONS or op in SCANS:
                 axes |= attr
         # By its text, a constant -0.0 differs from 0.0 and NaN equals NaN.
         key = (op, args, kind, repr(attr) if op == "const" else attr, axes)

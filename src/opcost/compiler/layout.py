@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opcost.compiler.graph import Node, cast
+from opcost.compiler.operands import POSITION, CallValues, Choice, Operand
 from opcost.compiler.program import Program, Slot, dense_slot
 from opcost.compiler.schedule import Binding
 
@@ -38,22 +39,38 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def lay_out(
-    program: Program, binding: Binding, sizes: Sequence[int], given: Sequence[Sequence[int]]
-) -> Layout:
-    """`given` has the inputs' strides, and may go on to the outputs'. By default those are dense."""
-    slots = program.inputs + program.outputs
-    strides = [*given, *(slot.strides(sizes) for slot in slots[len(given) :])]
+def _addressing(
+    slot: Slot, operand: Operand, choice: Choice, strides: Sequence[int], call: CallValues
+) -> tuple[dict[int, int], int]:
+    """An operand's step along each axis, and its offset, for the pieces that it reads."""
+    steps, offset = [0] * len(strides) if operand.dtype == POSITION else list(strides), 0
+    for along, number in choice:
+        piece = call.piece(slot, along, number)
+        if operand.dtype == POSITION:
+            steps[along.dim], offset = 1, -piece.begin
+        else:
+            offset += piece.offset * steps[along.dim]
+            steps[along.dim] *= piece.step
+    return slot.axis_strides(call.sizes, steps), offset
+
+
+def lay_out(program: Program, binding: Binding, call: CallValues) -> Layout:
+    """Order a program's axes as its tensors lie in memory, and merge neighbours whose strides allow it."""
+    slots, sizes = program.inputs + program.outputs, call.sizes
+    strides = [*call.strides, *(slot.strides(sizes) for slot in slots[len(call.strides) :])]
     operands = binding.schedule.operands
-    steps = [slots[at].axis_strides(sizes, strides[at]) for at in binding.positions]
-    real = [
-        step for step, operand in zip(steps, operands, strict=True) if operand.role not in ("total", "stash")
-    ]
+    steps, offsets, real = [], [], []
+    for at, operand, choice in zip(binding.positions, operands, binding.choices, strict=True):
+        step, offset = _addressing(slots[at], operand, choice, strides[at], call)
+        steps.append(step)
+        offsets.append(offset)
+        if operand.role not in ("total", "stash"):
+            real.append(slots[at].axis_strides(sizes, slots[at].strides(sizes)) if choice else step)
     # Memory order follows the largest tensor. An input, which each pass reads again, wins a tie.
     lead = max(reversed(real or steps), key=lambda s: math.prod(sizes[a] for a in s if s[a]))
     order = sorted(program.axes, key=lambda axis: (lead.get(axis) or math.inf, -axis))
 
-    offsets, totals = [0] * len(operands), {}
+    totals = {}
     long_row = math.prod(sizes[axis] for axis in program.row) > SHORT_ROW
     for index, operand in enumerate(operands):
         if operand.role == "total":
@@ -63,7 +80,10 @@ def lay_out(
         elif operand.role == "sample":
             along = {axis: steps[index].pop(axis, 0) for axis in program.row}
             if long_row:
-                offsets[index] = sum(int(sizes[a] * GOLDEN_SECTION) * step for a, step in along.items())
+                offsets[index] += sum(int(sizes[a] * GOLDEN_SECTION) * step for a, step in along.items())
+        for axis in program.row & steps[index].keys() if program.runs_backwards else ():
+            offsets[index] += (sizes[axis] - 1) * steps[index][axis]
+            steps[index][axis] *= -1
 
     loops: list[Loop] = []
     if order and order[0] in program.row and all(sizes[axis] == 1 for axis in program.row):

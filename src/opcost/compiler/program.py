@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from opcost.compiler.function import FUNCTIONS
 from opcost.compiler.graph import NO_AXES, Axes, Kind, Node, rewrite, tensor, walk
+from opcost.compiler.indexing import DimMap, IndexMap
 from opcost.errors import OpcostError
 
 # The kind that each dtype is computed in. Integers are exact up to 2^53.
@@ -34,6 +35,8 @@ class Slot(NamedTuple):
     """The axes that make up each dimension, the slowest first. A dimension of size 1 may have none."""
     order: tuple[int, ...]
     """The dimensions as a new tensor would have them in memory, the slowest first."""
+    index_map: IndexMap | None = None
+    """For an input that is padded, rolled or the like as it is read. The dimensions are then the result's."""
 
     @property
     def axes(self) -> Axes:
@@ -44,6 +47,18 @@ class Slot(NamedTuple):
 
     def shape(self, sizes: Sequence[int]) -> tuple[int, ...]:
         return tuple(math.prod(sizes[axis] for axis in dim) for dim in self.dims)
+
+    def source_shape(self, sizes: Sequence[int], numbers: Sequence[float]) -> tuple[int, ...]:
+        """The shape of the tensor that a call passes."""
+        return (
+            self.index_map.source_shape(self.shape(sizes), numbers) if self.index_map else self.shape(sizes)
+        )
+
+    def renumbered(self, positions: Mapping[int, int]) -> Slot:
+        """This input in a program whose inputs have moved to new positions."""
+        if self.index_map is None or self.index_map.index is None:
+            return self
+        return self._replace(index_map=self.index_map._replace(index=positions[self.index_map.index]))
 
     def strides(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """Those of a new, dense tensor."""
@@ -93,11 +108,16 @@ class Program:
     def axes(self) -> Axes:
         return self.row.union(*(slot.axes for slot in self.inputs + self.outputs))
 
+    @cached_property
+    def runs_backwards(self) -> bool:
+        """Whether its kernel visits each row from the end, for a running sum in that direction."""
+        return any(node.op == "reverse_scan" for node in self.results)
+
     def batched(self, axis: int, inputs: Sequence[bool]) -> Program:
         """The program over one more axis, which leads every output and the marked inputs."""
 
         def widen(slot: Slot) -> Slot:
-            return Slot(slot.dtype, ((axis,), *slot.dims), (0, *(dim + 1 for dim in slot.order)))
+            return slot._replace(dims=((axis,), *slot.dims), order=(0, *(dim + 1 for dim in slot.order)))
 
         def relabel(node: Node) -> Node:
             return slots[node.attr].leaf(node.attr) if node.op == "input" else node
@@ -111,13 +131,21 @@ class Program:
         numbers = {node: number for number, node in enumerate(walk(self.results))}
         nodes = [[n.op, [numbers[arg] for arg in n.args], n.kind, _plain(n.attr)] for n in numbers]
         results = [numbers[node] for node in self.results]
-        record = [TEXT_FORMAT, self.inputs, self.outputs, nodes, results, sorted(self.row)]
+        slots = (
+            [slot if slot.index_map else slot[:3] for slot in side] for side in (self.inputs, self.outputs)
+        )
+        record = [TEXT_FORMAT, *slots, nodes, results, sorted(self.row)]
         return json.dumps(record, separators=(",", ":"))
 
     def __str__(self) -> str:
         def describe(slot: Slot) -> str:
             dims = ", ".join("*".join(f"a{axis}" for axis in dim) or "1" for dim in slot.dims)
-            return f"{slot.dtype}[{dims}]"
+            maps = (
+                (f", {m.mapping} along dimension {m.dim}" for m in slot.index_map.dims)
+                if slot.index_map
+                else ()
+            )
+            return f"{slot.dtype}[{dims}]{''.join(maps)}"
 
         lines = [f"in{index}: {describe(slot)}" for index, slot in enumerate(self.inputs)]
         names: dict[Node, str] = {}
@@ -142,16 +170,18 @@ def _plain(attr: Any) -> Any:
     return sorted(attr) if isinstance(attr, frozenset) else getattr(attr, "name", attr)
 
 
+def _parsed_slot(dtype: str, dims: Any, order: Any, index_map: Any = None) -> Slot:
+    parsed = index_map and IndexMap(tuple(DimMap(*along) for along in index_map[0]), *index_map[1:])
+    return Slot(dtype, tuple(map(tuple, dims)), tuple(order), parsed)
+
+
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Program:
     """The inverse of `Program.text`."""
     version, *record = json.loads(text)
     if version != TEXT_FORMAT:
         raise OpcostError("this graph holds a kernel from a newer opcost: upgrade opcost to run it")
-    inputs, outputs = (
-        tuple(Slot(dtype, tuple(map(tuple, dims)), tuple(order)) for dtype, dims, order in slots)
-        for slots in record[:2]
-    )
+    inputs, outputs = (tuple(_parsed_slot(*slot) for slot in slots) for slots in record[:2])
     nodes: list[Node] = []
     for op, args, kind, attr in record[2]:
         if op == "input":

@@ -6,26 +6,14 @@ Programs that differ in no more than those share a schedule, and so share compil
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Literal, NamedTuple
 
-from opcost.compiler.graph import NO_AXES, REDUCTIONS, Axes, Node, cast, scalar, size, walk
+from opcost.compiler.graph import NO_AXES, REDUCTIONS, SCANS, Node, cast, size, walk
 from opcost.compiler.lowering import lower
+from opcost.compiler.operands import ROW, CallValues, Choice, Operand, Operands, Scalar
 from opcost.compiler.program import KINDS, Program
-
-ROW: Axes = frozenset([0])
-"""In a schedule, the axes of every node that varies along the row. The others have none."""
-
-
-class Operand(NamedTuple):
-    """A tensor as a kernel sees it."""
-
-    role: Literal["load", "sample", "store", "total", "stash"]
-    dtype: str
-    varies: bool
 
 
 @dataclass(frozen=True)
@@ -36,7 +24,7 @@ class Schedule:
     passes: tuple[tuple[Node, ...], ...]
     """The reductions of each pass. They depend only on those of earlier passes."""
     writes: tuple[tuple[int, Node], ...]
-    """After the passes, each value is stored to its operand, or added to it if that is a total."""
+    """After the passes, each value is stored to its operand. A total or a scan adds the values up."""
     stashes: tuple[tuple[int, Node], ...]
     """Costly values that a pass may park for later ones to read back, each with an operand of its layout."""
 
@@ -52,6 +40,11 @@ class Schedule:
     def roots(self) -> list[Node]:
         return [node for _, node in self.writes]
 
+    @property
+    def scans(self) -> list[int]:
+        """The operands that get running sums. One thread must then take a whole row, in order."""
+        return [index for index, _ in self.writes if self.operands[index].role == "scan"]
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -60,12 +53,13 @@ class Binding:
     schedule: Schedule
     positions: tuple[int, ...]
     """For each operand, its position among the program's inputs followed by its outputs."""
-    scalars: tuple[int | Axes, ...]
-    """For each scalar, its position among the call's numbers, or the axes whose size it is."""
+    choices: tuple[Choice, ...]
+    """For each operand, the pieces of a mapped input that it reads."""
+    scalars: tuple[Scalar, ...]
 
-    def numbers(self, given: Sequence[float], sizes: Sequence[int]) -> list[float]:
+    def numbers(self, call: CallValues) -> list[float]:
         """The value of each scalar."""
-        return [given[at] if isinstance(at, int) else math.prod(sizes[a] for a in at) for at in self.scalars]
+        return [value(call) for value in self.scalars]
 
 
 @lru_cache(maxsize=1024)
@@ -80,27 +74,25 @@ def bind(program: Program) -> Binding:
             repeats = program.axes - domain - (NO_AXES if domain & row else row)
             value = cast(node.args[0], "f64") / size(repeats)
             written.append((Operand("total", "float64", bool(domain & row)), value))
+        elif node.op in SCANS:
+            written.append((Operand("scan", slot.dtype, True), cast(node.args[0], "f64")))
         else:
             written.append((Operand("store", slot.dtype, bool(domain & row)), cast(node, KINDS[slot.dtype])))
 
-    operands = [operand for operand, _ in written]
-    positions = [len(program.inputs) + index for index in range(len(written))]
-    scalars: list[int | Axes] = []
+    found = Operands(program)
+    for index, (operand, _) in enumerate(written):
+        found.add(operand, len(program.inputs) + index)
     new: dict[Node, Node] = {}
     for node in walk(value for _, value in written):
         if node.op in ("input", "sample"):
-            varies = bool(node.axes & row)
-            new[node] = Node("load", (), node.kind, len(operands), ROW if varies else NO_AXES)
-            dtype = program.inputs[node.attr].dtype
-            operands.append(Operand("load" if node.op == "input" else "sample", dtype, varies))
-            positions.append(node.attr)
+            new[node] = found.read(node.attr, "load" if node.op == "input" else "sample")
         elif node.op in ("scalar", "size"):
-            new[node] = scalar(len(scalars))
-            scalars.append(node.attr)
+            new[node] = found.number(node.attr) if node.op == "scalar" else found.size(node.attr)
         else:
             attr = ROW if node.op in REDUCTIONS else node.attr
             new[node] = Node(node.op, tuple(new[arg] for arg in node.args), node.kind, attr)
 
+    operands = [o._replace(shifted=True) if program.runs_backwards else o for o in found.operands]
     writes = tuple((index, new[value]) for index, (_, value) in enumerate(written))
     passes = _passes(value for _, value in writes)
     roomy = [
@@ -109,7 +101,8 @@ def bind(program: Program) -> Binding:
         if operands[index].role == "store" and slot.axes == program.axes
     ]
     stashes = _stashes(passes, writes, {index: operands[index].dtype for index in roomy})
-    return Binding(Schedule(tuple(operands), passes, writes, stashes), tuple(positions), tuple(scalars))
+    schedule = Schedule(tuple(operands), passes, writes, stashes)
+    return Binding(schedule, tuple(found.positions), tuple(found.choices), tuple(found.scalars))
 
 
 @lru_cache(maxsize=1024)
@@ -122,7 +115,9 @@ def bind_with_stashes(program: Program) -> Binding:
         operands.append(Operand("stash", "float32" if node.kind == "f32" else "float64", True))
         positions.append(positions[index])
     schedule = replace(binding.schedule, operands=tuple(operands), stashes=tuple(stashes))
-    return replace(binding, schedule=schedule, positions=tuple(positions))
+    return replace(
+        binding, schedule=schedule, positions=tuple(positions), choices=binding.choices + ((),) * len(stashes)
+    )
 
 
 def _passes(roots: Iterable[Node]) -> tuple[tuple[Node, ...], ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from opcost.compiler.gradient import Term, gradients
-from opcost.compiler.graph import REDUCTIONS, Node, cast, substitute, walk
+from opcost.compiler.graph import REDUCTIONS, SCANS, Node, cast, substitute, walk
 from opcost.compiler.program import Program, Slot, dense_slot
 from opcost.compiler.statistics import expand_rows
 
@@ -55,7 +55,7 @@ def _reusable(program: Program) -> dict[Node, int]:
         node: len(program.inputs) + index
         for index, (slot, node) in enumerate(zip(program.outputs, expand_rows(program.results), strict=True))
         if slot.dtype == _DTYPES.get(node.kind) and slot.axes == node.axes and node.args
-        if node.op in REDUCTIONS or (node.axes >= program.row and node.op not in ("div", "total"))
+        if node.op in REDUCTIONS or (node.axes >= program.row and node.op not in ("div", "total", *SCANS))
     }
 
 
@@ -85,6 +85,9 @@ def training(program: Program, needs: tuple[bool, ...]) -> Training:
     # A second derivative sends gradients to the statistics too.
     floating = _floating(forward.outputs)
     saved = _reads(list(_gradients(forward, needs, floating).values()), forward)
+    for at, slot in enumerate(program.inputs):
+        if slot.index_map and slot.index_map.index is not None and (needs[at] or at in saved):
+            saved.add(slot.index_map.index)
     active: set[Node] = set()
     for node in walk(forward.results):
         is_reached = needs[node.attr] if node.op == "input" else not active.isdisjoint(node.args)
@@ -97,11 +100,13 @@ def training(program: Program, needs: tuple[bool, ...]) -> Training:
 @lru_cache(maxsize=1024)
 def backward(
     plan: Training, needs: tuple[bool, ...], present: tuple[bool, ...]
-) -> tuple[Program, tuple[int, ...]]:
-    """The backward program, and the inputs whose gradients it gives.
+) -> tuple[Program, dict[int, int]]:
+    """The backward program, and for each input that has a gradient, where that is found.
 
-    It takes the saved tensors, and then the gradient of each output that is marked as present.
-    `needs` may mark fewer inputs than the plan was made for.
+    The program takes the saved tensors, and then the gradient of each output that is marked as present.
+    A gradient is found by its position among the program's inputs followed by its outputs: one that passes
+    through unchanged isn't copied, and equal ones are written once. That of a mapped input has the mapped
+    shape. `needs` may mark fewer inputs than the plan was made for.
     """
     forward = plan.forward
     slots = forward.inputs + forward.outputs + forward.outputs
@@ -111,10 +116,23 @@ def backward(
     renamed = {slots[position].leaf(position): leaf for position, leaf in leaves.items()}
     renamed |= {node: leaves[position] for node, position in _reusable(forward).items() if position in leaves}
     found = _gradients(forward, needs, present)
-    program = Program(
-        tuple(slots[position] for position in positions),
-        tuple(forward.inputs[index] for index in found),
-        substitute(found.values(), renamed),
-        forward.row,
-    )
-    return program, tuple(found)
+    renumbering = {position: index for index, position in enumerate(positions)}
+    inputs = [slots[position].renumbered(renumbering) for position in positions]
+    places = {(slots[at], leaves[at]): renumbering[at] for at in positions if at >= first}
+    written: list[tuple[Slot, Node]] = []
+    sources = {}
+    for index, node in zip(found, substitute(found.values(), renamed), strict=True):
+        gradient = forward.inputs[index]._replace(index_map=None), node
+        if gradient not in places:
+            places[gradient] = len(inputs) + len(written)
+            written.append(gradient)
+        sources[index] = places[gradient]
+    outputs, results = tuple(slot for slot, _ in written), tuple(node for _, node in written)
+    return Program(tuple(inputs), outputs, results, forward.row), sources
+
+
+@lru_cache(maxsize=1024)
+def scan_gradient(slot: Slot, scan: Node) -> Program:
+    """The program that sums a scan's incoming gradient in the other direction."""
+    [other] = set(SCANS) - {scan.op}
+    return Program((slot,), (slot,), (Node(other, (slot.leaf(0),), scan.kind, scan.attr),), scan.attr)

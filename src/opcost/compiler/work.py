@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from functools import cache
 
 from opcost.compiler.function import FUNCTIONS, inline
-from opcost.compiler.graph import BITWISE, COMPARISONS, REDUCTIONS, Axes, Node, rewrite, tensor, walk
+from opcost.compiler.graph import BITWISE, COMPARISONS, REDUCTIONS, SCANS, Axes, Node, rewrite, tensor, walk
 from opcost.compiler.statistics import expand_rows
 
 # Plain operations for each point. A sign change, a cast or a selection is free.
-_PLAIN = dict.fromkeys(("add", "sub", "mul", "div", "floor", *COMPARISONS, *REDUCTIONS, "total"), 1)
+_PLAIN = dict.fromkeys(("add", "sub", "mul", "div", "floor", *COMPARISONS, *REDUCTIONS, *SCANS, "total"), 1)
 _PLAIN |= {"fma": 2, "squares": 2, "deviations": 3}
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
+from opcost.compiler.operands import CallValues
 from opcost.errors import FuseError, OpcostError
-from opcost.fusion.obstacles import obstacles_in, refusal
+from opcost.fusion.obstacles import BETWEEN_KERNELS, obstacles_in, refusal
 from opcost.fusion.stand_ins import escaped
 from opcost.fusion.tape import Site
 from opcost.fusion.tracing import Step
@@ -48,7 +49,9 @@ def _own_results(graph: Graph) -> None:
         if viewed(result) is None or base.op == "placeholder" or aliasing.is_written(base):
             continue
         alone = all(len(node.users) == 1 for node in chain) and "detach" not in map(aten_name, chain)
-        if alone and spec_of(result).is_dense:
+        # A kernel would round 64-bit integers that torch has moved exactly.
+        is_exact = spec_of(result).dtype != torch.int64 or aten_name(base) not in BETWEEN_KERNELS
+        if alone and is_exact and spec_of(result).is_dense:
             with graph.inserting_before(output):
                 copy = Builder(graph).apply(
                     torch.ops.aten.clone.default, spec_of(result), origin_of(result), result
@@ -141,4 +144,4 @@ def _listing(kernel: Kernel, strides: Any, emit: str, cpu: str | None) -> str:
         return cuda_listing(kernel.program, kernel.sizes, kernel.numbers, strides, emit == "ptx")
     from opcost.backends.cpu.launch import listing
 
-    return listing(kernel.program, kernel.sizes, strides, emit == "asm", cpu)
+    return listing(kernel.program, CallValues(kernel.sizes, kernel.numbers, strides), emit == "asm", cpu)

@@ -11,14 +11,11 @@ from opcost.graph.nodes import aten_name, is_aten, is_tensor, origin_of, spec_of
 from opcost.graph.regions import Step, TorchCall
 from opcost.graph.support import NO_KERNEL
 from opcost.lowering.fragment import leaves
+from opcost.lowering.indexing import INDEXING
 from opcost.torch_private.dispatch import schema_of
 
-# They only move data, or are a scan or a window that torch does at the speed of memory.
-_BETWEEN_KERNELS = frozenset(
-    {"cat", "stack", "roll", "flip", "gather", "constant_pad_nd", "copy", "fill", "zero", "cumsum"}
-    | {f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)}
-    | {"avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"}
-)
+# What torch may run where no kernel takes its form, as for a large window or 64-bit integers.
+BETWEEN_KERNELS = frozenset({*INDEXING, "cat", "stack", "copy", "fill", "zero", "cumsum"})
 _OUTSIDE = "do it outside, and pass the result in"
 _REMEDIES = {
     "draws random": "draw them outside, and pass them in",
@@ -32,7 +29,7 @@ def _is_allowed(call: Node) -> bool:
     if not is_aten(call):
         return schema_of(call.target).name == "opcost.require"
     is_view = any(viewed(value) is not None for value in values_of(call))
-    return is_view or not call.all_input_nodes or aten_name(call) in _BETWEEN_KERNELS
+    return is_view or not call.all_input_nodes or aten_name(call) in BETWEEN_KERNELS
 
 
 def obstacles_in(steps: Iterable[Step]) -> list[str]:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opcost.backends import Launch, backend_for, reference
+from opcost.backends import Launch, backend_for, index_maps, reference
+from opcost.compiler.graph import SCANS
 from opcost.compiler.program import Program, parse
-from opcost.compiler.training import Training, backward, training
+from opcost.compiler.training import Training, backward, scan_gradient, training
 from opcost.errors import OpcostError
 from opcost.torch_private.kernels import (
     TRACING_TYPES,
@@ -110,7 +111,10 @@ class Kernel:
         if key not in self._launches:
             # A kernel trusts its table, so this is all that stands between a wrong shape and memory.
             found = [(tuple(t.shape), t.dtype) for t in tensors]
-            expected = [(slot.shape(self.sizes), getattr(torch, slot.dtype)) for slot in self.program.inputs]
+            expected = [
+                (slot.source_shape(self.sizes, self.numbers), getattr(torch, slot.dtype))
+                for slot in self.program.inputs
+            ]
             if found != expected:
                 raise OpcostError(f"a kernel for {expected} was given {found}")
             device, *others = {t.device for t in tensors}
@@ -135,8 +139,13 @@ class Kernel:
 
     def batched(self, size: int, dims: Sequence[int | None], tensors: Tensors) -> Tensors:
         """Its rule under vmap: the batch is one more axis."""
-        program = self.program.batched(len(self.sizes), [dim is not None for dim in dims])
+        marked = [dim is not None for dim in dims]
         moved = [t if dim is None else t.movedim(dim, 0) for t, dim in zip(tensors, dims, strict=True)]
+        for at, slot in enumerate(self.program.inputs):
+            index = slot.index_map.index if slot.index_map else None
+            if index is not None and marked[index] and not marked[at]:  # A gather varies with its indices.
+                marked[at], moved[at] = True, moved[at].expand(size, *moved[at].shape)
+        program = self.program.batched(len(self.sizes), marked)
         return kernel_for(program, (*self.sizes, size), self.numbers, self.recipe)(moved)
 
 
@@ -180,7 +189,14 @@ class Trainer:
         self.results = len(kernel.program.outputs)
         """The outputs after these are statistics for backward."""
         self._constant = [at for at, flag in enumerate(self.plan.differentiable) if not flag]
-        self._backward: dict[Any, tuple[Kernel, tuple[int, ...]]] = {}
+        self._backward: dict[Any, tuple[Kernel | None, dict[int, int]]] = {}
+        program = kernel.program
+        self._scans = {
+            at: Kernel(scan_gradient(program.outputs[at], node), kernel.sizes, (), "")
+            for at, node in enumerate(program.results)
+            if node.op in SCANS
+        }
+        self._index_maps = {at: slot.index_map for at, slot in enumerate(program.inputs) if slot.index_map}
 
     def record(self, run: Runner, tensors: Tensors) -> Tensors:
         outputs: Tensors = _apply_directly((self, run), *tensors)
@@ -194,23 +210,37 @@ class Trainer:
             ctx.mark_non_differentiable(*[outputs[at] for at in self._constant])
 
     def gradients(self, ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        """Run backward. The result has a place for the function's first argument, and one for each tensor."""
+        if self._scans:
+            incoming = [
+                self._scans[at]((gradient,))[0] if at in self._scans and gradient is not None else gradient
+                for at, gradient in enumerate(incoming)
+            ]
         needs, present, given = ctx.needs_input_grad, [], []
         for gradient in incoming:
             present.append(gradient is not None)
             if gradient is not None:
                 given.append(gradient)
         key = (needs, *present)
-        kernel, positions = self._backward.get(key) or self._derive(key)
-        result: list[torch.Tensor | None] = [None] * len(needs)
-        if positions:
-            for at, gradient in enumerate(kernel((*ctx.saved_tensors, *given))):
-                result[1 + positions[at]] = gradient
+        kernel, sources = self._backward.get(key) or self._derive(key)
+        result: list[Any] = [None] * len(needs)
+        if sources:
+            tensors = (*ctx.saved_tensors, *given)
+            tensors = (*tensors, *kernel(tensors)) if kernel else tensors
+            for at, source in sources.items():
+                result[1 + at] = tensors[source]
+            for at, index_map in self._index_maps.items():
+                if at in sources:
+                    saved = dict(zip(self.plan.saved, tensors, strict=False))
+                    result[1 + at] = index_maps.gradient(
+                        index_map, result[1 + at], self.forward.numbers, saved
+                    )
         return result
 
-    def _derive(self, key: tuple[Any, ...]) -> tuple[Kernel, tuple[int, ...]]:
-        program, positions = backward(self.plan, key[0][1:], key[1:])
-        kernel = Kernel(program, self.forward.sizes, self.forward.numbers, "")
-        return self._backward.setdefault(key, (kernel, positions))
+    def _derive(self, key: tuple[Any, ...]) -> tuple[Kernel | None, dict[int, int]]:
+        program, sources = backward(self.plan, key[0][1:], key[1:])
+        kernel = Kernel(program, self.forward.sizes, self.forward.numbers, "") if program.outputs else None
+        return self._backward.setdefault(key, (kernel, sources))
 
 
 class _Differentiable(torch.autograd.Function):

@@ -212,6 +212,17 @@ class _Partitioner:
         region.group, taker.group, self.owner[value] = left, taken, taker
         return True
 
+    def _better_left_alone(self, group: Group) -> str:
+        """Why a kernel of this one call would gain nothing, if that is so."""
+        [call] = group.nodes
+        name = aten_name(call)
+        moves = group.has_index_maps or name == "cumsum"
+        if origin_of(call).trains and (moves or name in _QUICK_ALONE):
+            return "alone, and with a gradient, torch's is as fast"
+        if moves and self.policy.whole_model and (name == "cat" or spec_of(call).device.type != "cpu"):
+            return "alone, torch's is as fast"
+        return ""
+
     def _finish(self) -> list[Step]:
         steps: list[Step] = []
         sharing: dict[Node, tuple[float, Region]] = {}
@@ -221,8 +232,8 @@ class _Partitioner:
                 continue
             group = item.group
             call = group.nodes[0]
-            if len(group.nodes) == 1 and origin_of(call).trains and aten_name(call) in _QUICK_ALONE:
-                steps.append(TorchCall(call, "alone, and with a gradient, torch's is as fast"))
+            if len(group.nodes) == 1 and (reason := self._better_left_alone(group)):
+                steps.append(self._fallback(call, reason))
                 continue
             self.translator.bind(group)
             factors = [factor for product in group.products for factor in factors_of(product)]

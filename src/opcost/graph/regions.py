@@ -64,7 +64,12 @@ class Group:
     def is_costly(self) -> bool:
         """Whether its work is too much to repeat for each element that its results are broadcast to."""
         program = self.translation.program
-        return bool(program.row) or any(node.op in ("call", "sqrt", "div") for node in walk(program.results))
+        slow = any(node.op in ("call", "sqrt", "div") for node in walk(program.results))
+        return slow or bool(program.row) or self.has_index_maps
+
+    @property
+    def has_index_maps(self) -> bool:
+        return any(slot.index_map for slot in self.translation.program.inputs)
 
 
 @dataclass(eq=False)

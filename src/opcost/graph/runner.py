@@ -278,7 +278,8 @@ class Writer:
             for slot, node in zip(program.inputs, group.inputs, strict=True):
                 if self.aliasing.base(node) is not first(copy):
                     continue
-                if slot.dims != written.dims or spec_of(node) != spec_of(first(copy)) or locate(node)[1]:
+                is_whole = spec_of(node) == spec_of(first(copy)) and not locate(node)[1]
+                if slot.index_map or slot.dims != written.dims or not is_whole:
                     return False
             if written.axes != program.axes:
                 return False

@@ -78,7 +78,8 @@ def kind_for(node: Node, policy: Policy) -> Kind | Refusal:
         return Refusal(reason)
     if name in _NATIVE:
         reason = _unfit_for_native(node, _NATIVE[name], policy)
-        return Refusal(reason) if reason else _NATIVE[name]
+        if not (reason and name in COMPUTING):
+            return Refusal(reason) if reason else _NATIVE[name]
     if policy.whole_model and _may_round_integers(node, specs):
         return Refusal("it works on 64-bit integers")
     return Refusal("it asks for pinned memory") if node.kwargs.get("pin_memory") else "kernel"

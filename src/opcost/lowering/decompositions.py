@@ -94,7 +94,9 @@ def _stack(parts: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
-    """By half a dimension, which swaps its halves."""
+    """With no dimension given, or by half a dimension, which swaps its halves as `cat` can."""
+    if len(shifts) == 1 and not dims and x.numel():
+        return x.reshape(-1).roll(shifts, 0).view(x.shape)
     if len(shifts) != 1 or len(dims) != 1 or not (x.dim() and x.numel()):
         return NotImplemented
     size = x.shape[dims[0]]
@@ -200,6 +202,22 @@ def _global_average(input: Tensor, output_size: Any) -> Any:
     return input.mean((-2, -1), keepdim=True)
 
 
+def _circular_pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Any:
+    """torch's own writes into parts of an empty tensor, which no kernel can do."""
+    sides = list(zip(pad[::2], pad[1::2], strict=False))
+    if mode != "circular" or value or len(pad) % 2 or not 0 < input.dim() - len(sides) <= 2:
+        return NotImplemented
+    fits = all(0 <= size <= input.shape[-back] for back, pair in enumerate(sides, 1) for size in pair)
+    if not (fits and any(pad) and input.is_contiguous()):
+        return NotImplemented
+    for back, (front, end) in enumerate(sides, 1):
+        parts = input.narrow(-back, input.shape[-back] - front, front), input, input.narrow(-back, 0, end)
+        input = torch.cat([part for part in parts if part.shape[-back]], -back) if front or end else input
+    return input
+
+
 def _set_where(x: Any, index: Any, value: Any) -> Any:
     """`x[mask] = number`, which torch does by listing the mask's positions."""
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and isinstance(x, Tensor)
@@ -217,6 +235,7 @@ def _or_else(ours: Callable[..., Any], torchs: Callable[..., Any], /, *args: Any
 _REWRITTEN = (
     (functional.one_hot, one_hot),
     (functional.adaptive_avg_pool2d, _global_average),
+    (functional.pad, _circular_pad),
     (Tensor.__setitem__, _set_where),
     (operator.setitem, _set_where),
 )

@@ -56,16 +56,23 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, 
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Any:
-    """Of one element from each row."""
+    """Checks the indices, and marks them as checked by an alias. One element of a row is found by a sum."""
     dim %= max(x.dim(), 1)
-    wanted = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
-    if sparse_grad or index.shape != wanted or not (x.dim() and x.numel() and x.is_floating_point()):
+    fits = index.dim() == x.dim() > 0 and all(
+        index.shape[at] <= x.shape[at] for at in range(x.dim()) if at != dim
+    )
+    if sparse_grad or not (fits and x.numel() and index.numel() and x.is_floating_point()):
         return NotImplemented
-    if index.dtype not in (torch.int32, torch.int64):
+    if index.dtype not in (torch.int32, torch.int64) or _CHECKED in vars(index):
         return NotImplemented
+    for at in range(x.dim()):
+        x = x if at == dim or index.shape[at] == x.shape[at] else x.narrow(at, 0, index.shape[at])
     label = index.double()
     require(_in_range(label, x.shape[dim]), RuntimeError, f"an index is out of bounds for dimension {dim}")
-    return x.masked_fill(~_chosen(label, x.shape[dim], dim), 0).sum(dim, keepdim=True)
+    if index.shape[dim] == 1:
+        return x.masked_fill(~_chosen(label, x.shape[dim], dim), 0).sum(dim, keepdim=True)
+    setattr(index := torch.ops.aten.alias.default(index), _CHECKED, True)
+    return torch.ops.aten.gather.default(x, dim, index)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Any:

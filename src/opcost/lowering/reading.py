@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from opcost.compiler.graph import Node, substitute, tensor, walk
+from opcost.compiler.indexing import IndexMap
 from opcost.compiler.program import KINDS, Dims
 from opcost.errors import FuseError
 from opcost.lowering.axes import AxisSolver, Dim
@@ -22,6 +23,7 @@ class Leaf(NamedTuple):
     dtype: torch.dtype
     order: tuple[int, ...]
     """Its dimensions in memory, the slowest first."""
+    index_map: IndexMap | None = None
 
 
 def positions_dtype(length: object) -> torch.dtype:
@@ -60,8 +62,8 @@ class Reader:
         return Value(substitute([x.node], parts)[0], (*x.dims[:at], *left, *x.dims[at + 1 :]), x.dtype)
 
     def _part(self, number: int, along: Dim, left: Dims, entry: Entry, cut_dim: int, index: int) -> Leaf:
-        source, dims, dtype, order = self.leaves[number]
-        if not isinstance(source, Source):
+        source, dims, dtype, order, index_map = self.leaves[number]
+        if index_map or not isinstance(source, Source):
             raise FuseError("it cuts a tensor that is never in memory")
         at, before, after = self._find(dims, along)
         outer, inner = ((axes,) if axes else () for axes in (before, after))

@@ -105,6 +105,13 @@ def _product(x: Node, axes: Axes) -> Node:
     return narrow(size * sign * factor, x.kind)
 
 
+def _cumsum(c: Context, x: Value, dim: int, dtype: object = None) -> list[Result]:
+    terms = cast(convert(c, x), c.kind)
+    if not x.dims or c.scope.axes.size(x.dims[dim]) == 1:
+        return [(terms, x.dims)]
+    return [(Node("scan", (terms,), c.kind, _over(c, x.dims, dim)[0]), x.dims)]
+
+
 def _both_extremes(c: Context, x: Value, dim: Chosen = None, keepdim: bool = False) -> list[Result]:
     axes, dims = _over(c, x.dims, dim, keepdim)
     return [(_row_min(c(x), axes), dims), (row_max(c(x), axes), dims)]
@@ -229,6 +236,7 @@ def _batch_norm(
 REDUCING: dict[str, Rule] = {
     "sum": _reduction(row_sum),
     "mean": _reduction(mean),
+    "cumsum": _cumsum,
     "amax": _reduction(row_max),
     "amin": _reduction(_row_min),
     "max.default": _reduction(row_max),

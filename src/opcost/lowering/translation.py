@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from opcost.compiler.graph import NO_AXES, Axes, Node, cast, detach, rewrite, walk
+from opcost.compiler.graph import NO_AXES, SCANS, Axes, Node, cast, detach, rewrite, walk
+from opcost.compiler.indexing import IndexMap
 from opcost.compiler.program import KINDS, Dims, Program, Slot
 from opcost.errors import FuseError
 from opcost.lowering import recipe
@@ -30,6 +31,7 @@ _INTEGER_WORK = frozenset(
     {"add", "sub", "rsub", "mul", "neg", "abs", "sum", "clamp", "clamp_min", "clamp_max", "where"}
     | {"_to_copy", "clone", "copy", "scalar_tensor", "repeat", "cat", "tril", "triu", "argmax", "argmin"}
     | {"masked_fill", "fmod", "remainder", "floor_divide", "div", "zeros_like", "ones_like", "full_like"}
+    | {"cumsum"}
 )
 
 
@@ -49,7 +51,7 @@ class _Translator:
     def __init__(self, given: Sequence[Ref]) -> None:
         self.axes = AxisSolver()
         self.reader = Reader(self.axes)
-        self.scope = Scope(self.axes, self.reader.positions)
+        self.scope = Scope(self.axes, self.reader.positions, self._read_mapped)
         self.values: dict[Ref, Value] = {}
         self.sources = {ref: Source(position) for position, ref in enumerate(given)}
         self.reductions: list[Axes] = []
@@ -61,10 +63,23 @@ class _Translator:
         self.values[ref] = self.reader.read(leaf)
         return self.values[ref]
 
+    def _read_mapped(self, c: Context, x: Value, index_map: IndexMap, index: Value | None) -> Value:
+        dims = self.axes.fresh(c.shape)
+        if index is not None:
+            indices = self.reader.read(Leaf(self._source_of(index), dims, index.dtype, c.order))
+            index_map = index_map._replace(index=indices.node.attr)
+        return self.reader.read(Leaf(self._source_of(x), dims, x.dtype, c.order, index_map))
+
+    def _source_of(self, x: Value) -> Source:
+        for ref, source in self.sources.items():
+            if self.values[ref] is x:
+                return source
+        raise FuseError("it moves the elements of a tensor that is never in memory")
+
     def add(self, position: int, entry: Entry) -> None:
         name, spec = name_of(entry.op), entry.results[0].spec
         args, kwargs = mapped((entry.args, entry.kwargs), self._value)
-        c = Context(self.scope, spec.dtype, spec.shape)
+        c = Context(self.scope, spec.dtype, spec.shape, spec.order)
         if name in VIEWS or name in CUTS:
             self._view(entry, name, c, args, kwargs)
             return
@@ -167,10 +182,9 @@ def translate(fragment: Fragment) -> Translation:
     nodes = walk(t.values[ref].node for ref in returned)
     t.keep_reductions_in(nodes)
     leaves = t.reader.leaves
-    used = sorted(
-        {node.attr for node in nodes if node.op == "input"},
-        key=lambda index: (not isinstance(leaves[index].source, Accumulator), index),
-    )
+    found = {node.attr for node in nodes if node.op == "input"}
+    found |= {m.index for m in (leaves[index].index_map for index in found) if m and m.index is not None}
+    used = sorted(found, key=lambda index: (not isinstance(leaves[index].source, Accumulator), index))
     if not (used or given):
         raise FuseError("it reads no tensor")
     # A kernel learns its device from an input, even one that it doesn't read.
@@ -180,6 +194,10 @@ def translate(fragment: Fragment) -> Translation:
     t.check_distinct()
 
     row = t.row()
+    if any(arg.op in SCANS for node in nodes for arg in node.args):
+        raise FuseError("it goes on working on running sums")
+    if len(row) > 1 and any(node.op in SCANS for node in nodes):
+        raise FuseError("it takes running sums across dimensions that were merged")
     shapes = dict.fromkeys([*(value.dims for value in t.values.values()), *(leaf.dims for leaf in read)])
     live = t.axes.resolve(axis for dims in shapes for dim in dims for axis in dim)
     number = {axis: index for index, axis in enumerate(dict.fromkeys([*live, *row]))}
@@ -187,10 +205,13 @@ def translate(fragment: Fragment) -> Translation:
         dims: tuple(tuple(number[axis] for axis in t.axes.resolve(dim)) for dim in dims) for dims in shapes
     }
     dims = {ref: numbered[value.dims] for ref, value in t.values.items()}
-    inputs = tuple(Slot(dtype_name(leaf.dtype), numbered[leaf.dims], leaf.order) for leaf in read)
+    positions = {index: position for position, index in enumerate(used)}
+    inputs = tuple(
+        Slot(dtype_name(leaf.dtype), numbered[leaf.dims], leaf.order, leaf.index_map).renumbered(positions)
+        for leaf in read
+    )
     outputs = tuple(Slot(dtype_name(ref.spec.dtype), dims[ref], ref.spec.order) for ref in returned)
     row = frozenset(number[axis] for axis in row)
-    positions = {index: position for position, index in enumerate(used)}
 
     def settle(node: Node) -> Node:
         if node.op == "input":

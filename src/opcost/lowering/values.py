@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from opcost.compiler.graph import Axes, Kind, Node, cast, scalar
+from opcost.compiler.indexing import IndexMap
 from opcost.compiler.program import KINDS, Dims
 from opcost.lowering.axes import AxisSolver, Dim
 from opcost.lowering.sizes import Size, Symbolic
@@ -35,6 +36,8 @@ class Scope:
     axes: AxisSolver
     positions: Callable[[Dim], Node]
     """Gives 0, 1, 2... along a dimension."""
+    read_mapped: Callable[[Context, Value, IndexMap, Value | None], Value]
+    """Reads a tensor through an index map, as the operator's result. The last is a gather's indices."""
     numbers: list[Number] = field(default_factory=list)
 
 
@@ -46,6 +49,8 @@ class Context:
     dtype: torch.dtype
     """That of the operator's first result."""
     shape: tuple[Size, ...]
+    order: tuple[int, ...]
+    """That result's dimensions in memory, the slowest first."""
     reduced: Axes | None = None
 
     @property

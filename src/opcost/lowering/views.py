@@ -8,7 +8,7 @@ from typing import Any
 
 from opcost.compiler.graph import Node, cast, equal, where
 from opcost.compiler.program import Dims
-from opcost.errors import FuseError
+from opcost.lowering.indexing import INDEXING, join_unequal
 from opcost.lowering.pointwise import convert
 from opcost.lowering.values import Context, Value
 
@@ -50,7 +50,7 @@ def _cat(c: Context, parts: Sequence[Value], dim: int = 0) -> tuple[Node, Dims]:
     """Parts of one shape lie along one more axis, whose position chooses among them."""
     axes = c.scope.axes
     if len({tuple(map(axes.size, part.dims)) for part in parts}) > 1 or len(parts) > MOST_PARTS:
-        raise FuseError("it joins tensors of different shapes")
+        return join_unequal(c, parts, dim)
     dims, choice = list(axes.broadcast(*(part.dims for part in parts))), axes.new(len(parts))
     dims[dim] = (choice, *dims[dim])
     position, (*others, node) = (
@@ -89,6 +89,7 @@ VIEWS: dict[str, Callable[..., Dims]] = {
     "detach": _same,
 }
 ARRANGING: dict[str, Callable[..., tuple[Node, Dims]]] = {
+    **INDEXING,
     "repeat": _repeat,
     "cat": _cat,
     "tril": _triangle(operator.le),

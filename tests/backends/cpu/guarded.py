@@ -7,8 +7,10 @@ import mmap
 
 import torch
 
+import opcost
 from opcost.backends.cpu import buffers, launch
 from opcost.benchmark.cases import CASES
+from tests.fusion.index_maps import EACH
 
 NAMES = ["silu", "var_mean_first", "layer_norm", "softmax", "softmax_first", "group_norm"]
 SHAPES = [(1, 2), (5, 3), (7, 67), (2, 6, 83)]
@@ -43,6 +45,12 @@ def main():
         y = y[0] if isinstance(y, tuple) else y
         assert not y.untyped_storage().resizable(), "the output isn't guarded"
         assert all(g.isfinite().all() for g in torch.autograd.grad(y, operands, moved(torch.randn_like(y))))
+
+    for function, width, dtype, at_end in itertools.product(  # noqa: B007
+        map(opcost.fuse, EACH.values()), (5, 83), (torch.float32, torch.bfloat16), (True, False)
+    ):
+        y = function(x := moved(torch.randn(4, width, dtype=dtype)).requires_grad_())
+        assert torch.autograd.grad(y, x, moved(torch.randn_like(y)))[0].isfinite().all()
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ class InterpretedLaunch(CudaLaunch):
             for name, value in (("interpreter_builder", builder), ("interpreter_semantic", semantic)):
                 patches.enter_context(mock.patch.object(interpreter, name, value, create=True))
             # TRITON_INTERPRET would do this, but only if it is set before Triton is imported.
-            for name in ("sum", "max", "zeros"):
+            for name in ("sum", "cumsum", "max", "zeros"):
                 patches.enter_context(mock.patch.object(tl, name, getattr(tl, name).fn))
             self.variants.extend(call.stage.variant for call in self._calls)
             return super()._run(tensors)

@@ -8,11 +8,13 @@ import pytest
 import torch
 import triton
 
+import opcost
 from opcost import functional
 from opcost.backends.cuda.source import source
 from opcost.backends.cuda.toolchain import build
 from opcost.benchmark.cases import CASES
 from tests.backends.cuda.planning import all_plans, plans, without_data
+from tests.fusion.index_maps import EACH
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 OTHERS = {
@@ -134,3 +136,13 @@ def test_only_aligned_tensors_are_read_in_vectors():
 def test_activations_use_no_float64(name):
     for code in sources(name, (64, 1024), torch.float32):
         assert ".f64" not in compiled(code, 90).asm["ptx"]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 300), (torch.bfloat16, 100_000)], ids=str)
+@pytest.mark.parametrize("name", EACH)
+def test_index_maps_and_scans_compile(name, dtype, width):
+    x = torch.empty(4, width, dtype=dtype, device="meta")
+    calls = [call for plan in all_plans(opcost.fuse(EACH[name]), [x], True) for call in plan.calls]
+    assert len(calls) >= 2
+    for call in calls:
+        assert_exact(compiled(source(call.stage.variant), 90))

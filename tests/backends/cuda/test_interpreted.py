@@ -11,7 +11,8 @@ from opcost.backends.cuda.tiling import Limits
 from tests.backends.cuda import checks
 from tests.backends.cuda.interpreter import interpret
 from tests.functional import calls, contract
-from tests.fusion import random_graphs
+from tests.fusion import index_maps, random_graphs
+from tests.fusion.helpers import assert_fuses
 
 CHECKS = contract.CHECKS | checks.CHECKS
 # The interpreter's time goes by the tile, so that rows of 300,000 elements want larger ones.
@@ -44,6 +45,22 @@ def test_random_graph(run, seed):
 @pytest.mark.parametrize("seed", range(40, 1000))
 def test_many_more_random_graphs(run, seed):
     assert run(LIMITS if seed % 2 else TINY, random_graphs.check, seed, "cpu")
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(28), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(28, 300))]
+)
+def test_index_maps_and_scans(run, seed):
+    assert run(TINY if seed % 4 == 3 else LIMITS, index_maps.check, seed, "cpu")
+
+
+def running_sums(shape, dim):
+    assert_fuses(lambda x: x.exp().cumsum(dim), contract.randn(*shape))
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((3, 301), 1), ((301, 6), 0)])
+def test_running_sums_carry_on_from_tile_to_tile(run, shape, dim):
+    assert "looped" in run(TINY, running_sums, shape, dim)
 
 
 def against_float64(name, shape):

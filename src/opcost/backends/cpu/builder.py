@@ -157,6 +157,15 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             return value
         return self.shuffle_vector(value, value, indices(range(start, start + count)))
 
+    def reversed(self, value: Value) -> Value:
+        return self.shuffle_vector(value, value, indices(range(width_of(value))[::-1]))
+
+    def across(self, op: str, flags: Value) -> Value:
+        """The "and" or the "or" of a vector of booleans. A scalar stands for itself."""
+        if not width_of(flags):
+            return flags
+        return self.intrinsic(f"llvm.vector.reduce.{op}.{mangled(flags.type)}", I1, flags)
+
     def joined(self, values: Sequence[Value]) -> Value:
         """A power of two of like vectors, end to end."""
         if len(values) == 1:

@@ -9,12 +9,15 @@ from contextlib import contextmanager
 from opcost.backends.cpu.builder import (
     F64,
     I32,
+    I64,
     SCALAR,
     TYPES,
     Builder,
     Value,
     constant,
     indices,
+    vector,
+    width_of,
     word,
 )
 from opcost.backends.cpu.memory import Memory, Span, Stream
@@ -22,9 +25,11 @@ from opcost.backends.cpu.plan import Variant
 from opcost.backends.cpu.primitives import Primitives, identity
 from opcost.backends.cpu.target import Target
 from opcost.compiler.graph import REDUCTIONS, Node, walk
+from opcost.compiler.operands import POSITION
 
 UNROLL = 4  # machine vectors to a loop step: enough independent work to hide each one's latency
 LONG_BODY = 150  # nodes: a body this long has that work in fewer vectors, and compiles sooner
+MASKED_LOADS = 2  # a body with more isn't unrolled, as each has branches of its own
 
 Streams = dict[int, Stream]
 Parked = dict[Node, Stream]
@@ -42,7 +47,7 @@ class Expressions:
         self.uniform: set[Node] = set()
         for node in walk(variant.schedule.roots):
             if node.op == "load":
-                uniform = variant.accesses[node.attr] == "broadcast"
+                uniform = variant.accesses[node.attr] == "broadcast" and self.uniform.issuperset(node.args)
             elif node.op in REDUCTIONS:
                 uniform = not variant.tiled
             else:
@@ -61,10 +66,20 @@ class Expressions:
         if node.op == "const":
             return constant(TYPES[node.kind], node.attr, span.width)
         if node.op == "load":
-            return self.primitives.decode(
-                self.memory.load(streams[node.attr], span), self.operands[node.attr].dtype
-            )
+            return self._load(node, args, streams[node.attr], span)
         return self.primitives.table[node.op](node, *args)
+
+    def _load(self, node: Node, args: Sequence[Value], stream: Stream, span: Span) -> Value:
+        """Emit a load. A mask or an offset that all lanes share is a scalar, so the load stays plain."""
+        b, dtype = self.b, self.operands[node.attr].dtype
+        if not args:
+            return self.primitives.decode(self.memory.load(stream, span), dtype)
+        if dtype == POSITION:
+            return self.memory.inside(stream, span, b.fptosi(self.scalars[node.args[0]], I64))
+        if self.uniform.issuperset(node.args) and all(arg in self.scalars for arg in node.args):
+            args = [self.scalars[arg] for arg in node.args]
+        offsets = [b.fptosi(offset, vector(I64, width_of(offset))) for offset in args[1:]]
+        return self.primitives.decode(self.memory.load_where(stream, span, args[0], *offsets), dtype)
 
     def scalar(self, root: Node, streams: Streams) -> Value:
         for node in walk([root], self.scalars):
@@ -93,7 +108,8 @@ class Expressions:
         """Call `step` on the values of `roots` at each span of `length` lanes."""
         nodes, evaluate = self._evaluator(roots, streams, parked)
         strided = any(stream.access == "strided" for stream in streams.values())
-        vectors = 1 if strided else UNROLL // 2 if len(nodes) > LONG_BODY else UNROLL
+        masked = sum(node.op == "load" and node.kind != "bool" and bool(node.args) for node in nodes)
+        vectors = 1 if strided or masked > MASKED_LOADS else UNROLL // 2 if len(nodes) > LONG_BODY else UNROLL
         self._spans(length, vectors * unroll, [streams], lambda span: step(span, evaluate(streams, span)))
 
     def loop_together(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from opcost.backends.cpu.builder import (
+    F32,
     F64,
     I1,
     I8,
@@ -30,6 +31,8 @@ from opcost.backends.cpu.plan import ALL_STAGES, COUNTERS, Field, Variant, Word,
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.backends.cpu.target import Target
 from opcost.compiler.graph import REDUCTIONS, Node, walk
+from opcost.compiler.operands import POSITION
+from opcost.compiler.program import KINDS
 from opcost.compiler.schedule import along_row
 
 NAME = "kernel"
@@ -38,6 +41,7 @@ LIGHT = 8  # nodes in such a pass
 Writes = Sequence[tuple[int, Node]]
 Take = Callable[[Node, Value, Span], None]
 Group = Callable[[list[list[Value]]], None]
+Scan = Callable[[Value, Span], Value]
 Emit = Callable[[], None]
 Exchange = Callable[[Value], None]
 
@@ -65,6 +69,7 @@ class Kernel(ABC):
         self.reductions = [node for reductions in self.schedule.passes for node in reductions]
         self.parked: Parked = {}
         self.stashed: dict[Node, int] = {}
+        self.scans: dict[int, Scan] = {}
         self.sweeps = sweeps(self.schedule)
         begin, end, context = b.function.args
         pointers = self._read_table(context)
@@ -105,6 +110,10 @@ class Kernel(ABC):
     @abstractmethod
     def write_rows(self, task: Task, writes: Writes) -> None:
         """Write the results that have one value for each row."""
+
+    @abstractmethod
+    def start_scan(self, task: Task) -> Scan:
+        """Start running sums at zero. The result adds a span's values to them, and gives the new sums."""
 
     def _move_stashes(self, pointers: list[Value], context: Value) -> Value:
         """Point the stashes at new memory, if the plan makes them private. The caller frees that."""
@@ -158,7 +167,13 @@ class Kernel(ABC):
         )
         tensors = b.at(context, CONTEXT_TENSORS, I64)
         self.partials = b.read(tensors, b.sub(self.head[Word.TENSORS], word(1)), POINTER)
-        return [b.at(b.read(tensors, f[Field.TENSOR], POINTER), f[Field.OFFSET]) for f in self.fields]
+        starts = [
+            b.inttoptr(word(0), POINTER)
+            if operand.dtype == POSITION
+            else b.read(tensors, fields[Field.TENSOR], POINTER)
+            for operand, fields in zip(operands, self.fields, strict=True)
+        ]
+        return [b.at(start, fields[Field.OFFSET]) for start, fields in zip(starts, self.fields, strict=True)]
 
     @contextmanager
     def _walk(
@@ -233,6 +248,7 @@ class Kernel(ABC):
                 self.write_rows(task, across)
         if along:
             prepare([node for _, node in along])
+            self.scans = {index: self.start_scan(task) for index in self.schedule.scans}
             with self.outer(task) as streams:
                 hinted = self._hinted(streams, len(self.schedule.passes))
                 self.write(task.lanes, along, hinted, self.readable(streams))
@@ -320,7 +336,7 @@ class Kernel(ABC):
 
     def _as_written(self, index: int, node: Node, summed: bool) -> Node:
         """Without a last rounding that the store repeats, or a widening that can wait for a partial sum."""
-        rounds = node.op == "round" and node.attr == self.variant.dtype(index)
+        rounds = node.op == "round" and node.attr == self.variant.dtype(index) and index not in self.scans
         widens = node.op == "cast" and (summed or index in self.variant.narrow)
         return node.args[0] if rounds or widens else node
 
@@ -328,6 +344,9 @@ class Kernel(ABC):
         operand, code = self.schedule.operands[index], self.code
         if operand.role == "total":
             value = self.b.fadd(code.memory.load(stream, span), value)
+        elif operand.role == "scan":
+            value = self.scans[index](value, span)
+            value = code.primitives.convert(value, F32) if KINDS[operand.dtype] == "f32" else value
         code.memory.store(code.primitives.encode(value, self.variant.dtype(index)), stream, span)
 
     def staged(self, task: Task, number: int, compute: Emit, save: Exchange, merge: Exchange) -> None:

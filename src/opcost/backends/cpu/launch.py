@@ -18,6 +18,7 @@ from opcost.backends.cpu.plan import Plan, Variant
 from opcost.backends.cpu.rows import RowKernel
 from opcost.backends.cpu.tiles import TileKernel
 from opcost.compiler.layout import lay_out, summing
+from opcost.compiler.operands import CallValues
 from opcost.compiler.program import Program
 from opcost.compiler.schedule import bind_with_stashes
 
@@ -31,22 +32,19 @@ def compiled(variant: Variant) -> int:
     return target.load(emit(variant, target.host()), NAME)
 
 
-def plan_for(program: Program, sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> Plan:
+def plan_for(program: Program, call: CallValues) -> Plan:
     binding = bind_with_stashes(program)
-    layout = lay_out(program, binding, sizes, strides)
-    totals = {index: math.prod(sizes[axis] for axis in axes) for index, axes in layout.totals.items()}
+    layout = lay_out(program, binding, call)
+    totals = {index: math.prod(call.sizes[axis] for axis in axes) for index, axes in layout.totals.items()}
     slots = program.inputs + program.outputs
-    return Plan(
-        binding.schedule, layout, totals, [slots[at].axes == program.axes for at in binding.positions]
-    )
+    whole = [slots[at].axes == program.axes and not slots[at].index_map for at in binding.positions]
+    return Plan(binding.schedule, layout, totals, whole)
 
 
-def listing(
-    program: Program, sizes: Sequence[int], strides: Sequence[Sequence[int]], assembly: bool, cpu: str | None
-) -> str:
+def listing(program: Program, call: CallValues, assembly: bool, cpu: str | None) -> str:
     """The kernel's LLVM IR or assembly, for this machine or a named instruction set."""
     instruction_set = target.named(cpu) if cpu else target.host()
-    module = emit(plan_for(program, sizes, strides).variant, instruction_set)
+    module = emit(plan_for(program, call).variant, instruction_set)
     return target.listing(module, instruction_set, assembly)
 
 
@@ -58,7 +56,8 @@ def kernel_job(
     Its scratch blocks are each total's partial sums, and room for stashes and chunks. A stash that isn't
     private to a thread lies in its output, if that holds all of its digits.
     """
-    binding, plan = bind_with_stashes(program), plan_for(program, sizes, strides)
+    call = CallValues(sizes, numbers, strides)
+    binding, plan = bind_with_stashes(program), plan_for(program, call)
     tensors, count = list(binding.positions), len(program.inputs) + len(program.outputs)
     scratch: list[int] = []
     sums: list[tuple[Job, int, int]] = []
@@ -77,7 +76,7 @@ def kernel_job(
     if plan.partial_words:
         scratch.append(8 * plan.partial_words)
     own = count + len(scratch)
-    table = plan.table(compiled(plan.variant), binding.numbers(numbers, sizes), tensors, own)
+    table = plan.table(compiled(plan.variant), binding.numbers(call), tensors, own)
     calls = [KernelCall(table, range(own))]
     for adding, partials, total in sums:
         [(table, used)] = adding.calls

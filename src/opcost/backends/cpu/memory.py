@@ -20,11 +20,13 @@ from opcost.backends.cpu.builder import (
     indices,
     mangled,
     vector,
+    width_of,
+    word,
 )
 from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.target import Target
 
-Access = Literal["contiguous", "broadcast", "strided"]
+Access = Literal["contiguous", "reversed", "broadcast", "strided"]
 
 
 class Span(NamedTuple):
@@ -65,9 +67,9 @@ class Memory:
             return b.read(stream.pointer, span.start, stream.element)
         zero = constant(stream.element, 0, span.width)
         if stream.access == "strided":
-            places = self._places(stream, span)
-            name = f"llvm.masked.gather.{mangled(kind)}.{mangled(places.type)}"
-            return b.intrinsic(name, kind, places, align, self._mask(span), zero)
+            return self._gather(stream, self._places(stream, span), self._mask(span))
+        if stream.access == "reversed":
+            return b.reversed(self.load(*self._mirrored(stream, span)))
         place = b.at(stream.pointer, span.start, stream.element)
         if span.mask is None or stream.padded:
             return b.load(place, typ=kind, align=size // 8)
@@ -82,9 +84,49 @@ class Memory:
                 b.store(b.intrinsic(name, kind, place, align, span.mask, zero), value)
         return b.get(value)
 
+    def load_where(self, stream: Stream, span: Span, valid: Value, offset: Value | None = None) -> Value:
+        """Load only the valid lanes, `offset` elements further on. Either may be a scalar for all lanes."""
+        b = self.b
+        if offset is not None and not width_of(offset):
+            stream, offset = stream._replace(pointer=b.at(stream.pointer, offset, stream.element)), None
+        if width_of(valid) and span.mask is not None:
+            valid = b.and_(valid, span.mask)
+        value = b.variable(constant(stream.element, 0, span.width))
+        # A masked load from a page that isn't mapped is harmless, but takes hundreds of cycles.
+        with b.if_then(b.across("or", valid)):
+            if offset is not None:
+                b.store(self._gather(stream, self._places(stream, span, offset), valid), value)
+            elif stream.access == "broadcast" and span.width != SCALAR:
+                b.store(b.splat(b.read(stream.pointer, 0, stream.element), span.width), value)
+            else:
+                lanes = (
+                    Span(span.start, span.width, valid, b.across("and", valid)) if width_of(valid) else span
+                )
+                b.store(self.load(stream, lanes), value)
+        return b.get(value)
+
+    def inside(self, stream: Stream, span: Span, length: Value) -> Value:
+        """Whether each lane's address, which counts positions, is at least 0 and less than `length`."""
+        b, width = self.b, span.width
+        first = b.ptrtoint(stream.pointer, I64)
+        if width == SCALAR:
+            return b.icmp_unsigned("<", first, length)
+        if stream.access != "contiguous":
+            places = b.ptrtoint(self._places(stream, span), vector(I64, width))
+            return b.icmp_unsigned("<", places, b.splat(length, width))
+        first, lanes = b.add(first, span.start), indices(range(width))
+        begin, end = (
+            b.splat(b.trunc(b.least(b.select(b.less(bound, 0), word(0), bound), word(width)), I32), width)
+            for bound in (b.neg(first), b.sub(length, first))
+        )
+        return b.and_(b.icmp_signed(">=", lanes, begin), b.icmp_signed("<", lanes, end))
+
     def store(self, value: Value, stream: Stream, span: Span) -> None:
         b, size = self.b, bits(element_of(value)) // 8
         align = constant(I32, size)
+        if span.width != SCALAR and stream.access == "reversed":
+            self.store(b.reversed(value), *self._mirrored(stream, span))
+            return
         if span.width != SCALAR and stream.access != "contiguous":
             places = self._places(stream, span)
             name = f"llvm.masked.scatter.{mangled(value.type)}.{mangled(places.type)}"
@@ -125,9 +167,24 @@ class Memory:
     def _mask(self, span: Span) -> Value:
         return constant(I1, 1, span.width) if span.mask is None else span.mask
 
-    def _places(self, stream: Stream, span: Span) -> Value:
+    def _mirrored(self, stream: Stream, span: Span) -> tuple[Stream, Span]:
+        """The same elements of a stream that runs backwards, in the order of their addresses."""
+        b = self.b
+        lowest = b.at(stream.pointer, b.sub(word(1 - span.width), span.start), stream.element)
+        mask = None if span.mask is None else b.reversed(span.mask)
+        return Stream(lowest, stream.element), Span(word(0), span.width, mask, span.whole)
+
+    def _gather(self, stream: Stream, places: Value, mask: Value) -> Value:
+        zero = constant(stream.element, 0, width_of(mask))
+        name = f"llvm.masked.gather.{mangled(zero.type)}.{mangled(places.type)}"
+        return self.b.intrinsic(name, zero.type, places, constant(I32, bits(stream.element) // 8), mask, zero)
+
+    def _places(self, stream: Stream, span: Span, elements: Value | None = None) -> Value:
+        """Each lane's address, moved on by its own number of elements if those are given."""
         b = self.b
         offsets = b.mul(b.splat(stream.stride, span.width), indices(range(span.width), I64))
+        if elements is not None:
+            offsets = b.add(offsets, b.mul(elements, constant(I64, bits(stream.element) // 8, span.width)))
         places = b.at(b.at(stream.pointer, b.mul(span.start, stream.stride)), offsets)
         places.type = vector(stream.pointer.type, span.width)
         return places

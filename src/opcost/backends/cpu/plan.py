@@ -39,6 +39,7 @@ LONGEST_PREFETCH = 2**18  # bytes in a row: a longer one would leave the second-
 STREAMED = 2**25  # bytes of output that no cache would keep, so that its stores may as well go round them
 PRIVATE = 2**18  # elements in a task whose stashes lie in memory that its thread uses again and again
 FLOAT32_TERMS = 32  # a float32 partial total has fewer than twice this many terms
+_ACCESSES: dict[int, Access] = {0: "broadcast", 1: "contiguous", -1: "reversed"}  # by the lanes' stride
 
 
 class Word(IntEnum):
@@ -139,10 +140,7 @@ class Plan:
         self.outer = [loop for loop in rest if loop.reduced]
         self.outer_size = math.prod(loop.size for loop in self.outer)
         tiled = not self.lanes.reduced
-        accesses: list[Access] = [
-            "broadcast" if step == 0 else "contiguous" if step == 1 else "strided"
-            for step in self.lanes.strides
-        ]
+        accesses = [_ACCESSES.get(step, "strided") for step in self.lanes.strides]
         contiguous = [index for index, access in enumerate(accesses) if access == "contiguous"]
         bulky = tuple(
             index
@@ -214,6 +212,7 @@ class Plan:
         self.task_lanes = min(self.lanes.size, longest) if tiled else self.lanes.size
         rows = math.prod(loop.size for loop in self.kept) * ceil_div(self.lanes.size, self.task_lanes)
         chunks = max(1, min(MAX_TASKS // (4 * rows) * 4, self.task_lanes * self.outer_size // CHUNK))
+        chunks = 1 if self.schedule.scans else chunks
         self.task_outer = ceil_div(self.outer_size, min(chunks, self.outer_size))
         if not tiled and chunks >= 2 * self.outer_size:
             self.task_lanes = ceil_div(self.lanes.size, chunks // self.outer_size * 64) * 64

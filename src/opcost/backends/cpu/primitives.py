@@ -21,15 +21,17 @@ from opcost.backends.cpu.builder import (
     Value,
     constant,
     element_of,
+    indices,
     mangled,
     vector,
     width_of,
 )
 from opcost.backends.cpu.target import Target
+from opcost.compiler.operands import POSITION
 
 # How each dtype lies in memory.
 STORAGE = {"float32": F32, "float64": F64, "bfloat16": I16, "float16": I16, "bool": I8}
-STORAGE |= {"uint8": I8, "int8": I8, "int16": I16, "int32": I32, "int64": I64}
+STORAGE |= {"uint8": I8, "int8": I8, "int16": I16, "int32": I32, "int64": I64, POSITION: I8}
 
 
 def _like(value: Value, element: Type) -> Type:
@@ -185,6 +187,19 @@ class Primitives:
             return reduce(lambda total, y: self.fma(y, y, total), rest, b.fmul(first, first))
         x = self._halve(op, x, width)
         return x if element_of(x) == element else self.convert(x, element)
+
+    def running_sums(self, x: Value, carry: Value) -> tuple[Value, Value]:
+        """The running sums of a vector after a scalar `carry`, and the last of them."""
+        b, width, pieces = self.b, min(width_of(x), max(self.target.lanes // 2, 2)), []
+        for start in range(0, width_of(x), width):
+            piece, distance = b.piece(x, start, width), 1
+            while distance < width:
+                earlier = indices(range(width - distance, 2 * width - distance))
+                piece = b.fadd(piece, b.shuffle_vector(_filled(piece, 0), piece, earlier))
+                distance *= 2
+            pieces.append(b.fadd(piece, b.splat(carry, width)))
+            carry = b.fadd(b.extract_element(piece, constant(I32, width - 1)), carry)
+        return b.joined(pieces), carry
 
     def finish(self, op: str, partials: Value) -> Value:
         return self.b.extract_element(self._halve(op, partials, 1), constant(I32, 0))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opcost.backends.cpu.builder import SCALAR, TYPES, Value, constant, word
-from opcost.backends.cpu.kernel import Kernel, Task, Writes
+from opcost.backends.cpu.builder import F64, SCALAR, TYPES, Value, constant, word
+from opcost.backends.cpu.kernel import Kernel, Scan, Task, Writes
 from opcost.backends.cpu.memory import Span
 from opcost.backends.cpu.primitives import identity
 from opcost.compiler.graph import Node
@@ -52,6 +52,17 @@ class RowKernel(Kernel):
 
         self.staged(task, number, compute, save, merge)
         code.scalars.update({node: b.get(result) for node, result in results.items()})
+
+    def start_scan(self, task: Task) -> Scan:
+        carry = self.b.variable(constant(F64, 0))
+
+        def scan(value: Value, span: Span) -> Value:
+            # Lanes beyond the row's end come last, so they reach no sum that is stored.
+            sums, last = self.code.primitives.running_sums(value, self.b.get(carry))
+            self.b.store(last, carry)
+            return sums
+
+        return scan
 
     def write_rows(self, task: Task, writes: Writes) -> None:
         streams = self.streams(task.pointers)

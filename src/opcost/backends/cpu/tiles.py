@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from opcost.backends.cpu.builder import I8, SCALAR, TYPES, Value, constant, word
-from opcost.backends.cpu.kernel import Kernel, Task, Writes
+from opcost.backends.cpu.builder import F64, I8, SCALAR, TYPES, Value, constant, word
+from opcost.backends.cpu.kernel import Kernel, Scan, Task, Writes
 from opcost.backends.cpu.memory import Span, Stream
 from opcost.backends.cpu.plan import TILE, Variant, Word
 from opcost.backends.cpu.primitives import identity
@@ -110,6 +110,17 @@ class TileKernel(Kernel):
             for node, array in arrays.items():
                 self.code.memory.store(constant(array.element, identity(node.op), span.width), array, span)
         return arrays
+
+    def start_scan(self, task: Task) -> Scan:
+        memory, sums = self.code.memory, Stream(self.b.array(F64, TILE), F64, padded=True)
+        with self._each_vector(task) as span:
+            memory.store(constant(F64, 0, span.width), sums, span)
+
+        def scan(value: Value, span: Span) -> Value:
+            memory.store(value := self.b.fadd(memory.load(sums, span), value), sums, span)
+            return value
+
+        return scan
 
     def write_rows(self, task: Task, writes: Writes) -> None:
         streams = self.streams(task.pointers)

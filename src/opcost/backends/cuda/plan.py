@@ -14,11 +14,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opcost.backends.cuda import tiling
-from opcost.backends.cuda.stage import Stage, used
+from opcost.backends.cuda.stage import Stage, addressed, used
 from opcost.compiler.graph import NO_AXES, Node, cast, substitute
 from opcost.compiler.layout import Loop, lay_out
+from opcost.compiler.operands import CallValues, Operand
 from opcost.compiler.program import Program, Slot, dense_slot
-from opcost.compiler.schedule import Operand, Schedule, bind
+from opcost.compiler.schedule import Schedule, bind
 
 Writes = Sequence[tuple[int, Node]]
 _DTYPES = {"f32": "float32", "f64": "float64"}
@@ -55,11 +56,11 @@ class _Work:
     def __init__(self, problem: Problem, tensors: Sequence[int]) -> None:
         program, sizes, numbers, strides = problem
         binding = bind(program)
-        layout = lay_out(program, binding, sizes, strides)
+        layout = lay_out(program, binding, call := CallValues(sizes, numbers, strides))
         self.schedule, self.totals = _with_short_totals(binding.schedule), layout.totals
         self.operands, self.loops = list(self.schedule.operands), list(layout.loops)
         self.tensors = {index: tensors[position] for index, position in enumerate(binding.positions)}
-        self.arguments = {f"number{at}": float(x) for at, x in enumerate(binding.numbers(numbers, sizes))}
+        self.arguments = {f"number{at}": float(x) for at, x in enumerate(binding.numbers(call))}
         self.arguments |= {f"offset{index}": offset for index, offset in enumerate(layout.offsets)}
 
     @property
@@ -88,7 +89,8 @@ class Plan:
         self._program, self._sizes, self._limits = problem.program, problem.sizes, limits
         self._given = len(self._program.inputs) + len(self._program.outputs)
         work = _Work(problem, range(self._given))
-        if work.schedule.passes and (tile := tiling.whole_rows(work.schedule, work.loops, limits)):
+        has_rows = work.schedule.passes or work.schedule.scans
+        if has_rows and (tile := tiling.whole_rows(work.schedule, work.loops, limits)):
             self._write(work, Stage(work.schedule, work.loops, tile, limits))
             return
         known: dict[Node, Node] = {}
@@ -105,7 +107,7 @@ class Plan:
 
     def _pointwise(self, work: _Work, writes: Writes, along_row: bool) -> Stage:
         schedule = Schedule(tuple(work.operands), (), tuple(writes), ())
-        taken = used(schedule)
+        taken = addressed(schedule)
         loops = [
             Loop(loop.size, False, tuple(step * (index in taken) for index, step in enumerate(loop.strides)))
             for loop in work.loops

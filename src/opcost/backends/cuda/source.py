@@ -12,6 +12,8 @@ from opcost.backends.cuda import primitives
 from opcost.backends.cuda.stage import Variant, changes, used, visited
 from opcost.backends.cuda.tile import Tile
 from opcost.compiler.graph import REDUCTIONS, Node, walk
+from opcost.compiler.operands import POSITION
+from opcost.compiler.program import KINDS
 
 NAME = "opcost_kernel"
 
@@ -50,6 +52,8 @@ class _Writer:
         self.variant, self.schedule, self.tile = variant, variant.schedule, Tile(variant)
         self.row = [level for level, flag in enumerate(variant.reduced) if flag]
         self.names: dict[Node, str] = {}
+        self.carries: dict[int, str] = {}
+        """For each scan along a row of several tiles, the variable that holds the sum so far."""
         self.levels = changes(self.schedule, variant.steps, tuple(self.row))
 
         kept = [level for level, flag in enumerate(variant.reduced) if not flag]
@@ -113,6 +117,9 @@ class _Writer:
                     self._add(node.op, name, self._term(node.op, node.args[0], self.row))
             for node, name in running.items():
                 self.names[node] = self._fold(node.op, name, self.row)
+        kept = [level for level in everywhere if level not in self.row]
+        for index in self.schedule.scans:
+            self.carries[index] = self.tile.let(f"tl.full({self.tile.shape(kept)}, 0, tl.float64)", "running")
         for varies in (False, True):
             if stores := [w for w in self.schedule.writes if self.schedule.operands[w[0]].varies == varies]:
                 with self._along(self.row if varies else [], [node for _, node in stores]):
@@ -145,8 +152,7 @@ class _Writer:
             elif node.op == "const":
                 name = tile.let(primitives.constant(node), "c")
             elif node.op == "load":
-                raw = f"tl.load({_arguments(tile.address(node.attr), tile.mask(self.levels[node]))})"
-                name = tile.let(primitives.decode(raw, self.schedule.operands[node.attr].dtype))
+                name = self._load(node)
             elif node.op in REDUCTIONS:
                 name = self._fold(node.op, self._term(node.op, node.args[0], self.row), self.row)
             elif bound := primitives.bound(node):
@@ -155,6 +161,19 @@ class _Writer:
             else:
                 name = tile.let(primitives.TABLE[node.op](node, *(self.names[arg] for arg in node.args)))
             self.names[node] = name
+
+    def _load(self, node: Node) -> str:
+        tile, dtype = self.tile, self.schedule.operands[node.attr].dtype
+        args, levels = [self.names[arg] for arg in node.args], self.levels[node]
+        if dtype == POSITION:
+            position = tile.let(tile.address(node.attr))
+            return tile.let(f"({position} >= 0) & ({position} < {args[0]}.to(tl.int64))")
+        address, mask = tile.address(node.attr), " & ".join(filter(None, [tile.mask(levels), *args[:1]]))
+        if args[1:]:
+            address += f" + {args[1]}.to(tl.int64)"
+        elif levels.difference(tile.moves(node.attr)).intersection(tile.dims):  # the mask has more dimensions
+            address += f" + tl.zeros({tile.shape(levels)}, tl.int32)"
+        return tile.let(primitives.decode(f"tl.load({_arguments(address, mask)})", dtype))
 
     def _total(self, index: int, node: Node) -> _Total:
         """A total is a sum, unless it is the `partial` result of another reduction."""
@@ -203,7 +222,22 @@ class _Writer:
         return name
 
     def _store_value(self, index: int, node: Node) -> None:
-        self._store(index, self.names[node], self.tile.moves(index) | self.levels[node])
+        levels = self.tile.moves(index) | self.levels[node]
+        self._store(
+            index, self._scan(index, node) if index in self.schedule.scans else self.names[node], levels
+        )
+
+    def _scan(self, index: int, node: Node) -> str:
+        """The running sums along the tile's rows, after those of the tiles before it."""
+        tile = self.tile
+        name = term = self._term("sum", node, self.row)
+        for dim, level in enumerate(tile.dims):
+            if level in self.row:
+                name = tile.let(f"tl.cumsum({term}, {dim})")
+        if carry := self.carries.get(index):
+            name = tile.let(f"{name} + {carry}")
+            self._add("sum", carry, self._fold("sum", term, self.row))
+        return tile.let(f"{name}.to({primitives.TYPES[KINDS[self.schedule.operands[index].dtype]]})")
 
     def _store_total(self, index: int, total: _Total, name: str) -> None:
         if total.short and any(level in total.summed for level in self.tile.dims):

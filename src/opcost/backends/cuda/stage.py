@@ -12,7 +12,8 @@ from opcost.backends.cuda.primitives import STORAGE
 from opcost.backends.cuda.tiling import WARP, Limits, Tiling
 from opcost.compiler.graph import REDUCTIONS, Node, walk
 from opcost.compiler.layout import Loop, ceil_div
-from opcost.compiler.schedule import Operand, Schedule
+from opcost.compiler.operands import POSITION, Operand
+from opcost.compiler.schedule import Schedule
 
 Step = Literal["none", "unit", "aligned", "any"]
 """What a kernel knows of a stride. An aligned one is a whole number of vectors."""
@@ -41,10 +42,15 @@ class Variant:
 
 
 @lru_cache(maxsize=1024)
-def used(schedule: Schedule) -> tuple[int, ...]:
-    """The operands that a kernel takes."""
+def addressed(schedule: Schedule) -> tuple[int, ...]:
+    """The operands whose addresses a kernel computes."""
     loads = [node.attr for node in walk(schedule.roots) if node.op == "load"]
     return (*sorted(loads), *(index for index, _ in schedule.writes))
+
+
+def used(schedule: Schedule) -> tuple[int, ...]:
+    """The operands that a kernel takes a pointer to."""
+    return tuple(index for index in addressed(schedule) if schedule.operands[index].dtype != POSITION)
 
 
 def visited(operand: Operand, reduced: Sequence[bool]) -> list[int]:
@@ -79,7 +85,7 @@ def _vector(schedule: Schedule, fastest: Loop) -> int:
     widths = [
         STORAGE[o.dtype].bytes
         for o, step in zip(schedule.operands, fastest.strides, strict=True)
-        if step == 1
+        if step == 1 and o.dtype != POSITION
     ]
     full = min(16 // min(widths, default=16), 8)
     return next(count for count in (full, min(full, 4), 1) if fastest.size % count == 0)
@@ -123,7 +129,7 @@ class Stage:
         span = ceil_div(math.prod(self._programs), wanted)
         if (serial := self._most_summed(reduced)) is not None:
             span = min(span, limits.span) if _has_short_totals(schedule) else span
-        elif not schedule.passes:
+        elif not (schedule.passes or schedule.scans):
             serial, span = self._most_repeated(schedule, steps), min(span, limits.short_loop)
         if serial is not None:
             self._programs[serial] = ceil_div(self._programs[serial], span)

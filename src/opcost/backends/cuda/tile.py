@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from opcost.backends.cuda.stage import Variant
+from opcost.compiler.operands import POSITION
 
 
 class Tile:
@@ -92,8 +93,9 @@ class Tile:
 
     def address(self, index: int, summed: Sequence[int] = ()) -> str:
         """An operand's pointers. A total's are in this program's slot along the `summed` loops."""
-        steps, terms, lanes = self.variant.steps[index], [f"t{index}"], []
-        if self.variant.schedule.operands[index].role == "sample":
+        operand, steps, lanes = self.variant.schedule.operands[index], self.variant.steps[index], []
+        terms = [] if operand.dtype == POSITION else [f"t{index}"]
+        if operand.shifted:
             terms.append(self.parameter(f"offset{index}"))
         for level in summed:
             if not self.variant.reduced[level]:

@@ -108,7 +108,9 @@ def _threads(blocks: Sequence[int], share: int, limits: Limits) -> int:
 def _summed_in_a_tile(schedule: Schedule, loops: Sequence[Loop]) -> list[int]:
     """The loops that totals sum over, but for those where each step brings statistics to work on."""
     totals = [index for index, _ in schedule.writes if schedule.operands[index].role == "total"]
-    statistics = [i for i, operand in enumerate(schedule.operands) if operand == ("load", "float64", False)]
+    statistics = [
+        i for i, operand in enumerate(schedule.operands) if operand[:3] == ("load", "float64", False)
+    ]
     return [
         level
         for level, loop in enumerate(loops)
@@ -173,4 +175,5 @@ def whole_rows(schedule: Schedule, loops: Sequence[Loop], limits: Limits) -> Til
     along = math.prod(count for count, loop in zip(tiles, loops, strict=True) if loop.reduced)
     programs = math.prod(tiles) // along
     # A program that loops has few loads under way, so it takes more of them to keep memory busy.
-    return tiling if along <= limits.short_loop or programs * tiling.threads >= 4 * limits.busy else None
+    is_good = along <= limits.short_loop or programs * tiling.threads >= 4 * limits.busy
+    return tiling if is_good or schedule.scans else None

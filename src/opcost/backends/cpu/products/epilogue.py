@@ -25,6 +25,7 @@ from opcost.backends.cpu.products.operands import ITEMSIZE, BoundEpilogue, Epilo
 from opcost.backends.cpu.products.prefetch import PrefetchRange
 from opcost.backends.cpu.products.routine import RoutineBuilder, compile_routine, float_bits, size_of
 from opcost.compiler.graph import Node, walk
+from opcost.compiler.operands import CallValues
 from opcost.compiler.schedule import Schedule, bind
 
 PREFETCHED = 2  # the most tensors of an epilogue that are prefetched, such as an output and a residual
@@ -125,7 +126,7 @@ def epilogue_table(
     return [
         *EpilogueHeader(routine, height, width, first, second),
         *words,
-        *map(float_bits, binding.numbers(bound_epilogue.numbers, ())),
+        *map(float_bits, binding.numbers(CallValues((), bound_epilogue.numbers, ()))),
     ]
 
 

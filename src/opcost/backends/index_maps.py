@@ -1,0 +1,84 @@
+"""Index maps and their gradients as torch operators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from opcost.compiler.indexing import DimMap, IndexMap, Piece
+
+Inputs = Sequence[Tensor] | Mapping[int, Tensor]
+
+
+def _resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
+    return [size if at == dim else own for at, own in enumerate(shape, -len(shape))]
+
+
+def _run_of(x: Tensor, dim: int, piece: Piece) -> Tensor:
+    """The elements of the real tensor that a piece reads, as a view in the order of their addresses."""
+    low, high = sorted(piece.step * position + piece.offset for position in (piece.begin, piece.end - 1))
+    return torch.ops.aten.slice.Tensor(x, dim, low, high + 1, max(piece.step, 1))  # type: ignore[no-any-return]
+
+
+def _pieces(along: DimMap, numbers: Sequence[float], size: int) -> list[Piece]:
+    return [piece for piece in along.pieces(numbers, size) if piece.begin < piece.end]
+
+
+def apply(
+    index_map: IndexMap, x: Tensor, shape: Sequence[int], numbers: Sequence[float], inputs: Inputs
+) -> Tensor:
+    """The tensor that a program sees in place of x. `inputs` are the program's, for a gather's indices."""
+    if index_map.index is not None:
+        return x.gather(index_map.dims[0].dim, inputs[index_map.index].long().expand(shape))
+    x = x.to(torch.promote_types(x.dtype, torch.float32)) if index_map.adds else x
+    for along in index_map.dims:
+        fill = 0 if index_map.fill is None else numbers[index_map.fill]
+        result = x.new_full(_resized(x.shape, along.dim, shape[along.dim]), fill)
+        for piece in _pieces(along, numbers, shape[along.dim]):
+            run, target = (
+                _run_of(x, along.dim, piece),
+                result.narrow(along.dim, piece.begin, piece.end - piece.begin),
+            )
+            (target.add_ if index_map.adds else target.copy_)(run.flip(along.dim) if piece.step < 0 else run)
+        x = result
+    return x
+
+
+def gradient(index_map: IndexMap, incoming: Tensor, numbers: Sequence[float], inputs: Inputs) -> Tensor:
+    """The gradient of the real tensor, given that of the tensor that a program sees. It is differentiable."""
+    first, dims = index_map.dims[0], [along.dim for along in index_map.dims]
+    shape = index_map.source_shape(incoming.shape, numbers)
+    if index_map.index is not None:
+        index = inputs[index_map.index].long().expand_as(incoming)
+        return incoming.new_zeros(shape).scatter_add_(first.dim, index, incoming)
+    if first.mapping == "flip":
+        return incoming.flip(dims)
+    if first.mapping == "roll":
+        return incoming.roll([-int(numbers[along.shift]) for along in index_map.dims], dims)
+    dtype = incoming.dtype
+    if index_map.adds:
+        incoming = incoming.to(torch.promote_types(dtype, torch.float32))
+    for along in index_map.dims:
+        incoming = _sum_of_pieces(incoming, along, numbers)
+    return incoming.to(dtype)
+
+
+def _sum_of_pieces(incoming: Tensor, along: DimMap, numbers: Sequence[float]) -> Tensor:
+    dim, length = along.dim, int(numbers[along.length])
+    pieces = _pieces(along, numbers, incoming.shape[dim])
+    parts = [incoming.narrow(dim, piece.begin, piece.end - piece.begin) for piece in pieces]
+    if len(parts) == 1 and pieces[0].step == 1 and parts[0].shape[dim] == length:
+        return parts[0]
+    last = incoming.dim() == 4 and incoming.stride(1) == 1 < incoming.shape[1]
+    shape = _resized(incoming.shape, dim, length)
+    result = (
+        incoming.new_zeros([shape[0], *shape[2:], shape[1]]).movedim(-1, 1)
+        if last
+        else incoming.new_zeros(shape)
+    )
+    for piece, part in zip(pieces, parts, strict=True):
+        part = part.flip(dim) if piece.step < 0 else part if piece.step else part.sum(dim, keepdim=True)
+        _run_of(result, dim, piece).add_(part)
+    return result

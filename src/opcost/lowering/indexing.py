@@ -1,0 +1,143 @@
+"""ATen operators that read a tensor at other positions: pads, rolls, flips, pools, gathers and joins.
+
+Each rule mirrors its operator's signature, and describes the read as an index map. The tensor has to be in
+memory, so the work that computes it belongs to an earlier kernel.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+import torch
+
+from opcost.compiler.graph import Node, at_least, at_most, cast, round_to
+from opcost.compiler.indexing import Boundary, DimMap, IndexMap, Mapping
+from opcost.compiler.program import Dims
+from opcost.errors import FuseError
+from opcost.lowering.pointwise import HALVES, convert
+from opcost.lowering.sizes import Size, quotient
+from opcost.lowering.values import Context, Number, Value, dtype_name
+
+MOST_LOADS = 27  # for each element of a result: a 5x5 or a 3x3x3 window
+MOST_JOINED = 8  # tensors in a `cat`
+
+
+def _along(c: Context, x: Value, dim: int, mapping: Mapping, shift: Size = 0, *window: int) -> DimMap:
+    length = c.scope.axes.size(x.dims[dim])
+    return DimMap(
+        dim % len(x.dims) - len(x.dims), mapping, c.number(length).attr, c.number(shift).attr, *window
+    )
+
+
+def _read(c: Context, x: Value, dims: Sequence[DimMap], fill: Number | None = None) -> Value:
+    if math.prod(along.count for along in dims) > MOST_LOADS:
+        raise FuseError(f"it reads more than {MOST_LOADS} elements for each one that it gives")
+    if not dims:
+        return x
+    return c.scope.read_mapped(
+        c, x, IndexMap(tuple(dims), None if fill is None else c.number(fill).attr), None
+    )
+
+
+def _pad(
+    mapping: Boundary, c: Context, x: Value, pad: Sequence[Size], value: Number = 0
+) -> tuple[Node, Dims]:
+    if mapping != "constant" and not all(isinstance(size, int) and size >= 0 for size in pad):
+        raise FuseError("it both crops and pads")
+    sides = enumerate(zip(pad[::2], pad[1::2], strict=True), 1)
+    dims = [_along(c, x, -back, mapping, front) for back, (front, end) in sides if (front, end) != (0, 0)]
+    padded = _read(c, x, dims, value if mapping == "constant" else None)
+    rounds = c.dtype in HALVES and value != 0
+    return round_to(padded.node, dtype_name(c.dtype)) if rounds else padded.node, padded.dims
+
+
+def _roll(c: Context, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()) -> tuple[Node, Dims]:
+    if not dims or len({dim % len(x.dims) for dim in dims}) < len(dims):
+        raise FuseError("it rolls along no dimension, or along one twice")
+    return _read(c, x, [_along(c, x, dim, "roll", shift) for shift, dim in zip(shifts, dims, strict=True)])[
+        :2
+    ]
+
+
+def _flip(c: Context, x: Value, dims: Sequence[int]) -> tuple[Node, Dims]:
+    return _read(c, x, [_along(c, x, dim, "flip") for dim in dims if x.dims])[:2]
+
+
+def _gather(c: Context, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> tuple[Node, Dims]:
+    """An index that is out of range reads nothing. The operator's decomposition makes it raise."""
+    others = [at for at in range(len(x.dims)) if at != dim % len(x.dims)]
+    if sparse_grad or not x.dims or any(c.scope.axes.size(x.dims[at]) != c.shape[at] for at in others):
+        raise FuseError("its indices don't cover the tensor's other dimensions")
+    return c.scope.read_mapped(c, x, IndexMap((_along(c, x, dim, "gather"),)), index)[:2]
+
+
+def join_unequal(c: Context, parts: Sequence[Value], dim: int) -> tuple[Node, Dims]:
+    """`cat` as the sum of its parts, each padded to the whole with -0, which leaves any addend as it is."""
+    if len(parts) > MOST_JOINED or c.dtype == torch.int64:
+        raise FuseError("it joins many tensors, or 64-bit integers")
+    start: Size = 0
+    padded = []
+    for part in parts:
+        padded.append(_read(c, part, [_along(c, part, dim, "constant", start)], -0.0))
+        start = start + c.scope.axes.size(part.dims[dim])
+    node = reduce(
+        operator.or_ if c.dtype == torch.bool else operator.add, (convert(c, part) for part in padded)
+    )
+    return node, c.scope.axes.broadcast(*(part.dims for part in padded))
+
+
+def _average_pool(
+    rank: int,
+    c: Context,
+    x: Value,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> tuple[Node, Dims]:
+    options = (
+        list(values) * (rank // len(values)) for values in (kernel_size, stride or kernel_size, padding)
+    )
+    windows = list(zip(range(-rank, 0), *options, strict=True))
+    if not all(isinstance(size, int) for window in windows for size in window):
+        raise FuseError("its window varies from call to call")
+    maps = [
+        _along(c, x, dim, "padded_window" if pad or ceil_mode else "window", pad, step, width)
+        for dim, width, step, pad in windows
+    ]
+    sums, divisor = _read(c, x, maps), c(1)
+    for dim, width, step, pad in windows if divisor_override is None else ():
+        if ceil_mode or (pad and not count_include_pad):
+            # A window that hangs over the edge holds fewer elements.
+            margin = pad * count_include_pad
+            first = cast(c.scope.positions(sums.dims[dim]), "f64") * step - pad
+            end = at_most(first + width, c.number(c.scope.axes.size(x.dims[dim])) + margin)
+            divisor = divisor * cast(end - at_least(first, -margin), c.kind)
+        else:
+            divisor = divisor * width
+    return sums.node / (divisor if divisor_override is None else c(divisor_override)), sums.dims
+
+
+def _adaptive_average_pool(c: Context, x: Value, output_size: Sequence[Size]) -> tuple[Node, Dims]:
+    lengths = map(c.scope.axes.size, x.dims[-len(output_size) :])
+    widths = [width for width in map(quotient, lengths, output_size) if isinstance(width, int)]
+    if len(widths) < len(output_size):
+        raise FuseError("its windows differ in size")
+    return _average_pool(len(widths), c, x, widths)
+
+
+INDEXING: dict[str, Callable[..., tuple[Node, Dims]]] = {
+    "constant_pad_nd": partial(_pad, "constant"),
+    **{f"reflection_pad{rank}d": partial(_pad, "reflect") for rank in (1, 2, 3)},
+    **{f"replication_pad{rank}d": partial(_pad, "replicate") for rank in (1, 2, 3)},
+    "roll": _roll,
+    "flip": _flip,
+    "gather": _gather,
+    **{f"avg_pool{rank}d": partial(_average_pool, rank) for rank in (2, 3)},
+    **dict.fromkeys(("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"), _adaptive_average_pool),
+}
