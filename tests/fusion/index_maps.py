@@ -16,6 +16,7 @@ EACH = {
     "replicate": lambda x: F.pad(x, (2, 3), "replicate").sin(),
     "roll": lambda x: x.roll((1, -2), (0, 1)) * x,
     "flip": lambda x: x.flip(1).exp() * x,
+    "halves": lambda x: x * 2 + torch.cat([-x[2:], x[:2]]).sin(),
     "cat": lambda x: torch.cat([x, x[:, :2]], 1).sin(),
     "gather": lambda x: x.gather(1, INDEX.to(x.device)).sin(),
     "pool": lambda x: F.avg_pool1d(x, 3, 2, 1, count_include_pad=False).sin(),
@@ -44,7 +45,13 @@ def roll(rng, shape):
 
 def flip(rng, shape):
     dims = rng.sample(range(4), rng.randint(1, 3))
-    return lambda x, y: x.flip(dims) * y
+    choices = (
+        lambda x, y: x.flip(dims) * y,
+        lambda x, y: ((x * y).sin().flip(dims) + x).flip(dims[0]),
+        lambda x, y: x.softmax(1).flip(dims) * y[:1, :, :1].flip(dims),
+        lambda x, y: (x - x.mean(1, keepdim=True).flip(dims)) * F.pad(y, (1, -1)).flip(dims),
+    )
+    return rng.choice(choices)
 
 
 def cat(rng, shape):

@@ -12,6 +12,7 @@ from opcost.compiler.program import parse
 from tests.backends.cuda.planning import Kernels
 from tests.functional.contract import randn
 from tests.fusion import index_maps
+from tests.fusion.helpers import assert_fuses
 from tests.fusion.index_maps import EACH, INDEX
 
 
@@ -121,3 +122,35 @@ def test_long_running_sums_are_rounded_once(shape, dim):
 def test_positions_from_a_mask():
     mask = randn(3, 50) > 0
     assert torch.equal(opcost.fuse(lambda mask: mask.cumsum(-1) - 1)(mask), mask.cumsum(-1) - 1)
+
+
+def rotate_half(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat((-second, first), -1)
+
+
+@pytest.mark.parametrize(
+    "rotate",
+    [
+        rotate_half,
+        lambda x: torch.cat((-x[..., 8:], x[..., :8]), -1),
+        lambda x: torch.cat((x[..., :8].exp(), x[..., 8:] * x[..., :8]), -1),
+        lambda x: torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2),
+    ],
+)
+def test_halves_of_a_tensor_that_is_read_whole_are_no_further_inputs(rotate):
+    def function(projected, cos, sin):
+        x = projected.view(2, 5, 3, 16).transpose(1, 2)
+        return x * cos + rotate(x) * sin
+
+    operands = randn(2, 5, 48), randn(5, 16, seed=1), randn(5, 16, seed=2)
+    assert_fuses(function, *operands)
+    with Kernels() as kernels:
+        opcost.fuse(function)(*operands)
+    [(inputs, *_)] = kernels.seen
+    assert sum(x.dim() > 2 for x in inputs) == 1
+
+
+def test_a_slice_that_is_no_half():
+    assert_fuses(lambda x: x + torch.cat((x[:, 1:5], x[:, 3:7]), -1), randn(3, 8))
+    assert_fuses(lambda x: x + torch.cat((x[:, 1::2], x[:, ::2]), -1), randn(3, 8))

@@ -53,8 +53,6 @@ def gradient(index_map: IndexMap, incoming: Tensor, numbers: Sequence[float], in
     if index_map.index is not None:
         index = inputs[index_map.index].long().expand_as(incoming)
         return incoming.new_zeros(shape).scatter_add_(first.dim, index, incoming)
-    if first.mapping == "flip":
-        return incoming.flip(dims)
     if first.mapping == "roll":
         return incoming.roll([-int(numbers[along.shift]) for along in index_map.dims], dims)
     dtype = incoming.dtype

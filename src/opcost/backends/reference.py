@@ -109,6 +109,8 @@ def run(
             value = torch.full([1] * len(sizes), number, dtype=DTYPES[node.kind], device=inputs[0].device)
         elif node.op in (*REDUCTIONS, "total"):
             value = _reduce(node, args[0], sizes)
+        elif node.op == "mirror":
+            value = args[0].flip(sorted(node.attr))
         elif node.op in SCANS:
             value = _scan(node, args[0], sizes)
         else:

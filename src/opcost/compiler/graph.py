@@ -244,6 +244,15 @@ def detach(x: Node) -> Node:
     return Node("detach", (x,), x.kind)
 
 
+def mirror(x: Node, axes: Axes) -> Node:
+    """The value that x has at the opposite position along some axes."""
+    if x.op == "narrow":
+        return narrow(mirror(x.args[0], axes), x.kind)
+    if x.op == "pair":
+        return x.with_args(tuple(mirror(half, axes) for half in x.args))
+    return Node("mirror", (x,), x.kind, axes) if axes & x.axes else x
+
+
 def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """Every node under the roots, operands first. It neither lists nor enters those in `known`."""
     order: dict[Node, None] = {}

@@ -1,4 +1,4 @@
-"""Inputs that a kernel reads at other positions than its own: padded, rolled, flipped, pooled or gathered.
+"""Inputs that a kernel reads at other positions than its own: padded, rolled, pooled or gathered.
 
 The program sees such an input as the tensor that the operator would give, though that is never in memory.
 Along each mapped dimension, the positions fall into a few pieces, and each piece is a strided run of the real
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Boundary = Literal["constant", "reflect", "replicate"]
-Mapping = Literal[Boundary, "roll", "flip", "window", "padded_window", "gather"]
+Mapping = Literal[Boundary, "roll", "window", "padded_window", "gather"]
 _PIECES = {"reflect": 3, "replicate": 3, "roll": 2}
 
 
@@ -46,7 +46,7 @@ class DimMap(NamedTuple):
     @property
     def is_masked(self) -> bool:
         """Whether a piece may cover only some of the positions."""
-        return self.mapping not in ("flip", "window", "gather")
+        return self.mapping not in ("window", "gather")
 
     def pieces(self, numbers: Sequence[float], size: int) -> list[Piece]:
         """The pieces of a result with this size. Each is clipped so that it stays inside the real tensor."""
@@ -57,7 +57,6 @@ class DimMap(NamedTuple):
             "reflect": [middle, (-1, shift, 0, shift), (-1, 2 * last + shift, shift + length, size)],
             "replicate": [middle, (0, 0, 0, shift), (0, last, shift + length, size)],
             "roll": [(1, start - shift % length, 0, size) for start in (0, length)],
-            "flip": [(-1, last, 0, size)],
             "gather": [(0, 0, 0, size)],
         }.get(self.mapping) or [(self.step, tap - shift, 0, size) for tap in range(self.width)]
         return [_clipped(Piece(*run), last, size) for run in runs]

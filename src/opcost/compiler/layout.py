@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opcost.compiler.graph import Node, cast
-from opcost.compiler.operands import POSITION, CallValues, Choice, Operand
+from opcost.compiler.operands import POSITION, CallValues, Operand, Placement
 from opcost.compiler.program import Program, Slot, dense_slot
 from opcost.compiler.schedule import Binding
 
@@ -40,18 +40,22 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def _addressing(
-    slot: Slot, operand: Operand, choice: Choice, strides: Sequence[int], call: CallValues
+    slot: Slot, operand: Operand, placement: Placement, strides: Sequence[int], call: CallValues
 ) -> tuple[dict[int, int], int]:
     """An operand's step along each axis, and its offset, for the pieces that it reads."""
     steps, offset = [0] * len(strides) if operand.dtype == POSITION else list(strides), 0
-    for along, number in choice:
+    for along, number in placement.choice:
         piece = call.piece(slot, along, number)
         if operand.dtype == POSITION:
             steps[along.dim], offset = 1, -piece.begin
         else:
             offset += piece.offset * steps[along.dim]
             steps[along.dim] *= piece.step
-    return slot.axis_strides(call.sizes, steps), offset
+    along_axes = slot.axis_strides(call.sizes, steps)
+    for axis in placement.mirrored & slot.axes:
+        offset += (call.sizes[axis] - 1) * along_axes[axis]
+        along_axes[axis] *= -1
+    return along_axes, offset
 
 
 def lay_out(program: Program, binding: Binding, call: CallValues) -> Layout:
@@ -60,12 +64,13 @@ def lay_out(program: Program, binding: Binding, call: CallValues) -> Layout:
     strides = [*call.strides, *(slot.strides(sizes) for slot in slots[len(call.strides) :])]
     operands = binding.schedule.operands
     steps, offsets, real = [], [], []
-    for at, operand, choice in zip(binding.positions, operands, binding.choices, strict=True):
-        step, offset = _addressing(slots[at], operand, choice, strides[at], call)
+    for operand, placement in zip(operands, binding.placements, strict=True):
+        slot, own = slots[placement.position], strides[placement.position]
+        step, offset = _addressing(slot, operand, placement, own, call)
         steps.append(step)
         offsets.append(offset)
         if operand.role not in ("total", "stash"):
-            real.append(slots[at].axis_strides(sizes, slots[at].strides(sizes)) if choice else step)
+            real.append(slot.axis_strides(sizes, slot.strides(sizes) if placement.choice else own))
     # Memory order follows the largest tensor. An input, which each pass reads again, wins a tie.
     lead = max(reversed(real or steps), key=lambda s: math.prod(sizes[a] for a in s if s[a]))
     order = sorted(program.axes, key=lambda axis: (lead.get(axis) or math.inf, -axis))
@@ -81,9 +86,6 @@ def lay_out(program: Program, binding: Binding, call: CallValues) -> Layout:
             along = {axis: steps[index].pop(axis, 0) for axis in program.row}
             if long_row:
                 offsets[index] += sum(int(sizes[a] * GOLDEN_SECTION) * step for a, step in along.items())
-        for axis in program.row & steps[index].keys() if program.runs_backwards else ():
-            offsets[index] += (sizes[axis] - 1) * steps[index][axis]
-            steps[index][axis] *= -1
 
     loops: list[Loop] = []
     if order and order[0] in program.row and all(sizes[axis] == 1 for axis in program.row):

@@ -10,6 +10,7 @@ from opcost.compiler.graph import (
     Node,
     at_least,
     cast,
+    mirror,
     narrow,
     rewrite,
     size,
@@ -26,9 +27,23 @@ def lower(program: Program) -> tuple[Node, ...]:
     """The results, in primitives, `sum`, `squares`, `max`, `peak` and `total`.
 
     A new leaf appears: `sample`, one element of an input's row, the same one for every input.
+    A `mirror` is left only on a leaf.
     """
     results = _shift_deviations(expand_rows(program.results), program.row)
-    return rewrite(inline(rewrite(results, _keep_digits)), _strip)
+    return rewrite(rewrite(inline(rewrite(results, _keep_digits)), _strip), _mirror_leaves)
+
+
+def _mirror_leaves(node: Node) -> Node:
+    """Turn a mirrored expression into the same expression of mirrored leaves."""
+    if node.op != "mirror":
+        return node
+    swaps = {x: x for x in walk(node.args) if not x.axes & node.attr}
+    for x in walk(node.args, swaps):
+        if x.op == "mirror":  # A leaf that is mirrored twice along an axis is itself again.
+            swaps[x] = mirror(x.args[0], (x.attr ^ node.attr) & x.axes)
+        elif not x.args:
+            swaps[x] = mirror(x, node.attr & x.axes)
+    return substitute(node.args, swaps)[0]
 
 
 def _sample(x: Node, row: Axes) -> Node:

@@ -51,21 +51,31 @@ Choice = tuple[tuple[DimMap, int], ...]
 """One piece, by its number, along each of some mapped dimensions."""
 
 
+class Placement(NamedTuple):
+    """Which of a program's tensors an operand is, and how the kernel steps through it."""
+
+    position: int
+    """Among the program's inputs followed by its outputs."""
+    choice: Choice = ()
+    mirrored: Axes = NO_AXES
+
+
 class Operands:
     """Collects a kernel's operands and scalars while its schedule is built."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
         self.operands: list[Operand] = []
-        self.positions: list[int] = []
-        """For each operand, its position among the program's inputs followed by its outputs."""
-        self.choices: list[Choice] = []
+        self.placements: list[Placement] = []
         self.scalars: list[Scalar] = []
 
-    def add(self, operand: Operand, position: int, choice: Choice = ()) -> int:
-        self.operands.append(operand)
-        self.positions.append(position)
-        self.choices.append(choice)
+    def add(self, operand: Operand, placement: Placement) -> int:
+        """Add an operand, and give its index. To sum from the end of a row, all operands are mirrored."""
+        if any(node.op == "reverse_scan" for node in self._program.results):
+            placement = placement._replace(mirrored=placement.mirrored ^ self._program.row)
+        shifted = operand.role == "sample" or bool(placement.choice or placement.mirrored)
+        self.operands.append(operand._replace(shifted=shifted))
+        self.placements.append(placement)
         return len(self.operands) - 1
 
     def scalar(self, value: Scalar) -> Node:
@@ -78,16 +88,14 @@ class Operands:
     def size(self, axes: Axes) -> Node:
         return self.scalar(lambda call: math.prod(call.sizes[axis] for axis in axes))
 
-    def read(self, position: int, role: Literal["load", "sample"]) -> Node:
+    def read(self, position: int, role: Literal["load", "sample"], mirrored: Axes) -> Node:
         """The value of an input. A masked load takes its mask, and a gather also its offset in elements."""
         slot = self._program.inputs[position]
         kind, index_map = slot.leaf(position).kind, slot.index_map
 
         def load(dtype: str, axes: Axes, choice: Choice, *args: Node) -> Node:
             varies = role == "load" and bool(axes & self._program.row)
-            number = self.add(
-                Operand(role, dtype, varies, role == "sample" or bool(choice)), position, choice
-            )
+            number = self.add(Operand(role, dtype, varies), Placement(position, choice, mirrored))
             return Node(
                 "load", args, "bool" if dtype == POSITION else kind, number, ROW if varies else NO_AXES
             )
@@ -99,7 +107,7 @@ class Operands:
         if index_map is None:
             return load(slot.dtype, slot.axes, ())
         if index_map.index is not None:
-            [along], index = index_map.dims, self.read(index_map.index, role)
+            [along], index = index_map.dims, self.read(index_map.index, role, mirrored)
             offset = index * self.scalar(lambda call: call.strides[position][along.dim])
             return load(
                 slot.dtype,

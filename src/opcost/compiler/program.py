@@ -109,9 +109,11 @@ class Program:
         return self.row.union(*(slot.axes for slot in self.inputs + self.outputs))
 
     @cached_property
-    def runs_backwards(self) -> bool:
-        """Whether its kernel visits each row from the end, for a running sum in that direction."""
-        return any(node.op == "reverse_scan" for node in self.results)
+    def reads_elsewhere(self) -> bool:
+        """Whether it reads an input at other positions than those that it writes."""
+        return any(slot.index_map for slot in self.inputs) or any(
+            n.op == "mirror" for n in walk(self.results)
+        )
 
     def batched(self, axis: int, inputs: Sequence[bool]) -> Program:
         """The program over one more axis, which leads every output and the marked inputs."""

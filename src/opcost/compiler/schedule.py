@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 
 from opcost.compiler.graph import NO_AXES, REDUCTIONS, SCANS, Node, cast, size, walk
 from opcost.compiler.lowering import lower
-from opcost.compiler.operands import ROW, CallValues, Choice, Operand, Operands, Scalar
+from opcost.compiler.operands import ROW, CallValues, Operand, Operands, Placement, Scalar
 from opcost.compiler.program import KINDS, Program
 
 
@@ -51,11 +51,13 @@ class Binding:
     """Ties a schedule to one program."""
 
     schedule: Schedule
-    positions: tuple[int, ...]
-    """For each operand, its position among the program's inputs followed by its outputs."""
-    choices: tuple[Choice, ...]
-    """For each operand, the pieces of a mapped input that it reads."""
+    placements: tuple[Placement, ...]
     scalars: tuple[Scalar, ...]
+
+    @property
+    def positions(self) -> list[int]:
+        """For each operand, its position among the program's inputs followed by its outputs."""
+        return [placement.position for placement in self.placements]
 
     def numbers(self, call: CallValues) -> list[float]:
         """The value of each scalar."""
@@ -81,18 +83,21 @@ def bind(program: Program) -> Binding:
 
     found = Operands(program)
     for index, (operand, _) in enumerate(written):
-        found.add(operand, len(program.inputs) + index)
+        found.add(operand, Placement(len(program.inputs) + index))
     new: dict[Node, Node] = {}
-    for node in walk(value for _, value in written):
-        if node.op in ("input", "sample"):
-            new[node] = found.read(node.attr, "load" if node.op == "input" else "sample")
+    values = [value for _, value in written]
+    mirrors = dict.fromkeys(node for node in walk(values) if node.op == "mirror")
+    for node in [*mirrors, *walk(values, mirrors)]:
+        if node.op in ("input", "sample", "mirror"):
+            leaf, mirrored = (node.args[0], node.attr) if node in mirrors else (node, NO_AXES)
+            new[node] = found.read(leaf.attr, "load" if leaf.op == "input" else "sample", mirrored)
         elif node.op in ("scalar", "size"):
             new[node] = found.number(node.attr) if node.op == "scalar" else found.size(node.attr)
         else:
             attr = ROW if node.op in REDUCTIONS else node.attr
             new[node] = Node(node.op, tuple(new[arg] for arg in node.args), node.kind, attr)
 
-    operands = [o._replace(shifted=True) if program.runs_backwards else o for o in found.operands]
+    operands = found.operands
     writes = tuple((index, new[value]) for index, (_, value) in enumerate(written))
     passes = _passes(value for _, value in writes)
     roomy = [
@@ -102,22 +107,20 @@ def bind(program: Program) -> Binding:
     ]
     stashes = _stashes(passes, writes, {index: operands[index].dtype for index in roomy})
     schedule = Schedule(tuple(operands), passes, writes, stashes)
-    return Binding(schedule, tuple(found.positions), tuple(found.choices), tuple(found.scalars))
+    return Binding(schedule, tuple(found.placements), tuple(found.scalars))
 
 
 @lru_cache(maxsize=1024)
 def bind_with_stashes(program: Program) -> Binding:
     """Each stash is an operand of its own, at the position of the output whose layout it has."""
     binding = bind(program)
-    operands, positions, stashes = list(binding.schedule.operands), list(binding.positions), []
+    operands, placements, stashes = list(binding.schedule.operands), list(binding.placements), []
     for index, node in binding.schedule.stashes:
         stashes.append((len(operands), node))
         operands.append(Operand("stash", "float32" if node.kind == "f32" else "float64", True))
-        positions.append(positions[index])
+        placements.append(placements[index])
     schedule = replace(binding.schedule, operands=tuple(operands), stashes=tuple(stashes))
-    return replace(
-        binding, schedule=schedule, positions=tuple(positions), choices=binding.choices + ((),) * len(stashes)
-    )
+    return replace(binding, schedule=schedule, placements=tuple(placements))
 
 
 def _passes(roots: Iterable[Node]) -> tuple[tuple[Node, ...], ...]:

@@ -28,8 +28,8 @@ def may_share_input(products: Sequence[Node]) -> bool:
 def epilogue_strides(group: Group) -> list[Strides] | None:
     """For each tensor that an epilogue reads and then writes, its strides along the product's dimensions.
 
-    None if the group is no epilogue: it reduces, it has an index map or other loops than the product's, or a
-    tensor doesn't step evenly along one of the product's dimensions.
+    None if the group is no epilogue: it reduces, it moves elements, it has other loops than the product's, or
+    a tensor doesn't step evenly along one of the product's dimensions.
     """
     program, sizes, count = group.translation.program, group.translation.sizes, len(group.products)
     sums, sources = program.inputs[0], group.translation.sources[count:]
@@ -38,7 +38,7 @@ def epilogue_strides(group: Group) -> list[Strides] | None:
         return tuple(tuple(axis for axis in dim if sizes[axis] != 1) for dim in slot.dims)
 
     loops = {axis for axis in program.axes if sizes[axis] != 1}
-    if any(slot.index_map for slot in program.inputs):
+    if program.reads_elsewhere:
         return None
     if program.row or any(axes(slot) != axes(sums) for slot in program.inputs[:count]):
         return None

@@ -216,7 +216,7 @@ class _Partitioner:
         """Why a kernel of this one call would gain nothing, if that is so."""
         [call] = group.nodes
         name = aten_name(call)
-        moves = group.has_index_maps or name == "cumsum"
+        moves = group.translation.program.reads_elsewhere or name == "cumsum"
         if origin_of(call).trains and (moves or name in _QUICK_ALONE):
             return "alone, and with a gradient, torch's is as fast"
         if moves and self.policy.whole_model and (name == "cat" or spec_of(call).device.type != "cpu"):

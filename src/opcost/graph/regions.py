@@ -65,11 +65,7 @@ class Group:
         """Whether its work is too much to repeat for each element that its results are broadcast to."""
         program = self.translation.program
         slow = any(node.op in ("call", "sqrt", "div") for node in walk(program.results))
-        return slow or bool(program.row) or self.has_index_maps
-
-    @property
-    def has_index_maps(self) -> bool:
-        return any(slot.index_map for slot in self.translation.program.inputs)
+        return slow or bool(program.row) or any(slot.index_map for slot in program.inputs)
 
 
 @dataclass(eq=False)
@@ -163,7 +159,12 @@ class _Extraction:
             return False
         if producer(locate(view)[0]) in self._members:
             return True
-        return self._share_views and aten_name(producer(view)) not in CUTS
+        if not self._share_views or aten_name(producer(view)) not in CUTS:
+            return self._share_views
+        # Halves of a tensor that is also read whole can be read from that, as in a rotary embedding.
+        whole = first(producer(view))
+        is_half = 2 * spec_of(view).elements == spec_of(whole).elements
+        return is_half and any(user in self._members for user in whole.users)
 
     def _ref(self, node: Node) -> tuple[int, Ref]:
         if node not in self._refs:

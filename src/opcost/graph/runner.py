@@ -279,11 +279,11 @@ class Writer:
                 if self.aliasing.base(node) is not first(copy):
                     continue
                 is_whole = spec_of(node) == spec_of(first(copy)) and not locate(node)[1]
-                if slot.index_map or slot.dims != written.dims or not is_whole:
+                if slot.dims != written.dims or not is_whole:
                     return False
             if written.axes != program.axes:
                 return False
-        return not program.row
+        return not (program.row or program.reads_elsewhere)
 
 
 def _with_deletions(lines: Sequence[str], parameters: Sequence[str]) -> list[str]:

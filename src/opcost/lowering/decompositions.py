@@ -94,21 +94,16 @@ def _stack(parts: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
-    """With no dimension given, or by half a dimension, which swaps its halves as `cat` can."""
+    """With no dimension given, or by half a dimension, which flips the order of its halves."""
     if len(shifts) == 1 and not dims and x.numel():
         return x.reshape(-1).roll(shifts, 0).view(x.shape)
     if len(shifts) != 1 or len(dims) != 1 or not (x.dim() and x.numel()):
         return NotImplemented
     size = x.shape[dims[0]]
-    if not (isinstance(size, int) and 2 * (shifts[0] % size) == size):
+    if not (isinstance(size, int) and 2 * (shifts[0] % size) == size and x.is_contiguous()):
         return NotImplemented
-    return aten.cat.default(aten.split.Tensor(x, size // 2, dims[0])[::-1], dims[0])
-
-
-def _flip(x: Tensor, dims: Sequence[int]) -> Any:
-    """Of pairs, as some rotary embeddings have them."""
-    is_pair = len(dims) == 1 and x.dim() and isinstance(x.shape[dims[0]], int) and x.shape[dims[0]] == 2
-    return _roll(x, [1], dims) if is_pair and x.is_contiguous() else NotImplemented
+    dim = dims[0] % x.dim()
+    return x.unflatten(dim, (2, size // 2)).flip(dim).flatten(dim, dim + 1)
 
 
 def _self_attention(
@@ -170,7 +165,6 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "aten.glu": _glu,
     "aten.stack": _stack,
     "aten.roll": _roll,
-    "aten.flip": _flip,
     "aten.native_batch_norm": _batch_norm,
     "aten._native_batch_norm_legit": _batch_norm_spelling,
     "aten._native_batch_norm_legit_no_training": lambda *args: _batch_norm_spelling(

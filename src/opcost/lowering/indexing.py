@@ -63,7 +63,9 @@ def _roll(c: Context, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()
 
 
 def _flip(c: Context, x: Value, dims: Sequence[int]) -> tuple[Node, Dims]:
-    return _read(c, x, [_along(c, x, dim, "flip") for dim in dims if x.dims])[:2]
+    """Unlike the others, a flip takes a computed tensor: the kernel reads its inputs from the other end."""
+    axes = frozenset(axis for dim in dims if x.dims for axis in x.dims[dim])
+    return Node("mirror", (x.node,), x.node.kind, axes), x.dims
 
 
 def _gather(c: Context, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> tuple[Node, Dims]:

@@ -56,7 +56,7 @@ class Reader:
         parts = {}
         for node in walk([x.node]):
             if isinstance(node.attr, frozenset) and set(self.axes.resolve(node.attr)) & set(along):
-                raise FuseError("it cuts a dimension that was reduced")
+                raise FuseError("it cuts a dimension that was reduced or flipped")
             if node.op == "input" and set(self.axes.resolve(node.axes)) & set(along):
                 parts[node] = self.read(self._part(node.attr, along, left, entry, at, index)).node
         return Value(substitute([x.node], parts)[0], (*x.dims[:at], *left, *x.dims[at + 1 :]), x.dtype)

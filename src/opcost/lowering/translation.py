@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from opcost.compiler.graph import NO_AXES, SCANS, Axes, Node, cast, detach, rewrite, walk
+from opcost.compiler.graph import NO_AXES, SCANS, Axes, Node, cast, detach, mirror, rewrite, walk
 from opcost.compiler.indexing import IndexMap
 from opcost.compiler.program import KINDS, Dims, Program, Slot
 from opcost.errors import FuseError
 from opcost.lowering import recipe
 from opcost.lowering.axes import AxisSolver
 from opcost.lowering.fragment import Entry, Fragment, Ref, mapped
+from opcost.lowering.halves import Half, as_half, read_from_wholes
 from opcost.lowering.operators import name_of
 from opcost.lowering.pointwise import POINTWISE
 from opcost.lowering.products import ACCUMULATING
@@ -55,6 +56,7 @@ class _Translator:
         self.values: dict[Ref, Value] = {}
         self.sources = {ref: Source(position) for position, ref in enumerate(given)}
         self.reductions: list[Axes] = []
+        self.halves: list[Half] = []
         for ref in given:
             self._read(ref, self.sources[ref], ref.spec.dtype)
 
@@ -129,6 +131,7 @@ class _Translator:
                 value = x
             elif ref in self.sources:
                 value = self._read(ref, self.sources[ref], ref.spec.dtype)
+                self.halves += as_half(value, x, entry, index)
             else:
                 value = self.reader.cut(x, entry, index)
             self.values[ref] = value._replace(node=detach(value.node)) if detached else value
@@ -140,7 +143,7 @@ class _Translator:
                 raise FuseError("it pairs two different dimensions of one tensor")
 
     def keep_reductions_in(self, nodes: Sequence[Node]) -> None:
-        used = {node.attr for node in nodes if isinstance(node.attr, frozenset)}
+        used = {node.attr for node in nodes if isinstance(node.attr, frozenset) and node.op != "mirror"}
         self.reductions = [axes for axes in self.reductions if axes in used]
 
     def row(self) -> Axes:
@@ -179,7 +182,8 @@ def translate(fragment: Fragment) -> Translation:
         t.add(position, entry)
     if not all(ref in t.values for ref in returned):
         raise FuseError("it gives a result that kernels don't compute")
-    nodes = walk(t.values[ref].node for ref in returned)
+    results = read_from_wholes([t.values[ref].node for ref in returned], t.halves, t.reader)
+    nodes = walk(results)
     t.keep_reductions_in(nodes)
     leaves = t.reader.leaves
     found = {node.attr for node in nodes if node.op == "input"}
@@ -216,10 +220,14 @@ def translate(fragment: Fragment) -> Translation:
     def settle(node: Node) -> Node:
         if node.op == "input":
             return inputs[positions[node.attr]].leaf(positions[node.attr])
+        if node.op == "mirror":
+            return mirror(
+                node.args[0], frozenset(number[a] for a in t.axes.resolve(node.attr) if a in number)
+            )
         return Node(node.op, node.args, node.kind, row) if isinstance(node.attr, frozenset) else node
 
     return Translation(
-        Program(inputs, outputs, rewrite((t.values[ref].node for ref in returned), settle), row),
+        Program(inputs, outputs, rewrite(results, settle), row),
         tuple(t.axes.sizes[axis] for axis in number),
         tuple(t.scope.numbers),
         tuple(leaf.source for leaf in read),

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -137,10 +138,15 @@ class Kernel(ABC):
         """For each output that may be streamed, whether this call does so."""
         b = self.b
         large = b.less(0, self.head[Word.STREAMING])
+        roles = {index: self.schedule.operands[index].role for index in self.variant.bulky}
+        for store, load in product(roles, roles):
+            # An output that overwrites an input is in the cache already, and streaming would evict it.
+            if (roles[store], roles[load]) == ("store", "load"):
+                large = b.and_(large, b.icmp_unsigned("!=", pointers[store], pointers[load]))
         return {
             index: b.and_(large, b.same(b.and_(b.ptrtoint(pointers[index], I64), word(LINE - 1)), 0))
-            for index in self.variant.bulky
-            if self.schedule.operands[index].role == "store"
+            for index, role in roles.items()
+            if role == "store"
         }
 
     def _read_table(self, context: Value) -> list[Value]:

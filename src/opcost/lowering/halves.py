@@ -1,0 +1,60 @@
+"""Read the halves of a tensor from the tensor itself, where a kernel reads that whole too.
+
+A rotary embedding adds x to a `cat` of x's halves. As three inputs, these would get three gradients, which
+torch would then join and add. As one input, which is also read mirrored, they get one gradient in one pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opcost.compiler.graph import Node, equal, substitute, walk, where
+from opcost.lowering.fragment import Entry
+from opcost.lowering.operators import name_of
+from opcost.lowering.reading import Reader
+from opcost.lowering.values import Value
+from opcost.torch_private.dispatch import schema_of
+
+
+class Half(NamedTuple):
+    """The first or the second half of a tensor along a dimension, or its even or its odd elements."""
+
+    part: Value
+    whole: Value
+    dim: int
+    number: int
+    """0 or 1."""
+    interleaved: bool
+
+
+def as_half(part: Value, whole: Value, entry: Entry, index: int) -> list[Half]:
+    """One result of a slice or a split as a `Half`, or nothing if it is some other part."""
+    given, name = schema_of(entry.op).bind(entry.args, entry.kwargs), name_of(entry.op)
+    if name not in ("slice", "split", "split_with_sizes"):
+        return []
+    dim = given["dim"] % len(whole.dims)
+    length, size = entry.args[0].spec.shape[dim], entry.results[index].spec.shape[dim]
+    if size * 2 != length:
+        return []
+    if name != "slice":
+        return [Half(part, whole, dim, index, False)] if len(entry.results) == 2 else []
+    starts = {1: (0, size), 2: (0, 1)}.get(given["step"], ())
+    start = given["start"] or 0
+    start = start + length if isinstance(start, int) and start < 0 else start
+    return [Half(part, whole, dim, starts.index(start), given["step"] == 2)] if start in starts else []
+
+
+def read_from_wholes(results: Sequence[Node], halves: Sequence[Half], reader: Reader) -> Sequence[Node]:
+    """The results, with each half that lines up with its whole tensor taken from that."""
+    used, axes, swaps = set(walk(results)) if halves else (), reader.axes, {}
+    for part, whole, dim, number, interleaved in halves:
+        own, dims = (list(map(axes.resolve, value.dims)) for value in (part, whole))
+        if not (part.node in used and whole.node in used and dims[dim]):
+            continue
+        pair = dims[dim][-1:] if interleaved else dims[dim][:1]
+        own[dim] = own[dim] + pair if interleaved else pair + own[dim]
+        if own == dims:
+            opposite = Node("mirror", (whole.node,), whole.node.kind, frozenset(pair))
+            swaps[part.node] = where(equal(reader.positions(pair), number), whole.node, opposite)
+    return substitute(results, swaps) if swaps else results
