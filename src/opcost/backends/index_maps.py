@@ -30,8 +30,8 @@ def apply(
     index_map: IndexMap, x: Tensor, shape: Sequence[int], numbers: Sequence[float], inputs: Inputs
 ) -> Tensor:
     """The tensor that a program sees in place of x. `inputs` are the program's, for a gather's indices."""
-    if index_map.index is not None:
-        return x.gather(index_map.dims[0].dim, inputs[index_map.index].long().expand(shape))
+    if index_map.indices is not None:
+        return x.gather(index_map.dims[0].dim, inputs[index_map.indices].long().expand(shape))
     x = x.to(torch.promote_types(x.dtype, torch.float32)) if index_map.adds else x
     for along in index_map.dims:
         fill = 0 if index_map.fill is None else numbers[index_map.fill]
@@ -50,8 +50,8 @@ def gradient(index_map: IndexMap, incoming: Tensor, numbers: Sequence[float], in
     """The gradient of the real tensor, given that of the tensor that a program sees. It is differentiable."""
     first, dims = index_map.dims[0], [along.dim for along in index_map.dims]
     shape = index_map.source_shape(incoming.shape, numbers)
-    if index_map.index is not None:
-        index = inputs[index_map.index].long().expand_as(incoming)
+    if index_map.indices is not None:
+        index = inputs[index_map.indices].long().expand_as(incoming)
         return incoming.new_zeros(shape).scatter_add_(first.dim, index, incoming)
     if first.mapping == "roll":
         return incoming.roll([-int(numbers[along.shift]) for along in index_map.dims], dims)

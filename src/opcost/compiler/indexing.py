@@ -39,7 +39,7 @@ class DimMap(NamedTuple):
     """A window's stride and size. The elements of a window are added up."""
 
     @property
-    def count(self) -> int:
+    def piece_count(self) -> int:
         """The number of pieces, which doesn't depend on any size."""
         return _PIECES.get(self.mapping, self.width)
 
@@ -78,7 +78,7 @@ class IndexMap(NamedTuple):
     dims: tuple[DimMap, ...]
     fill: int | None = None
     """The position among the call's numbers of the value that stands where no piece reaches."""
-    index: int | None = None
+    indices: int | None = None
     """For a gather, the position of the input that holds the indices."""
 
     @property

@@ -106,8 +106,8 @@ class Operands:
 
         if index_map is None:
             return load(slot.dtype, slot.axes, ())
-        if index_map.index is not None:
-            [along], index = index_map.dims, self.read(index_map.index, role, mirrored)
+        if index_map.indices is not None:
+            [along], index = index_map.dims, self.read(index_map.indices, role, mirrored)
             offset = index * self.scalar(lambda call: call.strides[position][along.dim])
             return load(
                 slot.dtype,
@@ -116,7 +116,7 @@ class Operands:
                 (index >= 0) & (index < self.number(along.length)),
                 offset,
             )
-        pieces = [[(along, number) for number in range(along.count)] for along in index_map.dims]
+        pieces = [[(along, number) for number in range(along.piece_count)] for along in index_map.dims]
         masks = {piece: inside(*piece) for options in pieces for piece in options if piece[0].is_masked}
         value = None if index_map.fill is None else cast(self.number(index_map.fill), kind)
         for choice in product(*pieces):

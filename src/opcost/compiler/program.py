@@ -56,9 +56,9 @@ class Slot(NamedTuple):
 
     def renumbered(self, positions: Mapping[int, int]) -> Slot:
         """This input in a program whose inputs have moved to new positions."""
-        if self.index_map is None or self.index_map.index is None:
+        if self.index_map is None or self.index_map.indices is None:
             return self
-        return self._replace(index_map=self.index_map._replace(index=positions[self.index_map.index]))
+        return self._replace(index_map=self.index_map._replace(indices=positions[self.index_map.indices]))
 
     def strides(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """Those of a new, dense tensor."""

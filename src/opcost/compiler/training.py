@@ -86,8 +86,8 @@ def training(program: Program, needs: tuple[bool, ...]) -> Training:
     floating = _floating(forward.outputs)
     saved = _reads(list(_gradients(forward, needs, floating).values()), forward)
     for at, slot in enumerate(program.inputs):
-        if slot.index_map and slot.index_map.index is not None and (needs[at] or at in saved):
-            saved.add(slot.index_map.index)
+        if slot.index_map and slot.index_map.indices is not None and (needs[at] or at in saved):
+            saved.add(slot.index_map.indices)
     active: set[Node] = set()
     for node in walk(forward.results):
         is_reached = needs[node.attr] if node.op == "input" else not active.isdisjoint(node.args)

@@ -17,7 +17,8 @@ from opcost.fusion.stand_ins import escaped
 from opcost.fusion.tape import Site
 from opcost.fusion.tracing import Step
 from opcost.graph.aliasing import Aliasing
-from opcost.graph.kernel import Kernel, Tensors, kernel_for
+from opcost.graph.autograd import Tensors
+from opcost.graph.kernel import Kernel, kernel_for
 from opcost.graph.listing import operators_of
 from opcost.graph.nodes import Builder, Origin, aten_name, origin_of, spec_of, viewed
 from opcost.graph.partition import partition

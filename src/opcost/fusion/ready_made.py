@@ -17,7 +17,8 @@ from torch.compiler import is_dynamo_compiling
 from opcost.errors import FuseError
 from opcost.fusion.traced import Traced, trace
 from opcost.fusion.tracing import Tree, Unsupported, local
-from opcost.graph.kernel import MAX_ROUTES, Route, Runner
+from opcost.graph.autograd import Runner
+from opcost.graph.kernel import MAX_CACHE_ENTRIES, CacheEntry
 from opcost.torch_private.kernels import needs_torch_operators, plain_grad_mode
 
 MAX_SHORTCUTS = 4096
@@ -75,7 +76,7 @@ class ReadyMade:
         if (key := _key(operands, options)) and (route := _route(traced, operands)):
             if len(self._shortcuts) >= MAX_SHORTCUTS:
                 self._shortcuts.clear()
-            self._shortcuts[key] = ((options, *route), *self._shortcuts.get(key, ())[: MAX_ROUTES - 1])
+            self._shortcuts[key] = ((options, *route), *self._shortcuts.get(key, ())[: MAX_CACHE_ENTRIES - 1])
         return traced.finish()
 
 
@@ -101,7 +102,7 @@ def _concrete(option: Any) -> Any:
     return option
 
 
-def _route(traced: Traced, operands: Operands) -> Route | None:
+def _route(traced: Traced, operands: Operands) -> CacheEntry | None:
     """For a kernel that takes just these operands, and whose outputs are just what is returned."""
     kernel, tensors = traced.compiled.kernel, [t for t in operands if t is not None]
     if kernel is None or traced.compiled.positions != tuple(range(len(tensors))):
@@ -109,14 +110,14 @@ def _route(traced: Traced, operands: Operands) -> Route | None:
     # With integers, the result's dtype would follow torch's default, which may change.
     if not all(isinstance(t, torch.Tensor) and t.is_floating_point() for t in tensors):
         return None
-    route = kernel.route(tensors)
+    route = kernel.cache_entry(tensors)
     return _skipping_absent(route, operands) if route and len(tensors) < len(operands) else route
 
 
-def _skipping_absent(route: Route, operands: Operands) -> Route:
+def _skipping_absent(route: CacheEntry, operands: Operands) -> CacheEntry:
     present = [t is not None for t in operands]
 
     def matches(*operands: Any) -> bool:
-        return [t is not None for t in operands] == present and route.matches(*compress(operands, present))
+        return [t is not None for t in operands] == present and route.guard(*compress(operands, present))
 
-    return Route(route.recording, matches, lambda operands: route.run([*compress(operands, present)]))
+    return CacheEntry(route.grad_enabled, matches, lambda operands: route.run([*compress(operands, present)]))

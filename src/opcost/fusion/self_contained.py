@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from opcost.fusion.traced import Traced
-from opcost.graph.kernel import PLAIN_TYPES, Route, Tensors
+from opcost.graph.autograd import Tensors
+from opcost.graph.kernel import PLAIN_TYPES, CacheEntry
 from opcost.torch_private.kernels import plain_grad_mode
 
 _MOST_SHAPES = 64
@@ -43,7 +44,7 @@ class _Shortcut(NamedTuple):
     """Its members are those that are constants."""
     others: tuple[Any, ...]
     """All but the tensors that the call could see. A later call must have the very same objects."""
-    route: Route
+    route: CacheEntry
     assemble: Callable[[Tensors], Any]
 
 
@@ -142,7 +143,7 @@ class Shortcuts:
             and reads.attributes
             <= _HARMLESS.union(s.site.operation for s in traced.run.step.path() if s.site)
             and all(_is_steady(function.__globals__.get(name, function)) for name in reads.globals)
-            and (route := kernel.route(tensors))
+            and (route := kernel.cache_entry(tensors))
         ):
             return
         if len(self._known) >= _MOST_SHAPES:

@@ -16,7 +16,7 @@ from opcost.errors import FuseError
 from opcost.fusion.compiled import CompiledTrace, refusal_after
 from opcost.fusion.stand_ins import StandIn, give_back, local
 from opcost.fusion.tracing import Run, Tree, Unsupported
-from opcost.graph.kernel import Tensors
+from opcost.graph.autograd import Tensors
 from opcost.lowering.fragment import Ref
 from opcost.torch_private.kernels import flatten, unflatten
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from opcost.errors import OpcostError
+from opcost.graph.autograd import Tensors
 from opcost.graph.functionalize import THROUGH_DATA
-from opcost.graph.kernel import PLAIN_TYPES, Kernel, Tensors
+from opcost.graph.kernel import PLAIN_TYPES, Kernel
 from opcost.torch_private.kernels import has_plain_memory, intercepted
 
 _MOST_KEPT_POSITIONS = 2**18

@@ -33,7 +33,7 @@ def _along(c: Context, x: Value, dim: int, mapping: Mapping, shift: Size = 0, *w
 
 
 def _read(c: Context, x: Value, dims: Sequence[DimMap], fill: Number | None = None) -> Value:
-    if math.prod(along.count for along in dims) > MOST_LOADS:
+    if math.prod(along.piece_count for along in dims) > MOST_LOADS:
         raise FuseError(f"it reads more than {MOST_LOADS} elements for each one that it gives")
     if not dims:
         return x

@@ -69,7 +69,7 @@ class _Translator:
         dims = self.axes.fresh(c.shape)
         if index is not None:
             indices = self.reader.read(Leaf(self._source_of(index), dims, index.dtype, c.order))
-            index_map = index_map._replace(index=indices.node.attr)
+            index_map = index_map._replace(indices=indices.node.attr)
         return self.reader.read(Leaf(self._source_of(x), dims, x.dtype, c.order, index_map))
 
     def _source_of(self, x: Value) -> Source:
@@ -187,7 +187,7 @@ def translate(fragment: Fragment) -> Translation:
     t.keep_reductions_in(nodes)
     leaves = t.reader.leaves
     found = {node.attr for node in nodes if node.op == "input"}
-    found |= {m.index for m in (leaves[index].index_map for index in found) if m and m.index is not None}
+    found |= {m.indices for m in (leaves[index].index_map for index in found) if m and m.indices is not None}
     used = sorted(found, key=lambda index: (not isinstance(leaves[index].source, Accumulator), index))
     if not (used or given):
         raise FuseError("it reads no tensor")

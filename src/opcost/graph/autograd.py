@@ -1,0 +1,173 @@
+"""Run a kernel under autograd: what its forward saves, and the kernel that computes its gradients.
+
+On small tensors these Python calls cost as much as the kernels, so each decision is taken once and kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from opcost.backends import index_maps
+from opcost.compiler.graph import SCANS
+from opcost.compiler.program import Program
+from opcost.compiler.training import backward, scan_gradient, training
+from opcost.errors import OpcostError
+from opcost.torch_private.kernels import bare_apply, below_autograd
+
+Tensors = Sequence[torch.Tensor]
+Runner = Callable[[Tensors], Tensors]
+Picker = Callable[[Sequence[Any]], Any]
+
+
+class ForwardModeError(OpcostError, NotImplementedError):
+    """Forward-mode differentiation reached a compiled kernel."""
+
+
+class HasProgram(Protocol):
+    """What this module needs of a `Kernel`."""
+
+    program: Program
+
+    def with_program(self, program: Program, is_gradient: bool) -> Any: ...
+
+
+def picker(positions: Sequence[int]) -> Picker:
+    """A function that gives a tuple's items at these positions, as a tuple, with no Python call."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
+
+
+class _BackwardPass(NamedTuple):
+    """Backward for one choice of gradients that arrive and gradients that are wanted."""
+
+    pick_incoming: Picker
+    run: Runner
+    """From the saved tensors and the incoming gradients to the gradients that have to be computed."""
+    pick_gradients: Picker
+    """From those three groups, followed by a None, to what autograd expects."""
+
+
+class AutogradKernel:
+    """A kernel's forward and backward kernels, for one choice of inputs that need a gradient."""
+
+    def __init__(self, kernel: HasProgram, needs_input_grad: tuple[bool, ...]) -> None:
+        self._plan = training(kernel.program, needs_input_grad)
+        self.forward = kernel.with_program(self._plan.forward, False)
+        self.results = len(kernel.program.outputs)
+        """How many of the forward outputs are results. The rest are statistics for backward."""
+        self.pick_saved = picker(self._plan.saved)
+        self.constant_outputs = [at for at, flag in enumerate(self._plan.differentiable) if not flag]
+        self.backward_passes: dict[Any, _BackwardPass] = {}
+
+    def record(self, run: Runner, tensors: Tensors) -> Tensors:
+        """Call `run`, a launch of the forward kernel, as one node of autograd's graph."""
+        outputs: Tensors = _apply_directly((self, run), *tensors)
+        return outputs[: self.results]
+
+    def record_unguarded(self, tensors: Tensors) -> Tensors:
+        """As `record`, for tensors that no launch has been chosen for."""
+        outputs: Tensors = _DirectFunction.apply((self, self.forward.run), *tensors)
+        return outputs[: self.results]
+
+    def record_visibly(self, tensors: Tensors) -> Tensors:
+        """As `record`, but through the operator `opcost::fused`, which modes and transforms can see."""
+        outputs: Tensors = _TransformableFunction.apply(self, *tensors)
+        return outputs[: self.results]
+
+    def derive(self, key: Any, needs_input_grad: tuple[bool, ...], incoming: Sequence[Any]) -> _BackwardPass:
+        """Make the backward pass for a call, and keep it under `key`."""
+        present = [at for at, gradient in enumerate(incoming) if gradient is not None]
+        flags = tuple(at in present for at in range(len(incoming)))
+        program, sources = backward(self._plan, needs_input_grad[1:], flags)
+        run: Runner = self.forward.with_program(program, True).__call__ if program.outputs else lambda _: ()
+        pick_incoming = self._with_scans(picker(present), present)
+        pick_gradients = picker([-1, *(sources.get(at, -1) for at in range(len(needs_input_grad) - 1))])
+        found = _BackwardPass(pick_incoming, run, self._with_index_maps(pick_gradients, list(sources)))
+        return self.backward_passes.setdefault(key, found)
+
+    def _with_scans(self, pick: Picker, present: Sequence[int]) -> Picker:
+        """Sum the incoming gradient of each running sum in the other direction, before backward."""
+        program = self._plan.forward
+        scans = {
+            number: self.forward.with_program(scan_gradient(program.outputs[at], program.results[at]), True)
+            for number, at in enumerate(present)
+            if program.results[at].op in SCANS
+        }
+
+        def pick_and_sum(incoming: Sequence[Any]) -> Any:
+            return [scans[at]((g,))[0] if at in scans else g for at, g in enumerate(pick(incoming))]
+
+        return pick_and_sum if scans else pick
+
+    def _with_index_maps(self, pick: Picker, wanted: Sequence[int]) -> Picker:
+        """Move the gradient of each padded, rolled, pooled or gathered input back to its real shape."""
+        inputs, numbers = self._plan.forward.inputs, self.forward.numbers
+        maps = {at: index_map for at in wanted if (index_map := inputs[at].index_map)}
+
+        def pick_and_move(tensors: Sequence[Any]) -> Any:
+            gradients, saved = list(pick(tensors)), dict(zip(self._plan.saved, tensors, strict=False))
+            for at, index_map in maps.items():
+                gradients[1 + at] = index_maps.gradient(index_map, gradients[1 + at], numbers, saved)
+            return tuple(gradients)
+
+        return pick_and_move if maps else pick
+
+
+def _save(ctx: Any, kernel: AutogradKernel, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    ctx.kernel = kernel
+    ctx.save_for_backward(*kernel.pick_saved(inputs + outputs))
+    ctx.set_materialize_grads(False)
+    if kernel.constant_outputs:
+        ctx.mark_non_differentiable(*[outputs[at] for at in kernel.constant_outputs])
+
+
+class _KernelFunction(torch.autograd.Function):
+    """The first argument of forward is no tensor, so the gradients start with a None."""
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> Any:
+        kernel, key = ctx.kernel, (ctx.needs_input_grad, *map(type, incoming))
+        found = kernel.backward_passes.get(key) or kernel.derive(key, key[0], incoming)
+        pick_incoming, run, pick_gradients = found
+        tensors = (*ctx.saved_tensors, *pick_incoming(incoming))
+        return pick_gradients((*tensors, *run(tensors), None))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise ForwardModeError("opcost's kernels have no forward-mode derivative here: use reverse mode")
+
+
+class _DirectFunction(_KernelFunction):
+    """The quick form, for plain tensors that nothing watches."""
+
+    @staticmethod
+    def forward(ctx: Any, launch: tuple[AutogradKernel, Runner], *tensors: torch.Tensor) -> Any:
+        kernel, run = launch
+        _save(ctx, kernel, tensors, outputs := tuple(run(tensors)))
+        return outputs
+
+
+_apply_directly = bare_apply(_DirectFunction)
+
+
+class _TransformableFunction(_KernelFunction):
+    """The form that torch.func needs. It costs more for each call."""
+
+    @staticmethod
+    def forward(kernel: AutogradKernel, *tensors: torch.Tensor) -> Any:
+        with below_autograd():
+            return tuple(kernel.forward.dispatch(tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+        _save(ctx, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], kernel: AutogradKernel, *tensors: torch.Tensor) -> Any:
+        outputs = tuple(kernel.forward.batched(info.batch_size, dims[1:], tensors))
+        return outputs, (0,) * len(outputs)
