@@ -106,7 +106,7 @@ def epilogue_table(
     binding, accumulators = bind(bound_epilogue.epilogue.program), bound_epilogue.epilogue.accumulators
     images, height, width = rows
     words: list[int] = []
-    uses, bulky, dense = [], [], True
+    uses, prefetched, dense = [], [], True
     for operand, position in zip(binding.schedule.operands, binding.positions, strict=True):
         if position < accumulators:
             uses.append(OperandUse("contiguous", True, position))
@@ -116,13 +116,13 @@ def epilogue_table(
         access: Access = "contiguous" if column == 1 else "strided" if column or stored else "broadcast"
         uses.append(OperandUse(access, stored or bool(image or line or row)))
         if column == 1 and row:
-            bulky.append(size_of(EpilogueHeader) + 8 * len(words))
+            prefetched.append(size_of(EpilogueHeader) + 8 * len(words))
         words += first_tensor + position - accumulators, *[step * size for step in steps]
         dense &= (height == 1 or line == width * row) and (images == 1 or image == height * width * row)
     if dense:
         height, width = 1, images * height * width
     routine = compile_routine(emit_epilogue, machine, binding.schedule, tuple(uses))
-    first, second, *_ = [*bulky, 0, 0] if dense else (0, 0)
+    first, second, *_ = [*prefetched, 0, 0] if dense else (0, 0)
     return [
         *EpilogueHeader(routine, height, width, first, second),
         *words,
@@ -178,7 +178,7 @@ class _EpilogueEmitter:
         f, args, code = self.f, self.args, self.code
         with f.for_range(0, args.columns, CHUNK) as chunk:
             columns, starts = (args.columns - chunk).at_most(CHUNK), self._starts(chunk)
-            parked = self._hoist(columns, self._streams(starts))
+            arrays = self._hoist(columns, self._streams(starts))
             header, done = f.read_record(EpilogueHeader, args.table), IntVariable(f, 0)
             with f.while_below(done, args.rows) as first:
                 line, x = (args.first_row + first) // header.width, (args.first_row + first) % header.width
@@ -188,7 +188,7 @@ class _EpilogueEmitter:
                 for index, t in self.tensors.items():
                     origins[index] = starts[index] + image * t.image + y * t.height + x * t.width, t.width
                 with f.for_range(0, count) as row, code.region():
-                    self._row(columns, self._streams([at + row * step for at, step in origins]), parked)
+                    self._row(columns, self._streams([at + row * step for at, step in origins]), arrays)
                 done.add(count)
         return f.finish()
 
@@ -213,33 +213,33 @@ class _EpilogueEmitter:
 
     def _hoist(self, columns: Int, streams: Streams) -> dict[Node, Stream]:
         """Compute the values that all rows share, and return the arrays of those that vary by column."""
-        code, parked = self.code, {}
+        code, arrays = self.code, {}
         for node in self.hoisted:
             if node in code.uniform:
                 code.scalar(node, streams)
             else:
                 element = I8 if node.kind == "bool" else TYPES[node.kind]
-                parked[node] = Stream(self.f.array(element, CHUNK), element, padded=True)
+                arrays[node] = Stream(self.f.array(element, CHUNK), element, padded=True)
 
-        def park(span: Span, values: dict[Node, Value]) -> None:
-            for node, stream in parked.items():
+        def save(span: Span, values: dict[Node, Value]) -> None:
+            for node, stream in arrays.items():
                 code.park(values[node], node, stream, span)
 
-        if parked:
-            code.loop(columns.value, list(parked), streams, {}, park, unroll=False)
-        return parked
+        if arrays:
+            code.loop(columns.value, list(arrays), streams, {}, save, unroll=False)
+        return arrays
 
-    def _row(self, columns: Int, streams: Streams, parked: dict[Node, Stream]) -> None:
+    def _row(self, columns: Int, streams: Streams, arrays: dict[Node, Stream]) -> None:
         """Emit the loop that computes and stores one row's outputs."""
         code, writes = self.code, []
         for index, node in self.schedule.writes:
             dtype = self.schedule.operands[index].dtype
             # The store rounds to the dtype, so a last rounding step to that dtype can be skipped.
-            repeated = node.op == "round" and node.attr == dtype and node not in parked
+            repeated = node.op == "round" and node.attr == dtype and node not in arrays
             writes.append((index, node.args[0] if repeated else node, dtype))
 
         def store(span: Span, values: dict[Node, Value]) -> None:
             for index, node, dtype in writes:
                 code.memory.store(code.primitives.encode(values[node], dtype), streams[index], span)
 
-        code.loop(columns.value, [node for _, node, _ in writes], streams, parked, store)
+        code.loop(columns.value, [node for _, node, _ in writes], streams, arrays, store)
