@@ -53,6 +53,7 @@ class Comparison:
 
     @property
     def failures(self) -> dict[str, str]:
+        """The error message for each model that couldn't be counted, by its row's name."""
         return {name: row for name, row in self.rows.items() if isinstance(row, str)}
 
     @cached_property

@@ -84,6 +84,7 @@ class Estimate:
         return self._grouped(lambda entry: lineage(entry.module))
 
     def by_phase(self) -> dict[str, Part]:
+        """Return the least time, and what limits it, for each phase, such as "forward"."""
         return self._grouped(lambda entry: [entry.phase])
 
     def title(self) -> str:

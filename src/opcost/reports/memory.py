@@ -23,6 +23,7 @@ class MemoryUse(Mapping[str, int]):
 
     @property
     def total(self) -> int:
+        """The sum of all the kinds, in bytes."""
         return sum(self.values())
 
     def __getitem__(self, kind: str) -> int:

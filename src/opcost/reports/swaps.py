@@ -31,6 +31,7 @@ class Swap:
 
     @property
     def speedup(self) -> float:
+        """The replaced operators' time divided by the kernel's."""
         return self.seconds_before / self.seconds_after
 
 
