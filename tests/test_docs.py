@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its API reference matches the docstrings."""
 
 import re
 import sys
@@ -7,6 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+
+import opcost
+from tools import api_reference
+from tools.public_names import public_names
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,3 +52,19 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_api_reference_is_up_to_date():
+    page = api_reference.PAGE.read_text("utf-8")
+    assert page == api_reference.render(public_names()), "run `python -m tools.api_reference`"
+
+
+def test_every_public_name_has_a_docstring():
+    assert api_reference.undocumented(public_names()) == []
+
+
+def test_a_new_public_function_is_listed_and_needs_a_docstring(monkeypatch):
+    monkeypatch.setattr(opcost.functional, "__all__", [*opcost.functional.__all__, "cube"])
+    monkeypatch.setattr(opcost.functional, "cube", lambda input: input**3, raising=False)
+    assert "opcost.functional.cube" in api_reference.undocumented(public_names())
+    assert "### `opcost.functional.cube`" in api_reference.render(public_names())
