@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from opcost.backends.cpu import products
 from opcost.backends.cpu.launch import JobLaunch
 from opcost.compiler.activations import silu
-from opcost.compiler.program import Program, dense_slot
+from opcost.compiler.program import Program, dense_spec
 
 REPEATS = 15
 POOL_BYTES = 2**29
@@ -79,7 +79,7 @@ def matrix(tensor):
 
 
 def biased(bias, out, activate=False):
-    slots = (dense_slot("float32", (0,)), dense_slot(matrix(bias).dtype, (0,)))
+    slots = (dense_spec("float32", (0,)), dense_spec(matrix(bias).dtype, (0,)))
     total = slots[0].leaf(0) + slots[1].leaf(1)
     program = Program(slots, slots[1:], (silu(total) if activate else total,))
     return products.BoundEpilogue(products.Epilogue(program, 1), (), [bias.stride(), out.stride()])

@@ -7,12 +7,12 @@ from llvmlite import ir
 import opcost
 from opcost.backends import reference
 from opcost.backends.cpu import primitives, target
-from opcost.backends.cpu.builder import VOID, Builder
+from opcost.backends.cpu.builder import VOID, FunctionBuilder
 from opcost.compiler.graph import PRIMITIVES
 
 
 def test_the_cpu_and_the_reference_have_every_primitive():
-    cpu = primitives.Primitives(Builder(ir.Module(), "f", VOID, {}), target.host()).table
+    cpu = primitives.Primitives(FunctionBuilder(ir.Module(), "f", VOID, {}), target.host()).table
     assert set(cpu) == set(reference.TABLE) == set(PRIMITIVES)
     assert all(inspect.signature(cpu[op]) == inspect.signature(reference.TABLE[op]) for op in PRIMITIVES)
 

@@ -6,11 +6,11 @@ from opcost import OpcostError
 from opcost.compiler import statistics, work
 from opcost.compiler.activations import gelu
 from opcost.compiler.graph import cast, const, tensor
-from opcost.compiler.program import Program, dense_slot, parse
+from opcost.compiler.program import Program, dense_spec, parse
 from opcost.compiler.schedule import bind
 
 ROW = frozenset([1])
-MATRIX = dense_slot("float32", (0, 1))
+MATRIX = dense_spec("float32", (0, 1))
 X = MATRIX.leaf(0)
 
 
@@ -39,7 +39,7 @@ def test_mean_and_variance_take_one_pass_and_softmax_two():
 
 
 def test_programs_that_differ_only_in_their_axes_share_a_schedule():
-    cube = dense_slot("float32", (0, 1, 2))
+    cube = dense_spec("float32", (0, 1, 2))
     first = frozenset([0])
     other = Program((cube,), (cube,), (statistics.softmax(cube.leaf(0), first),), first)
     assert bind(other).schedule == bind(program(statistics.softmax(X, ROW))).schedule

@@ -14,7 +14,7 @@ import torch
 from opcost.backends import index_maps
 from opcost.compiler.graph import REDUCTIONS, SCANS, Node, walk
 from opcost.compiler.lowering import lower
-from opcost.compiler.program import Program, Slot
+from opcost.compiler.program import Program, TensorSpec
 
 DTYPES = {
     "f32": torch.float32,
@@ -45,13 +45,13 @@ TABLE: dict[str, Rule] = {
     "shl": lambda node, x, y: x << y,
     "shr": lambda node, x, y: x >> y,
     "where": lambda node, c, x, y: torch.where(c, x, y),
-    "cast": lambda node, x: x.to(DTYPES[node.kind]),
-    "bitcast": lambda node, x: x.view(DTYPES[node.kind]),
+    "cast": lambda node, x: x.to(DTYPES[node.compute_dtype]),
+    "bitcast": lambda node, x: x.view(DTYPES[node.compute_dtype]),
     "round": lambda node, x: x.to(getattr(torch, node.attr)).to(x.dtype),
 }
 
 
-def _spread(tensor: torch.Tensor, slot: Slot, sizes: Sequence[int]) -> torch.Tensor:
+def _spread(tensor: torch.Tensor, slot: TensorSpec, sizes: Sequence[int]) -> torch.Tensor:
     """With one dimension for each axis."""
     axes = [axis for dim in slot.dims for axis in dim]
     ordered = tensor.reshape([sizes[axis] for axis in axes]).permute(
@@ -60,7 +60,7 @@ def _spread(tensor: torch.Tensor, slot: Slot, sizes: Sequence[int]) -> torch.Ten
     return ordered.reshape([size if axis in axes else 1 for axis, size in enumerate(sizes)])
 
 
-def _collect(value: torch.Tensor, slot: Slot, sizes: Sequence[int]) -> torch.Tensor:
+def _collect(value: torch.Tensor, slot: TensorSpec, sizes: Sequence[int]) -> torch.Tensor:
     """The inverse of `_spread`, as a new tensor that is laid out as the slot says."""
     axes = [axis for dim in slot.order for axis in slot.dims[dim]]
     value = value.expand([size if axis in axes else 1 for axis, size in enumerate(sizes)])
@@ -78,14 +78,18 @@ def _reduce(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     if node.op in ("max", "peak") and x.numel():
         return x.amax(sorted(node.attr), keepdim=True)
     x = x.double()
-    return (x * x if node.op == "squares" else x).sum(sorted(node.attr), keepdim=True).to(DTYPES[node.kind])
+    return (
+        (x * x if node.op == "squares" else x)
+        .sum(sorted(node.attr), keepdim=True)
+        .to(DTYPES[node.compute_dtype])
+    )
 
 
 def _scan(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     [along] = node.attr
     x = x.expand([size if axis == along else x.shape[axis] for axis, size in enumerate(sizes)]).double()
     sums = x.cumsum(along) if node.op == "scan" else x.flip(along).cumsum(along).flip(along)
-    return sums.to(DTYPES[node.kind])
+    return sums.to(DTYPES[node.compute_dtype])
 
 
 def run(
@@ -99,14 +103,16 @@ def run(
             slot, value = program.inputs[node.attr], inputs[node.attr]
             if slot.index_map:
                 value = index_maps.apply(slot.index_map, value, slot.shape(sizes), numbers, inputs)
-            value = _spread(value, slot, sizes).to(DTYPES[node.kind])
+            value = _spread(value, slot, sizes).to(DTYPES[node.compute_dtype])
             for axis in program.row if node.op == "sample" else ():
                 middle = value.shape[axis] // 2
                 value = value.narrow(axis, middle, 1) if sizes[axis] else value.sum(axis, keepdim=True)
         elif node.op in ("const", "scalar", "size"):
             number = numbers[node.attr] if node.op == "scalar" else node.attr
             number = math.prod(sizes[axis] for axis in number) if node.op == "size" else number
-            value = torch.full([1] * len(sizes), number, dtype=DTYPES[node.kind], device=inputs[0].device)
+            value = torch.full(
+                [1] * len(sizes), number, dtype=DTYPES[node.compute_dtype], device=inputs[0].device
+            )
         elif node.op in (*REDUCTIONS, "total"):
             value = _reduce(node, args[0], sizes)
         elif node.op == "mirror":

@@ -26,7 +26,7 @@ from opcost.compiler.floats import (
     short_exp_near_zero,
     split,
 )
-from opcost.compiler.function import Formula, Function, function
+from opcost.compiler.function import Formula, NamedFunction, function
 from opcost.compiler.gradient import derivative
 from opcost.compiler.graph import Node, at_least, at_most, const, equal, fma, where
 
@@ -35,7 +35,7 @@ GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
 
 
-def slope_of(textbook: Formula) -> Callable[[Formula], Function]:
+def slope_of(textbook: Formula) -> Callable[[Formula], NamedFunction]:
     """Define an activation's slope. Its count and its own derivative follow from the textbook."""
     slope = derivative(textbook)
     curvature = derivative(slope)
@@ -50,7 +50,7 @@ def _one_plus_exp_minus(x: Node) -> Node:
 
 def _above_overflow(x: Node) -> Node:
     """At this bound exp(-x) is infinite, so that a finite numerator over it is exactly 0."""
-    return at_least(x, FORMATS[x.kind].exp_floor - LN2)
+    return at_least(x, FORMATS[x.compute_dtype].exp_floor - LN2)
 
 
 @function(lambda x: sigmoid_slope(x), textbook=lambda x: 1 / (1 + exp(-x)))
@@ -77,7 +77,7 @@ def silu(x: Node) -> Node:
 @slope_of(_silu)
 def silu_slope(x: Node) -> Node:
     # With a = |x| and e = exp(-a), the slope at -a is e (1 + e - a) / (1 + e)^2, and the two add up to 1.
-    a = at_most(abs(x), -FORMATS[x.kind].exp_floor)
+    a = at_most(abs(x), -FORMATS[x.compute_dtype].exp_floor)
     _, scale, r = reduce_exp(-a)
     e = short_exp_near_zero(r) * scale
     left = e * ((1 - a) + e) / ((1 + e) * (1 + e))
@@ -89,7 +89,7 @@ def _scaled_decay(x: Node, high: Node, low: Node) -> tuple[Node, Node, Node]:
 
     exp turns an absolute error of z into a relative one, so the product's rounding error is kept.
     """
-    limit = -deepest(x.kind) * LN2
+    limit = -deepest(x.compute_dtype) * LN2
     z = where(equal(high, 0), 0, x * high)
     inside = (abs(z) < limit) & (abs(x) < math.inf)
     lost = where(inside, fma(x, low, fma(x, high, -z)), 0)
@@ -145,7 +145,7 @@ def _log1p_small(e: Node) -> Node:
 
 @function(lambda x: sigmoid(x), textbook=lambda x: log1p(exp(x)))
 def softplus(x: Node) -> Node:
-    _, scale, r = reduce_exp(at_least(-abs(x), FORMATS[x.kind].exp_floor))
+    _, scale, r = reduce_exp(at_least(-abs(x), FORMATS[x.compute_dtype].exp_floor))
     return at_least(x, 0) + _log1p_small(exp_near_zero(r) * scale)
 
 
@@ -169,7 +169,7 @@ MISH_END = 20  # from here on mish(x) is x, in float64 too
 
 def _mish_parts(x: Node) -> tuple[Node, Node, Node]:
     """x bounded below, e = exp(x), and n = e (e + 2), with which tanh(softplus(x)) = n / (n + 2)."""
-    x = at_least(x, FORMATS[x.kind].exp_floor)
+    x = at_least(x, FORMATS[x.compute_dtype].exp_floor)
     _, scale, r = reduce_exp(at_most(x, MISH_END))
     e = exp_near_zero(r) * scale
     return x, e, fma(e, e, e + e)
@@ -195,15 +195,15 @@ def _gelu(x: Node) -> Node:
 
 def _normal_tail(x: Node) -> tuple[Node, Node, Node]:
     """a = |x|, bounded, with exp(-a^2 / 2) and the ratio of the normal tail beyond a to that."""
-    layout = FORMATS[x.kind]
+    layout = FORMATS[x.compute_dtype]
     a = at_most(abs(x), math.sqrt(-2 * layout.exp_floor))
     square = a * a
     n, scale = nearest_integer(square, -LOG2E / 2)
     # a^2 + 2 n ln 2, with the square unrounded. The ratio's fit allows for the rounding of ln 2.
     r = fma(n, 2 * LN2, square) + fma(a, a, -square)
-    halved = [c * (-0.5) ** k for k, c in enumerate((1.0, *EXP_SHORT[x.kind]))]
+    halved = [c * (-0.5) ** k for k, c in enumerate((1.0, *EXP_SHORT[x.compute_dtype]))]
     # In float32 the last coefficient is a power of two. Dividing by it is exact, and saves a product.
-    top, bottom = (0.5, *MILLS_TOP[x.kind]), (1.0, *MILLS_BOTTOM[x.kind])
+    top, bottom = (0.5, *MILLS_TOP[x.compute_dtype]), (1.0, *MILLS_BOTTOM[x.compute_dtype])
     ratio = horner(a, [c / bottom[-1] for c in top]) / horner(a, [c / bottom[-1] for c in bottom])
     return a, horner(r, halved) * scale, ratio
 
@@ -237,19 +237,19 @@ def _gelu_tanh_exp(x: Node) -> tuple[Node, Node, Node]:
 
     The exponent nears 128 and must be right to 1e-7, so its factor is carried as high + low.
     """
-    cubic, cubic_low = split(-GELU_CUBIC * LOG2E, x.kind)
+    cubic, cubic_low = split(-GELU_CUBIC * LOG2E, x.compute_dtype)
     linear = round(-GELU_LINEAR * LOG2E * 2**18) / 2**18  # so few bits that linear - high is exact
     square = x * x
     high = fma(square, cubic, linear)
     low = fma(square, cubic, linear - high) + fma(square, cubic_low, -GELU_LINEAR * LOG2E - linear)
     low = fma(fma(x, x, -square), cubic, low)
     n, scale = nearest_integer(x, high)
-    return n, scale, horner(fma(x, low, fma(x, high, -n)), (1.0, *EXP2[x.kind]))
+    return n, scale, horner(fma(x, low, fma(x, high, -n)), (1.0, *EXP2[x.compute_dtype]))
 
 
 @function(lambda x: gelu_tanh_slope(x), textbook=_gelu_tanh)
 def gelu_tanh(x: Node) -> Node:
-    x = at_least(x, -_gelu_tanh_reach(FORMATS[x.kind].bias + 1))
+    x = at_least(x, -_gelu_tanh_reach(FORMATS[x.compute_dtype].bias + 1))
     _, scale, p = _gelu_tanh_exp(at_most(x, 8))
     return x / fma(p, scale, 1)
 
@@ -257,11 +257,11 @@ def gelu_tanh(x: Node) -> Node:
 @slope_of(_gelu_tanh)
 def gelu_tanh_slope(x: Node) -> Node:
     # As for silu. The factor before e is large, so e is needed some way below the normal range.
-    end = _gelu_tanh_reach(FORMATS[x.kind].bias + 4)
+    end = _gelu_tanh_reach(FORMATS[x.compute_dtype].bias + 4)
     a = at_most(abs(x), end)
     n, _, p = _gelu_tanh_exp(a)
     near, far = deep_scale(n)
     e = p * near
     growth = fma(-a, fma(a * a, 3 * GELU_CUBIC, GELU_LINEAR), 1 + e)
-    left = e * growth / ((1 + e) * (1 + e)) * where(a < end, far, const(0, x.kind))
+    left = e * growth / ((1 + e) * (1 + e)) * where(a < end, far, const(0, x.compute_dtype))
     return where(x < 0, left, 1 - left)

@@ -39,12 +39,12 @@ ERF_END = {"f32": 4.0, "f64": 6.0}
 
 
 def sign(x: Node) -> Node:
-    return cast(x > 0, x.kind) - cast(x < 0, x.kind)
+    return cast(x > 0, x.compute_dtype) - cast(x < 0, x.compute_dtype)
 
 
 def flat(x: Node, *_: Node) -> Node:
     """The derivative of a step function. As in torch, its argument's gradient is zero and not missing."""
-    return const(0, x.kind)
+    return const(0, x.compute_dtype)
 
 
 @function(flat, textbook=sign)
@@ -55,13 +55,13 @@ def signum(x: Node) -> Node:
 @function(flat, textbook=lambda x: floor(x + 0.5))
 def nearest(x: Node) -> Node:
     """The nearest integer; a tie goes to the even one."""
-    big = 2.0 ** FORMATS[x.kind].fraction_bits
+    big = 2.0 ** FORMATS[x.compute_dtype].fraction_bits
     return with_sign(where(abs(x) < big, (abs(x) + big) - big, abs(x)), x)
 
 
 def _share(a: Node, b: Node) -> Node:
     """As in torch, the two sides of a tie share the gradient."""
-    return where(equal(a, b), 0.5, cast(~(a < b), a.kind))
+    return where(equal(a, b), 0.5, cast(~(a < b), a.compute_dtype))
 
 
 @function(_share, lambda a, b: _share(b, a), textbook=at_least)
@@ -77,7 +77,7 @@ def rsqrt(x: Node) -> Node:
 @function(lambda x: exp(x))
 def exp(x: Node) -> Node:
     # 2^n is applied in two halves, as it is out of range before the result is.
-    layout = FORMATS[x.kind]
+    layout = FORMATS[x.compute_dtype]
     limit = (layout.bias + layout.fraction_bits + 2) * LN2
     n, _, r = reduce_exp(at_most(at_least(x, -limit), limit))
     half, scale = nearest_integer(n, 0.5)
@@ -87,7 +87,7 @@ def exp(x: Node) -> Node:
 @function(lambda x: exp(x))
 def expm1(x: Node) -> Node:
     # 2^n (1 + q) - 1 = 2 (s q + (s - 1/2)) with s = 2^(n-1), which is finite while the result is.
-    layout = FORMATS[x.kind]
+    layout = FORMATS[x.compute_dtype]
     n, _, r = reduce_exp(at_most(at_least(x, -40), (layout.bias + 1.25) * LN2))
     q = fma(r * r, polynomial(r, EXP), r)
     s = power_of_two(n - 1)
@@ -96,10 +96,10 @@ def expm1(x: Node) -> Node:
 
 def _log(x: Node, exponent_shift: Node | float, correction: Node | float) -> Node:
     """log(x 2^shift) + correction, for a normal x > 0, from x = 2^n (1 + f) with 1 + f around 1."""
-    layout = FORMATS[x.kind]
-    steps = (bitcast(x) - bitcast(const(math.sqrt(0.5), x.kind))) >> layout.fraction_bits
+    layout = FORMATS[x.compute_dtype]
+    steps = (bitcast(x) - bitcast(const(math.sqrt(0.5), x.compute_dtype))) >> layout.fraction_bits
     f = bitcast(bitcast(x) - (steps << layout.fraction_bits)) - 1
-    n = bitcast(steps + bitcast(const(layout.rounder, x.kind))) - layout.rounder + exponent_shift
+    n = bitcast(steps + bitcast(const(layout.rounder, x.compute_dtype))) - layout.rounder + exponent_shift
     small = fma(f * f, fma(f, polynomial(f, LOG), -0.5), n * layout.ln2_low + correction)
     return fma(n, layout.ln2_high, f + small)
 
@@ -111,9 +111,9 @@ def _log_limits(x: Node, value: Node) -> Node:
 
 @function(lambda x: 1 / x)
 def log(x: Node) -> Node:
-    subnormal = x < 2.0 ** (1 - FORMATS[x.kind].bias)
-    scaled = x * where(subnormal, const(2.0**60, x.kind), 1)
-    return _log_limits(x, _log(scaled, where(subnormal, const(-60, x.kind), 0), 0))
+    subnormal = x < 2.0 ** (1 - FORMATS[x.compute_dtype].bias)
+    scaled = x * where(subnormal, const(2.0**60, x.compute_dtype), 1)
+    return _log_limits(x, _log(scaled, where(subnormal, const(-60, x.compute_dtype), 0), 0))
 
 
 @function(lambda x: 1 / (1 + x))
@@ -126,7 +126,7 @@ def log1p(x: Node) -> Node:
 @function(lambda x, y: where(equal(y, 0), 0, y * pow(x, y - 1)), lambda x, y: _pow_by_exponent(x, y))
 def pow(x: Node, y: Node) -> Node:
     # exp magnifies the error of y log x by up to 100, so that product is always in float64.
-    magnitude = cast(exp(cast(y, "f64") * log(cast(abs(x), "f64"))), x.kind)
+    magnitude = cast(exp(cast(y, "f64") * log(cast(abs(x), "f64"))), x.compute_dtype)
     magnitude = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & equal(abs(y), math.inf)), 1, magnitude)
     whole = equal(floor(y), y)
     odd = whole & unequal(floor(y * 0.5), y * 0.5)
@@ -157,7 +157,7 @@ def tanh_slope(x: Node) -> Node:
 
 @function(lambda x: exp(-(x * x)) * (2 / math.sqrt(math.pi)))
 def erf(x: Node) -> Node:
-    a = at_most(abs(x), ERF_END[x.kind])
+    a = at_most(abs(x), ERF_END[x.compute_dtype])
     near = fma(polynomial(a * a, ERF), a, a)
     far = 1 - decay(fma(polynomial(a - ERF_SPLIT, ERF_TAIL), a, -a))
     return with_sign(where(a < ERF_SPLIT, near, far), x)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opcost.compiler.coefficients import EXP, EXP_SHORT, Coefficients
-from opcost.compiler.graph import Node, Operand, at_least, bitcast, const, fma, where
+from opcost.compiler.graph import Node, NodeLike, at_least, bitcast, const, fma, where
 
 LN2 = math.log(2)
 LOG2E = 1 / LN2
@@ -41,73 +41,73 @@ FORMATS = {
 }
 
 
-def split(value: float, kind: str) -> tuple[float, float]:
+def split(value: float, compute_dtype: str) -> tuple[float, float]:
     """The nearest number of this kind, and what that leaves out."""
-    high = struct.unpack("f", struct.pack("f", value))[0] if kind == "f32" else value
+    high = struct.unpack("f", struct.pack("f", value))[0] if compute_dtype == "f32" else value
     return high, value - high
 
 
 def horner(x: Node, coefficients: Sequence[float]) -> Node:
     """The polynomial with these coefficients, the constant first."""
-    value = const(coefficients[-1], x.kind)
+    value = const(coefficients[-1], x.compute_dtype)
     for coefficient in reversed(coefficients[:-1]):
         value = fma(value, x, coefficient)
     return value
 
 
 def polynomial(x: Node, fit: Coefficients) -> Node:
-    return horner(x, fit[x.kind])
+    return horner(x, fit[x.compute_dtype])
 
 
 def with_sign(magnitude: Node, source: Node) -> Node:
     """A value that isn't negative, given the sign of another."""
-    return bitcast(bitcast(magnitude) | (bitcast(source) & bitcast(const(-0.0, source.kind))))
+    return bitcast(bitcast(magnitude) | (bitcast(source) & bitcast(const(-0.0, source.compute_dtype))))
 
 
-def nearest_integer(a: Node, b: Operand) -> tuple[Node, Node]:
+def nearest_integer(a: Node, b: NodeLike) -> tuple[Node, Node]:
     """n = round(a * b), and 2^n. The power is 0 at n = -bias and infinite at n = bias + 1."""
-    layout = FORMATS[a.kind]
+    layout = FORMATS[a.compute_dtype]
     rounded = fma(a, b, layout.rounder)
     return rounded - layout.rounder, bitcast(bitcast(rounded) << layout.fraction_bits)
 
 
 def power_of_two(n: Node) -> Node:
-    layout = FORMATS[n.kind]
+    layout = FORMATS[n.compute_dtype]
     return bitcast(bitcast(n + layout.rounder) << layout.fraction_bits)
 
 
 def reduce_exp(x: Node) -> tuple[Node, Node, Node]:
     """n, 2^n and r, such that x = n ln 2 + r and |r| <= ln 2 / 2."""
-    layout = FORMATS[x.kind]
+    layout = FORMATS[x.compute_dtype]
     n, scale = nearest_integer(x, LOG2E)
     return n, scale, fma(n, -layout.ln2_low, fma(n, -layout.ln2_high, x))
 
 
 def exp_near_zero(r: Node) -> Node:
     """exp(r) for a reduced r, to under 1 ULP."""
-    return horner(r, (1.0, 1.0, *EXP[r.kind]))
+    return horner(r, (1.0, 1.0, *EXP[r.compute_dtype]))
 
 
 def short_exp_near_zero(r: Node) -> Node:
     """exp(r) for a reduced r, to about 2 ULP with one step fewer."""
-    return horner(r, (1.0, *EXP_SHORT[r.kind]))
+    return horner(r, (1.0, *EXP_SHORT[r.compute_dtype]))
 
 
 def decay(x: Node) -> Node:
     """exp(x) for x <= 0. It flushes to 0 where subnormal results, which stall some CPUs, begin."""
-    _, scale, r = reduce_exp(at_least(x, FORMATS[x.kind].exp_floor))
+    _, scale, r = reduce_exp(at_least(x, FORMATS[x.compute_dtype].exp_floor))
     return short_exp_near_zero(r) * scale
 
 
 def deep_scale(n: Node) -> tuple[Node, Node]:
     """2^n as two factors, for n down to `deepest`: the first is already negligible beside 1."""
-    near = at_least(n, -(FORMATS[n.kind].bias // 2))
+    near = at_least(n, -(FORMATS[n.compute_dtype].bias // 2))
     return power_of_two(near), power_of_two(n - near)
 
 
-def deepest(kind: str) -> int:
+def deepest(compute_dtype: str) -> int:
     """The n at which the second factor of `deep_scale` is 0."""
-    return -(FORMATS[kind].bias + FORMATS[kind].bias // 2)
+    return -(FORMATS[compute_dtype].bias + FORMATS[compute_dtype].bias // 2)
 
 
 def finite_or_zero(x: Node) -> Node:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from opcost.compiler.graph import Node, Operand, alike, rewrite
+from opcost.compiler.graph import Node, NodeLike, alike, rewrite
 
 Formula = Callable[..., Node]
-FUNCTIONS: dict[str, Function] = {}
+FUNCTIONS: dict[str, NamedFunction] = {}
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
+class NamedFunction:
     """An elementwise function that stays one node until a back end needs primitives."""
 
     name: str
@@ -23,20 +23,20 @@ class Function:
     textbook: Formula | None
     """What counts report. Without one, this is a special function and counts as one call."""
 
-    def __call__(self, *operands: Operand) -> Node:
+    def __call__(self, *operands: NodeLike) -> Node:
         args = alike(*operands)
-        return Node("call", args, args[0].kind, self)
+        return Node("call", args, args[0].compute_dtype, self)
 
     def __repr__(self) -> str:
         return self.name
 
 
-def function(*slopes: Formula, textbook: Formula | None = None) -> Callable[[Formula], Function]:
-    """Make the decorated algorithm a `Function`."""
+def function(*slopes: Formula, textbook: Formula | None = None) -> Callable[[Formula], NamedFunction]:
+    """Make the decorated algorithm a `NamedFunction`."""
 
-    def define(algorithm: Formula) -> Function:
+    def define(algorithm: Formula) -> NamedFunction:
         name = algorithm.__name__
-        FUNCTIONS[name] = Function(name, algorithm, slopes, textbook)
+        FUNCTIONS[name] = NamedFunction(name, algorithm, slopes, textbook)
         return FUNCTIONS[name]
 
     return define

@@ -38,10 +38,10 @@ class Term(NamedTuple):
 
 
 def _quick_sum(x: Node, axes: Axes) -> Node:
-    return narrow(Node("sum", (x,), "f64", axes), x.kind)
+    return narrow(Node("sum", (x,), "f64", axes), x.compute_dtype)
 
 
-@function(textbook=lambda x: const(1, x.kind))
+@function(textbook=lambda x: const(1, x.compute_dtype))
 def unit_scale(x: Node) -> Node:
     """A power of two near 1 / sqrt(x) that float32 holds, or 1 for 0."""
     exponent = bitcast(at_most(at_least(x, 1e-70), 1e70)) >> 53
@@ -50,7 +50,7 @@ def unit_scale(x: Node) -> Node:
 
 def _of_squares(x: Node, squares: Node, g: Node) -> Node:
     """2 g x. For large x, g alone is far below float32's range, so x lends it its size."""
-    if x.kind == "f64":
+    if x.compute_dtype == "f64":
         return x * (g * 2)
     scale = unit_scale(squares)
     return (x * cast(scale, "f32")) * cast(g * 2 / scale, "f32")
@@ -63,7 +63,7 @@ def _of_divisor(y: Node, g: Node, b: Node) -> Node:
 
 
 def _of_max(y: Node, g: Node, x: Node) -> Node:
-    ties = cast(equal(x, y), x.kind)
+    ties = cast(equal(x, y), x.compute_dtype)
     return ties * (g / _quick_sum(ties, y.attr))
 
 
@@ -76,31 +76,31 @@ RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "neg": lambda y, g, x: (-g,),
     "abs": lambda y, g, x: (g * sign(x),),
     "sqrt": lambda y, g, x: (g / (y * 2),),
-    "floor": lambda y, g, x: (const(0, x.kind),),
+    "floor": lambda y, g, x: (const(0, x.compute_dtype),),
     "where": lambda y, g, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
-    "cast": lambda y, g, x: (cast(g, x.kind),),
-    "narrow": lambda y, g, x: (cast(g, x.kind),),
+    "cast": lambda y, g, x: (cast(g, x.compute_dtype),),
+    "narrow": lambda y, g, x: (cast(g, x.compute_dtype),),
     "mirror": lambda y, g, x: (mirror(g, y.attr),),
     "round": lambda y, g, x: (g,),
     "pair": lambda y, g, high, low: (g, g),
     "detach": lambda y, g, x: (),
     "call": lambda y, g, *args: [g * slope(*args) for slope in y.attr.slopes],
-    "total": lambda y, g, x: (cast(g, x.kind),),
+    "total": lambda y, g, x: (cast(g, x.compute_dtype),),
     # The caller has summed the incoming gradient of a scan in the other direction.
     **dict.fromkeys(SCANS, lambda y, g, x: (g,)),
-    "sum": lambda y, g, x: (cast(g, x.kind),),
+    "sum": lambda y, g, x: (cast(g, x.compute_dtype),),
     "squares": lambda y, g, x: (_of_squares(x, y, g),),
     "deviations": lambda y, g, x: (_of_squares(x - mean(x, y.attr), y, g),),
     "max": lambda y, g, x: (_of_max(y, g, x),),
     "peak": lambda y, g, x: (),
-    "softmax": lambda y, g, x: (y * (g - cast(Node("sum", (g * y,), "f64", y.attr), y.kind)),),
+    "softmax": lambda y, g, x: (y * (g - cast(Node("sum", (g * y,), "f64", y.attr), y.compute_dtype)),),
     "log_softmax": lambda y, g, x: (g - weight(y) * _quick_sum(g, y.attr),),
 }
 
 
 def _spread(term: Term, domain: Axes) -> Node:
     """The term's value, scaled so that its sum over a wider domain is the same."""
-    return term.value * cast(1 / size(domain - term.domain), term.value.kind)
+    return term.value * cast(1 / size(domain - term.domain), term.value.compute_dtype)
 
 
 def _gather(node: Node, terms: list[Term], row: Axes) -> Term:
@@ -131,7 +131,7 @@ def gradients(seeds: Iterable[tuple[Node, Term]], leaves: Sequence[Node], row: A
     order = walk(terms)
     active = set(leaves)
     for node in order:
-        if node.kind[0] == "f" and not active.isdisjoint(node.args):
+        if node.compute_dtype[0] == "f" and not active.isdisjoint(node.args):
             active.add(node)
     for node in reversed(order):
         if node.args and node in active and node in terms:
@@ -148,12 +148,12 @@ def derivative(formula: Formula, position: int = 0) -> Formula:
     """The derivative of an elementwise formula by one of its arguments."""
 
     def slope(*args: Node) -> Node:
-        kind = args[0].kind
-        symbols = [tensor(index, kind, ()) for index in range(len(args))]
-        seed = Term(const(1, kind), NO_AXES)
+        compute_dtype = args[0].compute_dtype
+        symbols = [tensor(index, compute_dtype, ()) for index in range(len(args))]
+        seed = Term(const(1, compute_dtype), NO_AXES)
         [term] = gradients([(formula(*symbols), seed)], [symbols[position]], NO_AXES)
         if term is None:
-            return const(0, kind)
+            return const(0, compute_dtype)
         return substitute([term.value], dict(zip(symbols, args, strict=True)))[0]
 
     return slope

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Boundary = Literal["constant", "reflect", "replicate"]
-Mapping = Literal[Boundary, "roll", "window", "padded_window", "gather"]
+IndexMode = Literal[Boundary, "roll", "window", "padded_window", "gather"]
 _PIECES = {"reflect": 3, "replicate": 3, "roll": 2}
 
 
@@ -29,7 +29,7 @@ class DimMap(NamedTuple):
 
     dim: int
     """Counted from the end, so that a batch dimension in front doesn't move it."""
-    mapping: Mapping
+    mapping: IndexMode
     length: int
     """The real tensor's size along the dimension."""
     shift: int

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opcost.compiler.graph import Node, cast
-from opcost.compiler.operands import POSITION, CallValues, Operand, Placement
-from opcost.compiler.program import Program, Slot, dense_slot
+from opcost.compiler.operands import POSITION, CallValues, KernelOperand, Placement
+from opcost.compiler.program import Program, TensorSpec, dense_spec
 from opcost.compiler.schedule import Binding
 
 # Beyond this many elements, a row's sample isn't its first element. That one is often an outlier
@@ -40,7 +40,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def _addressing(
-    slot: Slot, operand: Operand, placement: Placement, strides: Sequence[int], call: CallValues
+    slot: TensorSpec, operand: KernelOperand, placement: Placement, strides: Sequence[int], call: CallValues
 ) -> tuple[dict[int, int], int]:
     """An operand's step along each axis, and its offset, for the pieces that it reads."""
     steps, offset = [0] * len(strides) if operand.dtype == POSITION else list(strides), 0
@@ -80,7 +80,7 @@ def lay_out(program: Program, binding: Binding, call: CallValues) -> Layout:
     for index, operand in enumerate(operands):
         if operand.role == "total":
             totals[index] = tuple(axis for axis in reversed(order) if axis in steps[index])
-            partial = dense_slot("float64", totals[index])
+            partial = dense_spec("float64", totals[index])
             steps[index] = partial.axis_strides(sizes, partial.strides(sizes))
         elif operand.role == "sample":
             along = {axis: steps[index].pop(axis, 0) for axis in program.row}
@@ -106,7 +106,7 @@ def _merge(loops: list[Loop], outer: Loop) -> None:
     loops.append(outer)
 
 
-def summing(output: Slot, axes: Sequence[int], block_axis: int, dtype: str = "float64") -> Program:
+def summing(output: TensorSpec, axes: Sequence[int], block_axis: int, dtype: str = "float64") -> Program:
     """The program that adds up a total's partial sums, one for each block of work."""
-    partial, row = dense_slot(dtype, (block_axis, *axes)), frozenset([block_axis])
+    partial, row = dense_spec(dtype, (block_axis, *axes)), frozenset([block_axis])
     return Program((partial,), (output,), (Node("sum", (cast(partial.leaf(0), "f64"),), "f64", row),), row)

@@ -50,7 +50,7 @@ def _sample(x: Node, row: Axes) -> Node:
     swaps = {node: node for node in walk([x]) if not node.axes & row}
     for node in walk([x], swaps):
         if node.op == "input":
-            swaps[node] = Node("sample", (), node.kind, node.attr, node.axes - row)
+            swaps[node] = Node("sample", (), node.compute_dtype, node.attr, node.axes - row)
     return substitute([x], swaps)[0]
 
 
@@ -76,23 +76,27 @@ def _shift_deviations(results: tuple[Node, ...], row: Axes) -> tuple[Node, ...]:
 def _wide(x: Node) -> Node:
     if x.op == "cast" and x.args[0].op == "scalar":
         return x.args[0]
-    return cast(x, "f64") if x.kind == "f32" else x
+    return cast(x, "f64") if x.compute_dtype == "f32" else x
 
 
 def _halves(x: Node) -> tuple[Node, ...]:
     """A statistic as high + low, or nothing for any other node."""
     if x.op == "narrow":
-        high = cast(x.args[0], x.kind)
-        return high, finite_or_zero(cast(x.args[0] - cast(high, "f64"), x.kind))
+        high = cast(x.args[0], x.compute_dtype)
+        return high, finite_or_zero(cast(x.args[0] - cast(high, "f64"), x.compute_dtype))
     return x.args if x.op == "pair" else ()
 
 
 def _keep_digits(node: Node) -> Node:
     """Work on a row's statistics in float64, and add them to its elements in two parts."""
     if node.op == "cast":
-        return cast(node.args[0], node.kind)
+        return cast(node.args[0], node.compute_dtype)
     statistics = [arg for arg in node.args if arg.op == "narrow"]
-    if node.op in _WIDENED and node.kind == "f32" and any(arg.axes == node.axes for arg in statistics):
+    if (
+        node.op in _WIDENED
+        and node.compute_dtype == "f32"
+        and any(arg.axes == node.axes for arg in statistics)
+    ):
         return narrow(Node(node.op, tuple(map(_wide, node.args)), "f64", node.attr), "f32")
     if node.op in ("add", "sub"):
         a, b = node.args
@@ -106,7 +110,7 @@ def _keep_digits(node: Node) -> Node:
 def _strip(node: Node) -> Node:
     """Drop the markers that only gradients and `_keep_digits` read."""
     if node.op == "narrow":
-        return cast(node.args[0], node.kind)
+        return cast(node.args[0], node.compute_dtype)
     if node.op == "pair":
         return node.args[0] + node.args[1]
     if node.op == "detach":

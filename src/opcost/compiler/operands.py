@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from opcost.compiler.graph import NO_AXES, Axes, Node, cast, scalar, where
 from opcost.compiler.indexing import DimMap, Piece
-from opcost.compiler.program import Program, Slot
+from opcost.compiler.program import Program, TensorSpec
 
 ROW: Axes = frozenset([0])
 """In a schedule, the axes of every node that varies along the row. The others have none."""
@@ -22,7 +22,7 @@ Its load takes the length of that piece, and says whether the position lies insi
 """
 
 
-class Operand(NamedTuple):
+class KernelOperand(NamedTuple):
     """A tensor as a kernel sees it."""
 
     role: Literal["load", "sample", "store", "total", "scan", "stash"]
@@ -42,7 +42,7 @@ class CallValues(NamedTuple):
     strides: Sequence[Sequence[int]]
     """The strides of each input. Those of the outputs may follow, and are dense if they don't."""
 
-    def piece(self, slot: Slot, along: DimMap, number: int) -> Piece:
+    def piece(self, slot: TensorSpec, along: DimMap, number: int) -> Piece:
         return along.pieces(self.numbers, slot.shape(self.sizes)[along.dim])[number]
 
 
@@ -60,16 +60,16 @@ class Placement(NamedTuple):
     mirrored: Axes = NO_AXES
 
 
-class Operands:
+class OperandCollector:
     """Collects a kernel's operands and scalars while its schedule is built."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self.operands: list[Operand] = []
+        self.operands: list[KernelOperand] = []
         self.placements: list[Placement] = []
         self.scalars: list[Scalar] = []
 
-    def add(self, operand: Operand, placement: Placement) -> int:
+    def add(self, operand: KernelOperand, placement: Placement) -> int:
         """Add an operand, and give its index. To sum from the end of a row, all operands are mirrored."""
         if any(node.op == "reverse_scan" for node in self._program.results):
             placement = placement._replace(mirrored=placement.mirrored ^ self._program.row)
@@ -91,13 +91,17 @@ class Operands:
     def read(self, position: int, role: Literal["load", "sample"], mirrored: Axes) -> Node:
         """The value of an input. A masked load takes its mask, and a gather also its offset in elements."""
         slot = self._program.inputs[position]
-        kind, index_map = slot.leaf(position).kind, slot.index_map
+        compute_dtype, index_map = slot.leaf(position).compute_dtype, slot.index_map
 
         def load(dtype: str, axes: Axes, choice: Choice, *args: Node) -> Node:
             varies = role == "load" and bool(axes & self._program.row)
-            number = self.add(Operand(role, dtype, varies), Placement(position, choice, mirrored))
+            number = self.add(KernelOperand(role, dtype, varies), Placement(position, choice, mirrored))
             return Node(
-                "load", args, "bool" if dtype == POSITION else kind, number, ROW if varies else NO_AXES
+                "load",
+                args,
+                "bool" if dtype == POSITION else compute_dtype,
+                number,
+                ROW if varies else NO_AXES,
             )
 
         def inside(along: DimMap, number: int) -> Node:
@@ -118,7 +122,7 @@ class Operands:
             )
         pieces = [[(along, number) for number in range(along.piece_count)] for along in index_map.dims]
         masks = {piece: inside(*piece) for options in pieces for piece in options if piece[0].is_masked}
-        value = None if index_map.fill is None else cast(self.number(index_map.fill), kind)
+        value = None if index_map.fill is None else cast(self.number(index_map.fill), compute_dtype)
         for choice in product(*pieces):
             conditions = [masks[piece] for piece in choice if piece in masks]
             mask = [reduce(operator.and_, conditions)] if conditions else []

@@ -10,12 +10,12 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from opcost.compiler.function import FUNCTIONS
-from opcost.compiler.graph import NO_AXES, Axes, Kind, Node, rewrite, tensor, walk
+from opcost.compiler.graph import NO_AXES, Axes, ComputeDtype, Node, rewrite, tensor, walk
 from opcost.compiler.indexing import DimMap, IndexMap
 from opcost.errors import OpcostError
 
 # The kind that each dtype is computed in. Integers are exact up to 2^53.
-KINDS: dict[str, Kind] = {
+COMPUTE_DTYPES: dict[str, ComputeDtype] = {
     "float32": "f32",
     "bfloat16": "f32",
     "float16": "f32",
@@ -27,7 +27,7 @@ TEXT_FORMAT = 1
 Dims = tuple[tuple[int, ...], ...]
 
 
-class Slot(NamedTuple):
+class TensorSpec(NamedTuple):
     """How a tensor lies in the iteration space."""
 
     dtype: str
@@ -43,7 +43,7 @@ class Slot(NamedTuple):
         return frozenset(axis for dim in self.dims for axis in dim)
 
     def leaf(self, index: int) -> Node:
-        return tensor(index, KINDS[self.dtype], self.axes)
+        return tensor(index, COMPUTE_DTYPES[self.dtype], self.axes)
 
     def shape(self, sizes: Sequence[int]) -> tuple[int, ...]:
         return tuple(math.prod(sizes[axis] for axis in dim) for dim in self.dims)
@@ -54,7 +54,7 @@ class Slot(NamedTuple):
             self.index_map.source_shape(self.shape(sizes), numbers) if self.index_map else self.shape(sizes)
         )
 
-    def renumbered(self, positions: Mapping[int, int]) -> Slot:
+    def renumbered(self, positions: Mapping[int, int]) -> TensorSpec:
         """This input in a program whose inputs have moved to new positions."""
         if self.index_map is None or self.index_map.indices is None:
             return self
@@ -78,9 +78,9 @@ class Slot(NamedTuple):
         return steps
 
 
-def dense_slot(dtype: str, axes: Sequence[int]) -> Slot:
+def dense_spec(dtype: str, axes: Sequence[int]) -> TensorSpec:
     """A contiguous tensor with one dimension for each axis."""
-    return Slot(dtype, tuple((axis,) for axis in axes), tuple(range(len(axes))))
+    return TensorSpec(dtype, tuple((axis,) for axis in axes), tuple(range(len(axes))))
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ class Program:
     only be a result. Gradients of broadcast operands are totals.
     """
 
-    inputs: tuple[Slot, ...]
-    outputs: tuple[Slot, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
     results: tuple[Node, ...]
     row: Axes = NO_AXES
 
@@ -118,7 +118,7 @@ class Program:
     def batched(self, axis: int, inputs: Sequence[bool]) -> Program:
         """The program over one more axis, which leads every output and the marked inputs."""
 
-        def widen(slot: Slot) -> Slot:
+        def widen(slot: TensorSpec) -> TensorSpec:
             return slot._replace(dims=((axis,), *slot.dims), order=(0, *(dim + 1 for dim in slot.order)))
 
         def relabel(node: Node) -> Node:
@@ -131,7 +131,7 @@ class Program:
     def text(self) -> str:
         """The program as JSON, which is how traced and exported graphs carry it."""
         numbers = {node: number for number, node in enumerate(walk(self.results))}
-        nodes = [[n.op, [numbers[arg] for arg in n.args], n.kind, _plain(n.attr)] for n in numbers]
+        nodes = [[n.op, [numbers[arg] for arg in n.args], n.compute_dtype, _plain(n.attr)] for n in numbers]
         results = [numbers[node] for node in self.results]
         slots = (
             [slot if slot.index_map else slot[:3] for slot in side] for side in (self.inputs, self.outputs)
@@ -140,7 +140,7 @@ class Program:
         return json.dumps(record, separators=(",", ":"))
 
     def __str__(self) -> str:
-        def describe(slot: Slot) -> str:
+        def describe(slot: TensorSpec) -> str:
             dims = ", ".join("*".join(f"a{axis}" for axis in dim) or "1" for dim in slot.dims)
             maps = (
                 (f", {m.mapping} along dimension {m.dim}" for m in slot.index_map.dims)
@@ -162,7 +162,7 @@ class Program:
             elif node.op == "round":
                 operands.append(node.attr)
             name = node.attr.name if node.op == "call" else node.op
-            lines.append(f"{names[node]}: {node.kind} = {name}({', '.join(operands)})")
+            lines.append(f"{names[node]}: {node.compute_dtype} = {name}({', '.join(operands)})")
         for index, (slot, node) in enumerate(zip(self.outputs, self.results, strict=True)):
             lines.append(f"out{index}: {describe(slot)} = {names[node]}")
         return "\n".join(lines)
@@ -172,9 +172,9 @@ def _plain(attr: Any) -> Any:
     return sorted(attr) if isinstance(attr, frozenset) else getattr(attr, "name", attr)
 
 
-def _parsed_slot(dtype: str, dims: Any, order: Any, index_map: Any = None) -> Slot:
+def _parsed_slot(dtype: str, dims: Any, order: Any, index_map: Any = None) -> TensorSpec:
     parsed = index_map and IndexMap(tuple(DimMap(*along) for along in index_map[0]), *index_map[1:])
-    return Slot(dtype, tuple(map(tuple, dims)), tuple(order), parsed)
+    return TensorSpec(dtype, tuple(map(tuple, dims)), tuple(order), parsed)
 
 
 @lru_cache(maxsize=1024)
@@ -185,10 +185,10 @@ def parse(text: str) -> Program:
         raise OpcostError("this graph holds a kernel from a newer opcost: upgrade opcost to run it")
     inputs, outputs = (tuple(_parsed_slot(*slot) for slot in slots) for slots in record[:2])
     nodes: list[Node] = []
-    for op, args, kind, attr in record[2]:
+    for op, args, compute_dtype, attr in record[2]:
         if op == "input":
             nodes.append(inputs[attr].leaf(attr))
         else:
             attr = FUNCTIONS[attr] if op == "call" else frozenset(attr) if isinstance(attr, list) else attr
-            nodes.append(Node(op, tuple(nodes[arg] for arg in args), kind, attr))
+            nodes.append(Node(op, tuple(nodes[arg] for arg in args), compute_dtype, attr))
     return Program(inputs, outputs, tuple(nodes[number] for number in record[3]), frozenset(record[4]))

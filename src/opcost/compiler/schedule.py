@@ -12,15 +12,15 @@ from functools import cached_property, lru_cache
 
 from opcost.compiler.graph import NO_AXES, REDUCTIONS, SCANS, Node, cast, size, walk
 from opcost.compiler.lowering import lower
-from opcost.compiler.operands import ROW, CallValues, Operand, Operands, Placement, Scalar
-from opcost.compiler.program import KINDS, Program
+from opcost.compiler.operands import ROW, CallValues, KernelOperand, OperandCollector, Placement, Scalar
+from opcost.compiler.program import COMPUTE_DTYPES, Program
 
 
 @dataclass(frozen=True)
 class Schedule:
     """Its leaves are `const`, `scalar` and `load`, whose `attr` is an index into `operands`."""
 
-    operands: tuple[Operand, ...]
+    operands: tuple[KernelOperand, ...]
     passes: tuple[tuple[Node, ...], ...]
     """The reductions of each pass. They depend only on those of earlier passes."""
     writes: tuple[tuple[int, Node], ...]
@@ -75,13 +75,18 @@ def bind(program: Program) -> Binding:
             domain |= node.attr
             repeats = program.axes - domain - (NO_AXES if domain & row else row)
             value = cast(node.args[0], "f64") / size(repeats)
-            written.append((Operand("total", "float64", bool(domain & row)), value))
+            written.append((KernelOperand("total", "float64", bool(domain & row)), value))
         elif node.op in SCANS:
-            written.append((Operand("scan", slot.dtype, True), cast(node.args[0], "f64")))
+            written.append((KernelOperand("scan", slot.dtype, True), cast(node.args[0], "f64")))
         else:
-            written.append((Operand("store", slot.dtype, bool(domain & row)), cast(node, KINDS[slot.dtype])))
+            written.append(
+                (
+                    KernelOperand("store", slot.dtype, bool(domain & row)),
+                    cast(node, COMPUTE_DTYPES[slot.dtype]),
+                )
+            )
 
-    found = Operands(program)
+    found = OperandCollector(program)
     for index, (operand, _) in enumerate(written):
         found.add(operand, Placement(len(program.inputs) + index))
     new: dict[Node, Node] = {}
@@ -95,7 +100,7 @@ def bind(program: Program) -> Binding:
             new[node] = found.number(node.attr) if node.op == "scalar" else found.size(node.attr)
         else:
             attr = ROW if node.op in REDUCTIONS else node.attr
-            new[node] = Node(node.op, tuple(new[arg] for arg in node.args), node.kind, attr)
+            new[node] = Node(node.op, tuple(new[arg] for arg in node.args), node.compute_dtype, attr)
 
     operands = found.operands
     writes = tuple((index, new[value]) for index, (_, value) in enumerate(written))
@@ -117,7 +122,7 @@ def bind_with_stashes(program: Program) -> Binding:
     operands, placements, stashes = list(binding.schedule.operands), list(binding.placements), []
     for index, node in binding.schedule.stashes:
         stashes.append((len(operands), node))
-        operands.append(Operand("stash", "float32" if node.kind == "f32" else "float64", True))
+        operands.append(KernelOperand("stash", "float32" if node.compute_dtype == "f32" else "float64", True))
         placements.append(placements[index])
     schedule = replace(binding.schedule, operands=tuple(operands), stashes=tuple(stashes))
     return replace(binding, schedule=schedule, placements=tuple(placements))
@@ -147,10 +152,12 @@ def _stashes(
     early = set(along_row(node.args[0] for reductions in passes for node in reductions))
     stashes: dict[Node, int] = {}
     for index, dtype in room.items():
-        kind = KINDS[dtype] if "float" in dtype else None
+        compute_dtype = COMPUTE_DTYPES[dtype] if "float" in dtype else None
         late = along_row((node for _, node in writes), stashes)
         costs = {
-            node: len(along_row([node], stashes)) for node in late if node in early and node.kind == kind
+            node: len(along_row([node], stashes))
+            for node in late
+            if node in early and node.compute_dtype == compute_dtype
         }
         if max(costs.values(), default=0) >= worthwhile:
             stashes[max(costs, key=costs.__getitem__)] = index

@@ -30,18 +30,20 @@ def sinh(x: Node) -> Node:
     a = abs(cast(x, "f64"))
     e = expm1(at_most(a, 700))
     value = (e + e / (e + 1)) * 0.5
-    return with_sign(cast(where(a > 700, _half_exp(a), value) if x.kind == "f64" else value, x.kind), x)
+    return with_sign(
+        cast(where(a > 700, _half_exp(a), value) if x.compute_dtype == "f64" else value, x.compute_dtype), x
+    )
 
 
 @function(lambda x: sinh(x))
 def cosh(x: Node) -> Node:
     half = _half_exp(abs(cast(x, "f64")))
-    return cast(half + 0.25 / half, x.kind)
+    return cast(half + 0.25 / half, x.compute_dtype)
 
 
 def _erfc_slope(x: Node) -> Node:
     wide = cast(x, "f64")
-    return cast(exp(-(wide * wide)) * (-2 / math.sqrt(math.pi)), x.kind)
+    return cast(exp(-(wide * wide)) * (-2 / math.sqrt(math.pi)), x.compute_dtype)
 
 
 @function(_erfc_slope)
@@ -51,7 +53,7 @@ def erfc(x: Node) -> Node:
     a = size * math.sqrt(2)
     ratio = horner(a, (0.5, *MILLS_TOP["f64"])) / horner(a, (1.0, *MILLS_BOTTOM["f64"]))
     tail = exp(-(size * size)) * (ratio * 2)
-    return cast(where(x < 0, 2 - tail, tail), x.kind)
+    return cast(where(x < 0, 2 - tail, tail), x.compute_dtype)
 
 
 @function(lambda x: where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x))))
@@ -60,7 +62,7 @@ def logit(x: Node) -> Node:
     wide = cast(x, "f64")
     least = where(wide < 0.5, wide, 1 - wide)
     size = where(least < 1e-300, -log(least), log1p(abs(wide * 2 - 1) / least))
-    return cast(where(wide < 0.5, -size, size), x.kind)
+    return cast(where(wide < 0.5, -size, size), x.compute_dtype)
 
 
 def truncated(x: Node) -> Node:
@@ -73,15 +75,15 @@ def fmod(x: Node, y: Node) -> Node:
 
     The steps span all of float32's range. In float64, a quotient beyond 2^192 gives NaN.
     """
-    rest, unit, bits = abs(cast(x, "f64")), abs(cast(y, "f64")), _STEP_BITS[x.kind]
-    for step in reversed(range(_STEPS[x.kind])):
+    rest, unit, bits = abs(cast(x, "f64")), abs(cast(y, "f64")), _STEP_BITS[x.compute_dtype]
+    for step in reversed(range(_STEPS[x.compute_dtype])):
         multiple = unit * 2.0 ** (bits * step)
         # The quotient may be one too large, which leaves a small negative rest for the next step.
         digits = floor(rest / multiple)
         rest = where(abs(rest) < multiple, rest, fma(-digits, multiple, rest))
     rest = where(rest < 0, rest + unit, rest)
-    in_reach = abs(cast(x, "f64")) < unit * 2.0 ** (bits * _STEPS[x.kind])
-    return where(in_reach, with_sign(abs(cast(rest, x.kind)), x), math.nan)
+    in_reach = abs(cast(x, "f64")) < unit * 2.0 ** (bits * _STEPS[x.compute_dtype])
+    return where(in_reach, with_sign(abs(cast(rest, x.compute_dtype)), x), math.nan)
 
 
 def remainder(x: Node, y: Node) -> Node:
@@ -94,8 +96,8 @@ def remainder(x: Node, y: Node) -> Node:
 def floor_divide(x: Node, y: Node) -> Node:
     """Python's `//`. The floor of a rounded quotient could be one too large."""
     rest = fmod(x, y)
-    whole = (x - rest) / y - cast(unequal(rest, 0) & ((rest < 0) ^ (y < 0)), x.kind)
-    rounded = floor(whole) + cast(whole - floor(whole) > 0.5, x.kind)
+    whole = (x - rest) / y - cast(unequal(rest, 0) & ((rest < 0) ^ (y < 0)), x.compute_dtype)
+    rounded = floor(whole) + cast(whole - floor(whole) > 0.5, x.compute_dtype)
     return where(equal(y, 0), x / y, where(equal(whole, 0), with_sign(abs(whole), x / y), rounded))
 
 

@@ -18,7 +18,7 @@ from opcost.compiler.graph import (
     ROW_FUNCTIONS,
     Axes,
     Node,
-    Operand,
+    NodeLike,
     at_least,
     cast,
     detach,
@@ -33,24 +33,24 @@ from opcost.compiler.graph import (
 
 def row_sum(x: Node, axes: Axes) -> Node:
     if x.op == "mul" and x.args[0] is x.args[1]:
-        return narrow(Node("squares", x.args[:1], "f64", axes), x.kind)
-    return narrow(Node("sum", (cast(x, "f64"),), "f64", axes), x.kind)
+        return narrow(Node("squares", x.args[:1], "f64", axes), x.compute_dtype)
+    return narrow(Node("sum", (cast(x, "f64"),), "f64", axes), x.compute_dtype)
 
 
 def mean(x: Node, axes: Axes) -> Node:
     """The mean, with more digits than x has: x - mean is right when the mean dwarfs the spread."""
-    if x.kind == "f32":
+    if x.compute_dtype == "f32":
         return narrow(cast(row_sum(x, axes), "f64") / size(axes), "f32")
     rough = detach(finite_or_zero(Node("sum", (x * (1 / size(axes)),), "f64", axes)))
     return Node("pair", (rough, row_sum(x - rough, axes) / size(axes)), "f64")
 
 
-def variance(x: Node, axes: Axes, correction: Operand) -> Node:
-    if x.kind == "f32":
+def variance(x: Node, axes: Axes, correction: NodeLike) -> Node:
+    if x.compute_dtype == "f32":
         deviations = Node("deviations", (x,), "f64", axes)
     else:
         deviations = Node("squares", (x - mean(x, axes),), "f64", axes)
-    return narrow(deviations / at_least(size(axes) - correction, 0), x.kind)
+    return narrow(deviations / at_least(size(axes) - correction, 0), x.compute_dtype)
 
 
 @function(lambda x: where(equal(x, 0), 0, 0.5 / sqrt(where(equal(x, 0), 1, x))), textbook=sqrt)
@@ -60,36 +60,36 @@ def root(x: Node) -> Node:
 
 
 def wide_root(x: Node) -> Node:
-    return narrow(root(cast(x, "f64")), x.kind)
+    return narrow(root(cast(x, "f64")), x.compute_dtype)
 
 
 def p_root(x: Node, exponent: Node) -> Node:
     """x^exponent for the sum under a p-norm, with no gradient at 0."""
     wide = cast(x, "f64")
     at_zero = equal(wide, 0)
-    return narrow(where(at_zero, pow(0, exponent), pow(where(at_zero, 1, wide), exponent)), x.kind)
+    return narrow(where(at_zero, pow(0, exponent), pow(where(at_zero, 1, wide), exponent)), x.compute_dtype)
 
 
 def row_max(x: Node, axes: Axes) -> Node:
-    return Node("max", (x,), x.kind, axes)
+    return Node("max", (x,), x.compute_dtype, axes)
 
 
 @function(lambda x: weight(x), textbook=exp)
 def weight(x: Node) -> Node:
     """exp(x) for x <= 0. Only float64 is worth the stalls of subnormal results."""
-    return decay(x) if x.kind == "f32" else exp(x)
+    return decay(x) if x.compute_dtype == "f32" else exp(x)
 
 
 def softmax(x: Node, axes: Axes) -> Node:
-    return Node("softmax", (x,), x.kind, axes)
+    return Node("softmax", (x,), x.compute_dtype, axes)
 
 
 def log_softmax(x: Node, axes: Axes) -> Node:
-    return Node("log_softmax", (x,), x.kind, axes)
+    return Node("log_softmax", (x,), x.compute_dtype, axes)
 
 
 def log_sum_exp(x: Node, axes: Axes) -> Node:
-    peak = finite_or_zero(Node("peak", (x,), x.kind, axes))
+    peak = finite_or_zero(Node("peak", (x,), x.compute_dtype, axes))
     return log(row_sum(exp(x - peak), axes)) + peak
 
 
@@ -99,10 +99,10 @@ def expand_rows(roots: Iterable[Node]) -> tuple[Node, ...]:
     def expand(node: Node) -> Node:
         if node.op not in ROW_FUNCTIONS:
             return node
-        shifted = node.args[0] - Node("peak", node.args, node.kind, node.attr)
+        shifted = node.args[0] - Node("peak", node.args, node.compute_dtype, node.attr)
         weights = Node("sum", (weight(shifted),), "f64", node.attr)
         if node.op == "softmax":
-            return weight(shifted) * cast(1 / weights, node.kind)
-        return shifted - cast(log(weights), node.kind)
+            return weight(shifted) * cast(1 / weights, node.compute_dtype)
+        return shifted - cast(log(weights), node.compute_dtype)
 
     return rewrite(roots, expand)

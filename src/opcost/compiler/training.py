@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from opcost.compiler.gradient import Term, gradients
 from opcost.compiler.graph import REDUCTIONS, SCANS, Node, cast, substitute, walk
-from opcost.compiler.program import Program, Slot, dense_slot
+from opcost.compiler.program import Program, TensorSpec, dense_spec
 from opcost.compiler.statistics import expand_rows
 
 _DTYPES = {"f32": "float32", "f64": "float64"}
@@ -30,7 +30,7 @@ def _gradients(program: Program, needs: Sequence[bool], present: Sequence[bool])
     """The gradient of each input that has one. Incoming gradients are numbered after the outputs."""
     first = len(program.inputs) + len(program.outputs)
     seeds = [
-        (node, Term(cast(slot.leaf(first + index), node.kind), node.axes | slot.axes))
+        (node, Term(cast(slot.leaf(first + index), node.compute_dtype), node.axes | slot.axes))
         for index, (slot, node) in enumerate(zip(program.outputs, program.results, strict=True))
         if present[index]
     ]
@@ -41,7 +41,7 @@ def _gradients(program: Program, needs: Sequence[bool], present: Sequence[bool])
     ):
         if term:
             summed = term.domain - leaf.axes
-            found[index] = Node("total", (term.value,), leaf.kind, summed) if summed else term.value
+            found[index] = Node("total", (term.value,), leaf.compute_dtype, summed) if summed else term.value
     return dict(zip(found, expand_rows(found.values()), strict=True))
 
 
@@ -54,7 +54,7 @@ def _reusable(program: Program) -> dict[Node, int]:
     return {
         node: len(program.inputs) + index
         for index, (slot, node) in enumerate(zip(program.outputs, expand_rows(program.results), strict=True))
-        if slot.dtype == _DTYPES.get(node.kind) and slot.axes == node.axes and node.args
+        if slot.dtype == _DTYPES.get(node.compute_dtype) and slot.axes == node.axes and node.args
         if node.op in REDUCTIONS or (node.axes >= program.row and node.op not in ("div", "total", *SCANS))
     }
 
@@ -67,7 +67,7 @@ def _reads(roots: Sequence[Node], program: Program) -> set[int]:
     return inputs | {position for node, position in reusable.items() if node in used}
 
 
-def _floating(slots: Sequence[Slot]) -> list[bool]:
+def _floating(slots: Sequence[TensorSpec]) -> list[bool]:
     return ["float" in slot.dtype for slot in slots]
 
 
@@ -80,7 +80,7 @@ def training(program: Program, needs: tuple[bool, ...]) -> Training:
         Node("sum", (cast(n.args[0], "f64"),), "f64", n.attr) for n in computed if n.op == "deviations"
     }
     statistics = [n for n in walk(backward, _reusable(program)) if n.op in REDUCTIONS and n in computed]
-    slots = [dense_slot(_DTYPES[node.kind], sorted(node.axes)) for node in statistics]
+    slots = [dense_spec(_DTYPES[node.compute_dtype], sorted(node.axes)) for node in statistics]
     forward = replace(program, outputs=(*program.outputs, *slots), results=(*program.results, *statistics))
     # A second derivative sends gradients to the statistics too.
     floating = _floating(forward.outputs)
@@ -91,7 +91,7 @@ def training(program: Program, needs: tuple[bool, ...]) -> Training:
     active: set[Node] = set()
     for node in walk(forward.results):
         is_reached = needs[node.attr] if node.op == "input" else not active.isdisjoint(node.args)
-        if is_reached and node.op != "detach" and node.kind != "bool":
+        if is_reached and node.op != "detach" and node.compute_dtype != "bool":
             active.add(node)
     differentiable = [flag and node in active for flag, node in zip(floating, forward.results, strict=True)]
     return Training(forward, tuple(sorted(saved)), tuple(differentiable))
@@ -119,7 +119,7 @@ def backward(
     renumbering = {position: index for index, position in enumerate(positions)}
     inputs = [slots[position].renumbered(renumbering) for position in positions]
     places = {(slots[at], leaves[at]): renumbering[at] for at in positions if at >= first}
-    written: list[tuple[Slot, Node]] = []
+    written: list[tuple[TensorSpec, Node]] = []
     sources = {}
     for index, node in zip(found, substitute(found.values(), renamed), strict=True):
         gradient = forward.inputs[index]._replace(index_map=None), node
@@ -132,7 +132,9 @@ def backward(
 
 
 @lru_cache(maxsize=1024)
-def scan_gradient(slot: Slot, scan: Node) -> Program:
+def scan_gradient(slot: TensorSpec, scan: Node) -> Program:
     """The program that sums a scan's incoming gradient in the other direction."""
     [other] = set(SCANS) - {scan.op}
-    return Program((slot,), (slot,), (Node(other, (slot.leaf(0),), scan.kind, scan.attr),), scan.attr)
+    return Program(
+        (slot,), (slot,), (Node(other, (slot.leaf(0),), scan.compute_dtype, scan.attr),), scan.attr
+    )

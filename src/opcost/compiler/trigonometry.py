@@ -9,7 +9,7 @@ import math
 
 from opcost.compiler.floats import horner, with_sign
 from opcost.compiler.function import function
-from opcost.compiler.graph import Kind, Node, at_most, bitcast, cast, equal, floor, where
+from opcost.compiler.graph import ComputeDtype, Node, at_most, bitcast, cast, equal, floor, where
 
 _PLACES = 320
 _PIECE_BITS = 26  # a piece times 27 bits of an angle is exact in float64
@@ -37,27 +37,27 @@ def _fraction(x: Node) -> Node:
 def _turns(x: Node) -> Node:
     """x / (2 pi), less the nearest whole number. Each product drops its whole part before they are added."""
     parts = [wide := cast(x, "f64")]
-    if x.kind == "f64":
+    if x.compute_dtype == "f64":
         high = where(abs(wide) < 2.0**128, bitcast(bitcast(wide) & -(2**_PIECE_BITS)), math.nan)
         parts = [high, wide - high]
-    terms = [_fraction(part * _piece(number)) for number in range(_PIECES[x.kind]) for part in parts]
+    terms = [_fraction(part * _piece(number)) for number in range(_PIECES[x.compute_dtype]) for part in parts]
     return _fraction(sum(terms[1:], terms[0]))
 
 
-def _sine_of(turns: Node, kind: Kind) -> Node:
+def _sine_of(turns: Node, compute_dtype: ComputeDtype) -> Node:
     """For at most a quarter of a turn, by Taylor's series. The result is a float64."""
     angle = turns * (2 * math.pi)
-    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(_TERMS[kind])]
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(_TERMS[compute_dtype])]
     return angle * horner(angle * angle, series)
 
 
 def _wide_sine(x: Node) -> Node:
     turns = _turns(x)
-    return _sine_of(with_sign(at_most(abs(turns), 0.5 - abs(turns)), turns), x.kind)
+    return _sine_of(with_sign(at_most(abs(turns), 0.5 - abs(turns)), turns), x.compute_dtype)
 
 
 def _wide_cosine(x: Node) -> Node:
-    return _sine_of(0.25 - abs(_turns(x)), x.kind)
+    return _sine_of(0.25 - abs(_turns(x)), x.compute_dtype)
 
 
 def _cosine(x: Node) -> Node:
@@ -66,12 +66,12 @@ def _cosine(x: Node) -> Node:
 
 @function(_cosine)
 def sin(x: Node) -> Node:
-    return cast(_wide_sine(x), x.kind)
+    return cast(_wide_sine(x), x.compute_dtype)
 
 
 @function(lambda x: -sin(x))
 def cos(x: Node) -> Node:
-    return cast(_wide_cosine(x), x.kind)
+    return cast(_wide_cosine(x), x.compute_dtype)
 
 
 def _tangent_slope(x: Node) -> Node:
@@ -80,4 +80,4 @@ def _tangent_slope(x: Node) -> Node:
 
 @function(_tangent_slope)
 def tan(x: Node) -> Node:
-    return where(equal(x, 0), x, cast(_wide_sine(x) / _wide_cosine(x), x.kind))
+    return where(equal(x, 0), x, cast(_wide_sine(x) / _wide_cosine(x), x.compute_dtype))

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from opcost.backends import backend_for
 from opcost.backends.cpu.buffers import return_free_memory
-from opcost.compiler.program import KINDS
+from opcost.compiler.program import COMPUTE_DTYPES
 from opcost.errors import FuseError
 from opcost.fusion.stand_ins import StandIn, Stock, escaped, local, stand_in
 from opcost.fusion.tape import Recorder, Site
@@ -367,7 +367,7 @@ def autocast_state() -> tuple[Any, ...]:
 
 
 def _has_kernels(tensor: Tensor) -> bool:
-    has_dtype = dtype_name(tensor.dtype.to_real()) in KINDS and not tensor.is_conj()
+    has_dtype = dtype_name(tensor.dtype.to_real()) in COMPUTE_DTYPES and not tensor.is_conj()
     known = type(tensor) in KNOWN_TYPES and has_dtype and 0 not in Spec.of(tensor).shape
     # A CPU number may stand beside CUDA tensors, and shouldn't load the CPU's back end.
     is_number = tensor.is_cpu and not tensor.dim()

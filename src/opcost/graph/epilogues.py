@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from opcost.compiler.program import Dims, Slot
+from opcost.compiler.program import Dims, TensorSpec
 from opcost.graph.nodes import aten_name, spec_of
 from opcost.graph.regions import Group, factors_of
 from opcost.lowering.sizes import Size
@@ -34,7 +34,7 @@ def epilogue_strides(group: Group) -> list[Strides] | None:
     program, sizes, count = group.translation.program, group.translation.sizes, len(group.products)
     sums, sources = program.inputs[0], group.translation.sources[count:]
 
-    def axes(slot: Slot) -> Dims:
+    def axes(slot: TensorSpec) -> Dims:
         return tuple(tuple(axis for axis in dim if sizes[axis] != 1) for dim in slot.dims)
 
     loops = {axis for axis in program.axes if sizes[axis] != 1}

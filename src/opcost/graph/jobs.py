@@ -19,7 +19,7 @@ from opcost.backends.cpu.products import (
     StridedOperand,
 )
 from opcost.compiler.graph import cast
-from opcost.compiler.program import KINDS, Program, dense_slot
+from opcost.compiler.program import COMPUTE_DTYPES, Program, dense_spec
 from opcost.graph.epilogues import epilogue_strides
 from opcost.graph.nodes import arguments_of, aten_name, spec_of
 from opcost.graph.regions import Group, Region, factors_of
@@ -152,11 +152,11 @@ def _concatenation(region: Region) -> list[JobCall]:
     """One copy for each part."""
     given, [out] = arguments_of(region.nodes[0]), region.outputs
     axes, calls = range(len(_strides(out))), []
-    target = dense_slot(dtype_name(spec_of(out).dtype), axes)
+    target = dense_spec(dtype_name(spec_of(out).dtype), axes)
     start: Size = 0
     for part in given["tensors"]:
-        slot = dense_slot(dtype_name(spec_of(part).dtype), axes)
-        program = Program((slot,), (target,), (cast(slot.leaf(0), KINDS[target.dtype]),))
+        slot = dense_spec(dtype_name(spec_of(part).dtype), axes)
+        program = Program((slot,), (target,), (cast(slot.leaf(0), COMPUTE_DTYPES[target.dtype]),))
         arguments = program, spec_of(part).shape, (), (_strides(part), _strides(out))
         calls.append(JobCall(kernel_job, arguments, [part, out], start * _strides(out)[given["dim"]]))
         start = start + spec_of(part).shape[given["dim"]]

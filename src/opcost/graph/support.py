@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from opcost.backends import backend_for
-from opcost.compiler.program import KINDS
+from opcost.compiler.program import COMPUTE_DTYPES
 from opcost.graph.nodes import (
     arguments_of,
     aten_name,
@@ -90,7 +90,7 @@ def _unknown(node: Node) -> str:
 
 
 def _unfit_tensors(specs: list[Spec]) -> str:
-    if unknown := [spec.dtype for spec in specs if dtype_name(spec.dtype) not in KINDS]:
+    if unknown := [spec.dtype for spec in specs if dtype_name(spec.dtype) not in COMPUTE_DTYPES]:
         return f"no kernel takes {dtype_name(unknown[0])}"
     if any(0 in spec.shape for spec in specs):
         return "it has an empty tensor"

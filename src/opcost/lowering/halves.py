@@ -55,6 +55,6 @@ def read_from_wholes(results: Sequence[Node], halves: Sequence[Half], reader: Re
         pair = dims[dim][-1:] if interleaved else dims[dim][:1]
         own[dim] = own[dim] + pair if interleaved else pair + own[dim]
         if own == dims:
-            opposite = Node("mirror", (whole.node,), whole.node.kind, frozenset(pair))
+            opposite = Node("mirror", (whole.node,), whole.node.compute_dtype, frozenset(pair))
             swaps[part.node] = where(equal(reader.positions(pair), number), whole.node, opposite)
     return substitute(results, swaps) if swaps else results

@@ -14,7 +14,7 @@ from functools import partial, reduce
 import torch
 
 from opcost.compiler.graph import Node, at_least, at_most, cast, round_to
-from opcost.compiler.indexing import Boundary, DimMap, IndexMap, Mapping
+from opcost.compiler.indexing import Boundary, DimMap, IndexMap, IndexMode
 from opcost.compiler.program import Dims
 from opcost.errors import FuseError
 from opcost.lowering.pointwise import HALVES, convert
@@ -25,7 +25,7 @@ MOST_LOADS = 27  # for each element of a result: a 5x5 or a 3x3x3 window
 MOST_JOINED = 8  # tensors in a `cat`
 
 
-def _along(c: Context, x: Value, dim: int, mapping: Mapping, shift: Size = 0, *window: int) -> DimMap:
+def _along(c: Context, x: Value, dim: int, mapping: IndexMode, shift: Size = 0, *window: int) -> DimMap:
     length = c.scope.axes.size(x.dims[dim])
     return DimMap(
         dim % len(x.dims) - len(x.dims), mapping, c.number(length).attr, c.number(shift).attr, *window
@@ -65,7 +65,7 @@ def _roll(c: Context, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()
 def _flip(c: Context, x: Value, dims: Sequence[int]) -> tuple[Node, Dims]:
     """Unlike the others, a flip takes a computed tensor: the kernel reads its inputs from the other end."""
     axes = frozenset(axis for dim in dims if x.dims for axis in x.dims[dim])
-    return Node("mirror", (x.node,), x.node.kind, axes), x.dims
+    return Node("mirror", (x.node,), x.node.compute_dtype, axes), x.dims
 
 
 def _gather(c: Context, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> tuple[Node, Dims]:
@@ -119,7 +119,7 @@ def _average_pool(
             margin = pad * count_include_pad
             first = cast(c.scope.positions(sums.dims[dim]), "f64") * step - pad
             end = at_most(first + width, c.number(c.scope.axes.size(x.dims[dim])) + margin)
-            divisor = divisor * cast(end - at_least(first, -margin), c.kind)
+            divisor = divisor * cast(end - at_least(first, -margin), c.compute_dtype)
         else:
             divisor = divisor * width
     return sums.node / (divisor if divisor_override is None else c(divisor_override)), sums.dims

@@ -30,7 +30,7 @@ from opcost.compiler.graph import (
     unequal,
     where,
 )
-from opcost.compiler.program import KINDS
+from opcost.compiler.program import COMPUTE_DTYPES
 from opcost.compiler.special import truncated
 from opcost.compiler.trigonometry import cos, sin, tan
 from opcost.errors import FuseError
@@ -54,7 +54,7 @@ def _scaled(c: Context, x: Argument, alpha: float) -> Node:
 def _high_and_low(x: Node) -> tuple[Node, Node]:
     """A Python number keeps the digits that float32 has no room for."""
     exact = x.op == "cast" and x.args[0].op == "scalar"
-    return x, cast(x.args[0] - cast(x, "f64"), x.kind) if exact else const(0, x.kind)
+    return x, cast(x.args[0] - cast(x, "f64"), x.compute_dtype) if exact else const(0, x.compute_dtype)
 
 
 def _multiply(a: Node, b: Node) -> Node:
@@ -112,7 +112,11 @@ _POWERS: dict[float, Callable[[Node], Node]] = {
 
 def power(c: Context, x: Node, y: Argument) -> Node:
     """The exponents that torch treats specially are part of the code."""
-    return _POWERS[y](x) if not isinstance(y, Value) and y in _POWERS else elementary.pow(x, c(y, x.kind))
+    return (
+        _POWERS[y](x)
+        if not isinstance(y, Value) and y in _POWERS
+        else elementary.pow(x, c(y, x.compute_dtype))
+    )
 
 
 def _holds(dtype: torch.dtype, x: Argument) -> bool:
@@ -134,7 +138,7 @@ def _comparison(compare: Callable[[Node, Node], Node]) -> Rule:
                 raise FuseError(f"it wraps integers round to {dtype}")
             limits = torch.iinfo(dtype)  # As in torch, 255 and -1 are the same uint8.
             y = (y - limits.min) % 2**limits.bits + limits.min
-        kind = "f32" if dtype == torch.bool else KINDS[dtype_name(dtype)]
+        kind = "f32" if dtype == torch.bool else COMPUTE_DTYPES[dtype_name(dtype)]
         # Both sides meet in one dtype: in bfloat16, 0.1 equals the nearest value to it.
         a, b = (
             round_to(c(v, kind), dtype_name(dtype))
@@ -323,16 +327,16 @@ POINTWISE: dict[str, Rule] = {
     "eq": _comparison(equal),
     "ne": _comparison(unequal),
     "isnan": lambda c, x: unequal(c(x), c(x)),
-    "isinf": lambda c, x: equal(abs(c(x, "f64" if x.node.kind == "f64" else "f32")), math.inf),
+    "isinf": lambda c, x: equal(abs(c(x, "f64" if x.node.compute_dtype == "f64" else "f32")), math.inf),
     **{f"logical_{name}": _logical(combine) for name, combine in _LOGIC.items()},
     **{f"bitwise_{name}": _logical(combine, bitwise=True) for name, combine in _LOGIC.items()},
     "_to_copy": convert,
     "clone": convert,
     "copy": lambda c, x, source, non_blocking=False: convert(c, source),
     "fill": lambda c, x, value: _fill(c, value),
-    "zero": lambda c, x: const(0, c.kind),
-    "zeros_like": lambda c, x, **_: const(0, c.kind),
-    "ones_like": lambda c, x, **_: const(1, c.kind),
+    "zero": lambda c, x: const(0, c.compute_dtype),
+    "zeros_like": lambda c, x, **_: const(0, c.compute_dtype),
+    "ones_like": lambda c, x, **_: const(1, c.compute_dtype),
     "full_like": lambda c, x, value, **_: _fill(c, value),
     "scalar_tensor": lambda c, value, **_: _fill(c, value),
 }

@@ -8,7 +8,7 @@ import torch
 
 from opcost.compiler.graph import Node, substitute, tensor, walk
 from opcost.compiler.indexing import IndexMap
-from opcost.compiler.program import KINDS, Dims
+from opcost.compiler.program import COMPUTE_DTYPES, Dims
 from opcost.errors import FuseError
 from opcost.lowering.axes import AxisSolver, Dim
 from opcost.lowering.fragment import Entry
@@ -38,7 +38,7 @@ class Reader:
 
     def read(self, leaf: Leaf) -> Value:
         axes = (axis for dim in leaf.dims for axis in dim)
-        node = tensor(len(self.leaves), KINDS[dtype_name(leaf.dtype)], axes)
+        node = tensor(len(self.leaves), COMPUTE_DTYPES[dtype_name(leaf.dtype)], axes)
         self.leaves.append(leaf)
         return Value(node, leaf.dims, leaf.dtype)
 

@@ -53,7 +53,7 @@ def _reduction(formula: Callable[[Node, Axes], Node]) -> Rule:
         c: Context, x: Value, dim: Chosen = None, keepdim: bool = False, dtype: object = None
     ) -> list[Result]:
         axes, dims = _over(c, x.dims, dim, keepdim)
-        return [(formula(cast(convert(c, x), c.kind), axes), dims)]
+        return [(formula(cast(convert(c, x), c.compute_dtype), axes), dims)]
 
     return rule
 
@@ -63,8 +63,8 @@ def _row_min(x: Node, axes: Axes) -> Node:
 
 
 @function(
-    lambda value, _: const(0, value.kind),
-    lambda _, twin: const(1, twin.kind),
+    lambda value, _: const(0, value.compute_dtype),
+    lambda _, twin: const(1, twin.compute_dtype),
     textbook=lambda value, _: value,
 )
 def with_gradient_of(value: Node, twin: Node) -> Node:
@@ -78,10 +78,13 @@ def _first_extreme(extreme: Callable[[Node, Axes], Node]) -> Rule:
     def rule(c: Context, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Result]:
         axes, dims = _over(c, x.dims, dim, keepdim)
         along = sum(x.dims, ()) if dim is None or not x.dims else x.dims[dim]
-        value, places = c(x, "f32" if x.node.kind == "bool" else x.node.kind), c.scope.positions(along)
+        value, places = (
+            c(x, "f32" if x.node.compute_dtype == "bool" else x.node.compute_dtype),
+            c.scope.positions(along),
+        )
         best = extreme(detach(value), axes)
         first = _row_min(where(equal(value, best) | unequal(value, value), places, math.inf), axes)
-        twin = cast(Node("sum", (where(equal(places, first), value, 0),), "f64", axes), value.kind)
+        twin = cast(Node("sum", (where(equal(places, first), value, 0),), "f64", axes), value.compute_dtype)
         return [(with_gradient_of(best, twin), dims), (first, dims)]
 
     return rule
@@ -102,14 +105,14 @@ def _product(x: Node, axes: Axes) -> Node:
     factor = where(equal(zeros, 1), row_sum(where(zero, wide, 0), axes), cast(equal(zeros, 0), "f64"))
     logarithm = row_sum(log(abs(others)), axes)
     size = exp(where((zeros > 0) & (logarithm < math.inf), at_most(logarithm, 709), logarithm))
-    return narrow(size * sign * factor, x.kind)
+    return narrow(size * sign * factor, x.compute_dtype)
 
 
 def _cumsum(c: Context, x: Value, dim: int, dtype: object = None) -> list[Result]:
-    terms = cast(convert(c, x), c.kind)
+    terms = cast(convert(c, x), c.compute_dtype)
     if not x.dims or c.scope.axes.size(x.dims[dim]) == 1:
         return [(terms, x.dims)]
-    return [(Node("scan", (terms,), c.kind, _over(c, x.dims, dim)[0]), x.dims)]
+    return [(Node("scan", (terms,), c.compute_dtype, _over(c, x.dims, dim)[0]), x.dims)]
 
 
 def _both_extremes(c: Context, x: Value, dim: Chosen = None, keepdim: bool = False) -> list[Result]:
@@ -144,7 +147,7 @@ def _vector_norm(
     elif math.isinf(ord):
         norm = (row_max if ord > 0 else _row_min)(abs(value), axes)
     elif ord == 0:
-        norm = row_sum(cast(unequal(value, 0), c.kind), axes)
+        norm = row_sum(cast(unequal(value, 0), c.compute_dtype), axes)
     else:
         if ord < 1:  # as in torch, a zero gets no gradient, where its slope is infinite
             value = where(equal(value, 0), 0, value)
@@ -185,7 +188,7 @@ def _rms_norm(
 ) -> list[Result]:
     axes, left = _over(c, x.dims, range(-len(shape), 0), keepdim=True)
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
-    scale = rsqrt(narrow(cast(row_sum(c(x) * c(x), axes), "f64") / size(axes), c.kind) + c(eps))
+    scale = rsqrt(narrow(cast(row_sum(c(x) * c(x), axes), "f64") / size(axes), c.compute_dtype) + c(eps))
     return [(_affine(c, c(x) * scale, x.dims, weight, None), x.dims), (scale, left)]
 
 

@@ -10,7 +10,7 @@ import torch
 
 from opcost.compiler.graph import NO_AXES, SCANS, Axes, Node, cast, detach, mirror, rewrite, walk
 from opcost.compiler.indexing import IndexMap
-from opcost.compiler.program import KINDS, Dims, Program, Slot
+from opcost.compiler.program import COMPUTE_DTYPES, Dims, Program, TensorSpec
 from opcost.errors import FuseError
 from opcost.lowering import recipe
 from opcost.lowering.axes import AxisSolver
@@ -106,7 +106,7 @@ class _Translator:
         if c.reduced is not None:
             self.reductions.append(c.reduced)
         for ref, (node, dims) in zip(entry.results, results, strict=False):
-            node = cast(node, KINDS[dtype_name(ref.spec.dtype)])
+            node = cast(node, COMPUTE_DTYPES[dtype_name(ref.spec.dtype)])
             self.values[ref] = Value(node, dims, ref.spec.dtype)
 
     def _value(self, argument: Any) -> Any:
@@ -211,10 +211,12 @@ def translate(fragment: Fragment) -> Translation:
     dims = {ref: numbered[value.dims] for ref, value in t.values.items()}
     positions = {index: position for position, index in enumerate(used)}
     inputs = tuple(
-        Slot(dtype_name(leaf.dtype), numbered[leaf.dims], leaf.order, leaf.index_map).renumbered(positions)
+        TensorSpec(dtype_name(leaf.dtype), numbered[leaf.dims], leaf.order, leaf.index_map).renumbered(
+            positions
+        )
         for leaf in read
     )
-    outputs = tuple(Slot(dtype_name(ref.spec.dtype), dims[ref], ref.spec.order) for ref in returned)
+    outputs = tuple(TensorSpec(dtype_name(ref.spec.dtype), dims[ref], ref.spec.order) for ref in returned)
     row = frozenset(number[axis] for axis in row)
 
     def settle(node: Node) -> Node:
@@ -224,7 +226,7 @@ def translate(fragment: Fragment) -> Translation:
             return mirror(
                 node.args[0], frozenset(number[a] for a in t.axes.resolve(node.attr) if a in number)
             )
-        return Node(node.op, node.args, node.kind, row) if isinstance(node.attr, frozenset) else node
+        return Node(node.op, node.args, node.compute_dtype, row) if isinstance(node.attr, frozenset) else node
 
     return Translation(
         Program(inputs, outputs, rewrite(results, settle), row),

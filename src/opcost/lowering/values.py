@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from opcost.compiler.graph import Axes, Kind, Node, cast, scalar
+from opcost.compiler.graph import Axes, ComputeDtype, Node, cast, scalar
 from opcost.compiler.indexing import IndexMap
-from opcost.compiler.program import KINDS, Dims
+from opcost.compiler.program import COMPUTE_DTYPES, Dims
 from opcost.lowering.axes import AxisSolver, Dim
 from opcost.lowering.sizes import Size, Symbolic
 
@@ -54,16 +54,17 @@ class Context:
     reduced: Axes | None = None
 
     @property
-    def kind(self) -> Kind:
+    def compute_dtype(self) -> ComputeDtype:
         """What the operator computes in. Arithmetic on booleans is done on 0 and 1."""
-        return "f32" if self.dtype == torch.bool else KINDS[dtype_name(self.dtype)]
+        return "f32" if self.dtype == torch.bool else COMPUTE_DTYPES[dtype_name(self.dtype)]
 
     def number(self, value: Number) -> Node:
         """Numbers are arguments of the kernel, so that a new one compiles nothing."""
         self.scope.numbers.append(value if isinstance(value, Symbolic) else float(value))
         return scalar(len(self.scope.numbers) - 1)
 
-    def __call__(self, argument: Value | Number, kind: Kind | None = None) -> Node:
+    def __call__(self, argument: Value | Number, compute_dtype: ComputeDtype | None = None) -> Node:
         return cast(
-            argument.node if isinstance(argument, Value) else self.number(argument), kind or self.kind
+            argument.node if isinstance(argument, Value) else self.number(argument),
+            compute_dtype or self.compute_dtype,
         )

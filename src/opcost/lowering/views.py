@@ -55,7 +55,7 @@ def _cat(c: Context, parts: Sequence[Value], dim: int = 0) -> tuple[Node, Dims]:
     dims[dim] = (choice, *dims[dim])
     position, (*others, node) = (
         c.scope.positions((choice,)),
-        (cast(convert(c, part), c.kind) for part in parts),
+        (cast(convert(c, part), c.compute_dtype) for part in parts),
     )
     for index, other in enumerate(others):
         node = where(equal(position, index), other, node)
@@ -66,7 +66,7 @@ def _triangle(keep: Callable[[Node, Node], Node]) -> Callable[..., tuple[Node, D
     def rule(c: Context, x: Value, diagonal: int = 0) -> tuple[Node, Dims]:
         row, column = map(c.scope.positions, x.dims[-2:])
         kept = keep(column - row, c(diagonal, "f64"))
-        return (x.node & kept if x.node.kind == "bool" else where(kept, x.node, 0)), x.dims
+        return (x.node & kept if x.node.compute_dtype == "bool" else where(kept, x.node, 0)), x.dims
 
     return rule
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from opcost import hardware
 from opcost.backends import backend_for
 from opcost.compiler.graph import fma
-from opcost.compiler.program import Program, dense_slot
+from opcost.compiler.program import Program, dense_spec
 from opcost.graph.kernel import kernel_for
 from opcost.measure.precision import FULL, MatrixPrecision, matrix_precision
 from opcost.measure.timers import compare, timer_for
@@ -158,7 +158,7 @@ def multiply_add_program(dtype: str, count: int) -> Program:
 
     It is built from primitives because `fuse` rounds each product, as torch does, which halves the rate.
     """
-    slot = dense_slot(dtype, (0,))
+    slot = dense_spec(dtype, (0,))
     x = slot.leaf(0)
     a, b = x, x + 1
     for _ in range(count // 2):

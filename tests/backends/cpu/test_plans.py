@@ -53,7 +53,7 @@ PLANS = {
     "float32_totals": (
         layer_norm,
         [(2503, 101), (101,), (101,)],
-        lambda p: p.variant.narrow and p.blocks > 64,
+        lambda p: p.variant.float32_totals and p.blocks > 64,
     ),
     "totals_of_long_rows": (
         layer_norm,

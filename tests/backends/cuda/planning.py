@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcost.backends.cuda.launch import LIMITS
-from opcost.backends.cuda.plan import Plan, Problem
+from opcost.backends.cuda.plan import CudaPlan, Problem
 from opcost.compiler.program import parse
 
 
@@ -40,6 +40,6 @@ def all_plans(function, operands, backward):
             results = results if isinstance(results, tuple) else (results,)
             torch.autograd.grad(results, operands, [torch.empty_like(y) for y in results])
     return [
-        Plan(Problem(parse(program), sizes, numbers, [x.stride() for x in inputs]), LIMITS)
+        CudaPlan(Problem(parse(program), sizes, numbers, [x.stride() for x in inputs]), LIMITS)
         for inputs, sizes, numbers, program, _ in kernels.seen
     ]

@@ -15,11 +15,11 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver
 
 from opcost.backends.cuda.launch import CudaLaunch
-from opcost.backends.cuda.plan import Plan, Problem
+from opcost.backends.cuda.plan import CudaPlan, Problem
 from opcost.backends.cuda.source import source
 from opcost.backends.cuda.tiling import Limits
 from opcost.compiler.graph import scalar
-from opcost.compiler.program import Program, dense_slot
+from opcost.compiler.program import Program, dense_spec
 from opcost.torch_private import cuda_launch
 
 STREAM = 0x5EED
@@ -68,10 +68,10 @@ def pretend_there_is_a_gpu():
 def main(folder):
     library = build_library(folder)
     pretend_there_is_a_gpu()
-    slot = dense_slot("float64", (0,))
+    slot = dense_spec("float64", (0,))
     program = Program((slot,), (slot,), (slot.leaf(0) * scalar(0),))
     problem = Problem(program, (100_003,), (0.1,), [(1,)])
-    [call] = Plan(problem, Limits()).calls
+    [call] = CudaPlan(problem, Limits()).calls
     code, (x, y) = source(call.stage.variant), torch.empty(2, 100_004, dtype=torch.float64)
     types = [ctypes.c_void_p] * 2 + [TYPES[kind] for _, kind in code.numbers]
     ctypes.c_int.in_dll(library, "count").value = len(types)

@@ -8,7 +8,7 @@ from opcost.backends.cuda.launch import LIMITS
 from opcost.backends.cuda.source import source
 from opcost.benchmark.cases import CASES
 from opcost.compiler.graph import PRIMITIVES
-from opcost.compiler.program import KINDS
+from opcost.compiler.program import COMPUTE_DTYPES
 from tests.backends.cuda.planning import plans, without_data
 
 
@@ -18,7 +18,7 @@ def planned(name, shape, backward=False):
 
 def test_every_primitive_and_dtype_is_there():
     assert set(primitives.TABLE) == set(PRIMITIVES)
-    assert set(primitives.STORAGE) == set(KINDS)
+    assert set(primitives.STORAGE) == set(COMPUTE_DTYPES)
 
 
 @pytest.mark.parametrize(

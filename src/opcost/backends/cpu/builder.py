@@ -10,8 +10,8 @@ from typing import Any
 
 from llvmlite import ir
 
-Value = Any  # llvmlite has no type annotations
-Type = Any
+IRValue = Any  # llvmlite has no type annotations
+IRType = Any
 
 
 class _BFloat16Type(ir.Type):  # type: ignore[misc]
@@ -36,23 +36,23 @@ SCALAR = 0
 """The width of a value that isn't a vector."""
 
 
-def vector(element: Type, width: int) -> Type:
+def vector(element: IRType, width: int) -> IRType:
     return ir.VectorType(element, width) if width else element
 
 
-def width_of(value: Value) -> int:
+def width_of(value: IRValue) -> int:
     return int(getattr(value.type, "count", SCALAR))
 
 
-def element_of(value: Value) -> Type:
+def element_of(value: IRValue) -> IRType:
     return getattr(value.type, "element", value.type)
 
 
-def bits(element: Type) -> int:
+def bits(element: IRType) -> int:
     return int(element.intrinsic_name[1:])
 
 
-def mangled(kind: Type) -> str:
+def mangled(kind: IRType) -> str:
     """A type as the names of intrinsics spell it."""
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{mangled(kind.element)}"
@@ -62,29 +62,29 @@ def mangled(kind: Type) -> str:
 class _Splat(ir.Value):  # type: ignore[misc]
     """A vector of one constant. llvmlite's own spells out every lane, which slows compiling."""
 
-    def __init__(self, one: Value, width: int) -> None:
+    def __init__(self, one: IRValue, width: int) -> None:
         self.type, self._text = vector(one.type, width), f"splat ({one})"
 
     def get_reference(self) -> str:
         return self._text
 
 
-def constant(element: Type, value: float, width: int = SCALAR) -> Value:
+def constant(element: IRType, value: float, width: int = SCALAR) -> IRValue:
     return _constant(element.intrinsic_name, repr(value), width)
 
 
 @cache
-def _constant(element: str, value: str, width: int) -> Value:
+def _constant(element: str, value: str, width: int) -> IRValue:
     kind = {t.intrinsic_name: t for t in (I1, I8, I16, I32, I64, F32, F64)}[element]
     one = ir.Constant(kind, float(value) if element[0] == "f" else int(value))
     return _Splat(one, width) if width else one
 
 
-def indices(numbers: Sequence[int], element: Type = I32) -> Value:
+def indices(numbers: Sequence[int], element: IRType = I32) -> IRValue:
     return ir.Constant(vector(element, len(numbers)), list(numbers))
 
 
-def word(value: Value | int) -> Value:
+def word(value: IRValue | int) -> IRValue:
     return constant(I64, value) if isinstance(value, int) else value
 
 
@@ -92,10 +92,10 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-class Builder(ir.IRBuilder):  # type: ignore[misc]
+class FunctionBuilder(ir.IRBuilder):  # type: ignore[misc]
     """Builds one function."""
 
-    def __init__(self, module: ir.Module, name: str, result: Type, arguments: dict[str, Type]) -> None:
+    def __init__(self, module: ir.Module, name: str, result: IRType, arguments: dict[str, IRType]) -> None:
         function = ir.Function(module, ir.FunctionType(result, list(arguments.values())), name)
         function.attributes.add("nounwind")
         for argument, label in zip(function.args, arguments, strict=True):
@@ -104,69 +104,69 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         super().__init__(function.append_basic_block("start"))
         self._variables.position_before(self._variables.branch(self.block))
 
-    def array(self, element: Type, count: int) -> Value:
+    def array(self, element: IRType, count: int) -> IRValue:
         """Room on the stack, for the whole call."""
         room = self._variables.alloca(ir.ArrayType(element, count))
         room.align, room.type = 64, POINTER
         return room
 
-    def variable(self, initial: Value) -> Value:
+    def variable(self, initial: IRValue) -> IRValue:
         """Read it with `get`, and set it with `store`."""
         room = self._variables.alloca(initial.type)
         room.type = POINTER
         self.store(initial, room)
         return room
 
-    def get(self, variable: Value) -> Value:
+    def get(self, variable: IRValue) -> IRValue:
         return self.load(variable, typ=variable.allocated_type)
 
-    def at(self, pointer: Value, index: Value | int, element: Type = I8) -> Value:
+    def at(self, pointer: IRValue, index: IRValue | int, element: IRType = I8) -> IRValue:
         return self.gep(pointer, [word(index)], source_etype=element)
 
-    def read(self, pointer: Value, index: Value | int, element: Type = I64) -> Value:
+    def read(self, pointer: IRValue, index: IRValue | int, element: IRType = I64) -> IRValue:
         return self.load(self.at(pointer, index, element), typ=element)
 
-    def less(self, a: Value | int, b: Value | int) -> Value:
+    def less(self, a: IRValue | int, b: IRValue | int) -> IRValue:
         return self.icmp_signed("<", word(a), word(b))
 
-    def same(self, a: Value | int, b: Value | int) -> Value:
+    def same(self, a: IRValue | int, b: IRValue | int) -> IRValue:
         return self.icmp_signed("==", word(a), word(b))
 
-    def least(self, a: Value, b: Value) -> Value:
+    def least(self, a: IRValue, b: IRValue) -> IRValue:
         return self.select(self.less(a, b), a, b)
 
-    def intrinsic(self, name: str, result: Type, *args: Value) -> Value:
+    def intrinsic(self, name: str, result: IRType, *args: IRValue) -> IRValue:
         signature = ir.FunctionType(result, [arg.type for arg in args])
         declared = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return self.call(declared, args)
 
-    def call_address(self, address: Value | int, result: Type, *args: Value) -> Value:
+    def call_address(self, address: IRValue | int, result: IRType, *args: IRValue) -> IRValue:
         signature = ir.FunctionType(result, [arg.type for arg in args])
         return self.call(self.inttoptr(word(address), signature.as_pointer()), args)
 
-    def call_python(self, name: str, result: Type, *args: Value | int) -> Value:
+    def call_python(self, name: str, result: IRType, *args: IRValue | int) -> IRValue:
         """Call a function of Python's C interface."""
         return self.call_address(address_of(getattr(ctypes.pythonapi, name)), result, *map(word, args))
 
-    def splat(self, value: Value, width: int) -> Value:
+    def splat(self, value: IRValue, width: int) -> IRValue:
         one = self.insert_element(ir.Constant(vector(value.type, 1), ir.Undefined), value, constant(I32, 0))
         return self.shuffle_vector(one, one, ir.Constant(vector(I32, width), None))
 
-    def piece(self, value: Value, start: int, count: int) -> Value:
+    def piece(self, value: IRValue, start: int, count: int) -> IRValue:
         if count == width_of(value):
             return value
         return self.shuffle_vector(value, value, indices(range(start, start + count)))
 
-    def reversed(self, value: Value) -> Value:
+    def reversed(self, value: IRValue) -> IRValue:
         return self.shuffle_vector(value, value, indices(range(width_of(value))[::-1]))
 
-    def across(self, op: str, flags: Value) -> Value:
+    def across(self, op: str, flags: IRValue) -> IRValue:
         """The "and" or the "or" of a vector of booleans. A scalar stands for itself."""
         if not width_of(flags):
             return flags
         return self.intrinsic(f"llvm.vector.reduce.{op}.{mangled(flags.type)}", I1, flags)
 
-    def joined(self, values: Sequence[Value]) -> Value:
+    def joined(self, values: Sequence[IRValue]) -> IRValue:
         """A power of two of like vectors, end to end."""
         if len(values) == 1:
             return values[0]
@@ -174,7 +174,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return self.shuffle_vector(low, high, indices(range(2 * width_of(low))))
 
     @contextmanager
-    def loop(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(self, begin: IRValue | int, end: IRValue | int, step: int = 1) -> Iterator[IRValue]:
         """for index in range(begin, end, step), for a step above 0."""
         counter = self.variable(word(begin))
         with self.advance(counter, end) as index:
@@ -182,7 +182,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             self.store(self.add(index, word(step)), counter)
 
     @contextmanager
-    def advance(self, counter: Value, end: Value | int) -> Iterator[Value]:
+    def advance(self, counter: IRValue, end: IRValue | int) -> Iterator[IRValue]:
         """while counter < end. The body moves the counter."""
         body, done = self.append_basic_block("loop"), self.append_basic_block("done")
         self.cbranch(self.less(self.get(counter), end), body, done)

@@ -11,7 +11,7 @@ import torch
 from llvmlite import ir
 
 from opcost.backends.cpu import target
-from opcost.backends.cpu.builder import I32, I64, POINTER, VOID, Builder, Value, address_of, word
+from opcost.backends.cpu.builder import I32, I64, POINTER, VOID, FunctionBuilder, IRValue, address_of, word
 from opcost.backends.cpu.job import (
     CONTEXT_COUNTER,
     CONTEXT_FAULT,
@@ -53,15 +53,15 @@ def _parallel_for() -> int:
     )
 
 
-def _stack_words(b: Builder, count: Value) -> Value:
+def _stack_words(b: FunctionBuilder, count: IRValue) -> IRValue:
     room = b.alloca(I64, count)
     room.type = POINTER
     return room
 
 
-def _job_function(module: ir.Module) -> Value:
+def _job_function(module: ir.Module) -> IRValue:
     """`fault = job(record, addresses of the operands)`, which needs no GIL."""
-    b = Builder(module, "job", I64, {"record": POINTER, "operands": POINTER})
+    b = FunctionBuilder(module, "job", I64, {"record": POINTER, "operands": POINTER})
     record, operands = b.function.args
     context = _stack_words(b, b.add(b.read(record, 1), word(CONTEXT_TENSORS)))
     b.store(word(0), b.at(context, CONTEXT_FAULT, I64))
@@ -91,12 +91,12 @@ def _job_function(module: ir.Module) -> Value:
     return b.function
 
 
-def _builtin(module: ir.Module, name: str, leading: int) -> tuple[Builder, list[Value], Value]:
+def _builtin(module: ir.Module, name: str, leading: int) -> tuple[FunctionBuilder, list[IRValue], IRValue]:
     """Begin a builtin whose arguments are `leading` addresses and then tensors.
 
     Returns its builder, those addresses, and an array of the tensors' data pointers.
     """
-    b = Builder(module, name, I64, {"self": I64, "args": POINTER, "count": I64})
+    b = FunctionBuilder(module, name, I64, {"self": I64, "args": POINTER, "count": I64})
     _, args, count = b.function.args
     python = b.call_python
     records = [python("PyLong_AsVoidPtr", POINTER, b.read(args, at)) for at in range(leading)]
@@ -114,7 +114,7 @@ def _builtin(module: ir.Module, name: str, leading: int) -> tuple[Builder, list[
     return b, records, addresses
 
 
-def _return_or_raise(b: Builder, fault: Value) -> None:
+def _return_or_raise(b: FunctionBuilder, fault: IRValue) -> None:
     with b.if_then(b.same(fault, int(Fault.NO_MEMORY)), likely=False):
         b.ret(b.call_python("PyErr_NoMemory", I64))
     with b.if_then(b.same(fault, int(Fault.INDEX_OUT_OF_RANGE)), likely=False):

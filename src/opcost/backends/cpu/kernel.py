@@ -20,40 +20,40 @@ from opcost.backends.cpu.builder import (
     POINTER,
     SCALAR,
     VOID,
-    Builder,
-    Value,
+    FunctionBuilder,
+    IRValue,
     constant,
     word,
 )
-from opcost.backends.cpu.expressions import Expressions, Parked, Streams, frontier
+from opcost.backends.cpu.expressions import Expressions, Spilled, Streams, frontier
 from opcost.backends.cpu.job import CONTEXT_FAULT, CONTEXT_STAGE, CONTEXT_TABLE, CONTEXT_TENSORS, LINE, Fault
 from opcost.backends.cpu.memory import Span, Stream
-from opcost.backends.cpu.plan import ALL_STAGES, COUNTERS, Field, Variant, Word, sweeps
+from opcost.backends.cpu.plan import ALL_STAGES, COUNTERS, CpuVariant, Field, Word, sweeps
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.backends.cpu.target import Target
 from opcost.compiler.graph import REDUCTIONS, Node, walk
 from opcost.compiler.operands import POSITION
-from opcost.compiler.program import KINDS
+from opcost.compiler.program import COMPUTE_DTYPES
 from opcost.compiler.schedule import along_row
 
 NAME = "kernel"
 GROUP = 4  # runs of lanes that a light pass over a tile adds up before it touches its running results
 LIGHT = 8  # nodes in such a pass
 Writes = Sequence[tuple[int, Node]]
-Take = Callable[[Node, Value, Span], None]
-Group = Callable[[list[list[Value]]], None]
-Scan = Callable[[Value, Span], Value]
+Take = Callable[[Node, IRValue, Span], None]
+Group = Callable[[list[list[IRValue]]], None]
+Scan = Callable[[IRValue, Span], IRValue]
 Emit = Callable[[], None]
-Exchange = Callable[[Value], None]
+Exchange = Callable[[IRValue], None]
 
 
 class Task(NamedTuple):
-    number: Value
-    pointers: list[Value]
-    lanes: Value
-    outer_begin: Value
-    outer_end: Value
-    chunk: Value
+    number: IRValue
+    pointers: list[IRValue]
+    lanes: IRValue
+    outer_begin: IRValue
+    outer_end: IRValue
+    chunk: IRValue
 
 
 class Kernel(ABC):
@@ -62,13 +62,13 @@ class Kernel(ABC):
     Subclasses say where a pass keeps its running results: in registers, or in a tile's arrays.
     """
 
-    def __init__(self, variant: Variant, target: Target) -> None:
+    def __init__(self, variant: CpuVariant, target: Target) -> None:
         self.variant, self.schedule = variant, variant.schedule
         self.module = ir.Module("opcost")
-        self.b = b = Builder(self.module, NAME, VOID, {"begin": I64, "end": I64, "context": POINTER})
+        self.b = b = FunctionBuilder(self.module, NAME, VOID, {"begin": I64, "end": I64, "context": POINTER})
         self.code = Expressions(b, target, variant)
         self.reductions = [node for reductions in self.schedule.passes for node in reductions]
-        self.parked: Parked = {}
+        self.spilled: Spilled = {}
         self.stashed: dict[Node, int] = {}
         self.scans: dict[int, Scan] = {}
         self.sweeps = sweeps(self.schedule)
@@ -116,7 +116,7 @@ class Kernel(ABC):
     def start_scan(self, task: Task) -> Scan:
         """Start running sums at zero. The result adds a span's values to them, and gives the new sums."""
 
-    def _move_stashes(self, pointers: list[Value], context: Value) -> Value:
+    def _move_stashes(self, pointers: list[IRValue], context: IRValue) -> IRValue:
         """Point the stashes at new memory, if the plan makes them private. The caller frees that."""
         b, elements = self.b, self.head[Word.PRIVATE_ELEMENTS]
         size = b.mul(elements, word(8))
@@ -134,11 +134,11 @@ class Kernel(ABC):
             )
         return memory
 
-    def _streamed(self, pointers: Sequence[Value]) -> dict[int, Value]:
+    def _streamed(self, pointers: Sequence[IRValue]) -> dict[int, IRValue]:
         """For each output that may be streamed, whether this call does so."""
         b = self.b
         large = b.less(0, self.head[Word.STREAMING])
-        roles = {index: self.schedule.operands[index].role for index in self.variant.bulky}
+        roles = {index: self.schedule.operands[index].role for index in self.variant.prefetched}
         for store, load in product(roles, roles):
             # An output that overwrites an input is in the cache already, and streaming would evict it.
             if (roles[store], roles[load]) == ("store", "load"):
@@ -149,7 +149,7 @@ class Kernel(ABC):
             if role == "store"
         }
 
-    def _read_table(self, context: Value) -> list[Value]:
+    def _read_table(self, context: IRValue) -> list[IRValue]:
         b, operands = self.b, self.schedule.operands
         table = b.read(context, CONTEXT_TABLE, POINTER)
         self.stage = b.read(context, CONTEXT_STAGE)
@@ -184,20 +184,20 @@ class Kernel(ABC):
     @contextmanager
     def _walk(
         self,
-        loops: Value,
-        count: Value,
-        begin: Value,
-        end: Value,
-        starts: Sequence[Value],
+        loops: IRValue,
+        count: IRValue,
+        begin: IRValue,
+        end: IRValue,
+        starts: Sequence[IRValue],
         group: Group | None = None,
-    ) -> Iterator[tuple[Value, list[Value]]]:
+    ) -> Iterator[tuple[IRValue, list[IRValue]]]:
         """Move pointers and counters through a nest of loops, dividing only where the innermost wraps.
 
         `group` takes GROUP steps at once, while that many are left.
         """
         b = self.b
 
-        def moved(value: Value, step: Value) -> Value:
+        def moved(value: IRValue, step: IRValue) -> IRValue:
             return b.at(value, step) if value.type == POINTER else b.add(value, step)
 
         position = b.variable(begin)
@@ -229,7 +229,7 @@ class Kernel(ABC):
             b.store(last, position)
 
     @contextmanager
-    def _tasks(self, pointers: list[Value], begin: Value, end: Value) -> Iterator[Task]:
+    def _tasks(self, pointers: list[IRValue], begin: IRValue, end: IRValue) -> Iterator[Task]:
         b, head = self.b, self.head
         starts = [*pointers, *[word(0)] * COUNTERS]
         with self._walk(self.task_loops, head[Word.TASK_LOOPS], begin, end, starts) as (number, values):
@@ -259,7 +259,7 @@ class Kernel(ABC):
                 hinted = self._hinted(streams, len(self.schedule.passes))
                 self.write(task.lanes, along, hinted, self.readable(streams))
 
-    def streams(self, pointers: Sequence[Value]) -> Streams:
+    def streams(self, pointers: Sequence[IRValue]) -> Streams:
         return {
             index: Stream(pointer, STORAGE[self.variant.dtype(index)], access, fields[Field.LANE_STRIDE])
             for index, (pointer, access, fields) in enumerate(
@@ -270,16 +270,16 @@ class Kernel(ABC):
     def _hinted(self, streams: Streams, number: int) -> Streams:
         """The streams as a sweep uses them. The one that writes has the number after the last pass's."""
         hinted = dict(streams)
-        for index in self.variant.bulky:
+        for index in self.variant.prefetched:
             if index in self.streamed:
                 hinted[index] = hinted[index]._replace(streaming=self.streamed[index])
             if self.prefetches(index, number):
                 hinted[index] = hinted[index]._replace(ahead=self.fields[index][Field.AHEAD])
         return hinted
 
-    def readable(self, streams: Streams) -> Parked:
+    def readable(self, streams: Streams) -> Spilled:
         """The values that a sweep reads back, and doesn't compute."""
-        return self.parked | {node: streams[index] for node, index in self.stashed.items()}
+        return self.spilled | {node: streams[index] for node, index in self.stashed.items()}
 
     @contextmanager
     def outer(self, task: Task, group: Group | None = None) -> Iterator[Streams]:
@@ -299,39 +299,39 @@ class Kernel(ABC):
         stashes = {node: index for index, node in self.schedule.stashes if node in computed}
         number = self.schedule.passes.index(tuple(reductions))
 
-        def step(streams: Streams, span: Span, values: dict[Node, Value]) -> None:
+        def step(streams: Streams, span: Span, values: dict[Node, IRValue]) -> None:
             for node in reductions:
                 take(node, values[node.args[0]], span)
             for node, index in stashes.items():
-                self.code.park(values[node], node, streams[index], span)
+                self.code.spill(values[node], node, streams[index], span)
 
-        def group(runs: list[list[Value]]) -> None:
+        def group(runs: list[list[IRValue]]) -> None:
             streams = [self._hinted(self.streams(pointers), number) for pointers in runs]
-            self.code.loop_together(task.lanes, roots, streams, self.parked, partial(step, streams[0]))
+            self.code.loop_together(task.lanes, roots, streams, self.spilled, partial(step, streams[0]))
 
         light = len(computed) <= LIGHT and not (stashes or self.stashed or computed & self.code.uniform)
         grouped = light and self.variant.tiled and computed.issuperset(roots)
         with self.outer(task, group if grouped else None) as streams:
-            hinted, parked = self._hinted(streams, number), self.readable(streams)
-            self.code.loop(task.lanes, [*roots, *stashes], hinted, parked, partial(step, streams))
+            hinted, spilled = self._hinted(streams, number), self.readable(streams)
+            self.code.loop(task.lanes, [*roots, *stashes], hinted, spilled, partial(step, streams))
         self.stashed |= stashes
 
     def write(
-        self, length: Value, writes: Writes, streams: Streams, parked: Parked, unroll: bool = True
+        self, length: IRValue, writes: Writes, streams: Streams, spilled: Spilled, unroll: bool = True
     ) -> None:
         code, operands = self.code, self.schedule.operands
         summed = [i for i, _ in writes if operands[i].role == "total" and streams[i].access == "broadcast"]
         writes = [(index, self._as_written(index, node, index in summed)) for index, node in writes]
         sums = {index: code.accumulator("sum") for index in summed}
 
-        def step(span: Span, values: dict[Node, Value]) -> None:
+        def step(span: Span, values: dict[Node, IRValue]) -> None:
             for index, node in writes:
                 if index in sums:
                     code.accumulate(sums[index], "sum", values[node], span)
                 else:
                     self.put(index, values[node], streams[index], span)
 
-        code.loop(length, [node for _, node in writes], streams, parked, step, unroll)
+        code.loop(length, [node for _, node in writes], streams, spilled, step, unroll)
         for index, variable in sums.items():
             self.put(
                 index,
@@ -343,16 +343,16 @@ class Kernel(ABC):
     def _as_written(self, index: int, node: Node, summed: bool) -> Node:
         """Without a last rounding that the store repeats, or a widening that can wait for a partial sum."""
         rounds = node.op == "round" and node.attr == self.variant.dtype(index) and index not in self.scans
-        widens = node.op == "cast" and (summed or index in self.variant.narrow)
+        widens = node.op == "cast" and (summed or index in self.variant.float32_totals)
         return node.args[0] if rounds or widens else node
 
-    def put(self, index: int, value: Value, stream: Stream, span: Span) -> None:
+    def put(self, index: int, value: IRValue, stream: Stream, span: Span) -> None:
         operand, code = self.schedule.operands[index], self.code
         if operand.role == "total":
             value = self.b.fadd(code.memory.load(stream, span), value)
         elif operand.role == "scan":
             value = self.scans[index](value, span)
-            value = code.primitives.convert(value, F32) if KINDS[operand.dtype] == "f32" else value
+            value = code.primitives.convert(value, F32) if COMPUTE_DTYPES[operand.dtype] == "f32" else value
         code.memory.store(code.primitives.encode(value, self.variant.dtype(index)), stream, span)
 
     def staged(self, task: Task, number: int, compute: Emit, save: Exchange, merge: Exchange) -> None:
@@ -373,7 +373,7 @@ class Kernel(ABC):
                 with b.loop(first, b.add(first, self.head[Word.CHUNKS])) as other:
                     merge(other)
 
-    def part(self, task_number: Value, node: Node, words: int) -> Value:
+    def part(self, task_number: IRValue, node: Node, words: int) -> IRValue:
         """Where a task keeps its part of a reduction."""
         b = self.b
         place = b.add(b.mul(task_number, word(len(self.reductions))), word(self.reductions.index(node)))

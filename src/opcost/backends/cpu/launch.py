@@ -14,7 +14,7 @@ from opcost.backends.cpu.buffers import CPU, Allocate, allocator
 from opcost.backends.cpu.entry import job_runner
 from opcost.backends.cpu.job import Job, KernelCall
 from opcost.backends.cpu.kernel import NAME
-from opcost.backends.cpu.plan import Plan, Variant
+from opcost.backends.cpu.plan import CpuPlan, CpuVariant
 from opcost.backends.cpu.rows import RowKernel
 from opcost.backends.cpu.tiles import TileKernel
 from opcost.compiler.layout import lay_out, summing
@@ -23,22 +23,22 @@ from opcost.compiler.program import Program
 from opcost.compiler.schedule import bind_with_stashes
 
 
-def emit(variant: Variant, instruction_set: target.Target) -> ir.Module:
+def emit(variant: CpuVariant, instruction_set: target.Target) -> ir.Module:
     return (TileKernel if variant.tiled else RowKernel)(variant, instruction_set).module
 
 
 @cache
-def compiled(variant: Variant) -> int:
+def compiled(variant: CpuVariant) -> int:
     return target.load(emit(variant, target.host()), NAME)
 
 
-def plan_for(program: Program, call: CallValues) -> Plan:
+def plan_for(program: Program, call: CallValues) -> CpuPlan:
     binding = bind_with_stashes(program)
     layout = lay_out(program, binding, call)
     totals = {index: math.prod(call.sizes[axis] for axis in axes) for index, axes in layout.totals.items()}
     slots = program.inputs + program.outputs
     whole = [slots[at].axes == program.axes and not slots[at].index_map for at in binding.positions]
-    return Plan(binding.schedule, layout, totals, whole)
+    return CpuPlan(binding.schedule, layout, totals, whole)
 
 
 def listing(program: Program, call: CallValues, assembly: bool, cpu: str | None) -> str:

@@ -11,9 +11,9 @@ from opcost.backends.cpu.builder import (
     I64,
     SCALAR,
     VOID,
-    Builder,
-    Type,
-    Value,
+    FunctionBuilder,
+    IRType,
+    IRValue,
     bits,
     constant,
     element_of,
@@ -32,35 +32,35 @@ Access = Literal["contiguous", "reversed", "broadcast", "strided"]
 class Span(NamedTuple):
     """The lanes of one step of a loop."""
 
-    start: Value
+    start: IRValue
     width: int
-    mask: Value | None = None
+    mask: IRValue | None = None
     """In a loop's last steps, the lanes that lie inside it."""
-    whole: Value | None = None
+    whole: IRValue | None = None
     """Whether that is all of them."""
 
 
 class Stream(NamedTuple):
     """The elements that the lanes run along."""
 
-    pointer: Value
-    element: Type
+    pointer: IRValue
+    element: IRType
     access: Access = "contiguous"
-    stride: Value | None = None
+    stride: IRValue | None = None
     """In bytes."""
     padded: bool = False
     """Whether it is the kernel's own array, with room for whole vectors."""
-    ahead: Value | None = None
+    ahead: IRValue | None = None
     """How far on, in bytes, the loop prefetches it."""
-    streaming: Value | None = None
+    streaming: IRValue | None = None
     """Whether whole vectors are stored round the caches. They must then be aligned."""
 
 
 class Memory:
-    def __init__(self, builder: Builder, target: Target) -> None:
+    def __init__(self, builder: FunctionBuilder, target: Target) -> None:
         self.b, self.target = builder, target
 
-    def load(self, stream: Stream, span: Span) -> Value:
+    def load(self, stream: Stream, span: Span) -> IRValue:
         b, size = self.b, bits(stream.element)
         kind, align = vector(stream.element, span.width), constant(I32, size // 8)
         if span.width == SCALAR:
@@ -84,7 +84,9 @@ class Memory:
                 b.store(b.intrinsic(name, kind, place, align, span.mask, zero), value)
         return b.get(value)
 
-    def load_where(self, stream: Stream, span: Span, valid: Value, offset: Value | None = None) -> Value:
+    def load_where(
+        self, stream: Stream, span: Span, valid: IRValue, offset: IRValue | None = None
+    ) -> IRValue:
         """Load only the valid lanes, `offset` elements further on. Either may be a scalar for all lanes."""
         b = self.b
         if offset is not None and not width_of(offset):
@@ -105,7 +107,7 @@ class Memory:
                 b.store(self.load(stream, lanes), value)
         return b.get(value)
 
-    def inside(self, stream: Stream, span: Span, length: Value) -> Value:
+    def inside(self, stream: Stream, span: Span, length: IRValue) -> IRValue:
         """Whether each lane's address, which counts positions, is at least 0 and less than `length`."""
         b, width = self.b, span.width
         first = b.ptrtoint(stream.pointer, I64)
@@ -121,7 +123,7 @@ class Memory:
         )
         return b.and_(b.icmp_signed(">=", lanes, begin), b.icmp_signed("<", lanes, end))
 
-    def store(self, value: Value, stream: Stream, span: Span) -> None:
+    def store(self, value: IRValue, stream: Stream, span: Span) -> None:
         b, size = self.b, bits(element_of(value)) // 8
         align = constant(I32, size)
         if span.width != SCALAR and stream.access == "reversed":
@@ -164,7 +166,7 @@ class Memory:
             for offset in range(0, span.width * bits(stream.element) // 8, LINE):
                 b.intrinsic("llvm.prefetch.p0", VOID, b.at(first, offset), *hints)
 
-    def _mask(self, span: Span) -> Value:
+    def _mask(self, span: Span) -> IRValue:
         return constant(I1, 1, span.width) if span.mask is None else span.mask
 
     def _mirrored(self, stream: Stream, span: Span) -> tuple[Stream, Span]:
@@ -174,12 +176,12 @@ class Memory:
         mask = None if span.mask is None else b.reversed(span.mask)
         return Stream(lowest, stream.element), Span(word(0), span.width, mask, span.whole)
 
-    def _gather(self, stream: Stream, places: Value, mask: Value) -> Value:
+    def _gather(self, stream: Stream, places: IRValue, mask: IRValue) -> IRValue:
         zero = constant(stream.element, 0, width_of(mask))
         name = f"llvm.masked.gather.{mangled(zero.type)}.{mangled(places.type)}"
         return self.b.intrinsic(name, zero.type, places, constant(I32, bits(stream.element) // 8), mask, zero)
 
-    def _places(self, stream: Stream, span: Span, elements: Value | None = None) -> Value:
+    def _places(self, stream: Stream, span: Span, elements: IRValue | None = None) -> IRValue:
         """Each lane's address, moved on by its own number of elements if those are given."""
         b = self.b
         offsets = b.mul(b.splat(stream.stride, span.width), indices(range(span.width), I64))

@@ -78,7 +78,7 @@ COUNTERS = 3
 
 
 @dataclass(frozen=True)
-class Variant:
+class CpuVariant:
     """All that compiled code depends on."""
 
     schedule: Schedule
@@ -87,14 +87,14 @@ class Variant:
     folded: bool
     outer: bool
     """Whether a row has reduced loops besides the lanes."""
-    bulky: tuple[int, ...]
+    prefetched: tuple[int, ...]
     """The contiguous operands that span the whole iteration space, and are worth prefetching."""
-    narrow: tuple[int, ...]
+    float32_totals: tuple[int, ...]
     """The totals whose partial sums are float32."""
 
     def dtype(self, index: int) -> str:
         """How an operand lies in memory."""
-        return "float32" if index in self.narrow else self.schedule.operands[index].dtype
+        return "float32" if index in self.float32_totals else self.schedule.operands[index].dtype
 
 
 def sweeps(schedule: Schedule) -> list[list[Node]]:
@@ -129,7 +129,7 @@ def _fold(schedule: Schedule, loops: Sequence[Loop]) -> tuple[int, list[Loop]]:
     return 1, list(loops)
 
 
-class Plan:
+class CpuPlan:
     def __init__(
         self, schedule: Schedule, layout: Layout, total_sizes: dict[int, int], whole: Sequence[bool]
     ) -> None:
@@ -142,16 +142,18 @@ class Plan:
         tiled = not self.lanes.reduced
         accesses = [_ACCESSES.get(step, "strided") for step in self.lanes.strides]
         contiguous = [index for index, access in enumerate(accesses) if access == "contiguous"]
-        bulky = tuple(
+        prefetched = tuple(
             index
             for index in contiguous
             if whole[index] and schedule.operands[index].role in ("load", "store")
         )
-        narrow = tuple(index for index in contiguous if self._one_term_a_row(index))
-        if len(narrow) < len(total_sizes):
-            narrow = ()
+        float32_totals = tuple(index for index in contiguous if self._one_term_a_row(index))
+        if len(float32_totals) < len(total_sizes):
+            float32_totals = ()
         outer = tiled or bool(self.outer)
-        self.variant = Variant(schedule, tuple(accesses), tiled, self.fold > 1, outer, bulky, narrow)
+        self.variant = CpuVariant(
+            schedule, tuple(accesses), tiled, self.fold > 1, outer, prefetched, float32_totals
+        )
         self.widths = [bits(STORAGE[self.variant.dtype(index)]) // 8 for index in range(len(accesses))]
 
         self._cut(tiled)
@@ -171,7 +173,7 @@ class Plan:
         terms = self.elements // max(self.total_sizes.values())
         for_threads = min(terms // 8, self.elements // CHUNK, 16)  # a few long rows are worth more totals
         most = max(terms // FLOAT32_TERMS, for_threads)
-        return most if self.variant.narrow else min(most, MAX_TASKS)
+        return most if self.variant.float32_totals else min(most, MAX_TASKS)
 
     def _one_term_a_row(self, index: int) -> bool:
         """Whether this is a total of float32 values to which each row adds once, as a norm's weight's is."""
@@ -191,7 +193,7 @@ class Plan:
     @property
     def streaming(self) -> bool:
         """Whether the outputs are large, and every vector of theirs starts a cache line."""
-        stores = [i for i in self.variant.bulky if self.schedule.operands[i].role == "store"]
+        stores = [i for i in self.variant.prefetched if self.schedule.operands[i].role == "store"]
         piece = self.task_lanes if self.lane_pieces > 1 else 0
         aligned = all(
             step * self.widths[index] % LINE == 0

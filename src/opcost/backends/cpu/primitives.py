@@ -16,9 +16,9 @@ from opcost.backends.cpu.builder import (
     I32,
     I64,
     TYPES,
-    Builder,
-    Type,
-    Value,
+    FunctionBuilder,
+    IRType,
+    IRValue,
     constant,
     element_of,
     indices,
@@ -34,21 +34,21 @@ STORAGE = {"float32": F32, "float64": F64, "bfloat16": I16, "float16": I16, "boo
 STORAGE |= {"uint8": I8, "int8": I8, "int16": I16, "int32": I32, "int64": I64, POSITION: I8}
 
 
-def _like(value: Value, element: Type) -> Type:
+def _like(value: IRValue, element: IRType) -> IRType:
     return vector(element, width_of(value))
 
 
-def _filled(value: Value, number: float) -> Value:
+def _filled(value: IRValue, number: float) -> IRValue:
     return constant(element_of(value), number, width_of(value))
 
 
 class Primitives:
-    def __init__(self, builder: Builder, target: Target) -> None:
+    def __init__(self, builder: FunctionBuilder, target: Target) -> None:
         self.b, self.target = builder, target
         b = builder
-        self.table: dict[str, Callable[..., Value]] = {
-            "add": lambda node, x, y: b.fadd(x, y) if node.kind[0] == "f" else b.add(x, y),
-            "sub": lambda node, x, y: b.fsub(x, y) if node.kind[0] == "f" else b.sub(x, y),
+        self.table: dict[str, Callable[..., IRValue]] = {
+            "add": lambda node, x, y: b.fadd(x, y) if node.compute_dtype[0] == "f" else b.add(x, y),
+            "sub": lambda node, x, y: b.fsub(x, y) if node.compute_dtype[0] == "f" else b.sub(x, y),
             "mul": lambda node, x, y: b.fmul(x, y),
             "div": lambda node, x, y: b.fdiv(x, y),
             "fma": lambda node, x, y, z: self.fma(x, y, z),
@@ -66,26 +66,26 @@ class Primitives:
             "shl": lambda node, x, y: b.shl(x, y),
             "shr": lambda node, x, y: b.ashr(x, y),
             "where": lambda node, c, x, y: b.select(c, x, y),
-            "cast": lambda node, x: self.convert(x, TYPES[node.kind]),
-            "bitcast": lambda node, x: b.bitcast(x, _like(x, TYPES[node.kind])),
+            "cast": lambda node, x: self.convert(x, TYPES[node.compute_dtype]),
+            "bitcast": lambda node, x: b.bitcast(x, _like(x, TYPES[node.compute_dtype])),
             "round": lambda node, x: self._round(x, node.attr),
         }
 
-    def _math(self, name: str, *args: Value) -> Value:
+    def _math(self, name: str, *args: IRValue) -> IRValue:
         return self.b.intrinsic(f"llvm.{name}.{mangled(args[0].type)}", args[0].type, *args)
 
-    def convert(self, x: Value, element: Type) -> Value:
+    def convert(self, x: IRValue, element: IRType) -> IRValue:
         """Between float32 and float64."""
         return (self.b.fpext if element == F64 else self.b.fptrunc)(x, _like(x, element))
 
-    def fma(self, x: Value, y: Value, z: Value) -> Value:
+    def fma(self, x: IRValue, y: IRValue, z: IRValue) -> IRValue:
         if self.target.fma:
             return self._math("fma", x, y, z)
         # The product of two float32 values is exact in float64.
         wide = [self.convert(value, F64) for value in (x, y, z)]
         return self.convert(self.b.fadd(self.b.fmul(wide[0], wide[1]), wide[2]), element_of(x))
 
-    def _floor(self, x: Value) -> Value:
+    def _floor(self, x: IRValue) -> IRValue:
         if not self.target.x86 or self.target.has("avx2"):
             return self._math("floor", x)
         b, size = self.b, self._math("fabs", x)
@@ -94,7 +94,7 @@ class Primitives:
         below = b.select(b.fcmp_ordered(">", near, x), b.fsub(near, _filled(x, 1)), near)
         return b.select(b.fcmp_ordered("<", size, big), below, x)
 
-    def decode(self, raw: Value, dtype: str) -> Value:
+    def decode(self, raw: IRValue, dtype: str) -> IRValue:
         """From a dtype's storage to the kind that it is computed in."""
         b = self.b
         if dtype == "bool":
@@ -108,7 +108,7 @@ class Primitives:
             return b.fpext(b.bitcast(raw, _like(raw, F16)), _like(raw, F32))
         return self._decode_half(raw) if dtype == "float16" else raw
 
-    def encode(self, x: Value, dtype: str) -> Value:
+    def encode(self, x: IRValue, dtype: str) -> IRValue:
         """The inverse of `decode`, rounding to nearest."""
         b, storage = self.b, _like(x, STORAGE[dtype])
         if dtype == "bool":
@@ -124,20 +124,20 @@ class Primitives:
             return b.bitcast(b.fptrunc(x, _like(x, F16)), storage)
         return self._encode_half(x) if dtype == "float16" else x
 
-    def _round(self, x: Value, dtype: str) -> Value:
+    def _round(self, x: IRValue, dtype: str) -> IRValue:
         if dtype != "bfloat16":
             return self.decode(self.encode(x, dtype), dtype)
         rounded = self._round_bfloat16(x)
         return self.b.bitcast(self.b.and_(rounded, _filled(rounded, -(2**16))), x.type)
 
-    def _round_bfloat16(self, x: Value) -> Value:
+    def _round_bfloat16(self, x: IRValue) -> IRValue:
         """Integers whose upper halves are the nearest bfloat16 values."""
         b, raw = self.b, self.b.bitcast(x, _like(x, I32))
         odd = b.and_(b.lshr(raw, _filled(raw, 16)), _filled(raw, 1))
         rounded = b.add(b.add(raw, _filled(raw, 0x7FFF)), odd)
         return b.select(b.fcmp_unordered("!=", x, x), _filled(raw, -1), rounded)
 
-    def _encode_bfloat16(self, x: Value) -> Value:
+    def _encode_bfloat16(self, x: IRValue) -> IRValue:
         """In hardware, which flushes subnormals."""
         b = self.b
         halves = [b.piece(x, start, 16) for start in range(0, width_of(x), 16)]
@@ -148,7 +148,7 @@ class Primitives:
             pieces = [b.intrinsic(name, vector(BF16, 32), *pair) for pair in pairs]
         return b.joined([b.bitcast(piece, _like(piece, I16)) for piece in pieces])
 
-    def _decode_half(self, raw: Value) -> Value:
+    def _decode_half(self, raw: IRValue) -> IRValue:
         """Moved into a float32's fields, a float16 is 2^112 too small, subnormal or not."""
         b, wide = self.b, self.b.sext(raw, _like(raw, I32))
         fields = b.shl(b.and_(wide, _filled(wide, 0x7FFF)), _filled(wide, 13))
@@ -158,7 +158,7 @@ class Primitives:
         size = b.select(special, b.or_(fields, _filled(wide, 0x7F800000)), size)
         return b.bitcast(b.or_(size, b.and_(wide, _filled(wide, -(2**31)))), _like(raw, F32))
 
-    def _encode_half(self, x: Value) -> Value:
+    def _encode_half(self, x: IRValue) -> IRValue:
         b, size = self.b, self._math("fabs", x)
         raw = b.bitcast(size, _like(x, I32))
         odd = b.and_(b.lshr(raw, _filled(raw, 13)), _filled(raw, 1))
@@ -171,7 +171,7 @@ class Primitives:
         sign = b.and_(b.lshr(b.bitcast(x, raw.type), _filled(raw, 16)), _filled(raw, 0x8000))
         return b.trunc(b.or_(half, sign), _like(x, I16))
 
-    def combine(self, op: str, total: Value, x: Value) -> Value:
+    def combine(self, op: str, total: IRValue, x: IRValue) -> IRValue:
         """Join two partial results of a reduction."""
         b = self.b
         if op in ("sum", "squares"):
@@ -179,7 +179,7 @@ class Primitives:
         wins = b.fcmp_ordered(">", x, total)
         return b.select(b.or_(wins, b.fcmp_unordered("!=", x, x)) if op == "max" else wins, x, total)
 
-    def partial(self, op: str, x: Value, element: Type, width: int) -> Value:
+    def partial(self, op: str, x: IRValue, element: IRType, width: int) -> IRValue:
         """Reduce a vector of operands to `width` partial results."""
         b = self.b
         if op == "squares":
@@ -188,7 +188,7 @@ class Primitives:
         x = self._halve(op, x, width)
         return x if element_of(x) == element else self.convert(x, element)
 
-    def running_sums(self, x: Value, carry: Value) -> tuple[Value, Value]:
+    def running_sums(self, x: IRValue, carry: IRValue) -> tuple[IRValue, IRValue]:
         """The running sums of a vector after a scalar `carry`, and the last of them."""
         b, width, pieces = self.b, min(width_of(x), max(self.target.lanes // 2, 2)), []
         for start in range(0, width_of(x), width):
@@ -201,10 +201,10 @@ class Primitives:
             carry = b.fadd(b.extract_element(piece, constant(I32, width - 1)), carry)
         return b.joined(pieces), carry
 
-    def finish(self, op: str, partials: Value) -> Value:
+    def finish(self, op: str, partials: IRValue) -> IRValue:
         return self.b.extract_element(self._halve(op, partials, 1), constant(I32, 0))
 
-    def _halve(self, op: str, x: Value, width: int) -> Value:
+    def _halve(self, op: str, x: IRValue, width: int) -> IRValue:
         while (count := width_of(x) // 2) >= width:
             x = self.combine(op, self.b.piece(x, 0, count), self.b.piece(x, count, count))
         return x

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opcost.backends.cpu.builder import F64, SCALAR, TYPES, Value, constant, word
+from opcost.backends.cpu.builder import F64, SCALAR, TYPES, IRValue, constant, word
 from opcost.backends.cpu.kernel import Kernel, Scan, Task, Writes
 from opcost.backends.cpu.memory import Span
 from opcost.backends.cpu.primitives import identity
@@ -31,23 +31,25 @@ class RowKernel(Kernel):
 
     def reduce(self, task: Task, reductions: Sequence[Node], number: int) -> None:
         b, code = self.b, self.code
-        results = {node: b.variable(constant(TYPES[node.kind], identity(node.op))) for node in reductions}
+        results = {
+            node: b.variable(constant(TYPES[node.compute_dtype], identity(node.op))) for node in reductions
+        }
 
         def compute() -> None:
-            running = {node: code.accumulator(node.op, TYPES[node.kind]) for node in reductions}
+            running = {node: code.accumulator(node.op, TYPES[node.compute_dtype]) for node in reductions}
             self.sweep(
                 task, reductions, lambda n, value, span: code.accumulate(running[n], n.op, value, span)
             )
             for node, result in results.items():
                 b.store(code.primitives.finish(node.op, b.get(running[node])), result)
 
-        def save(own: Value) -> None:
+        def save(own: IRValue) -> None:
             for node, result in results.items():
                 b.store(b.get(result), self.part(own, node, 1))
 
-        def merge(other: Value) -> None:
+        def merge(other: IRValue) -> None:
             for node, result in results.items():
-                part = b.load(self.part(other, node, 1), typ=TYPES[node.kind])
+                part = b.load(self.part(other, node, 1), typ=TYPES[node.compute_dtype])
                 b.store(code.primitives.combine(node.op, b.get(result), part), result)
 
         self.staged(task, number, compute, save, merge)
@@ -56,7 +58,7 @@ class RowKernel(Kernel):
     def start_scan(self, task: Task) -> Scan:
         carry = self.b.variable(constant(F64, 0))
 
-        def scan(value: Value, span: Span) -> Value:
+        def scan(value: IRValue, span: Span) -> IRValue:
             # Lanes beyond the row's end come last, so they reach no sum that is stored.
             sums, last = self.code.primitives.running_sums(value, self.b.get(carry))
             self.b.store(last, carry)

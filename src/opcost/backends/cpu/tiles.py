@@ -9,17 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from opcost.backends.cpu.builder import F64, I8, SCALAR, TYPES, Value, constant, word
+from opcost.backends.cpu.builder import F64, I8, SCALAR, TYPES, IRValue, constant, word
 from opcost.backends.cpu.kernel import Kernel, Scan, Task, Writes
 from opcost.backends.cpu.memory import Span, Stream
-from opcost.backends.cpu.plan import TILE, Variant, Word
+from opcost.backends.cpu.plan import TILE, CpuVariant, Word
 from opcost.backends.cpu.primitives import identity
 from opcost.backends.cpu.target import Target
 from opcost.compiler.graph import Node
 
 
 class TileKernel(Kernel):
-    def __init__(self, variant: Variant, target: Target) -> None:
+    def __init__(self, variant: CpuVariant, target: Target) -> None:
         self.results: dict[Node, Stream] = {}
         super().__init__(variant, target)
 
@@ -32,10 +32,10 @@ class TileKernel(Kernel):
         return any(node.op == "load" and node.attr == index for node in self.sweeps[number])
 
     def _array(self, node: Node) -> Stream:
-        element = I8 if node.kind == "bool" else TYPES[node.kind]
+        element = I8 if node.compute_dtype == "bool" else TYPES[node.compute_dtype]
         return Stream(self.b.array(element, TILE), element, padded=True)
 
-    def _rows(self, task: Task) -> Value:
+    def _rows(self, task: Task) -> IRValue:
         return self.b.udiv(task.lanes, self.head[Word.FOLD]) if self.variant.folded else task.lanes
 
     @contextmanager
@@ -53,7 +53,7 @@ class TileKernel(Kernel):
 
     def prepare(self, task: Task, needed: Sequence[Node]) -> None:
         code, streams = self.code, self.streams(task.pointers)
-        needed = [node for node in needed if not node.axes and node not in self.parked]
+        needed = [node for node in needed if not node.axes and node not in self.spilled]
         for node in needed:
             if node in code.uniform:
                 code.scalar(node, streams)
@@ -61,36 +61,41 @@ class TileKernel(Kernel):
         if not arrays:
             return
 
-        def step(span: Span, values: dict[Node, Value]) -> None:
+        def step(span: Span, values: dict[Node, IRValue]) -> None:
             for node, array in arrays.items():
-                code.park(values[node], node, array, span)
+                code.spill(values[node], node, array, span)
 
         code.loop(self._rows(task), list(arrays), streams, self.results, step, unroll=False)
         if self.variant.folded:
             with self._each_lane(task, backwards=True) as (lane, row):
                 for array in arrays.values():
                     code.memory.store(code.memory.load(array, row), array, lane)
-        self.parked |= arrays
+        self.spilled |= arrays
 
     def reduce(self, task: Task, reductions: Sequence[Node], number: int) -> None:
         memory, primitives = self.code.memory, self.code.primitives
         running = self._cleared(task, reductions)
 
-        def join(node: Node, value: Value, array: Stream, span: Span) -> None:
+        def join(node: Node, value: IRValue, array: Stream, span: Span) -> None:
             memory.store(primitives.combine(node.op, memory.load(array, span), value), array, span)
 
-        def take(node: Node, value: Value, span: Span) -> None:
-            join(node, primitives.partial(node.op, value, TYPES[node.kind], span.width), running[node], span)
+        def take(node: Node, value: IRValue, span: Span) -> None:
+            join(
+                node,
+                primitives.partial(node.op, value, TYPES[node.compute_dtype], span.width),
+                running[node],
+                span,
+            )
 
-        def part(owner: Value, node: Node) -> Stream:
-            return Stream(self.part(owner, node, TILE), TYPES[node.kind], padded=True)
+        def part(owner: IRValue, node: Node) -> Stream:
+            return Stream(self.part(owner, node, TILE), TYPES[node.compute_dtype], padded=True)
 
-        def save(own: Value) -> None:
+        def save(own: IRValue) -> None:
             with self._each_vector(task) as span:
                 for node, array in running.items():
                     memory.store(memory.load(array, span), part(own, node), span)
 
-        def merge(other: Value) -> None:
+        def merge(other: IRValue) -> None:
             with self._each_vector(task) as span:
                 for node, array in running.items():
                     join(node, memory.load(part(other, node), span), array, span)
@@ -116,7 +121,7 @@ class TileKernel(Kernel):
         with self._each_vector(task) as span:
             memory.store(constant(F64, 0, span.width), sums, span)
 
-        def scan(value: Value, span: Span) -> Value:
+        def scan(value: IRValue, span: Span) -> IRValue:
             memory.store(value := self.b.fadd(memory.load(sums, span), value), sums, span)
             return value
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 
 from opcost.backends import reference
-from opcost.backends.cuda.plan import Call, Plan, Problem
-from opcost.backends.cuda.source import Source, source
+from opcost.backends.cuda.plan import CudaPlan, Problem, StageCall
+from opcost.backends.cuda.source import TritonSource, source
 from opcost.backends.cuda.tiling import Limits
 from opcost.backends.fallback import LoadError, warn_once
 from opcost.compiler.program import Program
@@ -47,7 +47,7 @@ class CudaLaunch:
         device: torch.device,
         limits: Limits = LIMITS,
     ) -> None:
-        plan = Plan(Problem(program, sizes, numbers, strides), limits)
+        plan = CudaPlan(Problem(program, sizes, numbers, strides), limits)
         self._device, self._index = device, -1 if device.index is None else device.index
         self._outputs = [self._allocator(s.shape(sizes), s.strides(sizes), s.dtype) for s in program.outputs]
         self._scratch = [self._allocator((length,), (1,), dtype) for length, dtype in plan.scratch]
@@ -80,7 +80,7 @@ class CudaLaunch:
     ) -> Callable[[], torch.Tensor]:
         return partial(cuda_launch.empty_cuda, shape, strides, getattr(torch, dtype))
 
-    def _load(self, code: Source, aligned: tuple[bool, ...], grid: int) -> Callable[..., None]:
+    def _load(self, code: TritonSource, aligned: tuple[bool, ...], grid: int) -> Callable[..., None]:
         from opcost.backends.cuda.toolchain import load
 
         return load(code, aligned, grid, self._device)
@@ -126,11 +126,11 @@ def listing(
     ptx: bool,
 ) -> str:
     """The Triton source or the PTX of each kernel that a call launches. Neither needs a GPU."""
-    calls = Plan(Problem(program, sizes, numbers, strides), LIMITS).calls
+    calls = CudaPlan(Problem(program, sizes, numbers, strides), LIMITS).calls
     return "\n\n".join(map(_ptx if ptx else _triton, calls))
 
 
-def _triton(call: Call) -> str:
+def _triton(call: StageCall) -> str:
     code = source(call.stage.variant)
     tensors = ", ".join(f"{name}: {kind}" for name, kind in code.pointers)
     numbers = ", ".join(f"{name} = {call.arguments[name]}" for name, _ in code.numbers)
@@ -139,7 +139,7 @@ def _triton(call: Call) -> str:
     )
 
 
-def _ptx(call: Call) -> str:
+def _ptx(call: StageCall) -> str:
     try:
         from opcost.backends.cuda.toolchain import build
     except ImportError as error:

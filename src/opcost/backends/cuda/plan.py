@@ -17,8 +17,8 @@ from opcost.backends.cuda import tiling
 from opcost.backends.cuda.stage import Stage, addressed, used
 from opcost.compiler.graph import NO_AXES, Node, cast, substitute
 from opcost.compiler.layout import Loop, lay_out
-from opcost.compiler.operands import CallValues, Operand
-from opcost.compiler.program import Program, Slot, dense_slot
+from opcost.compiler.operands import CallValues, KernelOperand
+from opcost.compiler.program import Program, TensorSpec, dense_spec
 from opcost.compiler.schedule import Schedule, bind
 
 Writes = Sequence[tuple[int, Node]]
@@ -33,7 +33,7 @@ class Problem(NamedTuple):
     """Those of each input."""
 
 
-class Call(NamedTuple):
+class StageCall(NamedTuple):
     stage: Stage
     tensors: tuple[int, ...]
     """For each operand that it uses, a place among the inputs, the outputs and the scratch buffers."""
@@ -45,7 +45,7 @@ def _with_short_totals(schedule: Schedule) -> Schedule:
     """Totals of float32 terms start in float32, which halves their registers and their scratch."""
     operands, writes = list(schedule.operands), dict(schedule.writes)
     for index, node in schedule.writes:
-        if operands[index].role == "total" and node.op == "cast" and node.args[0].kind == "f32":
+        if operands[index].role == "total" and node.op == "cast" and node.args[0].compute_dtype == "f32":
             operands[index], writes[index] = operands[index]._replace(dtype="float32"), node.args[0]
     return replace(schedule, operands=tuple(operands), writes=tuple(writes.items()))
 
@@ -67,7 +67,7 @@ class _Work:
     def rows(self) -> int:
         return math.prod(loop.size for loop in self.loops if not loop.reduced)
 
-    def add_statistic(self, operand: Operand) -> int:
+    def add_statistic(self, operand: KernelOperand) -> int:
         """An operand with one element for each row."""
         stride = 1
         for level, loop in enumerate(self.loops):
@@ -76,14 +76,14 @@ class _Work:
         self.operands.append(operand)
         return len(self.operands) - 1
 
-    def call(self, stage: Stage) -> Call:
+    def call(self, stage: Stage) -> StageCall:
         tensors = tuple(self.tensors[index] for index in used(stage.variant.schedule))
-        return Call(stage, tensors, self.arguments | stage.arguments)
+        return StageCall(stage, tensors, self.arguments | stage.arguments)
 
 
-class Plan:
+class CudaPlan:
     def __init__(self, problem: Problem, limits: tiling.Limits) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[StageCall] = []
         self.scratch: list[tuple[int, str]] = []
         """The length and dtype of each buffer that passes between kernels."""
         self._program, self._sizes, self._limits = problem.program, problem.sizes, limits
@@ -126,7 +126,7 @@ class Plan:
             alike.setdefault((work.totals[index], stage.slots(index)), []).append(index)
         self.calls.append(work.call(stage))
         for (axes, slots), group in alike.items():
-            partials = [dense_slot(work.operands[i].dtype, (len(self._sizes), *axes)) for i in group]
+            partials = [dense_spec(work.operands[i].dtype, (len(self._sizes), *axes)) for i in group]
             adder = _merging(["sum"] * len(group), partials, [self._program.outputs[i] for i in group])
             self._merge(
                 adder, self._sizes, slots, [places[i] for places in (work.tensors, outputs) for i in group]
@@ -134,24 +134,26 @@ class Plan:
 
     def _pass(self, work: _Work, reductions: Sequence[Node], known: dict[Node, Node]) -> dict[Node, Node]:
         """Run one pass over rows that programs share. It returns the loads that stand for its results."""
-        dtypes = [_DTYPES[node.kind] for node in reductions]
-        partials = [work.add_statistic(Operand("total", dtype, True)) for dtype in dtypes]
-        values = [Node("partial", substitute(node.args, known), node.kind, node.op) for node in reductions]
+        dtypes = [_DTYPES[node.compute_dtype] for node in reductions]
+        partials = [work.add_statistic(KernelOperand("total", dtype, True)) for dtype in dtypes]
+        values = [
+            Node("partial", substitute(node.args, known), node.compute_dtype, node.op) for node in reductions
+        ]
         stage = self._pointwise(work, list(zip(partials, values, strict=True)), along_row=True)
         slots = stage.slots(partials[0])
-        results = [work.add_statistic(Operand("load", dtype, False)) for dtype in dtypes]
+        results = [work.add_statistic(KernelOperand("load", dtype, False)) for dtype in dtypes]
         for partial, result, dtype in zip(partials, results, dtypes, strict=True):
             work.tensors[partial] = self._buffer(slots * work.rows, dtype)
             work.tensors[result] = self._buffer(work.rows, dtype)
         self.calls.append(work.call(stage))
         merger = _merging(
             ["sum" if node.op == "squares" else node.op for node in reductions],
-            [dense_slot(dtype, (1, 0)) for dtype in dtypes],
-            [dense_slot(dtype, (0,)) for dtype in dtypes],
+            [dense_spec(dtype, (1, 0)) for dtype in dtypes],
+            [dense_spec(dtype, (0,)) for dtype in dtypes],
         )
         self._merge(merger, [work.rows], slots, [work.tensors[i] for i in partials + results])
         return {
-            node: Node("load", (), node.kind, index, NO_AXES)
+            node: Node("load", (), node.compute_dtype, index, NO_AXES)
             for node, index in zip(reductions, results, strict=True)
         }
 
@@ -164,10 +166,10 @@ class Plan:
         self.calls.append(work.call(Stage(work.schedule, loops, tile, self._limits)))
 
 
-def _merging(ops: Sequence[str], partials: Sequence[Slot], outputs: Sequence[Slot]) -> Program:
+def _merging(ops: Sequence[str], partials: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Program:
     """Reduce each tensor of partial results over its first dimension."""
     row = frozenset(partials[0].dims[0])
     leaves = [slot.leaf(index) for index, slot in enumerate(partials)]
     terms = [cast(leaf, "f64") if op == "sum" else leaf for op, leaf in zip(ops, leaves, strict=True)]
-    results = tuple(Node(op, (term,), term.kind, row) for op, term in zip(ops, terms, strict=True))
+    results = tuple(Node(op, (term,), term.compute_dtype, row) for op, term in zip(ops, terms, strict=True))
     return Program(tuple(partials), tuple(outputs), results, row)

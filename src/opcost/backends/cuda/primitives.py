@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from opcost.compiler.graph import Node
-from opcost.compiler.program import KINDS
+from opcost.compiler.program import COMPUTE_DTYPES
 
 
 class Storage(NamedTuple):
@@ -42,11 +42,11 @@ TABLE: dict[str, Rule] = {
     "add": _infix("+"),
     "sub": _infix("-"),
     "mul": _infix("*"),
-    "div": lambda node, x, y: f"tl.div_rn({x}, {y})" if node.kind == "f32" else f"{x} / {y}",
+    "div": lambda node, x, y: f"tl.div_rn({x}, {y})" if node.compute_dtype == "f32" else f"{x} / {y}",
     "fma": lambda node, x, y, z: f"tl.fma({x}, {y}, {z})",
     "neg": lambda node, x: f"{x} * -1",  # in Triton 3.6, -x is 0 - x, which loses the sign of a zero
     "abs": lambda node, x: f"tl.abs({x})",
-    "sqrt": lambda node, x: f"tl.sqrt_rn({x})" if node.kind == "f32" else f"tl.sqrt({x})",
+    "sqrt": lambda node, x: f"tl.sqrt_rn({x})" if node.compute_dtype == "f32" else f"tl.sqrt({x})",
     "floor": lambda node, x: f"tl.floor({x})",
     "lt": _infix("<"),
     "le": _infix("<="),
@@ -58,9 +58,9 @@ TABLE: dict[str, Rule] = {
     "shl": _infix("<<"),
     "shr": _infix(">>"),
     "where": lambda node, c, x, y: f"tl.where({c}, {x}, {y})",
-    "cast": lambda node, x: f"{x}.to({TYPES[node.kind]})",
-    "bitcast": lambda node, x: f"{x}.to({TYPES[node.kind]}, bitcast=True)",
-    "round": lambda node, x: f"{x}.to(tl.{node.attr}).to({TYPES[node.kind]})",
+    "cast": lambda node, x: f"{x}.to({TYPES[node.compute_dtype]})",
+    "bitcast": lambda node, x: f"{x}.to({TYPES[node.compute_dtype]}, bitcast=True)",
+    "round": lambda node, x: f"{x}.to(tl.{node.attr}).to({TYPES[node.compute_dtype]})",
 }
 
 
@@ -69,7 +69,7 @@ def bound(node: Node) -> tuple[str, Node, Node] | None:
 
     That is one instruction in place of two. A limit of 0 is left out, since -0 would lose its sign.
     """
-    if node.op != "where" or node.kind != "f32" or node.args[0].op != "lt":
+    if node.op != "where" or node.compute_dtype != "f32" or node.args[0].op != "lt":
         return None
     condition, limit, x = node.args
     if limit.op != "const" or not abs(limit.attr) > 1e-30:
@@ -83,17 +83,18 @@ def _literal(value: float) -> str:
 
 
 def constant(node: Node) -> str:
-    value = ctypes.c_float(node.attr).value if node.kind == "f32" else node.attr
+    value = ctypes.c_float(node.attr).value if node.compute_dtype == "f32" else node.attr
     if repr(value) == "-0.0":  # Triton makes every literal zero positive
-        return f"tl.full([], 0, {TYPES[node.kind]}) * -1"
-    return f"tl.full([], {_literal(bool(value) if node.kind == 'bool' else value)}, {TYPES[node.kind]})"
+        return f"tl.full([], 0, {TYPES[node.compute_dtype]}) * -1"
+    literal = _literal(bool(value) if node.compute_dtype == "bool" else value)
+    return f"tl.full([], {literal}, {TYPES[node.compute_dtype]})"
 
 
 def decode(raw: str, dtype: str) -> str:
     """From a dtype's storage to the kind that it is computed in."""
     if dtype == "bool":
         return f"{raw} != 0"
-    return raw if dtype in ("float32", "float64") else f"{raw}.to({TYPES[KINDS[dtype]]})"
+    return raw if dtype in ("float32", "float64") else f"{raw}.to({TYPES[COMPUTE_DTYPES[dtype]]})"
 
 
 def encode(x: str, dtype: str) -> str:

@@ -9,16 +9,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opcost.backends.cuda import primitives
-from opcost.backends.cuda.stage import Variant, changes, used, visited
+from opcost.backends.cuda.stage import CudaVariant, changes, used, visited
 from opcost.backends.cuda.tile import Tile
 from opcost.compiler.graph import REDUCTIONS, Node, walk
 from opcost.compiler.operands import POSITION
-from opcost.compiler.program import KINDS
+from opcost.compiler.program import COMPUTE_DTYPES
 
 NAME = "opcost_kernel"
 
 
-class Source(NamedTuple):
+class TritonSource(NamedTuple):
     text: str
     """A module that defines the function `NAME`, without its decorator."""
     pointers: tuple[tuple[str, str], ...]
@@ -38,17 +38,17 @@ class _Total(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def source(variant: Variant) -> Source:
+def source(variant: CudaVariant) -> TritonSource:
     tile, operands = _Writer(variant).tile, variant.schedule.operands
     pointers = {f"t{i}": primitives.STORAGE[operands[i].dtype].pointer for i in used(variant.schedule)}
     numbers = dict(sorted(tile.parameters.items()))
     head = textwrap.wrap(f"def {NAME}({', '.join(pointers | numbers)}):", 100, subsequent_indent=" " * 8)
     text = "\n".join([*head, *tile.lines, ""])
-    return Source(text, tuple(pointers.items()), tuple(numbers.items()), variant.warps)
+    return TritonSource(text, tuple(pointers.items()), tuple(numbers.items()), variant.warps)
 
 
 class _Writer:
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: CudaVariant) -> None:
         self.variant, self.schedule, self.tile = variant, variant.schedule, Tile(variant)
         self.row = [level for level, flag in enumerate(variant.reduced) if flag]
         self.names: dict[Node, str] = {}
@@ -180,11 +180,11 @@ class _Writer:
         levels = visited(self.schedule.operands[index], self.variant.reduced)
         summed = [level for level in levels if level not in self.tile.moves(index)]
         op, value = (node.attr, node.args[0]) if node.op == "partial" else ("sum", node)
-        return _Total(op, value, levels, summed, node.op != "partial" and node.kind == "f32")
+        return _Total(op, value, levels, summed, node.op != "partial" and node.compute_dtype == "f32")
 
     def _neighbours(self, op: str, node: Node, summed: Collection[int]) -> int:
         """How many float32 terms are added before they widen: those that one load brings a thread."""
-        if op != "sum" or node.kind != "f32" or 0 not in summed:
+        if op != "sum" or node.compute_dtype != "f32" or 0 not in summed:
             return 1
         return min(self.variant.vector, self.tile.blocks[0])
 
@@ -194,7 +194,7 @@ class _Writer:
         """A running result, for the terms that `_term` gives."""
         shape = self.tile.shape(levels)
         shape[-1] //= self._neighbours(op, node, summed)
-        dtype = primitives.TYPES["f64" if op == "sum" and not short else node.kind]
+        dtype = primitives.TYPES["f64" if op == "sum" and not short else node.compute_dtype]
         return self.tile.let(f"tl.full({shape}, {primitives.identity(op)}, {dtype})", "running")
 
     def _term(self, op: str, node: Node, summed: Collection[int], short: bool = False) -> str:
@@ -208,7 +208,7 @@ class _Writer:
         if (count := self._neighbours(op, node, summed)) > 1:
             groups = [*shape[:-1], shape[-1] // count, count]
             name = tile.let(f"tl.sum(tl.reshape({name}, {groups}), {len(shape)})")
-        if op == "sum" and node.kind != "f64" and not short:
+        if op == "sum" and node.compute_dtype != "f64" and not short:
             return tile.let(f"{name}.to(tl.float64)")
         return tile.let(f"{name} * {name}") if op == "squares" else name
 
@@ -237,7 +237,7 @@ class _Writer:
         if carry := self.carries.get(index):
             name = tile.let(f"{name} + {carry}")
             self._add("sum", carry, self._fold("sum", term, self.row))
-        return tile.let(f"{name}.to({primitives.TYPES[KINDS[self.schedule.operands[index].dtype]]})")
+        return tile.let(f"{name}.to({primitives.TYPES[COMPUTE_DTYPES[self.schedule.operands[index].dtype]]})")
 
     def _store_total(self, index: int, total: _Total, name: str) -> None:
         if total.short and any(level in total.summed for level in self.tile.dims):

@@ -12,7 +12,7 @@ from opcost.backends.cuda.primitives import STORAGE
 from opcost.backends.cuda.tiling import WARP, Limits, Tiling
 from opcost.compiler.graph import REDUCTIONS, Node, walk
 from opcost.compiler.layout import Loop, ceil_div
-from opcost.compiler.operands import POSITION, Operand
+from opcost.compiler.operands import POSITION, KernelOperand
 from opcost.compiler.schedule import Schedule
 
 Step = Literal["none", "unit", "aligned", "any"]
@@ -21,7 +21,7 @@ Steps = tuple[tuple[Step, ...], ...]
 
 
 @dataclass(frozen=True)
-class Variant:
+class CudaVariant:
     """All that compiled code depends on, but for the alignment of the tensors."""
 
     schedule: Schedule
@@ -53,7 +53,7 @@ def used(schedule: Schedule) -> tuple[int, ...]:
     return tuple(index for index in addressed(schedule) if schedule.operands[index].dtype != POSITION)
 
 
-def visited(operand: Operand, reduced: Sequence[bool]) -> list[int]:
+def visited(operand: KernelOperand, reduced: Sequence[bool]) -> list[int]:
     """The loops along which an operand is written."""
     return [level for level, flag in enumerate(reduced) if operand.varies or not flag]
 
@@ -75,7 +75,7 @@ def changes(schedule: Schedule, steps: Steps, row: tuple[int, ...] = ()) -> dict
 def _has_short_totals(schedule: Schedule) -> bool:
     """Whether it keeps running totals in float32, which mustn't grow long."""
     return any(
-        schedule.operands[index].role == "total" and node.op != "partial" and node.kind == "f32"
+        schedule.operands[index].role == "total" and node.op != "partial" and node.compute_dtype == "f32"
         for index, node in schedule.writes
     )
 
@@ -136,7 +136,7 @@ class Stage:
 
         ragged = [bool(loop.size % block) for loop, block in zip(loops, tiling.blocks, strict=True)]
         ragged[-1] = True  # so that any batch size runs the same code
-        self.variant = Variant(schedule, tiling, reduced, tuple(ragged), steps, vector, serial)
+        self.variant = CudaVariant(schedule, tiling, reduced, tuple(ragged), steps, vector, serial)
         self.grid = math.prod(self._programs)
         self.arguments: dict[str, float] = {"span": span}
         """By name, and more than the kernel takes. Multiples of a vector are given in vectors."""
@@ -172,7 +172,7 @@ class Stage:
         costly = [
             levels
             for node, levels in changes(schedule, steps).items()
-            if levels and node.kind == "f64" and node.op in ("div", "sqrt")
+            if levels and node.compute_dtype == "f64" and node.op in ("div", "sqrt")
         ]
         repeated = {
             level: sum(level not in levels for levels in costly)

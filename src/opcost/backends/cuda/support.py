@@ -6,11 +6,11 @@ from functools import cache
 
 import torch
 
-from opcost.backends.cuda.source import NAME, Source
+from opcost.backends.cuda.source import NAME, TritonSource
 from opcost.backends.fallback import LoadError
 
 OLDEST = (8, 0)
-_PROBE = Source(f"def {NAME}(t0):\n    tl.store(t0, 0.0)\n", (("t0", "*fp32"),), (), warps=1)
+_PROBE = TritonSource(f"def {NAME}(t0):\n    tl.store(t0, 0.0)\n", (("t0", "*fp32"),), (), warps=1)
 
 
 @cache

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from opcost.backends.cuda.stage import Variant
+from opcost.backends.cuda.stage import CudaVariant
 from opcost.compiler.operands import POSITION
 
 
 class Tile:
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: CudaVariant) -> None:
         self.variant, self.blocks = variant, variant.tiling.blocks
         self.dims = [level for level in reversed(range(len(self.blocks))) if self.blocks[level] > 1] or [0]
         """The level of each dimension of the tile, the slowest first."""

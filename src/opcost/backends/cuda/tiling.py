@@ -58,7 +58,7 @@ def _power_below(n: int) -> int:
 
 
 def _words(nodes: Iterable[Node]) -> int:
-    return sum(2 if node.kind in ("f64", "i64") else 1 for node in nodes)
+    return sum(2 if node.compute_dtype in ("f64", "i64") else 1 for node in nodes)
 
 
 @lru_cache(maxsize=1024)
@@ -79,7 +79,9 @@ def _registers(schedule: Schedule) -> int:
 @lru_cache(maxsize=1024)
 def _share(schedule: Schedule) -> int:
     """Elements for each thread, where none has to be kept: two 128-bit loads of float32 or float64."""
-    wide = any(node.op == "load" and node.axes and node.kind == "f64" for node in walk(schedule.roots))
+    wide = any(
+        node.op == "load" and node.axes and node.compute_dtype == "f64" for node in walk(schedule.roots)
+    )
     return 4 if wide else 8
 
 

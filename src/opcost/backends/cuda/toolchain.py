@@ -18,7 +18,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from opcost.backends.cuda.source import NAME, Source
+from opcost.backends.cuda.source import NAME, TritonSource
 from opcost.backends.cuda.tiling import WARP
 from opcost.backends.fallback import LoadError
 from opcost.compiler.locks import fork_safe_lock
@@ -31,7 +31,7 @@ OPTIONS = {
 _compiling = fork_safe_lock()
 
 
-def define(source: Source) -> Callable[..., None]:
+def define(source: TritonSource) -> Callable[..., None]:
     """The source as a Python function. Triton reads its text back through `linecache`."""
     filename = f"<opcost kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source.text), None, source.text.splitlines(keepends=True), filename)
@@ -41,7 +41,7 @@ def define(source: Source) -> Callable[..., None]:
     return function
 
 
-def build(source: Source, aligned: Sequence[bool], capability: int) -> Any:
+def build(source: TritonSource, aligned: Sequence[bool], capability: int) -> Any:
     """Compile a kernel, which needs no GPU. `aligned` marks the pointers that are multiples of 16 bytes."""
     hints = {(position,): [["tt.divisibility", 16]] for position, flag in enumerate(aligned) if flag}
     program = ASTSource(triton.jit(define(source)), dict(source.pointers + source.numbers), attrs=hints)
@@ -50,13 +50,15 @@ def build(source: Source, aligned: Sequence[bool], capability: int) -> Any:
 
 
 @cache
-def _built_for(source: Source, aligned: tuple[bool, ...], device: torch.device) -> Any:
+def _built_for(source: TritonSource, aligned: tuple[bool, ...], device: torch.device) -> Any:
     """Compile once for each device, since a kernel belongs to the device on which it is first loaded."""
     major, minor = torch.cuda.get_device_capability(device)
     return build(source, aligned, 10 * major + minor)
 
 
-def load(source: Source, aligned: tuple[bool, ...], grid: int, device: torch.device) -> Callable[..., None]:
+def load(
+    source: TritonSource, aligned: tuple[bool, ...], grid: int, device: torch.device
+) -> Callable[..., None]:
     """Load a kernel, and return `launch(stream, *arguments)`. The device must be current for a launch.
 
     Raises `LoadError` if Triton can't compile or load the kernel.

@@ -14,7 +14,7 @@ from opcost.backends.cpu.products import BoundEpilogue, Epilogue, StridedOperand
 from opcost.compiler.activations import gelu, silu
 from opcost.compiler.elementary import rsqrt
 from opcost.compiler.graph import at_least, cast, scalar, where
-from opcost.compiler.program import Program, dense_slot
+from opcost.compiler.program import Program, dense_spec
 from tests.backends.cpu.guarded import guarded
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -101,9 +101,9 @@ FORMULAS = {
 
 
 def epilogue(formula, input_dtypes, output_dtype):
-    slots = tuple(dense_slot(name(d), (0,)) for d in [torch.float32] * formula.accumulators + input_dtypes)
+    slots = tuple(dense_spec(name(d), (0,)) for d in [torch.float32] * formula.accumulators + input_dtypes)
     results = tuple(formula.nodes(*(slot.leaf(index) for index, slot in enumerate(slots))))
-    program = Program(slots, (dense_slot(name(output_dtype), (0,)),) * len(results), results)
+    program = Program(slots, (dense_spec(name(output_dtype), (0,)),) * len(results), results)
     return Epilogue(program, formula.accumulators)
 
 

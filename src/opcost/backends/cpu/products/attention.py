@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import F32, F64, Value
+from opcost.backends.cpu.builder import F32, F64, IRValue
 from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.memory import Access, Span, Stream
 from opcost.backends.cpu.primitives import STORAGE
@@ -301,7 +301,7 @@ class _AttentionEmitter:
         # All the maxima come first, so that no row's exponentials have to wait for its maximum.
         with f.for_range(0, rows) as row:
 
-            def adjust(scores: Value, span: Span) -> Value:
+            def adjust(scores: IRValue, span: Span) -> IRValue:
                 scale = f.splat(self.scale, span.width)
                 if not self.mask_use:
                     return f.fmul(scores, scale)

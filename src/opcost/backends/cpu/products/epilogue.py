@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import F32, F64, I8, TYPES, Value
+from opcost.backends.cpu.builder import F32, F64, I8, TYPES, IRValue
 from opcost.backends.cpu.expressions import Expressions, Streams, frontier
 from opcost.backends.cpu.memory import Access, Span, Stream
-from opcost.backends.cpu.plan import Variant
+from opcost.backends.cpu.plan import CpuVariant
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable
 from opcost.backends.cpu.products.machine import Machine
@@ -157,7 +157,9 @@ class _EpilogueEmitter:
         self.args: EpilogueArguments = f.arguments
         self.schedule, self.uses = schedule, uses
         accesses = tuple(use.access for use in uses)
-        variant = Variant(schedule, accesses, tiled=False, folded=False, outer=False, bulky=(), narrow=())
+        variant = CpuVariant(
+            schedule, accesses, tiled=False, folded=False, outer=False, prefetched=(), float32_totals=()
+        )
         self.code = Expressions(f, machine.target, variant)
         address = self.args.table + size_of(EpilogueHeader)
         self.tensors: dict[int, EpilogueTensor] = {}
@@ -218,12 +220,12 @@ class _EpilogueEmitter:
             if node in code.uniform:
                 code.scalar(node, streams)
             else:
-                element = I8 if node.kind == "bool" else TYPES[node.kind]
+                element = I8 if node.compute_dtype == "bool" else TYPES[node.compute_dtype]
                 arrays[node] = Stream(self.f.array(element, CHUNK), element, padded=True)
 
-        def save(span: Span, values: dict[Node, Value]) -> None:
+        def save(span: Span, values: dict[Node, IRValue]) -> None:
             for node, stream in arrays.items():
-                code.park(values[node], node, stream, span)
+                code.spill(values[node], node, stream, span)
 
         if arrays:
             code.loop(columns.value, list(arrays), streams, {}, save, unroll=False)
@@ -238,7 +240,7 @@ class _EpilogueEmitter:
             repeated = node.op == "round" and node.attr == dtype and node not in arrays
             writes.append((index, node.args[0] if repeated else node, dtype))
 
-        def store(span: Span, values: dict[Node, Value]) -> None:
+        def store(span: Span, values: dict[Node, IRValue]) -> None:
             for index, node, dtype in writes:
                 code.memory.store(code.primitives.encode(values[node], dtype), streams[index], span)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import Value
+from opcost.backends.cpu.builder import IRValue
 from opcost.backends.cpu.products import prefetch
 from opcost.backends.cpu.products.block import BlockArguments
 from opcost.backends.cpu.products.epilogue import PREFETCHED, EpilogueArguments, run_epilogue, touched_ranges
@@ -106,7 +106,7 @@ class _GemmTask(NamedTuple):
     """The address of the group's `GroupPlan`."""
     columns: Int
 
-    def select(self, f: JobKernelBuilder, condition: Value, other: _GemmTask) -> _GemmTask:
+    def select(self, f: JobKernelBuilder, condition: IRValue, other: _GemmTask) -> _GemmTask:
         """Return this task where the condition holds at run time, and `other` where it doesn't."""
         block = OutputBlock(
             *(f.choose(condition, *pair) for pair in zip(self.block, other.block, strict=True))

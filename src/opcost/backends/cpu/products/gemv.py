@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import SCALAR, Value, width_of
+from opcost.backends.cpu.builder import SCALAR, IRValue, width_of
 from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.products.integers import Int, IntLike
 from opcost.backends.cpu.products.machine import Machine
@@ -74,7 +74,7 @@ def _prefetch(f: RoutineBuilder, start: Int, size: int) -> None:
         f.prefetch(start, AHEAD + line, level=1)
 
 
-def _add_to(f: RoutineBuilder, row: Int, column: Int, value: Value) -> None:
+def _add_to(f: RoutineBuilder, row: Int, column: Int, value: IRValue) -> None:
     """Add a scalar or a vector to the sums at this row and column."""
     address = f.arguments.sums + (row * MOST_COLUMNS + column) * 4
     f.store_at(f.fadd(f.load_at(address, width_of(value)), value), address)

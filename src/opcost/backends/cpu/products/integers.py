@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opcost.backends.cpu.builder import POINTER, Builder, Value, word
+from opcost.backends.cpu.builder import POINTER, FunctionBuilder, IRValue, word
 
 IntLike = Any
 """A Python int, or an `Int`. A table's record holds ints in a planner, and `Int`s in an emitter."""
@@ -13,7 +13,7 @@ IntLike = Any
 class Int:
     """A 64-bit integer in generated code. Its operators emit instructions; comparisons give LLVM values."""
 
-    def __init__(self, builder: Builder, value: Value) -> None:
+    def __init__(self, builder: FunctionBuilder, value: IRValue) -> None:
         self.b, self.value = builder, value
 
     def __add__(self, other: IntLike) -> Int:
@@ -41,21 +41,21 @@ class Int:
     def __or__(self, other: IntLike) -> Int:
         return Int(self.b, self.b.or_(self.value, llvm_value(other)))
 
-    def __lt__(self, other: IntLike) -> Value:
+    def __lt__(self, other: IntLike) -> IRValue:
         return self.b.less(self.value, llvm_value(other))
 
-    def __gt__(self, other: IntLike) -> Value:
+    def __gt__(self, other: IntLike) -> IRValue:
         return self.b.less(llvm_value(other), self.value)
 
-    def __ge__(self, other: IntLike) -> Value:
+    def __ge__(self, other: IntLike) -> IRValue:
         return self.b.icmp_signed(">=", self.value, llvm_value(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def equals(self, other: IntLike) -> Value:
+    def equals(self, other: IntLike) -> IRValue:
         return self.b.same(self.value, llvm_value(other))
 
-    def within(self, size: IntLike) -> Value:
+    def within(self, size: IntLike) -> IRValue:
         """Emit the test `0 <= self < size`."""
         return self.b.icmp_unsigned("<", self.value, llvm_value(size))
 
@@ -71,12 +71,12 @@ class Int:
         return Int(self.b, self.b.udiv((self + other - 1).value, llvm_value(other)))
 
     @property
-    def pointer(self) -> Value:
+    def pointer(self) -> IRValue:
         """This address as an LLVM pointer."""
         return self.b.inttoptr(self.value, POINTER)
 
 
-def llvm_value(number: IntLike) -> Value:
+def llvm_value(number: IntLike) -> IRValue:
     """Return the LLVM value of an `Int`, or a 64-bit constant for a Python int."""
     return number.value if isinstance(number, Int) else word(int(number))
 
@@ -84,7 +84,7 @@ def llvm_value(number: IntLike) -> Value:
 class IntVariable:
     """A mutable 64-bit integer in generated code, such as a loop counter."""
 
-    def __init__(self, builder: Builder, initial: IntLike) -> None:
+    def __init__(self, builder: FunctionBuilder, initial: IntLike) -> None:
         self.b, self.slot = builder, builder.variable(llvm_value(initial))
 
     def get(self) -> Int:

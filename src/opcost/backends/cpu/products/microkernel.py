@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import Value
+from opcost.backends.cpu.builder import IRValue
 from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable, llvm_value
 from opcost.backends.cpu.products.machine import TILE_ROWS, Machine
 from opcost.backends.cpu.products.prefetch import Prefetcher
@@ -90,7 +90,9 @@ def _tile(f: RoutineBuilder, first: Int, height: int, vectors: int, prefetcher: 
         f.store_at(f.get(total), address, offset)
 
 
-def _add_term(f: RoutineBuilder, sums: list[list[Value]], rows: list[Value], term: int, panel: Value) -> None:
+def _add_term(
+    f: RoutineBuilder, sums: list[list[IRValue]], rows: list[IRValue], term: int, panel: IRValue
+) -> None:
     """Emit one rank-1 update: add each row's activation times the panel's weights to the tile's sums."""
     weights = [f.load_at(panel, f.lanes, offset=4 * f.lanes * at) for at in range(len(sums[0]))]
     for row, totals in zip(rows, sums, strict=True):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import torch
 
-from opcost.backends.cpu.builder import F32, I16, I32, SCALAR, Value, constant, indices, vector
+from opcost.backends.cpu.builder import F32, I16, I32, SCALAR, IRValue, constant, indices, vector
 from opcost.backends.cpu.memory import Stream
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.backends.cpu.products.integers import Int, IntLike
@@ -77,10 +77,10 @@ def transpose_panel(
                 f.store_at(value, address, row * row_bytes)
 
 
-def _transpose_quads(f: RoutineBuilder, rows: list[Value]) -> list[Value]:
+def _transpose_quads(f: RoutineBuilder, rows: list[IRValue]) -> list[IRValue]:
     """Transpose the 4 x 4 block in each 128-bit lane of four vectors."""
 
-    def mix(pair: list[Value], pattern: tuple[int, ...]) -> Value:
+    def mix(pair: list[IRValue], pattern: tuple[int, ...]) -> IRValue:
         picks = [quad + at % 4 + at // 4 * f.lanes for quad in range(0, f.lanes, 4) for at in pattern]
         return f.shuffle_vector(*pair, indices(picks))
 
@@ -88,7 +88,7 @@ def _transpose_quads(f: RoutineBuilder, rows: list[Value]) -> list[Value]:
     return [mix(pair, p) for pair in (low, high) for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def _halves(f: RoutineBuilder, pairs: Value, dtype: str) -> list[Value]:
+def _halves(f: RoutineBuilder, pairs: IRValue, dtype: str) -> list[IRValue]:
     """Split lanes that each hold two 16-bit floats into two float32 vectors: the firsts and the seconds."""
     words, shift = f.bitcast(pairs, vector(I32, f.lanes)), constant(I32, 16, f.lanes)
     if dtype == "bfloat16":

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import F32, Value, constant
+from opcost.backends.cpu.builder import F32, IRValue, constant
 from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.memory import Access, Span, Stream
 from opcost.backends.cpu.primitives import STORAGE
@@ -116,7 +116,7 @@ def emit_pool(
         divisor = f.sitofp(f.choose(plan.counts_padding > 0, padded, inside.at_least(1)).value, F32)
 
         def pool(span: Span) -> None:
-            def load(offset: Int) -> Value:
+            def load(offset: Int) -> IRValue:
                 stream = Stream(
                     (corner + offset).pointer, STORAGE[source[0]], source[1], plan.channel_stride.value
                 )
@@ -149,8 +149,8 @@ def _reduce(
     rows: _WindowTaps,
     columns: _WindowTaps,
     width: int,
-    load: Callable[[Int], Value],
-) -> Value:
+    load: Callable[[Int], IRValue],
+) -> IRValue:
     """Emit the maximum or the sum over a window. `load` reads the channels at an offset in bytes."""
     total = f.variable(constant(F32, -math.inf if kind == "max" else 0, width))
     with f.for_range(0, rows.inside) as y, f.for_range(0, columns.inside) as x:

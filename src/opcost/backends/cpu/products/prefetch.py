@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opcost.backends.cpu.builder import Value
+from opcost.backends.cpu.builder import IRValue
 from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable
 from opcost.backends.cpu.products.routine import RoutineBuilder, size_of
@@ -26,7 +26,7 @@ class PrefetchRange(NamedTuple):
     stride: IntLike
     runs: IntLike
 
-    def only_if(self, f: RoutineBuilder, condition: Value) -> PrefetchRange:
+    def only_if(self, f: RoutineBuilder, condition: IRValue) -> PrefetchRange:
         """Return a range that is this one if the condition holds at run time, and is otherwise empty."""
         return self._replace(runs=f.choose(condition, self.runs, 0))
 

@@ -23,9 +23,9 @@ from opcost.backends.cpu.builder import (
     I64,
     SCALAR,
     VOID,
-    Builder,
-    Type,
-    Value,
+    FunctionBuilder,
+    IRType,
+    IRValue,
     bits,
     constant,
     element_of,
@@ -44,7 +44,7 @@ NAME = "routine"
 RecordT = TypeVar("RecordT", bound=tuple[Any, ...])
 
 
-class RoutineBuilder(Builder):
+class RoutineBuilder(FunctionBuilder):
     """Builds an LLVM module with one function, whose arguments are the fields of a record type.
 
     The function returns nothing. `arguments` is the record, with an `Int` in each field.
@@ -85,7 +85,7 @@ class RoutineBuilder(Builder):
         """Reserve `size` bytes on the stack, and return their address."""
         return Int(self, self.ptrtoint(self.array(I8, size), I64))
 
-    def choose(self, condition: Value, chosen: IntLike, other: IntLike) -> Int:
+    def choose(self, condition: IRValue, chosen: IntLike, other: IntLike) -> Int:
         """Emit `chosen if condition else other` for integers, with no branch."""
         return Int(self, self.select(condition, llvm_value(chosen), llvm_value(other)))
 
@@ -135,35 +135,37 @@ class RoutineBuilder(Builder):
         with self.for_range(bulk, length, self.lanes) as start:
             body(self.span(start, length))
 
-    def _pointer(self, address: Int | Value, offset: IntLike) -> Value:
+    def _pointer(self, address: Int | IRValue, offset: IntLike) -> IRValue:
         return self.at(address.pointer if isinstance(address, Int) else address, llvm_value(offset))
 
-    def load_at(self, address: Int | Value, width: int, element: Type = F32, offset: IntLike = 0) -> Value:
+    def load_at(
+        self, address: Int | IRValue, width: int, element: IRType = F32, offset: IntLike = 0
+    ) -> IRValue:
         """Load `width` elements, or one if that is `SCALAR`, from `offset` bytes past an address."""
         return self.load(self._pointer(address, offset), typ=vector(element, width), align=1)
 
-    def load_floats(self, address: Int | Value, width: int, dtype: str, offset: IntLike = 0) -> Value:
+    def load_floats(self, address: Int | IRValue, width: int, dtype: str, offset: IntLike = 0) -> IRValue:
         """Load `width` values of this dtype, and widen them to float32."""
         return self.primitives.decode(self.load_at(address, width, STORAGE[dtype], offset), dtype)
 
-    def store_at(self, value: Value, address: Int | Value, offset: IntLike = 0) -> None:
+    def store_at(self, value: IRValue, address: Int | IRValue, offset: IntLike = 0) -> None:
         """Store a vector or a scalar at `offset` bytes past an address."""
         self.store(value, self._pointer(address, offset), align=bits(element_of(value)) // 8)
 
-    def broadcast(self, address: Int | Value, width: int, offset: IntLike = 0) -> Value:
+    def broadcast(self, address: Int | IRValue, width: int, offset: IntLike = 0) -> IRValue:
         """Load one float32 value, and repeat it in `width` lanes."""
         value = self.load_at(address, SCALAR, F32, offset)
         return self.splat(value, width) if width else value
 
-    def zeros(self, width: int) -> Value:
+    def zeros(self, width: int) -> IRValue:
         """Create a variable of `width` float32 lanes that starts at zero."""
         return self.variable(constant(F32, 0, width))
 
-    def multiply_add(self, x: Value, y: Value, z: Value) -> Value:
+    def multiply_add(self, x: IRValue, y: IRValue, z: IRValue) -> IRValue:
         """Emit `x * y + z`, as one fused instruction where the CPU has it."""
         return self.intrinsic(f"llvm.fmuladd.{mangled(x.type)}", x.type, x, y, z)
 
-    def accumulate(self, variable: Value, x: Value, y: Value) -> None:
+    def accumulate(self, variable: IRValue, x: IRValue, y: IRValue) -> None:
         """Emit `variable += x * y`."""
         self.store(self.multiply_add(x, y, self.get(variable)), variable)
 
@@ -177,7 +179,7 @@ class RoutineBuilder(Builder):
             "llvm.memset.p0.i64", VOID, address.pointer, constant(I8, 0), llvm_value(size), constant(I1, 0)
         )
 
-    def prefetch(self, address: Int | Value, offset: IntLike = 0, level: int = 2) -> None:
+    def prefetch(self, address: Int | IRValue, offset: IntLike = 0, level: int = 2) -> None:
         """Prefetch one line into this level of cache. An invalid address does no harm."""
         hints = [constant(I32, hint) for hint in (0, 4 - level, 1)]
         self.intrinsic("llvm.prefetch.p0", VOID, self._pointer(address, offset), *hints)
@@ -203,7 +205,7 @@ class JobKernelBuilder(RoutineBuilder):
         """Load the address of the kernel's tensor with this index."""
         return self.word_at(self.tensors, index)
 
-    def fail_if(self, condition: Value, fault: Fault) -> None:
+    def fail_if(self, condition: IRValue, fault: Fault) -> None:
         """Emit a check that reports the fault and leaves the kernel if the condition holds."""
         with self.if_then(condition, likely=False):
             self.write_words(self.context + 8 * CONTEXT_FAULT, [fault])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from opcost.backends.cpu.builder import F32, TYPES, Value, constant, width_of
+from opcost.backends.cpu.builder import F32, TYPES, IRValue, constant, width_of
 from opcost.backends.cpu.memory import Span
 from opcost.backends.cpu.products.integers import Int
 from opcost.backends.cpu.products.routine import RoutineBuilder
@@ -18,7 +18,7 @@ from opcost.compiler.graph import tensor, walk
 from opcost.compiler.statistics import weight
 
 UNROLL = 4
-ScoreAdjuster = Callable[[Value, Span], Value]
+ScoreAdjuster = Callable[[IRValue, Span], IRValue]
 
 
 def state_bytes(lanes: int) -> int:
@@ -51,7 +51,7 @@ def scale_row(f: RoutineBuilder, scores: Int, visible: Int, adjust: ScoreAdjuste
 
 def exponentiate_row(
     f: RoutineBuilder, scores: Int, visible: Int, count: Int, peak_address: Int, state: Int
-) -> Value:
+) -> IRValue:
     """Replace each score by exp(score - largest), update the row's state, and return the rescaling factor.
 
     Scores from `visible` to `count` become zero. The caller must multiply the row's output so far by the
@@ -78,19 +78,19 @@ def exponentiate_row(
     return rescale
 
 
-def row_total(f: RoutineBuilder, state: Int) -> Value:
+def row_total(f: RoutineBuilder, state: Int) -> IRValue:
     """Return the softmax denominator of a row, or 1 if every key was masked, so that the output is 0."""
     total = f.primitives.finish("sum", f.load_at(state, f.lanes, offset=4 * f.lanes))
     return f.select(f.fcmp_ordered("==", total, constant(F32, 0)), constant(F32, 1), total)
 
 
-def _exponential(f: RoutineBuilder, x: Value) -> Value:
+def _exponential(f: RoutineBuilder, x: IRValue) -> IRValue:
     """Emit exp(x) for x <= 0, by the same approximation that the softmax kernels use."""
     leaf = tensor(0, "f32", ())
     (root,), values = inline([weight(leaf)]), {leaf: x}
     for node in walk([root], [leaf]):
         if node.op == "const":
-            values[node] = constant(TYPES[node.kind], node.attr, width_of(x))
+            values[node] = constant(TYPES[node.compute_dtype], node.attr, width_of(x))
         else:
             values[node] = f.primitives.table[node.op](node, *(values[arg] for arg in node.args))
     return values[root]

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from opcost.backends.cpu.builder import Value
+from opcost.backends.cpu.builder import IRValue
 from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable
 from opcost.backends.cpu.products.machine import FEW_BLOCKS, TILE_ROWS
 from opcost.backends.cpu.products.routine import JobKernelBuilder
@@ -74,7 +74,7 @@ class RowTracker:
     def __init__(self, f: JobKernelBuilder) -> None:
         self.f, self.cells = f, [IntVariable(f, -1) for _ in range(3)]
 
-    def moved(self, batch: Int, first_row: Int, rows: Int) -> Value:
+    def moved(self, batch: Int, first_row: Int, rows: Int) -> IRValue:
         """Emit a test of whether these rows differ from the last ones, and remember them."""
         difference: IntLike = 0
         for cell, value in zip(self.cells, (batch, first_row, rows), strict=True):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import Value
+from opcost.backends.cpu.builder import IRValue
 from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.products import prefetch
 from opcost.backends.cpu.products.block import BlockArguments, block_routine
@@ -149,7 +149,7 @@ class _WinogradEmitter:
                     for (across, one, other), at in zip(self._input_transform(), addresses, strict=True):
                         f.store_at(across(values[one], values[other]), at, offset)
 
-    def _input_transform(self) -> list[tuple[Value, int, int]]:
+    def _input_transform(self) -> list[tuple[IRValue, int, int]]:
         """Return the rows of B^T. Each adds or subtracts two of four values, given by their indices."""
         return [(self.f.fsub, 0, 2), (self.f.fadd, 1, 2), (self.f.fsub, 2, 1), (self.f.fsub, 1, 3)]
 
@@ -204,7 +204,7 @@ class _WinogradEmitter:
                 ),
             )
 
-    def _output_transform(self, *m: Value) -> list[Value]:
+    def _output_transform(self, *m: IRValue) -> list[IRValue]:
         """Return A^T m, the two outputs for four products."""
         f = self.f
         return [f.fadd(f.fadd(m[1], m[2]), m[0]), f.fsub(f.fsub(m[1], m[2]), m[3])]

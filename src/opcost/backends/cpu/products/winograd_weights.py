@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import F32, Value, constant
+from opcost.backends.cpu.builder import F32, IRValue, constant
 from opcost.backends.cpu.products.block import WeightLayout
 from opcost.backends.cpu.products.blocking import PlannedWeight
 from opcost.backends.cpu.products.gemm import WeightPlan
@@ -105,7 +105,7 @@ def emit_transform(machine: Machine, dtype: str, layout: WeightLayout) -> ir.Mod
     return f.finish()
 
 
-def _weight_transform(f: RoutineBuilder, first: Value, middle: Value, last: Value) -> list[Value]:
+def _weight_transform(f: RoutineBuilder, first: IRValue, middle: IRValue, last: IRValue) -> list[IRValue]:
     """Return G g, the four transformed values for three neighbouring weights."""
     ends, half = f.fadd(first, last), constant(F32, 0.5, f.lanes)
     return [first, f.fmul(f.fadd(ends, middle), half), f.fmul(f.fsub(ends, middle), half), last]
