@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from opcost.acceleration import accelerator, swaps
+from opcost.acceleration import accelerator, timing
 from opcost.capture.backend import CompiledGraph
 from opcost.graph.regions import Region
+from opcost.measure.timers import HostTimer
 
 
 class Machine:
@@ -19,7 +20,7 @@ class Machine:
 
     def for_device(self, device):
         self.devices.append(device)
-        return self
+        return HostTimer(self.now)
 
     def now(self):
         self._now, self._tick = self._now + self._tick, 1e-6
@@ -46,8 +47,8 @@ def fake_machine(monkeypatch):
 
     monkeypatch.setattr(CompiledGraph, "__call__", counted_call)
     monkeypatch.setattr(accelerator, "timer_for", machine.for_device)
-    monkeypatch.setattr(accelerator, "_MOST_ROUNDS", 6)
-    monkeypatch.setattr(swaps, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(timing, "_MOST_ROUNDS", 6)
+    monkeypatch.setattr(timing, "_MOST_REGION_ROUNDS", 1)
     return machine
 
 

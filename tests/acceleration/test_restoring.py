@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import opcost
-from opcost.acceleration import accelerator, example
+from opcost.acceleration import accelerator, checking, timing
 from opcost.capture import backend
 from tests.acceleration.helpers import Norm, accelerated, assert_same_output, attribute_names, convnet, mlp
 
@@ -123,9 +123,9 @@ def test_undo_keeps_a_wrapper_that_was_added_since(machine):
     ("owner", "name"),
     [
         (backend, "partition"),
-        (accelerator, "compare"),
-        (example.Example, "difference"),
-        (accelerator, "left_of"),
+        (timing, "compare"),
+        (checking.CheckedCall, "difference"),
+        (accelerator, "unswapped_modules"),
     ],
 )
 @pytest.mark.parametrize("again", [False, True])

@@ -1,9 +1,9 @@
-"""`accelerate`."""
+"""`accelerate`: capture a model's graphs, and keep them if they agree with the original and are faster."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from opcost.acceleration.example import Example
-from opcost.acceleration.forwards import Forward, LayerForward, installed_on, reinstall
+from opcost.acceleration.checking import CheckedCall
+from opcost.acceleration.discovery import LAZY, discover, refuse_distributed
+from opcost.acceleration.forwards import GraphForward, LayerForward, installed_on, reinstall
 from opcost.acceleration.graphs import ModelGraphs
-from opcost.acceleration.swaps import left_of, passed_over, swaps_of, time_regions
+from opcost.acceleration.swaps import swaps_of, uncaptured_layers, unswapped_modules
+from opcost.acceleration.timing import is_clear_gain, time_model, time_regions
 from opcost.errors import OpcostError
-from opcost.measure.timers import HostTimer, Race, compare, timer_for
+from opcost.measure.timers import timer_for
 from opcost.progress import shown_on_terminal
 from opcost.reports import terminal
 from opcost.reports.swaps import Left, Swaps
@@ -24,14 +26,24 @@ from opcost.runtime.call import Backward, Call, state_of
 from opcost.runtime.interrupts import safe_interrupts, uninterrupted
 from opcost.runtime.tensors import distinct_bytes, has_values
 
-_DISTRIBUTED = frozenset(("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"))
-_RACE_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 3, 50
-
 log = logging.getLogger("opcost")
 
 
 class _Rejected(Exception):
-    """Why a model's new graphs aren't kept."""
+    """Raised with the reason why a model's new graphs aren't kept."""
+
+
+@dataclass
+class _Attempt:
+    """What preparing for one kind of call changes, kept so that it can be rolled back."""
+
+    known_graphs: int
+    forwards_before: dict[nn.Module, GraphForward]
+    earlier_before: list[GraphForward]
+    displaced: list[GraphForward] = field(default_factory=list)
+    """The forwards that the model had, which are taken out for the checks."""
+    forwards: list[GraphForward] = field(default_factory=list)
+    """The forwards that are being tried."""
 
 
 class _Accelerator:
@@ -39,99 +51,121 @@ class _Accelerator:
 
     def __init__(self, model: Any, freeze: bool) -> None:
         self.model, self.graphs = model, ModelGraphs(freeze)
-        self.forwards: dict[nn.Module, Forward] = {}
-        self.earlier: list[Forward] = []
+        self.forwards: dict[nn.Module, GraphForward] = {}
+        self.earlier: list[GraphForward] = []
         self.is_undone = False
 
-    @safe_interrupts()
-    def prepare(self, args: Any, kwargs: Mapping[str, Any] | None, backward: Backward) -> Swaps:
+    def prepare(self, args: Any, kwargs: Mapping[str, Any] | None, backward: Backward) -> Acceleration:
+        """Capture, check and time the graphs for one kind of call, and install them if they win."""
+        attempt = _Attempt(len(self.graphs.compiled), dict(self.forwards), list(self.earlier))
+        try:
+            with safe_interrupts():
+                swaps = self._try(args, kwargs, backward, attempt)
+                if swaps.swaps:
+                    self._keep(attempt)
+                else:
+                    self._roll_back(attempt)
+                record = {member.name: getattr(swaps, member.name) for member in fields(Swaps)}
+                return Acceleration(**record, _accelerator=self, _backward=backward)
+        except BaseException:  # Also once the graphs are in, as the caller then gets no result to undo.
+            uninterrupted(lambda: self._roll_back(attempt))
+            raise
+
+    def _try(
+        self, args: Any, kwargs: Mapping[str, Any] | None, backward: Backward, attempt: _Attempt
+    ) -> Swaps:
         if self.graphs.packed and backward:
             raise OpcostError("frozen weights can't be trained; leave out freeze or backward")
         call = Call.of(self.model, args, kwargs, backward)
         _check_runnable(self.model, call)
-        with torch.set_grad_enabled(bool(backward)), self._trial(), shown_on_terminal():
-            example = Example(call)
-            earlier = installed_on(example.modules)
-            forwards = list(map(self._forward_for, example.roots))
-            known, kept = len(self.graphs.compiled), False
-            try:
-                for forward in earlier:
-                    forward.remove()
-                example.keep_original_results()
-                swaps = self._judge(example, forwards)
-                kept = bool(swaps.swaps)
-                return swaps
-            finally:
-                uninterrupted(lambda: self._settle(forwards, earlier, known, kept))
+        with self._preparing(), shown_on_terminal():
+            structure = discover(call)
+            if self.graphs.packed and structure.is_training_step:
+                raise OpcostError(
+                    "frozen weights can't be trained, and this is a training step; leave out freeze"
+                )
+            attempt.displaced = installed_on(structure.modules)
+            attempt.forwards = list(map(self._forward_for, structure.roots))
+            for forward in attempt.displaced:
+                forward.remove()
+            with torch.set_grad_enabled(structure.grad_enabled):
+                return self._evaluate(CheckedCall(structure), attempt.forwards)
 
-    def _forward_for(self, module: nn.Module, kind: type[Forward] = Forward) -> Forward:
+    def _forward_for(self, module: nn.Module, kind: type[GraphForward] = GraphForward) -> GraphForward:
         return self.forwards.get(module) or kind(module, self.graphs)
 
     @contextmanager
-    def _trial(self) -> Iterator[None]:
-        misses, self.graphs.is_trial = self.graphs.misses.copy(), True
+    def _preparing(self) -> Iterator[None]:
+        """Keep the misses of our own runs from the user."""
+        misses, self.graphs.is_preparing = self.graphs.misses.copy(), True
         try:
             yield
         finally:
-            self.graphs.misses, self.graphs.is_trial = misses, False
+            self.graphs.misses, self.graphs.is_preparing = misses, False
             torch.clear_autocast_cache()  # It would hand our runs' casts of the weights to the caller's.
 
-    def _settle(
-        self, forwards: Sequence[Forward], earlier: Sequence[Forward], known: int, kept: bool
-    ) -> None:
-        if kept:
-            self.earlier += [f for f in earlier if f.graphs is not self.graphs and f not in self.earlier]
-            self.forwards |= {forward.module: forward for forward in forwards}
-        else:
-            for graph in self.graphs.compiled[known:]:
-                graph.reject()
-        reinstall(self.forwards.values() if kept else earlier)
+    def _keep(self, attempt: _Attempt) -> None:
+        self.earlier += [
+            f for f in attempt.displaced if f.graphs is not self.graphs and f not in self.earlier
+        ]
+        self.forwards |= {forward.module: forward for forward in attempt.forwards}
+        reinstall(self.forwards.values())
 
-    def _judge(self, example: Example, forwards: list[Forward]) -> Swaps:
-        names, backward = example.names(), bool(example.call.backward)
-        devices = (t.device for t in (*example.call.inputs, *example.expected.tensors) if not t.is_cpu)
-        clock = timer_for(next(devices, torch.device("cpu"))).now
+    def _roll_back(self, attempt: _Attempt) -> None:
+        for graph in self.graphs.compiled[attempt.known_graphs :]:
+            graph.reject()
+        for forward in attempt.forwards:
+            forward.remove()
+        self.forwards, self.earlier = attempt.forwards_before, attempt.earlier_before
+        reinstall(attempt.displaced)
+
+    def _evaluate(self, checked: CheckedCall, forwards: list[GraphForward]) -> Swaps:
+        """The swaps and their gain. There are none if the graphs fail, disagree or aren't faster."""
+        structure, timer = checked.structure, timer_for(checked.device)
+        names = structure.names()
         try:
-            self._capture_and_check(example, forwards)
+            self._capture_and_check(checked, forwards)
             log.info("timing the regions")
-            times = time_regions(example, forwards, clock)
+            times = time_regions(checked, forwards, timer)
             swaps = tuple(swaps_of(times, names))
-            left = left_of(times, example, swaps, names)
+            left = unswapped_modules(times, structure, swaps, names)
             if not swaps:
-                return Swaps((), left, None, None, backward)
-            race = _race(example, forwards, HostTimer(clock))
-            if race.speedup <= 1:
-                raise _Rejected(f"the graph isn't faster: it runs at {race.speedup:.2f} times the speed")
+                return Swaps((), left, None, None, checked.trains)
+            log.info("timing the whole model")
+            saved = sum(swap.seconds_before - swap.seconds_after for swap in swaps)
+            timings = time_model(checked, forwards, timer, saved)
+            if timings.speedup <= 1:
+                raise _Rejected(f"the graph isn't faster: it runs at {timings.speedup:.2f} times the speed")
         except _Rejected as reason:
-            left = tuple(Left(names[root], type(root).__name__, str(reason)) for root in example.roots)
-            return Swaps((), left, None, None, backward)
+            left = tuple(Left(names[root], type(root).__name__, str(reason)) for root in structure.roots)
+            return Swaps((), left, None, None, checked.trains)
         frozen = distinct_bytes([t for values in self.graphs.frozen() for t in values.tensors()])
-        return Swaps(swaps, left, *race.seconds, backward, not race.wins, frozen)
+        return Swaps(swaps, left, *timings.seconds, checked.trains, not is_clear_gain(timings), frozen)
 
-    def _capture_and_check(self, example: Example, forwards: list[Forward]) -> None:
-        """`forwards` gains those of the layers that Dynamo passes over."""
+    def _capture_and_check(self, checked: CheckedCall, forwards: list[GraphForward]) -> None:
+        """Capture the graphs and check their results. Adds to `forwards` the layers that Dynamo skips."""
         try:
             log.info("capturing the model with Dynamo")
-            with self.graphs.capturing(example.counters):
-                example.results(forwards)
-                if layers := passed_over(self.graphs.compiled, example):
+            with self.graphs.capturing(checked.structure.counters):
+                checked.outputs(forwards)
+                if layers := uncaptured_layers(self.graphs.compiled, checked.structure):
                     forwards += [self._forward_for(layer, LayerForward) for layer in layers]
-                    example.results(forwards)
+                    checked.outputs(forwards)
             log.info("checking the graph against the original")
             self.graphs.misses.clear()
-            actual = example.results(forwards)
+            actual = checked.outputs(forwards)
         except Exception as error:
-            example.is_repeatable()  # If the model now fails by itself, this raises, and no graph is blamed.
+            checked.is_repeatable()  # If the model now fails by itself, this raises, and no graph is blamed.
             log.debug("the graph failed", exc_info=error)
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"
-            raise _Rejected(
-                f"with the graph, the {'training step' if example.call.backward else 'model'} raises {cause}"
-            ) from None
+            subject = "training step" if checked.trains else "model"
+            raise _Rejected(f"with the graph, the {subject} raises {cause}") from None
         # Nothing can be learnt from the results of a model that differs from itself.
-        if (difference := example.difference(actual)) and example.is_repeatable():
+        if (difference := checked.difference(actual)) and checked.is_repeatable():
             raise _Rejected(f"the graph changes the model's {difference}")
 
     def undo(self) -> None:
+        """Take our forwards out, free the frozen values, and put back the forwards that ours replaced."""
         for forward in self.forwards.values():
             forward.retire()
         for values in self.graphs.frozen():
@@ -141,41 +175,15 @@ class _Accelerator:
         self.is_undone = True
 
 
-def _race(example: Example, forwards: Sequence[Forward], timer: HostTimer) -> Race:
-    """The wall time without the graphs and with them, so that a device's wait for the host counts too."""
-    log.info("timing the whole model")
-
-    def accelerated() -> None:
-        for forward in forwards:
-            forward.install()
-        example.call.run()
-
-    def reset() -> None:
-        for forward in forwards:
-            forward.remove()
-        example.snapshot.restore()
-        example.snapshot.clear_gradients()
-
-    rounds = {"min_rounds": _FEWEST_ROUNDS, "max_rounds": _MOST_ROUNDS}
-    with example.running(forwards):
-        sides = example.call.run, accelerated
-        return Race(*compare(sides, timer, budget=_RACE_SECONDS, reset=reset, warm_up=False, **rounds))
-
-
 def _check_runnable(model: Any, call: Call) -> None:
     if isinstance(model, torch.export.ExportedProgram):
         raise OpcostError("an exported program can't be changed; accelerate the model that it came from")
     if call.model is not model:
-        raise OpcostError("the model has lazy modules; run it once before you accelerate it")
+        raise OpcostError(LAZY)
     if not all(map(has_values, (*call.inputs, *state_of(call.module)))):
         raise OpcostError("kernels can't be checked on meta or fake tensors; use real weights and inputs")
     for module in call.module.modules() if call.module is not None else ():
-        # Each rank would run the model as often as its own timings ask, and wait for the others for ever.
-        if any(kind.__name__ in _DISTRIBUTED for kind in type(module).__mro__):
-            raise OpcostError(
-                "accelerate the model before you wrap it in DDP or FSDP, "
-                'or use torch.compile(model, backend="opcost")'
-            )
+        refuse_distributed(module)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -185,23 +193,17 @@ class Acceleration(Swaps):
     _accelerator: _Accelerator = field(kw_only=True)
     _backward: Backward = field(kw_only=True)
 
-    @staticmethod
-    def _of(accelerator: _Accelerator, args: Any, kwargs: Any, backward: Backward) -> Acceleration:
-        swaps = accelerator.prepare(args, kwargs, backward)
-        record = {member.name: getattr(swaps, member.name) for member in fields(Swaps)}
-        return Acceleration(**record, _accelerator=accelerator, _backward=backward)
-
     def add(
         self, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, backward: Backward | None = None
     ) -> Acceleration:
         """Prepare for one more kind of call, such as one in another mode or dtype, or with other keywords.
 
-        The new graphs are checked and timed as the first were, and the result tells of them. By default,
+        The new graphs are checked and timed as the first were, and the result describes them. By default,
         ``backward`` is as it was for `accelerate`.
         """
         if self._accelerator.is_undone:
             raise OpcostError("this acceleration was undone; call opcost.accelerate again")
-        return self._of(self._accelerator, args, kwargs, self._backward if backward is None else backward)
+        return self._accelerator.prepare(args, kwargs, self._backward if backward is None else backward)
 
     @property
     def misses(self) -> dict[str, int]:
@@ -235,11 +237,12 @@ def accelerate(
     was swapped and why the rest was left, and call its ``undo`` to take the graph out.
 
     Args:
-        model: A module, or a function or method that calls modules.
+        model: A module, or a function or method that calls modules. A whole training step, with its own
+            backward pass and optimizer, works too. The checks leave its weights and optimizer as they were.
         args: An example of real inputs, as for `count`. The graph is checked and timed on it.
         kwargs: Its keyword arguments.
         backward: True, or a function from the output to the loss, to accelerate training. Without it the
             example runs with no gradients.
         freeze: A promise that the weights stay as they are, which allows packed and folded copies of them.
     """
-    return Acceleration._of(_Accelerator(model, freeze), args, kwargs, backward)
+    return _Accelerator(model, freeze).prepare(args, kwargs, backward)

@@ -18,36 +18,37 @@ from torch import nn
 
 from opcost.fusion.tracing import is_tracing
 from opcost.torch_private.dynamo_frames import never_start_in
-from opcost.torch_private.module_state import REPLICATE
+from opcost.torch_private.module_state import REPLICATE, runs_compiled
 
 if TYPE_CHECKING:
     from opcost.acceleration.graphs import ModelGraphs
 
-_OF_A_METHOD = frozenset(
+REPLACED = "other code has replaced its forward"
+_METHOD_ATTRIBUTES = frozenset(
     f"__{name}__"
     for name in ("name", "qualname", "code", "globals", "closure", "defaults", "kwdefaults", "func", "self")
 )
 
 
-class _Thread(threading.local):
-    bypass = False
+class _BypassState(threading.local):
+    is_on = False
 
 
-_thread = _Thread()
+_bypass = _BypassState()
 
 
 @contextmanager
 def graphs_bypassed() -> Iterator[None]:
-    """Inside, this thread's calls run the original code, and count as no miss."""
-    before, _thread.bypass = _thread.bypass, True
+    """Make this thread's calls inside the block run the original code, without counting as misses."""
+    before, _bypass.is_on = _bypass.is_on, True
     try:
         yield
     finally:
-        _thread.bypass = before
+        _bypass.is_on = before
 
 
-class Forward:
-    """A module's forward, which runs graphs where it has them."""
+class GraphForward:
+    """Replaces a module's forward. It runs a graph where one fits the call, and otherwise the original."""
 
     # With no __dict__, a Snapshot of the model doesn't reach into the graphs.
     __slots__ = ("__weakref__", "_attributes", "_function", "graphs", "module", "on_result")
@@ -66,26 +67,26 @@ class Forward:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """The original, whose signature ``inspect`` then gives."""
+        """The original forward, whose signature ``inspect`` then gives."""
         return MethodType(type(self.module).forward, self.module)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """torch.export, TorchScript and others look inside a forward, so it passes for the original."""
+        """Pass for a bound method, since torch.export, TorchScript and others look inside a forward."""
         return MethodType
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.module, "forward")
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _OF_A_METHOD:
+        if name not in _METHOD_ATTRIBUTES:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_tracing():  # Each fuses the plain code itself.
             return type(self.module).forward(self.module, *args, **kwargs)
-        if self.graphs is None or _thread.bypass:
+        if self.graphs is None or _bypass.is_on:
             result = type(self.module).forward(self.module, *args, **kwargs)
         else:
             result = self.graphs.call(self._function, self.module, args, kwargs)
@@ -94,13 +95,15 @@ class Forward:
         return result
 
     def install(self) -> None:
+        """Put this forward on its module."""
         vars(self.module).update(self._attributes)
 
     def remove(self) -> None:
+        """Take this forward off its module, if it is there."""
         self._strip(vars(self.module))
 
     def retire(self) -> None:
-        """Remove it for good. If another library has wrapped it since, it now passes calls straight on."""
+        """Remove this forward for good. If a library has wrapped it since, it passes calls straight on."""
         self.graphs = None
         self.remove()
 
@@ -110,14 +113,14 @@ class Forward:
                 del attributes[name]
 
     def plain_state(self) -> Any:
-        """A pickle holds no graph: it loads without opcost, perhaps where the timings don't hold."""
+        """The module's state for pickling. It holds no graph, so it loads without opcost, on any machine."""
         state = type(self.module).__getstate__(self.module)
         if isinstance(state, dict):
             self._strip(state := dict(state))
         return state
 
     def deep_copy(self, memo: dict[int, Any]) -> nn.Module:
-        """A copy that runs the same graphs on its own weights, and that `undo` doesn't reach."""
+        """Copy the module. The copy runs the same graphs on its own weights, and `undo` doesn't reach it."""
         module, attributes = self.module, vars(self.module)
         if own := getattr(type(module), "__deepcopy__", None):
             return own(module, memo)  # type: ignore[no-any-return]
@@ -131,30 +134,39 @@ class Forward:
         return twin
 
     def replicate(self) -> nn.Module:
-        """DataParallel copies a module's attributes, which would tie each replica to the first device."""
+        """Make a DataParallel replica with no graph, which would otherwise call the first device's module."""
         replica: nn.Module = getattr(type(self.module), REPLICATE)(self.module)
         self._strip(vars(replica))
         return replica
 
 
-class LayerForward(Forward):
-    """For a layer that is called between a model's graphs. Dynamo must not start to trace in this code."""
+class LayerForward(GraphForward):
+    """The forward of a layer that is called between a model's graphs. Dynamo never starts a trace in it."""
 
     __slots__ = ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return Forward.__call__(self, *args, **kwargs)
+        return GraphForward.__call__(self, *args, **kwargs)
 
 
 never_start_in(LayerForward.__call__)
 
 
-def installed_on(modules: Iterable[nn.Module]) -> list[Forward]:
+def installed_on(modules: Iterable[nn.Module]) -> list[GraphForward]:
+    """The forwards of ours that these modules now have."""
     forwards: Iterable[Any] = (vars(module).get("forward") for module in modules)
-    return [forward for forward in forwards if issubclass(type(forward), Forward)]
+    return [forward for forward in forwards if issubclass(type(forward), GraphForward)]
 
 
-def reinstall(forwards: Iterable[Forward]) -> None:
+def why_not_replaceable(module: nn.Module) -> str:
+    """The reason why a module's forward isn't ours to replace, or "" if it is."""
+    if runs_compiled(module) or isinstance(module, torch.jit.ScriptModule):
+        return "it is compiled"
+    own = vars(module).get("forward")
+    return REPLACED if own is not None and not issubclass(type(own), GraphForward) else ""
+
+
+def reinstall(forwards: Iterable[GraphForward]) -> None:
     """Put back the forwards of an earlier acceleration, unless that was undone meanwhile."""
     for forward in forwards:
         if forward.graphs and "forward" not in vars(forward.module):

@@ -1,4 +1,4 @@
-"""The graphs that stand in for a module's forward, and the choice, on each call, between them and it."""
+"""An accelerated model's graphs, and the choice on each call between them and the original forward."""
 
 from __future__ import annotations
 
@@ -33,32 +33,34 @@ def _forward(model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     return type(model).forward(model, *args, **kwargs)
 
 
-class _Thread(threading.local):
+class _CallState(threading.local):
     counters: Collection[str] | None = None
     """While this thread is capturing, the names of the integer attributes that calls change."""
     miss = ""
+    """The reason why the call in progress ran original code, if it did."""
 
 
 class ModelGraphs:
     """The graphs of one acceleration. A deep copy of the model shares them, as weights are their inputs."""
 
-    __slots__ = ("_shared", "_thread", "compiled", "is_trial", "misses", "packed")
+    __slots__ = ("_shared", "_thread", "compiled", "is_preparing", "misses", "packed")
 
     def __init__(self, freeze: bool) -> None:
-        self.packed, self.is_trial = PackedWeights() if freeze else None, False
+        self.packed, self.is_preparing = PackedWeights() if freeze else None, False
         self.compiled: list[CompiledGraph] = []
         self.misses: Counter[str] = Counter()
         self._shared: dict[type, CapturedFunction] = {}
-        self._thread = _Thread()
+        self._thread = _CallState()
 
     def __deepcopy__(self, memo: Any) -> ModelGraphs:
         return self
 
     def frozen(self) -> list[FrozenValues]:
+        """The values that each graph has computed from frozen weights."""
         return [graph.frozen for graph in self.compiled if graph.frozen]
 
     def function_for(self, module: nn.Module) -> CapturedFunction:
-        """Modules of one class that have no children share their graphs, as a model may have hundreds."""
+        """The function that holds a module's graphs. Leaf modules of one class share it, to capture once."""
         is_leaf = next(module.children(), None) is None
         if not (is_leaf and (captured := self._shared.get(type(module)))):
             # Dynamo keeps graphs with the code, and their functions among its globals.
@@ -71,7 +73,7 @@ class ModelGraphs:
 
     @contextmanager
     def capturing(self, counters: Collection[str]) -> Iterator[None]:
-        """Inside, this thread's calls make the graphs that they lack. Nothing is traced outside."""
+        """Let this thread's calls inside the block capture the graphs that they lack. No other call does."""
         self._thread.counters = counters
         try:
             yield
@@ -90,6 +92,7 @@ class ModelGraphs:
         self._thread.miss = self._thread.miss or reason
 
     def call(self, function: CapturedFunction, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """Run a module through its graphs, or run the original and count a miss."""
         if (watcher := watch.watcher) is None:
             return self._call(function, module, args, kwargs, observed=False)
         with watcher.calling(module):
@@ -115,7 +118,7 @@ class ModelGraphs:
                 self._count_miss(reason)
 
     def _count_miss(self, reason: str) -> None:
-        if not (self.misses or self.is_trial):
+        if not (self.misses or self.is_preparing):
             log.warning(
                 "an accelerated model ran its original code, which `misses` counts from now on: %s", reason
             )
@@ -127,12 +130,12 @@ def _is_ours(hook: Any) -> bool:
 
 
 def _is_counting() -> bool:
-    """A count runs the original on purpose, so that its figures are the same before and after."""
+    """Whether a count is in progress. It runs the original on purpose, so that its figures don't change."""
     return any_active_mode() and any(map(_is_ours, global_hooks()))
 
 
 def _obstacle(observed: bool) -> str:
-    """What stands in a graph's way, and that no guard sees."""
+    """A reason to run the original that Dynamo's guards can't see, or nothing if there is none."""
     if needs_torch_operators() or (intercepted() and not observed):
         return "a mode, a transform or a tracer has to see each operator"
     if (hooks := global_hooks()) and not all(map(_is_ours, hooks)):

@@ -1,1 +1,1 @@
-"""One way to time two things, one rule for "faster" and one for "agrees"."""
+"""Timing and comparing two versions of some code: whether one is faster, and whether they agree."""

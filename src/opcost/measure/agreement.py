@@ -32,11 +32,12 @@ def agree(expected: Tensors, actual: Tensors, *, narrow: bool = False, gradients
 
 
 def is_narrow(tensors: Sequence[Tensor]) -> bool:
+    """Whether any tensor has floats of fewer than 32 bits."""
     return any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in tensors)
 
 
 def random_like(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Incoming gradients, the same each time. Those of a plain sum would hide a norm's faults."""
+    """Random incoming gradients, the same on each call. Those of a plain sum would hide a norm's faults."""
     generator = torch.Generator().manual_seed(0)
     return [
         torch.empty_like(t).copy_(torch.randn(t.shape, generator=generator, device="cpu")) for t in tensors

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -32,12 +32,15 @@ class Timer(Protocol):
     def seconds(self, span: Any) -> float:
         """How long the device worked in a span. It waits for the work if need be."""
 
+    def seconds_with_launch(self, span: Any) -> float:
+        """The longer of `seconds` and the host's time to queue the work, since either holds a model back."""
+
     def now(self) -> float:
         """The wall clock, once the device is idle."""
 
 
 class HostTimer:
-    """For work that is done when its call returns."""
+    """Times work that is done when its call returns, by a clock."""
 
     def __init__(self, clock: Clock = time.perf_counter) -> None:
         self._clock = clock
@@ -49,6 +52,9 @@ class HostTimer:
         return self._clock() - start
 
     def seconds(self, span: float) -> float:
+        return span
+
+    def seconds_with_launch(self, span: float) -> float:
         return span
 
     def now(self) -> float:
@@ -77,8 +83,14 @@ class CudaQueue:
         torch.cuda.synchronize(self._device)
 
 
+class _EventSpan(NamedTuple):
+    start: Any
+    end: Any
+    host_seconds: float
+
+
 class EventTimer:
-    """For queued work: the device's time between two events.
+    """Times queued work, by two events on the device.
 
     An idle device would pass the first event at once, and the span would hold the wait for the launch. So the
     device is stalled first, for longer whenever it was seen to get to that event before the launch was over.
@@ -90,20 +102,23 @@ class EventTimer:
         self._queue, self._clock = queue, clock
         self._stall = self._FIRST_STALL
 
-    def start(self) -> Any:
+    def start(self) -> tuple[Any, float]:
         self._queue.stall(self._stall)
-        return self._queue.record()
+        return self._queue.record(), self._clock()
 
-    def stop(self, start: Any) -> tuple[Any, Any]:
+    def stop(self, start: tuple[Any, float]) -> _EventSpan:
+        event, host_seconds = start[0], self._clock() - start[1]
         end = self._queue.record()
-        if start.query():
+        if event.query():
             self._stall = min(2 * self._stall, self._LONGEST_STALL)
-        return start, end
+        return _EventSpan(event, end, host_seconds)
 
-    def seconds(self, span: tuple[Any, Any]) -> float:
-        start, end = span
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000
+    def seconds(self, span: _EventSpan) -> float:
+        span.end.synchronize()
+        return float(span.start.elapsed_time(span.end)) / 1000
+
+    def seconds_with_launch(self, span: _EventSpan) -> float:
+        return max(self.seconds(span), span.host_seconds)
 
     def now(self) -> float:
         self._queue.drain()
@@ -128,17 +143,17 @@ class Timing:
 
     @property
     def median(self) -> float:
-        """The usual time."""
+        """The median sample."""
         return statistics.median(self.samples)
 
     @property
     def best(self) -> float:
-        """The least disturbed time."""
+        """The shortest sample, which other work disturbed least."""
         return min(self.samples)
 
     @property
     def quartiles(self) -> tuple[float, float]:
-        """The lower and the upper. Other work only ever adds time, so the lower is the steadier."""
+        """The lower and upper quartiles. Other work only ever adds time, so the lower is the steadier."""
         if len(self.samples) < 2:
             return self.median, self.median
         low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
@@ -158,18 +173,19 @@ class Timing:
 
 @dataclass(frozen=True)
 class Race:
-    """The time of some code as it is, and after a change."""
+    """The timings of some code before and after a change."""
 
     before: Timing
     after: Timing
 
     @property
     def seconds(self) -> tuple[float, float]:
-        """Before and after. An interruption is likelier in the slower one, and would inflate its median."""
+        """The lower quartiles, before and after. Interruptions would inflate the slower side's median."""
         return self.before.quartiles[0], self.after.quartiles[0]
 
     @property
     def speedup(self) -> float:
+        """How many times as fast the code is after the change."""
         return self.seconds[0] / self.seconds[1]
 
     @property
@@ -187,7 +203,7 @@ class Race:
 
 
 def take_turns(turns: Sequence[Callable[[], T]], is_enough: Callable[[list[list[T]]], bool]) -> list[list[T]]:
-    """Call each function once a round, and give what each returned, until that is enough.
+    """Call each function once a round until ``is_enough`` accepts their results, and return those.
 
     The order reverses each round, so that a drift in the machine's speed, or what one leaves in the cache,
     falls on all alike.
@@ -203,7 +219,7 @@ def take_turns(turns: Sequence[Callable[[], T]], is_enough: Callable[[list[list[
 
 
 def compare(
-    contenders: Sequence[Callable[[], object]],
+    functions: Sequence[Callable[[], object]],
     timer: Timer,
     *,
     budget: float = 0.05,
@@ -212,17 +228,17 @@ def compare(
     reset: Callable[[], object] | None = None,
     warm_up: bool = True,
 ) -> list[Timing]:
-    """Time one call of each contender, round after round, until ``budget`` seconds are spent.
+    """Time one call of each function, round after round, until ``budget`` seconds are spent.
 
     The first round only warms them up. ``reset`` runs before each call, untimed.
     """
     deadline = None if warm_up else timer.now() + budget
 
-    def turn(contender: Callable[[], object]) -> Any:
+    def turn(function: Callable[[], object]) -> Any:
         if reset:
             reset()
         start = timer.start()
-        contender()
+        function()
         return timer.stop(start)
 
     def is_enough(spans: list[list[Any]]) -> bool:
@@ -230,7 +246,7 @@ def compare(
         deadline, rounds = timer.now() + budget if deadline is None else deadline, len(spans[0]) - warm_up
         return rounds >= max_rounds or (rounds >= min_rounds and timer.now() >= deadline)
 
-    spans = take_turns([partial(turn, contender) for contender in contenders], is_enough)
+    spans = take_turns([partial(turn, function) for function in functions], is_enough)
     return [Timing(tuple(map(timer.seconds, taken[warm_up:]))) for taken in spans]
 
 

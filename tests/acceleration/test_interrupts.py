@@ -1,0 +1,74 @@
+"""Ctrl-C during `accelerate`. The signal is raised from a trace function, so no clock decides when."""
+
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import optimizer
+
+import opcost
+from tests.acceleration.helpers import attribute_names
+from tests.acceleration.test_steps import Training, X, Y
+
+OURS = str(Path(opcost.__file__).parent)
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a job in the background with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def surroundings():
+    return (
+        torch.is_grad_enabled(),
+        torch.compiler.is_compiling(),
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._len_torch_function_stack(),
+        nn.modules.module._has_any_global_hook(),
+        len(optimizer._global_optimizer_pre_hooks),
+        signal.getsignal(signal.SIGINT),
+        sys.getprofile(),
+    )
+
+
+def accelerate_until(training, place, visits):
+    """Press Ctrl-C at a visit to one of opcost's functions, given as (code, number). Counts the visits."""
+
+    def trace(frame, event, _):
+        if frame.f_code.co_filename.startswith(OURS):
+            visits[frame.f_code] += 1
+            if (frame.f_code, visits[frame.f_code]) == place:
+                signal.raise_signal(signal.SIGINT)
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        return opcost.accelerate(training.step, (X, Y))
+    finally:
+        sys.settrace(previous)
+
+
+@pytest.mark.parametrize("every", [9, pytest.param(1, marks=pytest.mark.sweep)])
+def test_ctrl_c_in_any_function_leaves_no_trace(ctrl_c, every):
+    training, visits = Training(), Counter()
+    training.step(X, Y)
+    accelerate_until(training, None, Counter()).undo()  # The first run fills caches.
+    accelerate_until(training, None, visits).undo()
+    folders = tuple(str(Path(OURS, name)) for name in ("acceleration", "capture", "measure"))
+    places = [(code, (n + 1) // 2) for code, n in visits.items() if code.co_filename.startswith(folders)]
+
+    def facts():
+        return training.state(), attribute_names(training.model), surroundings()
+
+    before = facts()
+    for place in places[every // 2 :: every]:
+        with pytest.raises(KeyboardInterrupt):
+            accelerate_until(training, place, Counter())
+        assert facts() == before, place
