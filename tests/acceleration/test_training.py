@@ -148,6 +148,13 @@ def test_checkpointing(reentrant):
     assert_close(gradients(model, x), gradients(plain, x))
 
 
+def test_a_compiled_model_may_first_be_called_inside_a_checkpoint():
+    model, x = mlp()
+    compiled = torch.compile(model, backend="opcost")
+    outer = Lambda(lambda self, x: checkpoint(compiled, x, use_reentrant=False), inner=model)
+    assert_close(gradients(outer, x), gradients(model, x))
+
+
 def test_backward_hooks_still_run():
     (model, x), seen = convnet(), []
     opcost.accelerate(model, x, backward=True)

@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp import autocast_mode
 from torch.autograd import grad_mode
@@ -98,8 +99,11 @@ def module_of(node: Node) -> tuple[str, int]:
 
 @contextmanager
 def fake_tracing(tensors: list[Any]) -> Iterator[None]:
-    """Run operators on ``tensors`` as Dynamo did: in their fake mode, with the Python dispatcher on."""
-    with fake_mode_of(tensors), enable_python_dispatcher():
+    """Run operators on ``tensors`` as Dynamo did: in their fake mode, with the Python dispatcher on.
+
+    The caller's saved-tensor hooks, such as those of an activation checkpoint, don't see the fake tensors.
+    """
+    with fake_mode_of(tensors), enable_python_dispatcher(), _disable_saved_tensors_hooks_during_tracing():
         yield
 
 
