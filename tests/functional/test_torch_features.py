@@ -281,7 +281,7 @@ def test_tensors_that_no_kernel_takes_get_torchs_result(monkeypatch):
     assert torch.equal(ours.sigmoid(x * 1j), torch.sigmoid(x * 1j))
     nested = torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged)
     assert torch.equal(ours.silu(nested).values(), torch.nn.functional.silu(nested).values())
-    monkeypatch.setattr("opcost.fusion.tracing.backend_for", lambda device: None)
+    monkeypatch.setattr("opcost.fusion.tracer.backend_for", lambda device: None)
     assert (
         ours.gelu(torch.full((1, 1, 1, 1, 3), -7.0))
         .eq(torch.nn.functional.gelu(torch.full((3,), -7.0)))

@@ -66,7 +66,7 @@ def test_every_obstacle_is_listed_at_once():
 
 
 def test_a_function_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("opcost.fusion.tracing.MOST_CALLS", 600)
+    monkeypatch.setattr("opcost.fusion.tracer.MAX_CALLS", 600)
 
     def chain(x, steps):
         for _ in range(steps):

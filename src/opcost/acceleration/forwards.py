@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from opcost.fusion.tracing import is_tracing
+from opcost.fusion import is_tracing
 from opcost.torch_private.dynamo_frames import never_start_in
 from opcost.torch_private.module_state import REPLICATE, runs_compiled
 

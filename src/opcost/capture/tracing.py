@@ -18,8 +18,8 @@ from torch.fx.node import map_arg
 from opcost.capture.symbols import SymbolTable
 from opcost.capture.templates import CallTemplate, record_template
 from opcost.fusion import opaque
-from opcost.fusion.ready_made import READY_MADE
-from opcost.fusion.tracing import autocast_state
+from opcost.fusion.registry import LIBRARY_KERNELS
+from opcost.fusion.tracer import autocast_state
 from opcost.graph.nodes import Builder, Origin, aten_name, first, is_tensor, origin_of, spec_of, written_by
 from opcost.lowering.decompositions import rewritten
 from opcost.lowering.fragment import Ref, Spec, key_of, leaves, mapped
@@ -41,7 +41,7 @@ def call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _inline_library_kernel(name: str, operands: Any, options: Any) -> Any:
     """Run the torch definition of an `opcost.functional` kernel, so that it can fuse with its neighbours."""
-    return READY_MADE[name].definition(*operands, *options)
+    return LIBRARY_KERNELS[name].definition(*operands, *options)
 
 
 class _AtenTracer:

@@ -10,18 +10,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from opcost.functional.out import write_out
-from opcost.fusion.ready_made import ready_made
+from opcost.fusion.library import library_kernel
 
-_sigmoid = ready_made("sigmoid", torch.sigmoid)
-_tanh = ready_made("tanh", torch.tanh)
-_logsigmoid: Callable[..., Tensor] = ready_made("logsigmoid", F.logsigmoid)
-_silu: Callable[..., Tensor] = ready_made("silu", F.silu)
-_mish: Callable[..., Tensor] = ready_made("mish", F.mish)
-_softplus: Callable[..., Tensor] = ready_made("softplus", F.softplus)
-_gelu: Callable[..., Tensor] = ready_made("gelu", lambda x, approximate: F.gelu(x, approximate=approximate))
-_swish: Callable[..., Tensor] = ready_made("swish", lambda x, beta: x * torch.sigmoid(beta * x))
-_swiglu: Callable[..., Tensor] = ready_made("swiglu", lambda gate, value: F.silu(gate) * value)
-_geglu: Callable[..., Tensor] = ready_made(
+_sigmoid = library_kernel("sigmoid", torch.sigmoid)
+_tanh = library_kernel("tanh", torch.tanh)
+_logsigmoid: Callable[..., Tensor] = library_kernel("logsigmoid", F.logsigmoid)
+_silu: Callable[..., Tensor] = library_kernel("silu", F.silu)
+_mish: Callable[..., Tensor] = library_kernel("mish", F.mish)
+_softplus: Callable[..., Tensor] = library_kernel("softplus", F.softplus)
+_gelu: Callable[..., Tensor] = library_kernel(
+    "gelu", lambda x, approximate: F.gelu(x, approximate=approximate)
+)
+_swish: Callable[..., Tensor] = library_kernel("swish", lambda x, beta: x * torch.sigmoid(beta * x))
+_swiglu: Callable[..., Tensor] = library_kernel("swiglu", lambda gate, value: F.silu(gate) * value)
+_geglu: Callable[..., Tensor] = library_kernel(
     "geglu", lambda gate, value, approximate: F.gelu(gate, approximate=approximate) * value
 )
 

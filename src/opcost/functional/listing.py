@@ -10,8 +10,8 @@ import torch
 
 from opcost import functional
 from opcost.errors import OpcostError
+from opcost.fusion.trace_tree import TraceTree
 from opcost.fusion.traced import trace
-from opcost.fusion.tracing import Tree
 
 WIDTH = 768
 
@@ -52,4 +52,4 @@ def kernel_code(name: str, emit: str, cpu: str | None = None) -> str:
 
     `cpu` names an instruction set to emit for, in place of this machine's.
     """
-    return trace(Tree(), *example(name), {}).compiled.code(emit, cpu)
+    return trace(TraceTree(), *example(name), {}).compiled.code(emit, cpu)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn import functional as F
 
-from opcost.fusion.ready_made import ready_made
+from opcost.fusion.library import library_kernel
 
-_cross_entropy = ready_made("cross_entropy", lambda *arguments: F.cross_entropy(*arguments))
+_cross_entropy = library_kernel("cross_entropy", lambda *arguments: F.cross_entropy(*arguments))
 
 
 def cross_entropy(

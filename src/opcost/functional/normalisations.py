@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from opcost.functional.statistics import TensorPair
 from opcost.fusion import forward_mode
-from opcost.fusion.ready_made import ready_made
+from opcost.fusion.library import library_kernel
 
 
 def _after_residual(norm: Callable[..., Tensor]) -> Callable[..., TensorPair]:
@@ -43,19 +43,19 @@ def _instance_norm_and_statistics(x: Tensor, weight: Any, bias: Any, eps: float)
     return normal, *torch.var_mean(wide, tuple(range(2, x.dim())))
 
 
-_layer_norm = ready_made("layer_norm", _plain_layer_norm)
-_rms_norm = ready_made("rms_norm", _plain_rms_norm)
-_add_layer_norm = ready_made("add_layer_norm", _after_residual(_plain_layer_norm))
-_add_rms_norm = ready_made("add_rms_norm", _after_residual(_plain_rms_norm))
-_group_norm = ready_made("group_norm", lambda x, w, b, groups, eps: F.group_norm(x, groups, w, b, eps))
-_instance_norm = ready_made("instance_norm", _plain_instance_norm)
-_instance_norm_with_statistics = ready_made("tracking_norm", _instance_norm_and_statistics)
-_instance_norm_from_running = ready_made(
+_layer_norm = library_kernel("layer_norm", _plain_layer_norm)
+_rms_norm = library_kernel("rms_norm", _plain_rms_norm)
+_add_layer_norm = library_kernel("add_layer_norm", _after_residual(_plain_layer_norm))
+_add_rms_norm = library_kernel("add_rms_norm", _after_residual(_plain_rms_norm))
+_group_norm = library_kernel("group_norm", lambda x, w, b, groups, eps: F.group_norm(x, groups, w, b, eps))
+_instance_norm = library_kernel("instance_norm", _plain_instance_norm)
+_instance_norm_with_statistics = library_kernel("tracking_norm", _instance_norm_and_statistics)
+_instance_norm_from_running = library_kernel(
     "tracked_norm", lambda x, mean, var, w, b, eps: F.batch_norm(x, mean, var, w, b, eps=eps).contiguous()
 )
-_batch_norm = ready_made("batch_norm", lambda *arguments: F.batch_norm(*arguments))
-_softmax = ready_made("softmax", lambda x, dim, dtype: F.softmax(x, dim, dtype=dtype))
-_log_softmax = ready_made("log_softmax", lambda x, dim, dtype: F.log_softmax(x, dim, dtype=dtype))
+_batch_norm = library_kernel("batch_norm", lambda *arguments: F.batch_norm(*arguments))
+_softmax = library_kernel("softmax", lambda x, dim, dtype: F.softmax(x, dim, dtype=dtype))
+_log_softmax = library_kernel("log_softmax", lambda x, dim, dtype: F.log_softmax(x, dim, dtype=dtype))
 
 
 def _shape(shape: Sequence[int]) -> Sequence[int]:

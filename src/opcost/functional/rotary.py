@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcost.fusion.ready_made import ready_made
-from opcost.fusion.tracing import is_tracing
+from opcost.fusion import is_tracing
+from opcost.fusion.library import library_kernel
 from opcost.torch_private.kernels import intercepted, needs_torch_operators
 
 
@@ -20,7 +20,7 @@ def _definition(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward
     return torch.stack(parts, -1).flatten(-2) if interleaved else torch.cat(parts, -1)
 
 
-_rotate = ready_made("rotary_embedding", _definition)
+_rotate = library_kernel("rotary_embedding", _definition)
 
 
 class _Rotation(torch.autograd.Function):

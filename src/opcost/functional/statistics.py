@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opcost.functional.out import write_out
-from opcost.fusion.ready_made import ready_made
+from opcost.fusion.library import library_kernel
 
 ReducedDims = int | Sequence[int] | None
 TensorPair = tuple[Tensor, Tensor]
@@ -23,7 +23,7 @@ def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
     def definition(x: Tensor, dim: Any, correction: float | None, keepdim: bool, **out: Tensor) -> Any:
         return function(x, dim, correction=correction, keepdim=keepdim, **out)
 
-    kernel = ready_made(name, definition)
+    kernel = library_kernel(name, definition)
 
     def call(
         x: Tensor,

@@ -1,4 +1,4 @@
-"""A traced call of a fused function as a graph, its kernels, and the function that runs them."""
+"""Compile one path of a trace tree: build its graph, partition that, and keep the kernels."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch.fx import Graph
 from opcost.compiler.operands import CallValues
 from opcost.errors import FuseError, OpcostError
 from opcost.fusion.obstacles import BETWEEN_KERNELS, obstacles_in, refusal
-from opcost.fusion.stand_ins import escaped
-from opcost.fusion.tape import Site
-from opcost.fusion.tracing import Step
+from opcost.fusion.proxy import escaped_proxy_error
+from opcost.fusion.recorder import CallSite
+from opcost.fusion.trace_tree import TraceNode
 from opcost.graph.aliasing import Aliasing
 from opcost.graph.autograd import Tensors
 from opcost.graph.kernel import Kernel, kernel_for
@@ -31,19 +31,23 @@ from opcost.torch_private.kernels import undisturbed
 EMITS = ("graph", "llvm", "asm", "triton", "ptx")
 
 
-def _graph_of(last: Step, returned: Sequence[Ref]) -> Graph:
+def _graph_of(last: TraceNode, returned: Sequence[Ref]) -> Graph:
+    """Build the FX graph of the path that ends at `last`."""
     builder, path = Builder(), last.path()
     nodes: dict[Ref, Any] = {ref: builder.input(ref.spec) for step in path for ref in step.given}
     for step in path:
         if step.site:
             builder.replay(step.entries, nodes, Origin(step.site.operation, source=step.site))
     if not all(ref in nodes for ref in returned):
-        raise escaped(Site.of("return"))
+        raise escaped_proxy_error(CallSite.of("return"))
     return builder.output([nodes[ref] for ref in returned])
 
 
-def _own_results(graph: Graph) -> None:
-    """Have a kernel write a result in its last shape, where that is all that anybody sees of its memory."""
+def _copy_view_results(graph: Graph) -> None:
+    """Replace a result that is the only view of a temporary by a copy of it.
+
+    The copy joins the kernel, which then writes the result in its final shape, and no view has to be made.
+    """
     aliasing, output = Aliasing(graph), graph.output_node()
     for result in output.all_input_nodes:
         chain = aliasing.aliases[base := aliasing.base(result)]
@@ -66,13 +70,13 @@ def _kernel_of(group: Group) -> Kernel:
 
 
 class CompiledTrace:
-    """The end of a path through a function's tree. Making one raises `FuseError` if torch would have work."""
+    """The kernels for one path. The constructor raises `FuseError` if the path has work that none can do."""
 
-    def __init__(self, last: Step, returned: Sequence[Ref]) -> None:
+    def __init__(self, last: TraceNode, returned: Sequence[Ref]) -> None:
         with undisturbed():
             self._graph = graph = _graph_of(last, returned)
             self._plain = plain_function(graph) if Aliasing(graph).written_inputs else None
-            _own_results(graph)
+            _copy_view_results(graph)
             self._steps = partition(graph, Policy(whole_model=False))
         if obstacles := obstacles_in(self._steps):
             raise refusal(obstacles)
@@ -80,7 +84,7 @@ class CompiledTrace:
         self.kernel: Kernel | None = None
         """The only kernel, if it takes just the function's tensors and gives just its results."""
         self.positions: tuple[int, ...] = ()
-        """Those of that kernel's inputs among the function's tensors."""
+        """The position of each of that kernel's inputs among the function's tensors."""
         inputs = inputs_of(graph)
         if len(self._steps) == len(self._groups) == 1 and not self._plain:
             [group] = self._groups
@@ -94,7 +98,7 @@ class CompiledTrace:
 
     @cached_property
     def function(self) -> Function:
-        """From the function's tensors to those in its result, where there is no `kernel`."""
+        """The generated function that runs all the steps, for a trace that is more than one `kernel`."""
         writer = Writer(self._graph, self._steps, native=False)
         return writer.function(inputs_of(self._graph), outputs_of(self._graph), self._plain)
 
@@ -110,7 +114,7 @@ class CompiledTrace:
         return kernel_for(kernel.program, sizes, kernel.numbers, kernel.recipe)(operands)
 
     def code(self, emit: str, cpu: str | None = None) -> str:
-        """Each kernel's graph, or the code that is generated for it."""
+        """List each kernel's graph or its generated code, and each call that is left to torch."""
         if emit not in EMITS:
             raise OpcostError(f"can't emit {emit!r}: choose from {', '.join(EMITS)}")
         kernels = [self.kernel] if self.kernel else list(map(_kernel_of, self._groups))
@@ -128,8 +132,8 @@ class CompiledTrace:
         return "\n\n".join(parts) or "# no kernel: it computes nothing"
 
 
-def refusal_after(last: Step, error: Exception) -> FuseError:
-    """The error that ended a trace, with the obstacles that came before it."""
+def refusal_after(last: TraceNode, error: Exception) -> FuseError:
+    """Make one error from that which ended a trace and the obstacles on the path before it."""
     results = [ref for step in last.path() for entry in step.entries for ref in entry.results[:1]]
     with undisturbed():
         steps = partition(_graph_of(last, results), Policy(whole_model=False))
@@ -137,6 +141,7 @@ def refusal_after(last: Step, error: Exception) -> FuseError:
 
 
 def _listing(kernel: Kernel, strides: Any, emit: str, cpu: str | None) -> str:
+    """One kernel's text in the form that `emit` names, for inputs with these strides."""
     if emit == "graph":
         return str(kernel.program)
     if emit in ("triton", "ptx"):

@@ -9,10 +9,12 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 import torch
 
 from opcost.errors import FuseError
-from opcost.fusion.forward_mode import MendedNorms
-from opcost.fusion.self_contained import Shortcuts
+from opcost.fusion.forward_mode import ForwardModeNorms
+from opcost.fusion.guards import GuardedCache
+from opcost.fusion.proxy import current
+from opcost.fusion.trace_tree import TraceTree
 from opcost.fusion.traced import trace
-from opcost.fusion.tracing import Tree, Unsupported, local
+from opcost.fusion.tracer import UnsupportedTensor
 from opcost.torch_private.kernels import needs_torch_operators
 
 P = ParamSpec("P")
@@ -25,45 +27,57 @@ class Fused(Protocol[P, R_co]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
     def explain(self, *args: Any, emit: str = "graph", **kwargs: Any) -> str:
-        """The kernels for these arguments, as their "graph" or as generated code, and what torch does."""
+        """List the kernels that a call with these arguments runs, and any call that is left to torch.
+
+        `emit` is "graph", "llvm", "asm", "triton" or "ptx".
+        """
 
 
 def fuse(function: Callable[P, R_co]) -> Fused[P, R_co]:
     """Run a function of elementwise operations and reductions as one kernel, and its gradient as another.
 
-    The function is ordinary torch code. Where one kernel can't hold it, it becomes several. Code that
-    can't be fused, such as a matrix product or a branch on a value, raises `FuseError`.
+    The function is ordinary torch code. Where one kernel can't hold it, it becomes several.
+
+    Args:
+        function: A function or a method that returns a tensor, or tuples, lists and dicts of tensors.
+
+    Returns:
+        A function with the same arguments and results. Its `explain(*args, emit="graph")` lists the kernels.
+
+    Raises:
+        FuseError: When the result is called, for code that can't be fused, such as a matrix product or a
+            branch on a value.
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function, not {type(function).__name__}")
-    tree, shortcuts = Tree(), Shortcuts(function)
+    tree, cache = TraceTree(), GuardedCache(function)
 
     # A module's attributes aren't the wrapper's.
     @functools.wraps(function, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         # torch.compile fuses the plain code itself, and knows when it has to trace it again.
-        if torch.compiler.is_compiling() or local.run:
+        if torch.compiler.is_compiling() or current.tracer:
             return function(*args, **kwargs)
-        if found := shortcuts.find(args, kwargs):
-            shortcut, tensors = found
-            return shortcut.assemble(shortcut.route.run(tensors))
+        if found := cache.find(args, kwargs):
+            cached, tensors = found
+            return cached.assemble(cached.entry.run(tensors))
         if needs_torch_operators():
-            with MendedNorms():
+            with ForwardModeNorms():
                 return function(*args, **kwargs)
         try:
             traced = trace(tree, function, args, kwargs)
-        except Unsupported:
+        except UnsupportedTensor:
             traced = None
         # With symbolic sizes, a number that the function takes from a shape would be frozen.
-        if traced is None or traced.run.symbolic:
+        if traced is None or traced.tracer.symbolic:
             return function(*args, **kwargs)
-        shortcuts.note(args, kwargs, traced)
+        cache.add(args, kwargs, traced)
         return traced.finish()
 
     def explain(*args: Any, emit: str = "graph", **kwargs: Any) -> str:
         try:
             return trace(tree, function, args, kwargs).compiled.code(emit)
-        except Unsupported:
+        except UnsupportedTensor:
             raise FuseError("no kernel takes these tensors, so the function runs as plain torch") from None
 
     fused.explain = explain  # type: ignore[attr-defined]

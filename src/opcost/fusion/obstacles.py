@@ -26,6 +26,7 @@ _REMEDIES = {
 
 
 def _is_allowed(call: Node) -> bool:
+    """Whether torch may run this call inside a fused function: a view, a new tensor, a check or a move."""
     if not is_aten(call):
         return schema_of(call.target).name == "opcost.require"
     is_view = any(viewed(value) is not None for value in values_of(call))
@@ -53,5 +54,6 @@ def obstacles_in(steps: Iterable[Step]) -> list[str]:
 
 
 def refusal(obstacles: list[str]) -> FuseError:
+    """Make the one error that lists all of a function's obstacles."""
     heading = [f"{len(obstacles)} operations can't be fused"] * (len(obstacles) > 1)
     return FuseError("\n".join([*heading, *obstacles]))

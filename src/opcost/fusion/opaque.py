@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from opcost.fusion.ready_made import READY_MADE, Operands
+from opcost.fusion.registry import LIBRARY_KERNELS
 
 
-def call(name: str, operands: Operands, options: tuple[Any, ...]) -> Any:
-    return READY_MADE[name].run(operands, options)
+def call(name: str, operands: tuple[torch.Tensor | None, ...], options: tuple[Any, ...]) -> Any:
+    """Run the library kernel of this name. Dynamo records the call, and doesn't trace into it."""
+    return LIBRARY_KERNELS[name].run(operands, options)
 
 
 torch.compiler.allow_in_graph(call)

@@ -14,8 +14,9 @@ import torch
 
 from opcost.errors import FuseError
 from opcost.fusion.compiled import CompiledTrace, refusal_after
-from opcost.fusion.stand_ins import StandIn, give_back, local
-from opcost.fusion.tracing import Run, Tree, Unsupported
+from opcost.fusion.proxy import Proxy, current, release
+from opcost.fusion.trace_tree import TraceTree
+from opcost.fusion.tracer import Tracer, UnsupportedTensor
 from opcost.graph.autograd import Tensors
 from opcost.lowering.fragment import Ref
 from opcost.torch_private.kernels import flatten, unflatten
@@ -25,54 +26,64 @@ _ONLY = itemgetter(0)
 
 
 @dataclass(slots=True)
-class Traced:
-    """One call of a function, with its tensor operations still to do."""
+class TracedCall:
+    """One call of a function whose Python has run, and whose kernels have yet to run."""
 
     compiled: CompiledTrace
-    run: Run
+    tracer: Tracer
     assemble: Callable[[Tensors], Any]
     """Makes the function's result from the tensors in it."""
 
     def finish(self) -> Any:
         """Run the kernels, and give the function's result."""
-        compiled, tensors = self.compiled, self.run.tensors
+        compiled, tensors = self.compiled, self.tracer.tensors
         if compiled.kernel is None:
             return self.assemble(compiled.function(*tensors))
         return self.assemble(compiled.kernel([*map(tensors.__getitem__, compiled.positions)]))
 
 
-def trace(tree: Tree, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
-    """It raises `Unsupported` for tensors that no kernel takes, and `FuseError` for code that none can do."""
-    run, outer = Run(tree), local.run
-    local.run = run
+def trace(
+    tree: TraceTree, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> TracedCall:
+    """Call a function on proxies, and find or compile the kernels for the path that it takes.
+
+    Raises `UnsupportedTensor` for a tensor that no kernel takes, and `FuseError` for code that none can run.
+    """
+    tracer, outer = Tracer(tree), current.tracer
+    current.tracer = tracer
     try:
-        returned, assemble = _take_apart(_call(run, function, args, kwargs))
+        returned, assemble = _flatten_result(_call(tracer, function, args, kwargs))
     except FuseError as error:
-        run.refusal = run.refusal or copy.copy(error)
+        tracer.refusal = tracer.refusal or copy.copy(error)
     finally:
-        local.run = outer
-        if run.changed:
-            run.changed.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        give_back(run.lent)
+        current.tracer = outer
+        if tracer.mutation_mode:
+            tracer.mutation_mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        release(tracer.proxies)
     try:
-        if run.refusal:
+        if tracer.refusal:
             raise (
-                run.refusal if isinstance(run.refusal, Unsupported) else refusal_after(run.step, run.refusal)
+                tracer.refusal
+                if isinstance(tracer.refusal, UnsupportedTensor)
+                else refusal_after(tracer.node, tracer.refusal)
             )
-        run.check_unchanged()
-        if (compiled := run.step.after.get(returned)) is None:
+        tracer.check_unchanged()
+        if (compiled := tracer.node.children.get(returned)) is None:
             tree.note_new_trace()
-            compiled = run.step.after.setdefault(returned, CompiledTrace(run.step, returned))
+            compiled = tracer.node.children.setdefault(returned, CompiledTrace(tracer.node, returned))
     except FuseError:
         # Kernels take complex tensors only in a product that is viewed as real.
-        if any(tensor.is_complex() for tensor in run.tensors):
-            raise Unsupported from None
+        if any(tensor.is_complex() for tensor in tracer.tensors):
+            raise UnsupportedTensor from None
         raise
-    return Traced(compiled, run, assemble)
+    return TracedCall(compiled, tracer, assemble)
 
 
-def _call(run: Run, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Tensors within other arguments are met later, as those that the function captures are."""
+def _call(tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call the function with a proxy for each tensor argument, and for each in a list or a tuple of tensors.
+
+    A tensor that is nested deeper is found when the function uses it, as a captured one is.
+    """
     values = [*args, *kwargs.values()]
     single, several, tensors = [], [], []
     for at, value in enumerate(values):
@@ -83,33 +94,33 @@ def _call(run: Run, function: Callable[..., Any], args: Sequence[Any], kwargs: d
             several.append(at)
     for at in several:
         tensors += values[at]
-    stand_ins = iter(run.begin(tensors))
+    proxies = iter(tracer.begin(tensors))
     for at in single:
-        values[at] = next(stand_ins)
+        values[at] = next(proxies)
     for at in several:
-        values[at] = type(values[at])(islice(stand_ins, len(values[at])))
+        values[at] = type(values[at])(islice(proxies, len(values[at])))
     if not kwargs:
         return function(*values)
     return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
 
-def _take_apart(result: Any) -> tuple[tuple[Ref, ...], Callable[[Tensors], Any]]:
-    """The tensors in a function's result, and how to put real ones in their places."""
-    if type(result) is StandIn:
+def _flatten_result(result: Any) -> tuple[tuple[Ref, ...], Callable[[Tensors], Any]]:
+    """Give the tensors in a function's result, and a function that rebuilds the result from real ones."""
+    if type(result) is Proxy:
         return (result.ref,), _ONLY
-    if type(result) is tuple and all(type(item) is StandIn for item in result):
+    if type(result) is tuple and all(type(item) is Proxy for item in result):
         return tuple([item.ref for item in result]), tuple
     leaves, structure = flatten(result)
     for leaf in leaves:
         attributes = [*getattr(leaf, "__dict__", {}).values(), *gc.get_referents(leaf)]
-        if type(leaf) is not StandIn and StandIn in map(type, attributes):
+        if type(leaf) is not Proxy and Proxy in map(type, attributes):
             raise FuseError(
                 f"a fused function returns tensors, or tuples, lists and dicts of them, not {type(leaf)}"
             )
-    others = [_PENDING if type(leaf) is StandIn else leaf for leaf in leaves]
+    others = [_PENDING if type(leaf) is Proxy else leaf for leaf in leaves]
 
     def assemble(tensors: Tensors) -> Any:
         pending = iter(tensors)
         return unflatten([next(pending) if leaf is _PENDING else leaf for leaf in others], structure)
 
-    return tuple([leaf.ref for leaf in leaves if type(leaf) is StandIn]), assemble
+    return tuple([leaf.ref for leaf in leaves if type(leaf) is Proxy]), assemble

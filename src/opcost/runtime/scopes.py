@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from opcost.fusion.tracing import is_tracing
+from opcost.fusion import is_tracing
 from opcost.reports.report import ModuleInfo, Phase
 from opcost.runtime.setup import InputInfo, describe_inputs
 from opcost.runtime.tensors import named_tensors

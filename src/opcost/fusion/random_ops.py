@@ -1,4 +1,4 @@
-"""Functions that draw random numbers but read no value. They draw at once, as plain torch.
+"""Random operations in a fused function. These read no value, so torch draws their numbers at once.
 
 So a seed gives eager's numbers in eager's order. The kernel reads the mask or the noise as one more tensor.
 """
@@ -15,18 +15,20 @@ from torch.nn import functional
 
 
 def _blank(x: Any) -> Tensor:
-    """A real tensor like a stand-in, with no values yet."""
+    """Make an uninitialised real tensor with a proxy's layout."""
     shape, strides, dtype, device = x.ref.spec
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _like(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Call a function such as `rand_like` on a real tensor in place of the proxy."""
     return function(_blank(input), *args, **kwargs)
 
 
 def _dropout(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, **named: bool
 ) -> Any:
+    """Draw the mask as eager torch does on the input's device, and apply it to the proxy."""
     if not (named.get("train", training) and 0 < p < 1):
         return NotImplemented
     blank = _blank(input)
@@ -45,7 +47,7 @@ def _channel_dropout(
     training: bool = True,
     inplace: bool = False,
 ) -> Any:
-    """Dropout of whole channels is that of one element for each."""
+    """Drop whole channels: run torch's function on one element for each, and scale the proxy by that."""
     shape, _, dtype, device = input.ref.spec
     if not training or len(shape) != rank:
         return NotImplemented
@@ -53,7 +55,7 @@ def _channel_dropout(
     return input.mul_(scales) if inplace else input * scales
 
 
-DRAWS: dict[Any, Callable[..., Any]] = {
+RANDOM_OPS: dict[Any, Callable[..., Any]] = {
     **{
         f: partial(_like, f)
         for f in (torch.empty_like, torch.rand_like, torch.randn_like, torch.randint_like)
@@ -64,4 +66,4 @@ DRAWS: dict[Any, Callable[..., Any]] = {
         for rank, function in enumerate((functional.dropout1d, functional.dropout2d, functional.dropout3d), 3)
     },
 }
-"""Each takes its function's arguments, and returns NotImplemented to have the call traced as any other."""
+"""Replacements, by torch function. Each returns NotImplemented to have the call traced as any other."""

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from opcost.errors import FuseError
-from opcost.fusion.results import needs_values, results_of
+from opcost.fusion.shape_inference import infer_results, needs_values
 from opcost.lowering.checks import require
 from opcost.lowering.decompositions import decomposition_of
 from opcost.lowering.fragment import Entry, Ref, leaves, mapped
@@ -29,7 +29,7 @@ _NEEDS_VALUES = "it needs a tensor's value (for a branch, use torch.where)"
 
 
 def _checking_distribution() -> str:
-    """The name of the `torch.distributions` class whose check of its values is asking, if one is."""
+    """If `torch.distributions` is validating a value now, the distribution's class name. Otherwise ""."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         if frame.f_code.co_filename == _DISTRIBUTIONS + "distribution.py":
@@ -39,7 +39,7 @@ def _checking_distribution() -> str:
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """Where the user's code calls an operation."""
 
     operation: str
@@ -47,33 +47,38 @@ class Site:
     line: int
 
     @staticmethod
-    def of(func: Any) -> Site:
-        """That of the call of this torch function which is under way."""
+    def of(func: Any) -> CallSite:
+        """Find where the user's code is calling this torch function now."""
         operation: str = getattr(func, "__name__", str(func))
         if operation == "__get__":
             operation = getattr(func.__self__, "__name__", operation)
         caller = calling_line()
-        return Site(operation, caller.file, caller.line)
+        return CallSite(operation, caller.file, caller.line)
 
     def error(self, reason: object) -> FuseError:
+        """Make the error that says why the operation here can't be fused, and quotes its line."""
         text = linecache.getline(self.file, self.line).strip()
         where = f"{self.file}, line {self.line}" + (f"\n    {text}" if text else "")
         return FuseError(f"can't fuse `{self.operation}`: {reason}\n  at {where}")
 
 
 @dataclass
-class Recorder(Mode):
-    """`stand_in` makes the tensor for a `Ref`, and gives it that as `ref`."""
+class OpRecorder(Mode):
+    """A dispatch mode that notes each ATen operator in `entries`, and answers with proxies.
 
-    site: Site
+    `detached` says that gradients are off for this call alone. `make_proxy` makes the tensor for a `Ref`.
+    """
+
+    site: CallSite
     detached: bool
-    stand_in: Callable[[Ref], torch.Tensor]
+    make_proxy: Callable[[Ref], torch.Tensor]
 
     def __post_init__(self) -> None:
         Mode.__init__(self)  # type: ignore[no-untyped-call]
         self.entries: list[Entry] = []
 
-    def _named(self, value: Any) -> Any:
+    def _ref_of(self, value: Any) -> Any:
+        """Replace a proxy by its `Ref`. A real tensor, which the torch function itself made, is refused."""
         if isinstance(value, torch.Tensor) and not hasattr(value, "ref"):
             if self.site.operation == "__setitem__":
                 raise self.site.error("it changes part of a tensor in place (use torch.where or masked_fill)")
@@ -81,6 +86,7 @@ class Recorder(Mode):
         return value.ref if isinstance(value, torch.Tensor) else value  # type: ignore[attr-defined]
 
     def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Record an operator, or the simpler ones that it decomposes into."""
         schema, name = schema_of(op), name_of(op)
         if name == "empty":  # the workspace that batch_norm makes and never reads
             return op(*args, **{**kwargs, "device": "cpu"})
@@ -96,7 +102,7 @@ class Recorder(Mode):
                     args[0], ValueError, f"a value or a parameter is outside the support of {distribution}"
                 )
             return True
-        refs, named_refs = mapped((tuple(args), kwargs), self._named)
+        refs, named_refs = mapped((tuple(args), kwargs), self._ref_of)
         operands = [ref for ref in leaves((refs, tuple(named_refs.values()))) if isinstance(ref, Ref)]
         if needs_values(op, [ref.spec for ref in operands]):
             raise self.site.error(_NEEDS_VALUES)
@@ -105,17 +111,18 @@ class Recorder(Mode):
                 "it changes a tensor's shape or an `out` tensor in place (return a new one)"
             )
         device = self._device(operands, kwargs.get("device"))
-        specs = [spec._replace(device=device) for spec in results_of(op, args, kwargs)]
+        specs = [spec._replace(device=device) for spec in infer_results(op, args, kwargs)]
         results = refs[:1] if schema.writes else tuple(map(Ref, specs))
         self.entries.append(Entry(op, refs, named_refs, results, self.detached))
         if schema.writes or not results:
             return args[0] if results else None
-        tensors = [self.stand_in(ref) for ref in results]
+        tensors = [self.make_proxy(ref) for ref in results]
         if name in ("split", "split_with_sizes", "unbind"):
             return tensors
         return tuple(tensors) if tensors[1:] else tensors[0]
 
     def _device(self, operands: Sequence[Ref], asked: torch.device | None) -> torch.device:
+        """The device of an operator's results, from its operands and its `device` argument."""
         specs = [ref.spec for ref in operands]
         # As in torch, a CPU tensor with no dimensions goes with any device.
         devices = {spec.device for spec in specs if spec.shape or spec.device.type != "cpu"}

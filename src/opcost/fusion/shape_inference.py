@@ -1,4 +1,4 @@
-"""The shape, dtype and memory order of an operator's results, by asking torch on tiny tensors.
+"""Find the shape, dtype and memory order of an operator's results, by running it on tiny tensors.
 
 Meta tensors would tell too, but their first use imports torch's compiler, which takes seconds, and
 their strides and errors aren't always those of the real kernels.
@@ -23,7 +23,7 @@ Resize = Callable[[Any], int]
 
 
 def _resized(spec: Spec, resize: Resize) -> Spec:
-    """Dense, in the same order, and still repeated along the same dimensions."""
+    """A dense spec with other sizes, in the same memory order and broadcast along the same dimensions."""
     shape, strides, step = tuple(map(resize, spec.shape)), [0] * len(spec.shape), 1
     for at in reversed(spec.order):
         if spec.strides[at]:
@@ -33,18 +33,23 @@ def _resized(spec: Spec, resize: Resize) -> Spec:
 
 
 def _run(op: Any, args: Args, kwargs: Kwargs, make: Callable[[torch.Tensor], torch.Tensor]) -> list[Spec]:
+    """Run an operator with `make(tensor)` in place of each tensor, and describe its results."""
     args, kwargs = mapped((args, kwargs), lambda v: make(v) if isinstance(v, torch.Tensor) else v)
     result = op(*args, **kwargs)
     return [Spec.of(tensor) for tensor in leaves(result) if tensor is not None]
 
 
 def _filled(spec: Any, value: int = 1) -> torch.Tensor:
+    """A real CPU tensor with this layout, full of one value."""
     count = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
     return torch.full((count,), value, dtype=spec.dtype).as_strided(spec.shape, spec.strides)
 
 
 def _in_miniature(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
-    """Equal sizes stay equal and others apart, so that whatever broadcasts or fails still does."""
+    """Run an operator on tensors whose sizes are shrunk to 0, 1, 2..., and scale its results' sizes back.
+
+    Equal sizes stay equal and others stay apart, so whatever broadcasts or fails at full size still does.
+    """
     name, args = name_of(op), list(args)
     shape_argument = args[1] if name in ("native_layer_norm", "_fused_rms_norm") else []
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
@@ -79,8 +84,8 @@ def needs_values(op: Any, operands: Sequence[Spec]) -> bool:
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
-def results_of(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
-    """It raises torch's own error for arguments that torch refuses."""
+def infer_results(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
+    """Describe an operator's results. Arguments that torch refuses raise torch's own error."""
     kwargs = {name: value for name, value in kwargs.items() if name != "device"}
     name = name_of(op)
     tensors = [value for value in leaves((args, tuple(kwargs.values()))) if isinstance(value, torch.Tensor)]

@@ -1,5 +1,6 @@
 """A function that depends only on its arguments isn't run again, and nobody can tell."""
 
+import math
 import sys
 
 import pytest
@@ -114,3 +115,44 @@ def test_a_method_that_branches_on_a_member_or_calls_another_runs_each_time():
         assert_close(module.fused_branching(X), module.branching(X))
     module.fused_delegating(X), module.fused_delegating(X)
     assert Norm.plain.__code__ in python_calls(module.fused_delegating, X)
+
+
+def test_a_closure_and_plain_arithmetic_are_guarded_too():
+    eps = 1e-5
+
+    def scaled(x):
+        return x / (x.norm(dim=-1, keepdim=True) + eps) * math.sqrt(float(x.shape[-1]))
+
+    fused = opcost.fuse(scaled)
+    for eps in (1e-5, 0.5, W.abs(), 2.0):
+        assert_close([fused(X), fused(X)], [scaled(X)] * 2)
+        assert (scaled.__code__ in python_calls(fused, X)) == isinstance(eps, torch.Tensor)
+
+
+def test_a_closure_that_is_written_to_runs_each_time():
+    calls = 0
+
+    @opcost.fuse
+    def function(x):
+        nonlocal calls
+        calls = 1
+        return x * 2
+
+    for _ in range(3):
+        calls = 0
+        function(X)
+        assert calls == 1
+
+
+@torch.no_grad()
+def test_a_number_taken_from_a_member_is_taken_each_time():
+    class Scale(torch.nn.Module):
+        @opcost.fuse
+        def forward(self, x):
+            return x * self.scale * float(self.scale)
+
+    module = Scale()
+    module.scale = torch.nn.Parameter(torch.ones(()))
+    for scale in (2.0, 2.0, 3.0):
+        module.scale.fill_(scale)
+        assert_close(module(X), X * scale**2)

@@ -1,0 +1,155 @@
+"""Proxies: tensors with a shape and no values, on which a fused function's Python runs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from sys import getrefcount
+from typing import Any, Protocol
+
+import torch
+
+from opcost.errors import FuseError
+from opcost.fusion.random_ops import RANDOM_OPS
+from opcost.fusion.recorder import CallSite
+from opcost.lowering.fragment import Ref
+from opcost.torch_private.kernels import undisturbed, without_data
+
+
+class CallHandler(Protocol):
+    """What proxies need of the tracer that is running the function."""
+
+    is_recording: bool
+
+    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any: ...
+    def real_tensor(self, tensor: Proxy) -> torch.Tensor | None: ...
+
+
+class _CurrentTracer(threading.local):
+    tracer: CallHandler | None = None
+
+
+current = _CurrentTracer()
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside a fused function."""
+    return current.tracer is not None
+
+
+class Proxy(torch.Tensor):
+    """A tensor of a traced function. Every torch function that is called on it goes to the current tracer."""
+
+    ref: Ref
+    pool: ProxyPool
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        draws = func in RANDOM_OPS and current.tracer and not current.tracer.is_recording
+        if draws and (result := RANDOM_OPS[func](*args, **kwargs or {})) is not NotImplemented:
+            return result
+        return (current.tracer or _AFTER_RETURN).call(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _AFTER_RETURN.call(func, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """Read an attribute that the user has put on the real tensor."""
+        real = current.tracer.real_tensor(self) if current.tracer and name != "ref" else None
+        if real is None:
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return getattr(real, name)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{self.ref.spec.dtype} tensor of shape {self.ref.spec.shape}, inside a fused function>"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+
+def escaped_proxy_error(site: CallSite) -> FuseError:
+    """The error for a proxy that the function kept, and that is now used outside the call that made it."""
+    return site.error("its tensor was made inside a fused function, and kept: return it from there instead")
+
+
+class _AfterReturn:
+    """Takes the tracer's place when a proxy is used after its function has returned."""
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        raise escaped_proxy_error(CallSite.of(func))
+
+
+_AFTER_RETURN = _AfterReturn()
+
+
+def _method(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a method that calls the tracer directly, a microsecond sooner than `__torch_function__` would."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return (current.tracer or _AFTER_RETURN).call(func, args, kwargs)
+
+    return method
+
+
+for _name in (
+    *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r")),
+    *("__neg__", "float", "to", "type_as", "pow", "square", "sqrt", "rsqrt", "sum", "mean", "var", "view"),
+):
+    setattr(Proxy, _name, _method(getattr(torch.Tensor, _name)))
+
+
+def _factory(name: str) -> Callable[..., Any]:
+    """Make a method such as `new_zeros`. It needs only a dtype and a device, so it gives a real tensor."""
+
+    def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
+        like = torch.empty(0, dtype=self.ref.spec.dtype, device=self.ref.spec.device)
+        return getattr(like, name)(*args, **kwargs)
+
+    return method
+
+
+for _name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
+    setattr(Proxy, _name, _factory(_name))
+
+
+def make_proxy(ref: Ref) -> Proxy:
+    """Make a proxy with the shape, strides, dtype and device that `ref` describes."""
+    tensor = without_data(Proxy, *ref.spec)  # type: ignore[arg-type]
+    tensor.ref = ref
+    return tensor
+
+
+class ProxyPool(list[Proxy]):
+    """The idle proxies for one tensor of a trace. Making a proxy costs more than looking up an operation."""
+
+    __slots__ = ("ref",)
+
+    def __init__(self, ref: Ref) -> None:
+        self.ref = ref
+
+    def acquire(self) -> Proxy:
+        """Take an idle proxy, or make one."""
+        try:
+            return self.pop()
+        except IndexError:
+            with undisturbed():
+                tensor = make_proxy(self.ref)
+            tensor.pool = self
+            return tensor
+
+
+[_UNSHARED] = map(getrefcount, [object()])
+
+
+def release(tensors: list[Proxy]) -> None:
+    """Return a call's proxies to their pools, and empty the list.
+
+    A proxy that the function has kept gets a new `ref` instead, so it can't pass for a later call's tensor.
+    """
+    for references in list(map(getrefcount, reversed(tensors))):
+        tensor = tensors.pop()
+        if references == _UNSHARED:
+            tensor.pool.append(tensor)
+        else:
+            tensor.ref = Ref(tensor.ref.spec)

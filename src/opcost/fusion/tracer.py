@@ -1,0 +1,303 @@
+"""Run a function on proxies for its tensors, to learn which kernels do its work.
+
+A fused function's Python runs on every call, so it sees the current globals and attributes. Only its tensor
+operations are deferred: each is looked up in the function's trace tree, or recorded there if it is new.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import ChainMap
+from collections.abc import Callable, Container, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.overrides import TorchFunctionMode
+
+from opcost.backends import backend_for
+from opcost.compiler.program import COMPUTE_DTYPES
+from opcost.errors import FuseError
+from opcost.fusion.proxy import Proxy, ProxyPool, escaped_proxy_error, make_proxy
+from opcost.fusion.recorder import CallSite, OpRecorder
+from opcost.fusion.trace_tree import EntryGuard, PathIndex, TraceNode, TraceTree
+from opcost.graph.kernel import KNOWN_TYPES, PLAIN_TYPES
+from opcost.lowering.decompositions import rewritten
+from opcost.lowering.fragment import Ref, Spec
+from opcost.lowering.values import dtype_name
+from opcost.torch_private.dispatch import schema_of
+from opcost.torch_private.kernels import (
+    any_autocast,
+    forward_grad_enabled,
+    intercepted,
+    matcher,
+    undisturbed,
+)
+from opcost.torch_private.tensor_state import has_storage, version_of
+
+MAX_CALLS = 20_000  # of torch functions, in one call of a fused function
+_NEEDS_A_TENSOR = frozenset(
+    {"requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "register_hook", "retain_grad"}
+    | {"backward", "data_ptr", "untyped_storage", "numpy", "tolist", "__array__", "__deepcopy__"}
+    | {"__reduce_ex__", "__set__", "storage_offset"}
+)
+
+
+class UnsupportedTensor(Exception):
+    """Raised for a tensor of a kind that kernels don't take. The function then runs as plain torch."""
+
+
+class _MutatedTensorMode(TorchFunctionMode):
+    """Sends the tracer every call on a real tensor that the function has changed in place.
+
+    Such a tensor gets its new values only when the kernel runs, so later work on it has to be deferred too.
+    """
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer, self.memory = tracer, set[int]()
+
+    def _is_changed(self, value: Any) -> bool:
+        if type(value) in (tuple, list):
+            return any(map(self._is_changed, value))
+        return (
+            type(value) in PLAIN_TYPES and has_storage(value) and id(value.untyped_storage()) in self.memory
+        )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            not self._tracer.is_recording
+            and Proxy not in types
+            and self._is_changed([*args, *(kwargs or {}).values()])
+        ):
+            return self._tracer.call(func, args, kwargs)
+        return func(*args, **kwargs or {})
+
+
+class Tracer:
+    """Follows one call of a function through its trace tree, and adds the nodes that are missing."""
+
+    __slots__ = (
+        *("_forward_grad", "_grad_enabled", "_index", "_under_mode", "_versions", "is_recording"),
+        *("mutation_mode", "node", "proxies", "refusal", "symbolic", "tensors", "tree"),
+    )
+
+    def __init__(self, tree: TraceTree) -> None:
+        self.tree, self.node = tree, tree.root
+        self.tensors: list[Tensor] = []
+        """The real tensors that the function has used so far, as arguments or captured."""
+        self.proxies: list[Proxy] = []
+        self.symbolic = False
+        """Whether a size is one of torch.compile's symbols."""
+        self.refusal: Exception | None = None
+        """The first error. It is kept, as the function may catch it and take a path that eager wouldn't."""
+        self._versions: list[int] = []
+        self._index: PathIndex | None = None
+        self.mutation_mode: _MutatedTensorMode | None = None
+        """The mode that is in force from the first change to a real tensor until the function returns."""
+        self.is_recording = False
+        """Whether a new node's torch function is running, so that calls from inside it aren't nodes."""
+        self._under_mode = intercepted()
+        self._grad_enabled = is_grad_enabled()
+        self._forward_grad = forward_grad_enabled()
+
+    def begin(self, tensors: list[Tensor]) -> Sequence[Proxy]:
+        """Take the path's first node, and give a proxy for each of the function's tensor arguments."""
+        latest, signature = self.tree.latest_entry, (len(tensors), torch.get_default_dtype())
+        if latest and not self._under_mode and signature == latest.signature and latest.guard(*tensors):
+            self.tensors, self.node = tensors, latest.node
+            self._versions = list(map(version_of, tensors))
+            self.proxies = list(map(ProxyPool.acquire, latest.node.pools))
+            return self.proxies
+        proxies: Sequence[Proxy] = self.call(_arguments, (signature[1], *tensors), None)
+        distinct = len(self.tensors) == len(tensors) > 0
+        if distinct and not self._under_mode and PLAIN_TYPES.issuperset(map(type, tensors)):
+            if not (self.node.guard and self.node.guard(*tensors)):
+                self.node.guard = matcher(tensors)
+            self.tree.latest_entry = EntryGuard(signature, self.node.guard, self.node)
+        return proxies
+
+    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+        """Move to the node for one call of a torch function, and give its result as proxies."""
+        if self.is_recording:  # A torch function written in Python has called one of a proxy's methods.
+            return func(*args, **kwargs or {})
+        parts: list[Any] = [func]
+        for value in args:
+            parts.append(value.ref if type(value) is Proxy else self._key(value))
+        if kwargs:
+            for name, value in kwargs.items():
+                parts += name, self._key(value)
+        if is_grad_enabled() is not self._grad_enabled or any_autocast():
+            parts += self._grad_enabled, is_grad_enabled(), forward_grad_enabled(), autocast_state()
+        key = tuple(parts)
+        try:
+            node = self.node.children.get(key)
+        except TypeError:
+            raise CallSite.of(func).error("an argument is no tensor, number or shape") from None
+        try:
+            node = node or self.node.children.setdefault(key, self._record(func, args, kwargs or {}))
+        except (FuseError, UnsupportedTensor) as error:
+            self.refusal = copy.copy(error)  # Without the traceback, which holds the proxies.
+            raise
+        self.node, proxies = node, self.proxies
+        for pool in node.pools:
+            proxies.append(pool.acquire())
+        if node.written:
+            self._watch_mutated(node.written)
+        if node.place is not None:
+            return proxies[node.place]
+        return node.container(map(proxies.__getitem__, node.result)) if node.container else node.result
+
+    def _watch_mutated(self, written: Sequence[int]) -> None:
+        """From now on, trace every call that reads the memory of the real tensors at these positions."""
+        if self.mutation_mode is None:
+            self.mutation_mode = _MutatedTensorMode(self)
+            self.mutation_mode.__enter__()  # type: ignore[no-untyped-call]
+        with undisturbed():
+            tensors = (self.tensors[position] for position in written)
+            self.mutation_mode.memory.update(id(t.untyped_storage()) for t in tensors if has_storage(t))
+
+    def _key(self, value: Any) -> Any:
+        """An argument as part of a node's key. A real tensor that is new here is added to `tensors`."""
+        kind = type(value)
+        if kind is float:
+            return value if value and value == value else (kind, value.hex())  # -0.0 isn't 0.0
+        if kind is int or kind is bool:
+            return kind, value
+        if kind is Proxy:
+            return value.ref
+        if kind is tuple or kind is list:
+            return kind, *map(self._key, value)
+        if not isinstance(value, Tensor):
+            return (kind, repr(value)) if kind is slice else (kind, value)
+        if value.layout is not torch.strided or value.is_nested:
+            raise UnsupportedTensor
+        position = self._position(value)
+        if position == len(self.tensors):
+            self.tensors.append(value)
+            self._versions.append(version_of(value))
+        if kind in PLAIN_TYPES and not self._under_mode:
+            return position, value.shape, value.stride(), value.dtype, value.device
+        self.symbolic |= not all(type(size) is int for size in value.shape)
+        return position, kind, Spec.of(value)
+
+    def _position(self, tensor: Tensor) -> int:
+        """A real tensor's position in `tensors`, or the next free one."""
+        for position, known in enumerate(self.tensors):
+            if known is tensor:
+                return position
+        return len(self.tensors)
+
+    def real_tensor(self, tensor: Proxy) -> Tensor | None:
+        """The real tensor behind a proxy, or None for a proxy of a computed tensor."""
+        given = (ref for node in self.node.path() for ref in node.given)
+        return next((real for ref, real in zip(given, self.tensors, strict=False) if ref is tensor.ref), None)
+
+    def check_unchanged(self) -> None:
+        """Raise if a real tensor has changed since the function used it.
+
+        The kernel runs after the function has returned, so it would read the new values.
+        """
+        if (versions := list(map(version_of, self.tensors))) != self._versions:
+            sites = [node.site for node in self.node.path() for _ in node.given]
+            for site, now, then in zip(sites, versions, self._versions, strict=False):
+                if site and now != then:
+                    raise site.error("the function goes on to change one of its tensors in place")
+
+    def _record(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> TraceNode:
+        """Run a torch function under the recorder, and make a new child of the current node from it."""
+        if self._index is None or self._index.last is not self.node:
+            self._index = PathIndex(self.node)
+        site, index = CallSite.of(func), self._index
+        if index.length > MAX_CALLS:
+            raise site.error(
+                f"the function has more than {MAX_CALLS:,} operations (fuse the body of its loop)"
+            )
+        detached = self._grad_enabled and not is_grad_enabled()
+        if site.operation in _NEEDS_A_TENSOR:
+            raise site.error("inside a kernel there is no such tensor")
+        if detached and self._forward_grad and not forward_grad_enabled():
+            raise site.error("it is inside an autograd.Function, whose own backward would be lost")
+        new = self.tensors[len(index.given) :]
+        if not all(map(_has_kernels, new)):
+            raise UnsupportedTensor
+        fresh = [Ref(Spec.of(tensor)) for tensor in new]
+        given = [*index.given, *fresh]
+        replace = partial(self._with_new_proxies, site, given, index.places)
+        recorder = OpRecorder(site, detached, make_proxy)
+        self.is_recording = True
+        try:
+            with undisturbed():
+                args, kwargs = (
+                    replace(tuple(args)),
+                    dict(zip(kwargs, map(replace, kwargs.values()), strict=True)),
+                )
+                with recorder.pushed():
+                    result = rewritten(func)(*args, **kwargs)
+        finally:
+            self.is_recording = False
+        if any(schema_of(entry.op).name == "aten._conj" for entry in recorder.entries):
+            raise UnsupportedTensor
+        node = _with_result(TraceNode(self.node, site, recorder.entries, fresh), result, index.places)
+        index.add(node)
+        targets = {index.base(entry.args[0]) for entry in node.entries if schema_of(entry.op).writes}
+        node.written = [position for position, ref in enumerate(given) if ref in targets]
+        return node
+
+    def _with_new_proxies(
+        self, site: CallSite, given: Sequence[Ref], live: Container[Ref], value: Any
+    ) -> Any:
+        """Replace each tensor in an argument by a proxy from no pool, since torch may hold on to it."""
+        if type(value) in (tuple, list):
+            return type(value)(self._with_new_proxies(site, given, live, item) for item in value)
+        if not isinstance(value, Proxy):
+            return make_proxy(given[self._position(value)]) if isinstance(value, Tensor) else value
+        if value.ref not in live:
+            raise escaped_proxy_error(site)
+        return make_proxy(value.ref)
+
+
+def _arguments(default_dtype: torch.dtype, *tensors: Tensor) -> Sequence[Tensor]:
+    """Stands for the call of the fused function itself, which is the first node of every path."""
+    return tensors
+
+
+_arguments.__name__ = "the call"
+
+
+def _with_result(node: TraceNode, result: Any, places: dict[Ref, int]) -> TraceNode:
+    """Store in a node how to rebuild this result from a later call's proxies."""
+    several = isinstance(result, tuple | list) and any(isinstance(item, Tensor) for item in result)
+    if not (several or isinstance(result, Tensor)):
+        node.result = result
+        return node
+    tensors = result if several else [result]
+    if not all(isinstance(tensor, Proxy) for tensor in tensors):
+        assert node.site is not None
+        raise node.site.error("it gives something that a kernel can't")
+    node.pools = [ProxyPool(ref) for ref in dict.fromkeys(t.ref for t in tensors) if ref not in places]
+    places = ChainMap({pool.ref: len(places) + at for at, pool in enumerate(node.pools)}, places)  # type: ignore[assignment]
+    if several:
+        kind = type(result)
+        node.result = tuple(places[tensor.ref] for tensor in tensors)
+        node.container = kind if kind in (tuple, list) else lambda items: kind(tuple(items))
+    else:
+        node.place = places[result.ref]
+    return node
+
+
+def autocast_state() -> tuple[Any, ...]:
+    """Autocast's dtype for the CPU and for CUDA, or False where it is off."""
+    return tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
+    )
+
+
+def _has_kernels(tensor: Tensor) -> bool:
+    """Whether kernels take a tensor of this class, dtype, shape and device."""
+    has_dtype = dtype_name(tensor.dtype.to_real()) in COMPUTE_DTYPES and not tensor.is_conj()
+    known = type(tensor) in KNOWN_TYPES and has_dtype and 0 not in Spec.of(tensor).shape
+    # A CPU number may stand beside CUDA tensors, and shouldn't load the CPU's back end.
+    is_number = tensor.is_cpu and not tensor.dim()
+    return known and (tensor.is_meta or is_number or backend_for(tensor.device) is not None)
