@@ -129,9 +129,12 @@ def test_a_caption_says_that_sharded_costs_are_one_ranks(cli):
     assert "one rank's.}" in cli.output(*options, "--fsdp", 2) and "rank" not in cli.output(*options)
 
 
-def test_decoding_from_python_has_the_commands_calls_and_tokens(cli):
+def test_decoding_from_python_has_the_commands_calls_and_tokens(cli, machine):
     model, args, kwargs = opcost.build(folder("llama"), seq=8, decode=3, batch=2)
-    profiled = cli.report("profile", folder("llama"), "--seq", 8, "--decode", 3, "--batch", 2, "--repeats", 1)
+    with machine.pushed():
+        profiled = cli.report(
+            "profile", folder("llama"), "--seq", 8, "--decode", 3, "--batch", 2, "--repeats", 1
+        )
     for report in (opcost.count(model, args, kwargs), profiled):
         bound = report.on("h100")
         assert (report.modules[""].calls, bound.batch, bound.tokens) == (3, 2, 6)

@@ -1,4 +1,5 @@
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -91,10 +92,20 @@ def test_a_training_loop_counts_forward_passes_until_it_is_reset():
     profiler.stop_profile()
     model(x)
     assert profiler.get_total_macs() == CONVOLUTIONAL_MACS
-    assert profiler.get_total_duration() > 0
     profiler.end_profile()
     profiler.end_profile()
     assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_the_duration_sums_the_forward_operators(monkeypatch):
+    """On this clock, each operator takes one second."""
+    monkeypatch.setattr(ours, "perf_counter", itertools.count().__next__)
+    model, x = Function(lambda x: x.sin().cos().sin()), torch.ones(4, requires_grad=True)
+    profiler = ours.FlopsProfiler(model)
+    profiler.start_profile()
+    model(x).sum().backward()
+    profiler.end_profile()
+    assert profiler.get_total_duration() == 3
 
 
 def test_generate_and_keyword_arguments():

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from opcost.counting.registry import REGISTERED
+from tests.profiling.conftest import machine as machine
 
 
 @pytest.fixture(autouse=True)

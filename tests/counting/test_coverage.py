@@ -52,7 +52,7 @@ def test_torchs_operator_database(options):
     summary = json.loads(output)
     assert summary["failed"] == {}
     assert summary["entries"] > 80
-    assert len(summary["uncounted"]) <= 0.05 * summary["entries"], summary["uncounted"]
+    assert summary["uncounted"] == {}
 
 
 def vision_model(name):
@@ -86,7 +86,12 @@ def test_torchvision_models_match_their_published_figures(name):
     assert report.params == sum(parameter.numel() for parameter in model.parameters())
     if name != "vit_h_14":  # Its figure is for another image size.
         assert report.macs / 1e9 == pytest.approx(weights.meta["_ops"], abs=0.0011)
-    assert count(model.train(), meta(2, 3, side, side), backward=True).backward.macs > 0
+    step = count(model.train(), meta(2, 3, side, side), backward=True)
+    # A layer costs its forward MACs once, not twice, if its input needs no gradient: the stem, and in Swin V2
+    # the first layer on each table of relative positions.
+    stem, *products = (entry for entry in step.entries if entry.phase == "forward" and entry.cost.macs)
+    once = [stem, *(entry for entry in products if entry.module.endswith("cpb_mlp.0"))]
+    assert step.backward.macs == 2 * step.forward.macs - sum(entry.cost.macs for entry in once)
 
 
 def test_gpt2():

@@ -50,7 +50,10 @@ def test_every_written_example_runs():
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", BUILTIN)
 def test_every_rule_explains_itself(name):
-    assert "standard" in explain(name)
+    """A name such as opcost.convolution is read as the torch operator that our kernel replaces."""
+    explained, _, text = explain(name).partition(":")
+    assert explained == name or name in ("opcost.convolution", "opcost.attention")
+    assert "".join(BUILTIN[explained].formula.split()) in "".join(text.split())
 
 
 def test_an_unknown_name_gets_close_matches():

@@ -101,13 +101,13 @@ def test_convolutions_that_torchscript_runs_itself_are_listed(by_method):
     assert (report.uncounted, report.params) == ({"prim.mkldnn_convolution": 1}, 8 * 28 + 4 * 33)
 
 
-def test_an_offloaded_model_is_counted_and_profiled():
+def test_an_offloaded_model_is_counted_and_profiled(machine):
     offload = pytest.importorskip("accelerate").cpu_offload
     model, x = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), R(3, 8)
     expected = model(x)
     offload(model, torch.device("cpu"))
     with torch.no_grad():
-        report = opcost.profile(model, x, repeats=1)
+        report = machine.profile(model, x)
     assert (report.macs, report.params) == (4 * 3 * 64, 4 * 72)
     assert report.memory.weights <= 4 * 4 * 72 and "offloaded" in report.setup.notes[0]
     assert model[0].weight.is_meta and torch.equal(model(x), expected)

@@ -172,9 +172,8 @@ def test_kernels_train_as_torch_does_in_one_process(ranks, wrapper, kind):
         with_kernels = {
             e.module.removeprefix("module.") for e in report.entries if e.op.startswith("opcost.")
         }
-        assert (
-            with_kernels >= {"0.0", "1.0", "0.2", "1.2"} or kind == "accelerated"
-        )  # A count runs the original.
+        # A count runs an accelerated model's original code.
+        assert with_kernels >= {"0.0", "1.0", "0.2", "1.2"} if kind == "fused" else not with_kernels
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from opcost.compiler.work import executed
 from opcost.costs import SPECIAL_FUNCTIONS, Cost
 from tests.counting.helpers import count, leaf
 
@@ -153,7 +154,7 @@ def test_conventions(function, standard, weighted):
         0,
     )
     assert count(function, R(100), convention={"exp": 17}).flops == weighted
-    assert report.using("executed").flops > standard
+    assert report.using("executed").flops == standard + 100 * (executed("exp") - 1)
 
 
 @pytest.mark.parametrize(

@@ -63,8 +63,8 @@ def test_hidden_work_is_listed(name):
 @pytest.mark.parametrize("name", VISIBLE)
 def test_a_function_made_of_operators_counts_as_they_do(name):
     report = count(lambda x: function(VISIBLE[name]).apply(x + 1), leaf(4), backward=True)
-    extra = {"operators": 8, "out": 4, "in place": 4}
-    assert name == "dropout" or report.flops == 4 + extra.get(name, 0)
+    extra = {"operators": 8, "out": 4, "in place": 4, "dropout": 12}
+    assert report.flops == 4 + extra.get(name, 0)
 
 
 def test_a_hidden_backward_pass_has_its_own_name_and_rule():
@@ -104,17 +104,17 @@ def test_a_rule_for_a_module_class():
     assert row.backward.macs == 2 * 24
 
 
-def test_a_profile_says_what_it_cannot_time():
+def test_a_profile_says_what_it_cannot_time(machine):
     kind, x = function(OPAQUE["numpy"]), R(4)
     with pytest.warns(UserWarning, match="Custom"):
-        assert opcost.profile(kind.apply, x, repeats=1).uncounted == {"prim.PythonOp.Custom": 1}
-    priced = opcost.profile(kind.apply, x, repeats=1, rules={kind: lambda x: opcost.Cost(ops=1)})
+        assert machine.profile(kind.apply, x).uncounted == {"prim.PythonOp.Custom": 1}
+    priced = machine.profile(kind.apply, x, rules={kind: lambda x: opcost.Cost(ops=1)})
     assert "rules for prim.PythonOp.Custom" in priced.setup.notes[0]
 
 
 def test_a_triton_launch(monkeypatch):
+    triton = pytest.importorskip("triton")  # Imported first, or later tests would get an interpreted library.
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    triton = pytest.importorskip("triton")
     monkeypatch.setitem(globals(), "tl", triton.language)
 
     @triton.jit
