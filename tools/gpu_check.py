@@ -2,8 +2,8 @@
 
     python tools/gpu_check.py [SECTION ...] [--device cuda:1] [--output gpu_check.json]
 
-It prints a table and writes every result as JSON. The exit status is 1 if a check failed or was
-left unrun. A missed speed target is shown and doesn't change it.
+It prints a table, and writes each result to the JSON file as it arrives. The exit status is 1 if a check
+failed or was left unrun. A slow kernel or model is shown and doesn't change it.
 """
 
 import argparse
@@ -14,8 +14,10 @@ import sys
 import time
 import types
 from collections import Counter
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "src"))
@@ -27,19 +29,34 @@ for _name in ("tests", "tools"):  # an installed package of either name would hi
 import torch  # noqa: E402
 
 from opcost.backends.cuda.support import obstacle  # noqa: E402
-from tools.gpu import counts, kernels, runtime, speed  # noqa: E402
-from tools.gpu.workers import Job, run_jobs  # noqa: E402
+from tools.gpu import bounds, compiled, counts, kernels, layers, memory, models, runtime, speed  # noqa: E402
+from tools.gpu.workers import Check, run_checks, unrun  # noqa: E402
+
+
+class Section(NamedTuple):
+    checks: Callable
+    """Maps a device, and whether this is a rehearsal, to the section's checks by name."""
+    seconds: float
+    """Its part of the default time limit."""
+    is_timed: bool = False
+    """Whether its checks need the device to themselves."""
+    table: Callable | None = None
+    """Makes lines of text from what the checks that passed have found."""
+
 
 SECTIONS = {
-    "huge": kernels.huge_jobs,
-    "counts": counts.jobs,
-    "library": kernels.library_jobs,
-    "contract": kernels.contract_jobs,
-    "runtime": runtime.jobs,
-    "speed": speed.jobs,
+    "huge": Section(kernels.huge_checks, 90),
+    "counts": Section(counts.checks, 60),
+    "library": Section(kernels.library_checks, 90),
+    "contract": Section(kernels.contract_checks, 180),
+    "layers": Section(layers.checks, 120),
+    "compile": Section(compiled.checks, 120),
+    "memory": Section(memory.checks, 60),
+    "runtime": Section(runtime.checks, 120, is_timed=True),
+    "bounds": Section(bounds.checks, 120, is_timed=True),
+    "speed": Section(speed.checks, 240, is_timed=True, table=speed.table),
+    "models": Section(models.checks, 540, is_timed=True, table=models.table),
 }
-"""Each maps a device, and whether this is a rehearsal, to its checks by name."""
-TIMED = ("runtime", "speed")
 STATUSES = ("passed", "failed", "skipped", "unrun")
 
 
@@ -48,12 +65,16 @@ def parse(arguments):
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--output", type=Path, default=Path("gpu_check.json"))
-    parser.add_argument("--seconds", type=float, default=450, help="stop after so long (default: 450)")
+    parser.add_argument(
+        "--seconds", type=float, help="stop after so long (default: 1 to 9 minutes a section)"
+    )
     parser.add_argument("--workers", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument("--rehearse", action="store_true", help="try the script itself: tiny, on the CPU")
     options = parser.parse_args(arguments)
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}: choose from {', '.join(SECTIONS)}")
+    if options.seconds is not None and not options.seconds > 0:
+        parser.error("--seconds must be above 0")
     if options.workers < 1:
         parser.error("--workers must be at least 1")
     if not options.output.parent.is_dir():
@@ -80,17 +101,28 @@ def environment(device):
 
 def run(options):
     """Checks share the GPU, since their time goes to compiling. Timings then have it to themselves."""
-    start, jobs = time.monotonic(), []
-    for section in dict.fromkeys(options.sections or SECTIONS):
-        checks = SECTIONS[section](options.device, options.rehearse)
-        jobs += [Job(section, name, check) for name, check in checks.items()]
-    timings = [job for job in jobs if job.section in TIMED]
-    checks = [job for job in jobs if job.section not in TIMED]
-    share = 0.55 if timings else 1
-    results = run_jobs(checks, options.workers, start + share * options.seconds, options.device)
-    results += run_jobs(timings, 1, start + options.seconds, options.device)
-    seconds = round(time.monotonic() - start, 1)
-    return {"format": 1, **environment(options.device), "seconds": seconds, "results": results}
+    start, names = time.monotonic(), list(dict.fromkeys(options.sections or SECTIONS))
+    record = {"format": 1, **environment(options.device), "seconds": 0.0, "results": []}
+
+    def save():
+        record["seconds"] = round(time.monotonic() - start, 1)
+        options.output.write_text(json.dumps(record, indent=1), encoding="utf-8")
+
+    total, deadline, phases = sum(SECTIONS[name].seconds for name in names), start, []
+    for is_timed in (False, True):
+        chosen = {name: SECTIONS[name] for name in names if SECTIONS[name].is_timed == is_timed}
+        checks = [
+            Check(name, *check)
+            for name, section in chosen.items()
+            for check in section.checks(options.device, options.rehearse).items()
+        ]
+        deadline += sum(section.seconds for section in chosen.values()) * (options.seconds or total) / total
+        phases.append((checks, unrun(checks), 1 if is_timed else options.workers, deadline))
+        record["results"] += phases[-1][1]
+    for phase in phases:
+        run_checks(*phase, options.device, save)
+    save()
+    return record
 
 
 def table(record):
@@ -102,8 +134,10 @@ def table(record):
     for section in dict.fromkeys(result["section"] for result in results):
         tally = Counter(result["status"] for result in results if result["section"] == section)
         lines.append(f"{section:10}" + "".join(f"{tally[status]:9}" for status in STATUSES))
-    if timings := [r for r in results if r["section"] == "speed" and r["status"] == "passed"]:
-        lines += ["", *speed.table({r["name"]: r["found"] for r in timings})]
+    for name, section in SECTIONS.items():
+        rows = {r["name"]: r["found"] for r in results if r["section"] == name and r["status"] == "passed"}
+        if rows and section.table:
+            lines += ["", *section.table(rows)]
     for status in ("skipped", "failed"):
         chosen = [result for result in results if result["status"] == status]
         lines += [""] * bool(chosen)
@@ -116,7 +150,6 @@ def main(arguments=None):
     options = parse(arguments)
     record = run(options)
     print(table(record), flush=True)
-    options.output.write_text(json.dumps(record, indent=1), encoding="utf-8")
     print(f"\nWrote {options.output}")
     return int(any(result["status"] in ("failed", "unrun") for result in record["results"]))
 

@@ -48,7 +48,7 @@ def lstm(options, device):
     return _same_macs(found, on_cpu, 7 * 3 * sum(w.numel() for w in layer.parameters() if w.dim() == 2))
 
 
-def jobs(device, rehearsal):
+def checks(device, rehearsal):
     found = {
         backend.lower() + ", causal" * causal: partial(attention, backend, causal, device)
         for backend in ATTENTION

@@ -7,13 +7,13 @@ import torch
 
 import opcost
 from opcost.benchmark.cases import CASES
-from tests.backends.cuda import checks
+from tests.backends.cuda import checks as device_checks
 from tests.backends.cuda.planning import Kernels
 from tests.functional import contract
 from tests.fusion import random_graphs
 from tools.gpu.workers import Skipped
 
-CHECKS = contract.CHECKS | checks.CHECKS
+CHECKS = contract.CHECKS | device_checks.CHECKS
 # Rows that share a tile, fill a program's registers, loop, and are shared between programs.
 ROWS = [(2051, 100), (2051, 768), (515, 8192), (67, 32768), (520, 50257), (3, 1_000_003)]
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -23,10 +23,10 @@ def _named(name, device):
     CHECKS[name](device)
 
 
-def contract_jobs(device, rehearsal):
+def contract_checks(device, rehearsal):
     names, seeds = (list(CHECKS)[::40], 1) if rehearsal else (CHECKS, 40)
-    jobs = {name: partial(_named, name, device) for name in names}
-    return jobs | {
+    checks = {name: partial(_named, name, device) for name in names}
+    return checks | {
         f"random_graph[{seed}]": partial(random_graphs.check, seed, device) for seed in range(seeds)
     }
 
@@ -50,7 +50,7 @@ def assert_near(found, true, dtype):
 
 
 def library_kernel(name, shape, dtype, device):
-    """It is our kernel that runs, it agrees with torch in float64, and its bits repeat."""
+    """Our kernel runs, agrees with torch in float64, and gives the same bits twice."""
     case = CASES[name]
     torch.manual_seed(1)  # not the operands' seed: a norm has no gradient along its own input
     operands = case.make(shape, dtype, torch.device(device))
@@ -65,15 +65,15 @@ def library_kernel(name, shape, dtype, device):
         assert torch.equal(found, again), "two runs differ"
 
 
-def library_jobs(device, rehearsal):
-    cells = [(name, (8, 64, 520), dtype) for name, dtype in zip(CASES, itertools.cycle(TOLERANCES))]
-    cells += itertools.product(["layer_norm", "softmax"], ROWS, [torch.float32, torch.bfloat16])
-    cells += [(name, ROWS[1], torch.float32) for name in ("var_mean_first", "softmax_first", "swish")]
+def library_checks(device, rehearsal):
+    settings = [(name, (8, 64, 520), dtype) for name, dtype in zip(CASES, itertools.cycle(TOLERANCES))]
+    settings += itertools.product(["layer_norm", "softmax"], ROWS, [torch.float32, torch.bfloat16])
+    settings += [(name, ROWS[1], torch.float32) for name in ("var_mean_first", "softmax_first", "swish")]
     if rehearsal:
-        cells = [("layer_norm", (5, 24), torch.float32), ("var_mean", (5, 24), torch.bfloat16)]
+        settings = [("layer_norm", (5, 24), torch.float32), ("var_mean", (5, 24), torch.bfloat16)]
     return {
         f"{name}[{'x'.join(map(str, shape))}, {dtype}]": partial(library_kernel, name, shape, dtype, device)
-        for name, shape, dtype in cells
+        for name, shape, dtype in settings
     }
 
 
@@ -104,7 +104,7 @@ def huge_tensor(rows, width, device):
     return {"elements": x.numel()}
 
 
-def huge_jobs(device, rehearsal):
+def huge_checks(device, rehearsal):
     # No power of two, so that an offset which wraps round lands in another column.
     shape = (70, 24) if rehearsal else (2**31 // 4104 + 9000, 4104)
     return {"over 2^31 elements": partial(huge_tensor, *shape, device)}

@@ -7,12 +7,14 @@ from torch import nn
 
 import opcost
 from opcost.benchmark.cases import CASES, users_norm
+from opcost.benchmark.race import race, timed
 from opcost.torch_private.cuda_timing import stall_stream
+from tools.gpu import zoo
 from tools.gpu.kernels import assert_near, with_gradients
 from tools.gpu.workers import Skipped
 
 
-class Step:
+class NormPass:
     """A forward and a backward pass of several launches, on tensors that stay in place."""
 
     def __init__(self, device):
@@ -31,7 +33,7 @@ class Step:
 
 def current_stream(device):
     """On any other stream, the kernels would start before their input is written."""
-    step, stream = Step(device), torch.cuda.Stream(device)
+    step, stream = NormPass(device), torch.cuda.Stream(device)
     with torch.cuda.device(device), torch.cuda.stream(stream):
         for _ in range(2):  # the first round fills this stream's pool of memory, which may wait
             torch.cuda.synchronize()
@@ -43,7 +45,7 @@ def current_stream(device):
 
 
 def no_waiting(device):
-    step, busy = Step(device), torch.cuda.Event()
+    step, busy = NormPass(device), torch.cuda.Event()
     with torch.cuda.device(device):
         step()
         stall_stream(2 * 10**9)
@@ -54,7 +56,7 @@ def no_waiting(device):
 
 
 def cuda_graph(device):
-    step, graph = Step(device), torch.cuda.CUDAGraph()
+    step, graph = NormPass(device), torch.cuda.CUDAGraph()
     with torch.cuda.device(device):
         with torch.cuda.graph(graph):
             results = step()
@@ -67,7 +69,7 @@ def another_device(device):
     others = [index for index in range(torch.cuda.device_count()) if index != torch.cuda.current_device()]
     if not others:
         raise Skipped("there is one GPU")
-    step = Step(f"cuda:{others[0]}")
+    step = NormPass(f"cuda:{others[0]}")
     step.verify(step())
 
 
@@ -94,8 +96,30 @@ def profile_and_accelerate(rows, width, device):
     return {"seconds": report.seconds, "swaps": len(swaps)}
 
 
-def jobs(device, rehearsal):
-    checks = () if rehearsal else (current_stream, no_waiting, cuda_graph, another_device)
-    found = {check.__name__: partial(check, device) for check in checks}
+def launch_time(device):
+    """The host's time for a call on a tensor so small that the device keeps up."""
+    x = torch.randn(8, 64, device=device)
+    calls = {"opcost": partial(opcost.functional.silu, x), "eager": partial(nn.functional.silu, x)}
+    timings = race({name: timed(call, device) for name, call in calls.items()})
+    return {f"{name} microseconds": timing.median * 1e6 for name, timing in timings.items()}
+
+
+def meter(name, device):
+    """In float32, where convolutions and products have peaks of their own, utilisation is between 0 and 1."""
+    model, x = zoo.build(name, device, tiny=device == "cpu")
+    step, metered = zoo.training_step(model, torch.optim.SGD(model.parameters(), 1e-4)), opcost.Meter(model)
+    for _ in range(6):
+        with metered.step(x):
+            step(x)
+    metrics = metered.metrics()
+    assert device == "cpu" or 0.02 < metrics["mfu"] <= 1, f"MFU is {metrics['mfu']:.3g}"
+    return metrics
+
+
+def checks(device, rehearsal):
+    functions = () if rehearsal else (current_stream, no_waiting, cuda_graph, another_device)
+    found = {check.__name__: partial(check, device) for check in functions}
+    found["launch_time"] = partial(launch_time, device)
+    found |= {f"meter, {name}": partial(meter, name, device) for name in zoo.BUILT_IN}
     shape = (8, 32) if rehearsal else (32768, 1024)
     return found | {"profile_and_accelerate": partial(profile_and_accelerate, *shape, device)}

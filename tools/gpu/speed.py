@@ -13,7 +13,7 @@ BYTES, WIDTH, CHANNELS = 2**28, 4096, 256
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "sigmoid", "mish", "swiglu"]
 ROW_KERNELS = ["users_norm", "layer_norm", "rms_norm", "softmax", "var_mean", "group_norm"]
 WITH_BACKWARD = ["users_norm", "layer_norm", "softmax", "gelu"]
-# The targets, which are set for an H100.
+# A kernel under these is marked as slow. They are what a well-made one reaches on an H100.
 SHARE_OF_COPY = dict.fromkeys(ACTIVATIONS, 0.9) | dict.fromkeys(ROW_KERNELS, 0.85)
 USERS_NORM_OVER_EAGER = 3
 
@@ -28,12 +28,12 @@ def judge(cell, timings, moved, copied):
         "over_eager": timings["eager"].median / ours.median,
         "over_compile": timings["compile"].median / ours.median if "compile" in timings else None,
     }
-    missed = {
+    behind = {
         "copy": not cell.backward and found["share_of_copy"] < SHARE_OF_COPY[cell.name],
         "eager": cell.backward and cell.name == "users_norm" and found["over_eager"] < USERS_NORM_OVER_EAGER,
         "compile": "compile" in timings and Race(ours, timings["compile"]).wins,
     }
-    return found | {"missed": [peer for peer, flag in missed.items() if flag]}
+    return found | {"behind": [peer for peer, flag in behind.items() if flag]}
 
 
 def measure(cell, compiler):
@@ -59,7 +59,7 @@ def measure(cell, compiler):
     return notes | judge(cell, race(contenders, rounds=15), moved, 2 * x.nbytes)
 
 
-def jobs(device, rehearsal):
+def checks(device, rehearsal):
     def cell(name, dtype, backward):
         rows = 2 * CHANNELS if rehearsal else BYTES // WIDTH // getattr(torch, dtype).itemsize
         leading = (rows // CHANNELS, CHANNELS) if "channels" in CASES[name].operands else (rows,)
@@ -81,9 +81,9 @@ def table(rows):
         return f"{'-' if value is None else format(value, form):>11}"
 
     titles = ("us", "of copy", "x eager", "x compile")
-    yield f"{'kernel':30}" + "".join(f"{title:>11}" for title in titles) + "  H100 targets"
+    yield f"{'kernel':30}" + "".join(f"{title:>11}" for title in titles) + "  slow against"
     for name, row in rows.items():
         figures = show(row["microseconds"]["opcost"], ".0f") + show(row["share_of_copy"], ".0%")
         figures += show(row["over_eager"], ".2f") + show(row["over_compile"], ".2f")
-        verdict = "missed: " + ", ".join(row["missed"]) if row["missed"] else "met"
+        verdict = ", ".join(row["behind"]) or "-"
         yield f"{name:30}{figures}  {verdict}" + " (torch.compile failed)" * ("compile_error" in row)

@@ -4,7 +4,7 @@ A bad access on a GPU spoils every later call in its process, and a driver can c
 """
 
 import multiprocessing
-import sys
+import threading
 import time
 import traceback
 import warnings
@@ -12,9 +12,10 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib import import_module
 from typing import NamedTuple
 
-PATIENCE = 120
+PATIENCE = 300
 """The seconds that one check may take."""
 
 
@@ -22,17 +23,17 @@ class Skipped(Exception):
     """This machine lacks what a check needs."""
 
 
-class Job(NamedTuple):
+class Check(NamedTuple):
     section: str
     name: str
-    check: Callable[[], object]
-    """It passes by returning. What it returns goes into the JSON."""
+    run: Callable[[], object]
+    """The check passes if this returns. What it returns goes into the JSON."""
 
 
 def _settle(device):
-    """It raises what the device's queued work raised."""
+    """Wait for the device, and raise any error of its queued work."""
     if device != "cpu":
-        torch = sys.modules["torch"]
+        torch = import_module("torch")
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
 
@@ -52,6 +53,8 @@ def _outcome(check, device):
 def _serve(connection, device):
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "opcost's kernels don't run")
+    if device.startswith("cuda:"):
+        import_module("torch").cuda.set_device(device)
     with suppress(EOFError):
         while True:
             outcome = _outcome(connection.recv(), device)
@@ -93,19 +96,25 @@ class _Worker:
             self._process = None
 
 
-def run_jobs(jobs, workers, deadline, device, patience=PATIENCE):
-    """A result for each job, in order. The deadline is a time of `time.monotonic`."""
-    results = [{"section": job.section, "name": job.name, "status": "unrun"} for job in jobs]
-    pending = deque(zip(jobs, results, strict=True))
+def unrun(checks):
+    """A result for each check, as it stands before any has run."""
+    return [{"section": check.section, "name": check.name, "status": "unrun"} for check in checks]
+
+
+def run_checks(checks, results, workers, deadline, device, on_result=lambda: None):
+    """Fill in `results`, which `unrun` made. The deadline is a time of `time.monotonic`."""
+    pending, lock = deque(zip(checks, results, strict=True)), threading.Lock()
 
     def work():
         worker = _Worker(device)
         try:
             with suppress(IndexError):
                 while (start := time.monotonic()) < deadline:
-                    job, result = pending.popleft()
-                    result |= worker.ask(job.check, min(patience, deadline - start))
-                    result["seconds"] = round(time.monotonic() - start, 2)
+                    check, result = pending.popleft()
+                    outcome = worker.ask(check.run, min(PATIENCE, deadline - start))
+                    with lock:
+                        result |= outcome | {"seconds": round(time.monotonic() - start, 2)}
+                        on_result()
         finally:
             worker.stop()
 
@@ -115,4 +124,3 @@ def run_jobs(jobs, workers, deadline, device, patience=PATIENCE):
                 future.result()
         finally:
             pending.clear()  # after Ctrl-C
-    return results
