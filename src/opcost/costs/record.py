@@ -33,6 +33,7 @@ class Cost:
     masked_macs: int = 0
 
     def __post_init__(self) -> None:
+        """Check the counts, and make them Python integers. Special functions with no calls are dropped."""
         for name in ("macs", "ops", "bytes", "masked_macs"):
             value = getattr(self, name)
             if not ((type(value) is int and value >= 0) or (value is None and name == "bytes")):

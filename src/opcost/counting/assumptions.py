@@ -45,7 +45,7 @@ def for_input(name: str, tensor: Tensor) -> Assumption | None:
     if re.fullmatch(r".*position_ids|cache_position", name):
         return partial(torch.arange, tensor.size(-1), device=CPU), ORDINARY_INPUTS
     if tensor.dtype == torch.bool and not name.endswith(("attention_mask", "padding_mask")):
-        return None  # It may select elements, or be a whole matrix of pairs.
+        return None  # Another boolean input may select elements, or mask every query-key pair.
     for pattern, value in _FILLS.items():
         if re.fullmatch(pattern, name):
             return partial(torch.full, (), value, device=CPU), ORDINARY_INPUTS

@@ -60,11 +60,12 @@ def _is_one_sum(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[in
 
 @dataclass
 class _SavedForBackward:
-    """The edges and storages that a fused kernel's autograd node would hold. The real node
-    keeps this alive.
+    """The edges and storages that a fused kernel's autograd node would hold.
+
+    The real node keeps this alive.
     """
 
-    edges: list[graph.Node | None]
+    edges: list[graph.AutogradNode | None]
     storages: list[torch.UntypedStorage] = field(default_factory=list)
 
 
@@ -77,7 +78,7 @@ class FusedCall:
         inputs = tensors_in(*args)
         self._requires_grad = [tensor.requires_grad for tensor in inputs]
         self._input_bytes = [tensor.numel() * tensor.element_size() for tensor in inputs]
-        self.dtype = inputs[0].dtype  # Of its products.
+        self.dtype = inputs[0].dtype  # The dtype in which it multiplies.
         self._gradient: BackwardCost | None = None
         self._saved: Callable[[], _SavedForBackward | None] = lambda: None
 
@@ -101,8 +102,9 @@ class FusedCall:
         return out
 
     def prepare_backward(self, args: Args, kwargs: Kwargs, out: Tensor) -> list[Tensor]:
-        """Prepare the backward cost. Return the tensors that a fused kernel would save, and
-        keep them alive.
+        """Prepare the backward cost.
+
+        Return the tensors that a fused kernel would save, and keep them alive.
         """
         self.dtype = out.dtype  # Autocast may have narrowed it.
         if out.grad_fn is None:

@@ -230,7 +230,7 @@ class KnownValues:
             return None
         try:
             storage = tensor.untyped_storage()
-        except RuntimeError:  # It is sparse, or a transform's wrapper.
+        except RuntimeError:  # The tensor is sparse, or a transform's wrapper.
             return None
         return self._table.get(storage, _persistent.get(storage) if _persistent else None)
 

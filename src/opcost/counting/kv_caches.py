@@ -16,8 +16,9 @@ _MAX_DEPTH = 10
 
 
 def cached_tensors(value: Any, is_inside: bool = False, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
-    """Yield the tensors of the key-value caches in ``value``. ``is_inside`` says that it is
-    part of a cache.
+    """Yield the tensors of the key-value caches in ``value``.
+
+    ``is_inside`` says that it is part of a cache.
     """
     if isinstance(value, Tensor):
         if is_inside:

@@ -31,6 +31,7 @@ class LiteralRecorder(TorchFunctionMode):
         self._learn, self._on_autocast = learn, on_autocast
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        """Run a torch function, handling the calls that mix Python numbers with meta tensors."""
         kwargs = kwargs or {}
         if self._on_autocast and (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
             notify, self._on_autocast = self._on_autocast, None

@@ -28,8 +28,9 @@ _CONSTANTS = {"ones": 1, "zeros": 0, "ones_like": 1, "zeros_like": 0, "new_ones"
 
 
 def count_above(mask: LazyView, threshold: float) -> int:
-    """Count the entries above ``threshold`` in a mask of two or more dimensions, or raise
-    `ValuesUnavailable`.
+    """Count the entries above ``threshold`` in a mask of two or more dimensions.
+
+    Raises `ValuesUnavailable` if they can't be evaluated.
     """
     assert mask.contents is not None
     key = (mask.shape, mask.stride, mask.offset, threshold)

@@ -86,8 +86,9 @@ class MemoryTracker:
                 self._free(block)
 
     def add(self, inputs: Iterable[Tensor], results: Sequence[Tensor], checkpoint: object = None) -> None:
-        """Track an operator's inputs and results until they are freed. ``checkpoint`` is its
-        region, if any.
+        """Track an operator's inputs and results until they are freed.
+
+        ``checkpoint`` is its region, if any.
         """
         blocks, from_weights = self._blocks, None
         for tensor in inputs:

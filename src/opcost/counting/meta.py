@@ -173,7 +173,7 @@ def _signature(values: Args, storages: list[int]) -> tuple[Any, ...]:
     for value in values:
         kind = type(value)
         if kind in PLAIN and value.is_meta:
-            # Which arguments share memory matters to the bytes read.
+            # The bytes read depend on which arguments share memory.
             storages.append(storage := id(value.untyped_storage()))
             first = storages.index(storage)
             parts.append((value.shape, value.stride(), value.dtype, value.storage_offset(), first))

@@ -191,7 +191,7 @@ class ModelTracker:
 
 
 def by_name(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    """A call's arguments under their parameters' names, or under their positions where those are unknown."""
+    """Return a call's arguments by parameter name, or by position where the name is unknown."""
     names: list[str] = []
     with suppress(TypeError, ValueError):
         parameters = inspect.signature(function).parameters.values()

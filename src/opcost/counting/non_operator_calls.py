@@ -38,8 +38,9 @@ class NonOperatorCalls:
     def run_function(
         self, kind: type, method: str, run: Callable[[], Any], args: Args, kwargs: Kwargs
     ) -> Any:
-        """Run an autograd Function's method. Price it by its rule, or list it as uncounted if
-        it hides work.
+        """Run an autograd Function's method.
+
+        Price it by its rule, or list it as uncounted if it hides work.
         """
         name = function_name(kind) + "Backward" * (method != "forward")
         given = without_context(args)

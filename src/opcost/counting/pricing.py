@@ -21,8 +21,9 @@ from opcost.torch_private.dispatch import Args, Kwargs, Operator, Schema, schema
 
 
 class Pricer:
-    """The look-up of cost rules: first those given here, then those from `opcost.rule`, then
-    built-in ones.
+    """A pricer finds an operator's cost rule and applies it.
+
+    The rules given here come first, then those from `opcost.rule`, then the built-in ones.
     """
 
     def __init__(self, extra_rules: Mapping[Any, RuleFunction] | None = None) -> None:
@@ -93,7 +94,7 @@ class Pricer:
                 {k: meta.on_meta(v) for k, v in kwargs.items()},
             )
             parts.take_apart(op, *meta_arguments)
-        except RuntimeError:  # It needs values.
+        except RuntimeError:  # The operator needs real values.
             return None
         costs = [cost for cost in parts.costs if cost is not None]
         return Cost.total([NOTHING, *costs]) if len(costs) == len(parts.costs) else None

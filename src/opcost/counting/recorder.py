@@ -130,8 +130,9 @@ class CostRecorder(Observer):
         return out
 
     def record(self, place: Place, name: str, cost: Cost | None, operands: Sequence[Any] = ()) -> None:
-        """Add a call to the tally, or to `uncounted` if ``cost`` is None. ``operands`` give its
-        MACs' dtype.
+        """Add a call to the tally, or to `uncounted` if ``cost`` is None.
+
+        ``operands`` give its MACs' dtype.
         """
         if self.non_operators.is_hiding:
             return
@@ -206,7 +207,7 @@ class CostRecorder(Observer):
         else:
             out = meta.run(op, args, kwargs, inputs)
             cost = self.pricer.price(op, args, kwargs, out)
-            if key is not None and key == self._cache.key(op, args, kwargs):  # Else it reshaped an input.
+            if key is not None and key == self._cache.key(op, args, kwargs):  # No input was reshaped.
                 self._cache.store(key, inputs, out, cost)
         self.values.record(op, args, kwargs, inputs, out)
         return out, cost
@@ -266,10 +267,10 @@ class CostRecorder(Observer):
     def _track_memory(self, place: Place, inputs: list[Tensor], results: Sequence[Tensor]) -> None:
         checkpoint = graph.checkpoint_region() if place.phase == "forward" else None
         self.memory.add(inputs, results, checkpoint)
-        if checkpoint is not None:  # It keeps what comes from outside, to run its function again.
+        if checkpoint is not None:  # A checkpoint saves the tensors from outside it, to run again.
             self.memory.save(inputs, unless_made_in=checkpoint)
 
-    def _note_saved(self, node: graph.Node) -> None:
+    def _note_saved(self, node: graph.AutogradNode) -> None:
         """Count the tensors that a new autograd node has saved, unless a backward pass made the node."""
         is_forward = not self._in_backward or graph.backward_id() == graph.NO_BACKWARD
         if is_forward and (saved := graph.saved_tensors(node)):

@@ -23,8 +23,9 @@ class _RunningCost:
 
 
 class Tally:
-    """Costs summed by phase, module and operator. Sums are updated in place, as every operator
-    adds to one.
+    """Costs summed by phase, module and operator.
+
+    Sums are updated in place, as every operator adds to one.
     """
 
     def __init__(self) -> None:
@@ -32,6 +33,7 @@ class Tally:
         self._traffic: dict[tuple[Phase, str, str, int], tuple[int, int, int]] = {}
 
     def add(self, phase: Phase, module: str, op: str, cost: Cost, dtype: str = "") -> None:
+        """Add one call's cost. ``dtype`` is the one in which its MACs ran."""
         total = self._sums[phase, module, op]
         total.calls += 1
         if cost is NOTHING:
@@ -55,8 +57,9 @@ class Tally:
         return tuple(Collective(*key, *totals) for key, totals in self._traffic.items())
 
     def entries(self, usual_dtype: str) -> tuple[Entry, ...]:
-        """Return the totals as entries. One lists its MACs by dtype only if some aren't in
-        ``usual_dtype``.
+        """Return the totals as entries.
+
+        One lists its MACs by dtype only if some aren't in ``usual_dtype``.
         """
         costs: dict[tuple[object, ...], Cost] = {}  # Identical layers share one Cost object.
         entries = []

@@ -87,6 +87,7 @@ def _as_script(source: str) -> Iterator[None]:
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Import a .py file under a module name that isn't taken yet."""
     if not path.is_file():
         fix = suggest(path.name, (file.name for file in path.parent.glob("*.py")), "check the path")
         raise OpcostError(f"there is no file {path}; {fix}")
@@ -127,8 +128,9 @@ def _find(module: ModuleType, source: str, attribute: str) -> Any:
 
 
 def _call(factory: Any, name: str, settings: Mapping[str, Any]) -> Any:
-    """Call a factory with the settings from ``--set``. A module that is already built is
-    returned as it is.
+    """Call a factory with the settings from ``--set``.
+
+    A module that is already built is returned as it is.
     """
     if isinstance(factory, torch.nn.Module):
         if settings:

@@ -36,7 +36,7 @@ def read_config(name: str) -> ConfigFile:
         source, files = (str(path.parent), (path.name,)) if path.is_file() else (str(path), _CONFIGS)
     else:
         source, files = name, _CONFIGS
-        require("transformers", "hf")  # It brings the hub's client.
+        require("transformers", "hf")  # Installing transformers installs the hub's client.
     for file in files:
         if config := _read(source, file):
             return config
@@ -46,6 +46,7 @@ def read_config(name: str) -> ConfigFile:
 
 
 def _read(source: str, name: str) -> ConfigFile | None:
+    """Read one JSON file from a folder or a hub repository, or return None if it isn't there."""
     path = Path(source, name) if Path(source).is_dir() else _download(source, name)
     if path is None or not path.is_file():
         return None

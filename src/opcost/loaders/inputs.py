@@ -45,8 +45,9 @@ _WRAPPED = re.compile(r"\s*[(\[]\s*([(\[].*[)\]])\s*,?\s*[)\]]\s*", re.DOTALL)
 
 @dataclass(frozen=True)
 class InputSpec:
-    """The shape of one input tensor. With a name it is a keyword argument; with no dtype it has
-    the model's.
+    """The shape of one input tensor.
+
+    With a name it is a keyword argument; with no dtype it has the model's.
     """
 
     shape: tuple[int, ...]
@@ -65,6 +66,7 @@ def parse_inputs(texts: Iterable[str]) -> list[InputSpec]:
 
 
 def _parse_input(text: str) -> list[InputSpec]:
+    """Parse one ``--input`` value, which may list several shapes."""
     rest = text.strip().strip("'\"")
     if wrapped := _WRAPPED.fullmatch(rest):
         rest = wrapped[1]

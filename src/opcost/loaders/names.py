@@ -30,6 +30,7 @@ def load_workload(name: str, request: Request) -> Workload:
 
 
 def _load(name: str, request: Request) -> Workload:
+    """Pass a name to its loader, after rejecting the options that this loader doesn't take."""
     prefix, _, rest = name.partition(":")
     prefix = prefix.lower()
     path = Path(name).expanduser()

@@ -96,7 +96,7 @@ def _bypassed_adapters(report: Report) -> list[str]:
 def _checkpoint(model: Any) -> str:
     """Turn on activation checkpointing for each layer or repeated block, and return a note."""
     if getattr(model, "supports_gradient_checkpointing", False):  # transformers
-        with warnings.catch_warnings():  # Its newer name is missing from most releases.
+        with warnings.catch_warnings():  # Most releases lack the method's newer name.
             warnings.filterwarnings("ignore", ".*is deprecated")
             model.gradient_checkpointing_enable({"use_reentrant": False})
     elif getattr(model, "_supports_gradient_checkpointing", False):  # diffusers

@@ -27,7 +27,7 @@ def make_detector_repeatable(model: Any, image: tuple[int, int] | None) -> list[
             layer.weight.zero_()
         classifier = model.roi_heads.box_predictor.cls_score
         classifier.weight.zero_()
-        classifier.bias[0] = _CERTAIN  # Of the background.
+        classifier.bias[0] = _CERTAIN  # Class 0 is the background.
     model.rpn.nms_thresh = 1.0
     heads = [name for name in ("mask", "keypoint") if getattr(model.roi_heads, f"{name}_head", None)]
     idle = f" No object is found, so the {heads[0]} head doesn't run." if heads else ""

@@ -45,8 +45,9 @@ def of_bits(bits: int) -> WeightFormat:
 
 
 def from_config(written: Mapping[str, Any], notes: list[str]) -> WeightFormat | None:
-    """Return the format in a config's ``quantization_config``, if any. An unreadable one adds
-    to ``notes``.
+    """Return the format in a config's ``quantization_config``, if any.
+
+    An unreadable one adds to ``notes``.
     """
     parts = (written, *(part for part in written.values() if isinstance(part, dict)))
     settings = next(filter(None, (part.get("quantization_config") for part in parts)), None)

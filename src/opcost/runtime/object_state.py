@@ -78,7 +78,7 @@ class ObjectState:
             undo = partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
         elif isinstance(generator, np.random.RandomState):
             undo = partial(generator.set_state, generator.get_state(legacy=False))
-        elif isinstance(generator, random.SystemRandom):  # It has no state.
+        elif isinstance(generator, random.SystemRandom):  # This generator has no state.
             return
         else:
             undo = partial(generator.setstate, generator.getstate())

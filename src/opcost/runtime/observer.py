@@ -16,7 +16,7 @@ from opcost.runtime.scopes import Place, Scopes
 from opcost.runtime.shared import SharedContext
 from opcost.runtime.tensors import tensors_in
 from opcost.torch_private import scripted
-from opcost.torch_private.autograd_graph import Node
+from opcost.torch_private.autograd_graph import AutogradNode
 from opcost.torch_private.dispatch import Args, Kwargs, Mode, Operator, schema_of
 from opcost.torch_private.distributed import is_planning_shards
 from opcost.torch_private.tensor_state import PLAIN, inner_tensors
@@ -29,7 +29,9 @@ class Observer(Mode):
     Observing changes no kernel and turns off no fast path, except that compiled code runs eagerly.
     """
 
-    def __init__(self, model: nn.Module | None, on_node: Callable[[Node], None] | None = None) -> None:
+    def __init__(
+        self, model: nn.Module | None, on_node: Callable[[AutogradNode], None] | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.scopes = Scopes(model, on_node)
         self._has_seen_wrapper = False

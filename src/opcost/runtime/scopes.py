@@ -23,7 +23,7 @@ from opcost.runtime.setup import InputInfo, describe_inputs
 from opcost.runtime.tensors import named_tensors
 from opcost.runtime.weights import StoredWeight, own_weights
 from opcost.torch_private import autograd_graph as graph
-from opcost.torch_private.autograd_graph import NO_BACKWARD, Node
+from opcost.torch_private.autograd_graph import NO_BACKWARD, AutogradNode
 from opcost.torch_private.module_state import after_every_module, class_name, own_parameters
 
 
@@ -65,7 +65,9 @@ class ModuleListener(Protocol):
 class Scopes:
     """Follows one thread through a model's modules, its backward passes and its optimizer's steps."""
 
-    def __init__(self, model: nn.Module | None, on_node: Callable[[Node], None] | None = None) -> None:
+    def __init__(
+        self, model: nn.Module | None, on_node: Callable[[AutogradNode], None] | None = None
+    ) -> None:
         """``on_node`` is called once for each autograd node that we come across, if it isn't fused."""
         self.listener: ModuleListener | None = None
         self._modules = dict(model.named_modules()) if model is not None else {}
@@ -116,7 +118,7 @@ class Scopes:
     def stamp(self, tensors: Iterable[Tensor]) -> None:
         """Note where the nodes behind ``tensors`` were made."""
         for tensor in tensors:
-            node: Node | None = tensor.grad_fn
+            node: AutogradNode | None = tensor.grad_fn
             if node is not None and self._stamp not in node.metadata:
                 self._stamp_nodes([node])
 
@@ -204,7 +206,7 @@ class Scopes:
         # A reentrant checkpoint's node reruns its function, then starts a backward pass with its own nodes.
         return ("recompute" if "CheckpointFunction" in type(node).__name__ else "backward"), origin
 
-    def _origin_of(self, node: Node) -> _Origin:
+    def _origin_of(self, node: AutogradNode) -> _Origin:
         leaf = graph.leaf_of(node)
         if leaf is not None:
             return _Origin(self._owners.get(id(leaf), ""), "")
@@ -222,7 +224,7 @@ class Scopes:
             self._makers.append((end, origin))
             self._claimed = end
 
-    def _stamp_nodes(self, pending: list[Node | None]) -> None:
+    def _stamp_nodes(self, pending: list[AutogradNode | None]) -> None:
         while pending:
             node = pending.pop()
             if node is None or not self._first_node <= (number := graph.node_number(node)) < self._claimed:

@@ -55,8 +55,9 @@ class Snapshot:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Track the model's writes inside the block, and restore everything on leaving. Enter before any
-        observer.
+        """Track the model's writes inside the block, and restore everything on leaving.
+
+        Enter before any observer.
         """
         with safe_interrupts():
             try:

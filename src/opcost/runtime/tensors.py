@@ -77,7 +77,7 @@ def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
     if type(tensor) in PLAIN:
         try:
             return [tensor.untyped_storage()]
-        except RuntimeError:  # It is sparse or opaque, or a transform's wrapper.
+        except RuntimeError:  # The tensor is sparse or opaque, or a transform's wrapper.
             pass
     with unobserved():
         parts = sparse_parts(tensor) if is_sparse(tensor) else inner_tensors(tensor)

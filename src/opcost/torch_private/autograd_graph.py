@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-Node = Any  # torch.autograd.graph.Node, whose private members have no annotations.
+AutogradNode = Any  # torch.autograd.graph.Node, whose private members have no annotations.
 
 _C: Any = torch._C
 _saved_attributes: dict[type, list[str]] = {}
@@ -17,18 +17,18 @@ _BATCHING = _C._parse_dispatch_key("VmapMode")
 NO_BACKWARD = -1
 
 # These run for every operator, so they are torch's own functions with no wrapper of ours.
-backward_id: Callable[[], int] = _C._current_graph_task_id  # Of the running pass, or NO_BACKWARD.
-running_node: Callable[[], Node | None] = _C._current_autograd_node
+backward_id: Callable[[], int] = _C._current_graph_task_id  # NO_BACKWARD if no pass is running.
+running_node: Callable[[], AutogradNode | None] = _C._current_autograd_node
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr  # A thread numbers its nodes in order.
-node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
+node_number: Callable[[AutogradNode], int] = methodcaller("_sequence_nr")
 
 
-def leaf_of(node: Node) -> torch.Tensor | None:
+def leaf_of(node: AutogradNode) -> torch.Tensor | None:
     """Return the tensor whose ``.grad`` an AccumulateGrad node adds to, or None for any other node."""
     return node.variable if type(node) is _C._functions.AccumulateGrad else None
 
 
-def will_run(node: Node) -> bool:
+def will_run(node: AutogradNode) -> bool:
     """Return whether the running backward pass needs the gradient that flows into ``node``."""
     try:
         return bool(_C._will_engine_execute_node(node))
@@ -41,7 +41,7 @@ def is_batching_gradients() -> bool:
     return bool(_C._dispatch_tls_is_dispatch_key_included(_BATCHING))
 
 
-def saved_tensors(node: Node) -> list[torch.Tensor]:
+def saved_tensors(node: AutogradNode) -> list[torch.Tensor]:
     """Return the tensors that a node has saved, without running unpack hooks, which would recompute them."""
     kind = type(node)
     if kind not in _saved_attributes:

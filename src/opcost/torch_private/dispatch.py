@@ -207,8 +207,9 @@ def decomposition(op: Any, *, nested: bool) -> Operator:
 
 
 def active_modes() -> list[Any]:
-    """Return this thread's modes, outermost first. A mode that is handling an operator sees
-    only outer ones.
+    """Return this thread's modes, outermost first.
+
+    A mode that is handling an operator sees only outer ones.
     """
     return _python_dispatch._get_current_dispatch_mode_stack()
 

@@ -92,8 +92,9 @@ class CapturedFunction:
         self._on_guard_failure = on_guard_failure
 
     def capture(self, counters: Collection[str], /, *args: Any, **kwargs: Any) -> Any:
-        """Call the function, capturing graphs where none fits. Integer attributes in
-        ``counters`` may vary.
+        """Call the function, capturing graphs where none fits.
+
+        Integer attributes in ``counters`` may vary.
         """
         with _capture_settings(counters), _keys_as_captured():
             return self._capturing(*args, **kwargs)
@@ -127,7 +128,7 @@ def _is_false(condition: str, variables: Any) -> bool:
     """Return whether a guard's source code evaluates to false for a frame's variables."""
     try:
         return not eval(condition, {"L": variables, "math": math, "torch": torch})
-    except Exception:  # It is a message, or names what only Dynamo's own scope has.
+    except Exception:  # The text is a message, or uses names that only Dynamo's scope has.
         return False
 
 

@@ -18,7 +18,7 @@ from opcost.torch_private.dispatch import Args, Kwargs, any_active_mode
 from opcost.torch_private.patching import patched
 
 # Takes the class or kernel, the method's name, the method, and its arguments; returns the method's result.
-CallHandler = Callable[[Any, str, Callable[..., Any], Args, Kwargs], Any]
+ForeignCallHandler = Callable[[Any, str, Callable[..., Any], Args, Kwargs], Any]
 
 _METHODS = frozenset({"forward", "backward", "vjp"})
 _TRITON_CLASSES = {
@@ -29,7 +29,7 @@ _TRITON_CLASSES = {
 
 
 @contextmanager
-def catching_foreign_calls(on_function: CallHandler, on_kernel: CallHandler) -> Iterator[None]:
+def catching_foreign_calls(on_function: ForeignCallHandler, on_kernel: ForeignCallHandler) -> Iterator[None]:
     """Send Function and Triton calls to the handlers, in each thread that has a dispatch mode active."""
 
     def look_up(cls: type, name: str) -> Any:
@@ -67,7 +67,7 @@ def kernel_name(kernel: Any) -> str | None:
     return str(kernel.__name__)
 
 
-def _launcher(run: Callable[..., Any], handler: CallHandler) -> Callable[..., Any]:
+def _launcher(run: Callable[..., Any], handler: ForeignCallHandler) -> Callable[..., Any]:
     """Wrap a Triton class's ``run`` method, so that launches under a dispatch mode go to ``handler``."""
 
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:

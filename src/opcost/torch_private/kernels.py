@@ -40,8 +40,9 @@ def in_forward_mode() -> bool:
 
 
 def needs_torch_operators() -> bool:
-    """Return whether forward-mode AD, `jit.trace` or `functionalize` is on. Each needs torch's
-    own operators.
+    """Return whether forward-mode AD, `jit.trace` or `functionalize` is on.
+
+    Each needs torch's own operators.
     """
     return forward_ad._current_level >= 0 or _C._is_tracing() or (transforms_active() and _functionalizing())
 

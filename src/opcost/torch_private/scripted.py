@@ -16,6 +16,7 @@ _UNDISPATCHED = ("prim::mkldnn_convolution", "prim::MKLDNN", "prim::oneDNNFusion
 
 def attributes(module: Any) -> dict[str, Any]:
     """Return a scripted module's attributes, parameters and buffers, but not its children.
+
     Lists are copies.
     """
     listed = _C._jit_debug_module_iterators(module._c)["named_attributes"]
@@ -69,7 +70,7 @@ def undispatched_operators(module: Any) -> list[str]:
 def unpacked(packed: Any) -> list[tuple[Tensor, int]]:
     """Return the weights and biases in one of torch's packed quantised layers, each with its stored bytes."""
     kind = packed._type().qualified_name().rpartition(".")[2]
-    if kind == "CellParamsBase":  # Its state ends with its packed layers, which hold the biases too.
+    if kind == "CellParamsBase":  # A cell's state ends with its packed layers, which hold the biases too.
         return [pair for layer in packed.__getstate__()[0][-1] for pair in unpacked(layer)]
     if kind == "EmbeddingPackedParamsBase":
         table = torch.ops.quantized.embedding_bag_unpack(packed)

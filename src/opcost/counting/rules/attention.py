@@ -147,7 +147,7 @@ def _forward(named: dict[str, Any], scores: ScoreMatrices) -> Cost:
 
 
 def _gradient(named: dict[str, Any], scores: ScoreMatrices) -> Callable[[Sequence[bool]], Cost]:
-    """Return a function from which operands need a gradient to attention's backward cost, with its bytes."""
+    """Return attention's backward cost and bytes, as a function of which operands need a gradient."""
     operands = _operands(named)
     read = distinct_bytes(operands) + 2 * _result_bytes(scores, named["query"])  # With its gradient.
     sizes = [tensor.numel() * tensor.element_size() for tensor in operands]
@@ -159,8 +159,9 @@ def _gradient(named: dict[str, Any], scores: ScoreMatrices) -> Callable[[Sequenc
 
 
 def attention_gradient(named: dict[str, Any]) -> Callable[[Sequence[bool]], Cost]:
-    """Return a function from which of q, k, v and the mask need a gradient to the cost. It
-    holds no tensor.
+    """Return attention's backward cost, as a function of which of q, k, v and the mask need a gradient.
+
+    The function keeps no tensor alive.
     """
     return _gradient(named, _scores(named))
 

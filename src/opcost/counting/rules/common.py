@@ -48,8 +48,9 @@ def with_bytes(cost: Cost, *, reads: Any = (), writes: Any = (), extra: int = 0)
 
 
 def reduction_steps(values: int, results: int) -> int:
-    """Return the binary operations that reduce ``values`` to ``results``. A sum of n takes n -
-    1 additions.
+    """Return the binary operations that reduce ``values`` to ``results``.
+
+    A sum of n takes n - 1 additions.
     """
     return max(values - results, 0)
 

@@ -102,7 +102,7 @@ def slow_backward(
 def convolution_gradient(
     inputs: list[Tensor], out: Tensor, *, transposed: bool
 ) -> Callable[[Sequence[bool]], Cost]:
-    """Return a function from which of a convolution's input, weight and bias need a gradient to the cost."""
+    """Return a convolution's backward cost, as a function of which of its inputs need a gradient."""
     forward = convolution_of(inputs[0], inputs[1].shape, out, transposed=transposed)
     values, channels = size(out), size(inputs[-1])
     sizes, grad_bytes = [distinct_bytes(tensor) for tensor in inputs], distinct_bytes(out)

@@ -87,7 +87,7 @@ def hidden_by_function(is_seen: Callable[..., Any], shape: tuple[int, int, int, 
         try:
             seen = create_mask(from_start, batch, heads, min(step, queries - start), keys, device=device)
             visible += count_in(seen, 0)
-        except (RuntimeError, AssertionError):  # It reads a tensor that has no values.
+        except (RuntimeError, AssertionError):  # mask_mod reads a tensor that has no values.
             if has_values(query):
                 raise
             known_values.note(_UNREAD_MASK)

@@ -84,7 +84,10 @@ def tensordot(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]
 
 
 def factors_gradient(one: Cost, inputs: list[Tensor], out: Tensor) -> Callable[[Sequence[bool]], Cost]:
-    """Return a function from which factors need a gradient to a product's backward cost, at ``one`` each."""
+    """Return a product's backward cost, as a function of which factors need a gradient.
+
+    Each gradient costs ``one``, and reads the other factor.
+    """
     each = one + Cost(bytes=sum(map(distinct_bytes, (*inputs, out))))
     return lambda needs_input_grad: each * sum(needs_input_grad)
 

@@ -27,8 +27,9 @@ def _weighted_sums(results: int, taps: int) -> Cost:
 
 
 def _taps(source: Sequence[int], result: Sequence[int], width: int, antialias: bool) -> int:
-    """Count the input values that each result sums. Antialiasing widens the filter by the
-    shrinking factor.
+    """Count the input values that each result sums.
+
+    Antialiasing widens the filter by the shrinking factor.
     """
     axes = zip(source[2:], result[2:], strict=True)
     return math.prod(max(width, -(-width * n // max(m, 1))) if antialias else width for n, m in axes)

@@ -13,8 +13,8 @@ from opcost.loaders.huggingface.configs import find
 from opcost.loaders.huggingface.context import ModelContext
 from opcost.loaders.inputs import InputSpec
 
-_SAMPLE_RATE = 16_000  # That of most speech models. The default input is this many samples.
-_FRAME_RATE = 100  # Of mel spectrograms: a hop of 10 ms.
+_SAMPLE_RATE = 16_000  # Most speech models use this rate. The default input is this many samples.
+_FRAME_RATE = 100  # Mel spectrograms have a frame every 10 ms.
 _FRAMES = 1_000
 _WIDTHS = (
     "input_feat_per_channel",
@@ -37,7 +37,7 @@ def waveforms(context: ModelContext, name: str) -> Iterator[Guess]:
     layouts = [[config.audio_channels]] if hasattr(config, "audio_channels") else [[], [1]]
     for channels in layouts:
         yield {name: context.spec(*channels, samples)}
-    if patches := find(config, "patch_sizes"):  # It takes whole patches.
+    if patches := find(config, "patch_sizes"):  # The model takes only whole patches.
         step = math.prod(patches)
         yield {name: context.spec(math.ceil(samples / step) * step)}
 

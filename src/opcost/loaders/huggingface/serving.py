@@ -48,7 +48,7 @@ def decode(workload: Workload, tokens: int) -> None:
     ):
         output = model(**prompt, use_cache=True)
     cache = next((name for name in output if name in _CACHES), "")
-    if cache not in inspect.signature(model.forward).parameters:  # Its **kwargs would swallow it unused.
+    if cache not in inspect.signature(model.forward).parameters:  # **kwargs would ignore the cache.
         raise cannot
     workload.kwargs = {key: prompt[key][:, -1:].clone(), cache: output[cache]}
     if key == "decoder_input_ids":
