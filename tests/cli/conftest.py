@@ -6,6 +6,7 @@ import torch
 
 import opcost
 from opcost.cli import main
+from tests.profiling.conftest import graphs as graphs
 from tests.profiling.conftest import machine as machine
 
 

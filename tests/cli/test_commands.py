@@ -14,7 +14,6 @@ from opcost.cli import main
 from opcost.cli.messages import Progress
 from opcost.cli.options import Sort
 from opcost.reports.tables import SORT_KEYS
-from tests.acceleration.conftest import fake_machine
 from tests.reports.helpers import AWKWARD_NAMES, counted, named, profiled
 
 NETS = """
@@ -221,19 +220,39 @@ def test_debug_shows_the_traceback(arguments):
         main(arguments.split())
 
 
-def test_the_demo_profiles_and_accelerates(cli, monkeypatch):
-    fake_machine(monkeypatch)
-    text = cli.output(
-        "demo", "--threads", "1", "--json", "r.json", "--html", "r.html", "--csv", "r.csv", "--md", "r.md"
-    )
+def test_the_demo_profiles_and_accelerates(cli, machine, graphs):
+    files = "--json", "r.json", "--html", "r.html", "--csv", "r.csv", "--md", "r.md", "--trace", "t.json"
+    with machine.pushed():
+        text = cli.output("demo", "--threads", "1", *files)
     report = opcost.load("r.json")
     (norm,) = (finding for finding in report.findings if "aten.var_mean" in finding.ops)
     assert (norm.calls, report.uncounted) == (9, {})
     assert {name for swap in report.accelerated.swaps for name in swap.modules} >= set(norm.modules)
-    assert all(part in text for part in ("Block x4", "GFLOP/s", "Swapped"))
-    assert max(map(len, text.splitlines())) <= 80
+    assert f"Swapped in {len(report.accelerated.swaps)} kernels: the model went from" in text
+    assert norm == report.findings[0]
+    assert norm.advice.startswith("Call opcost.accelerate(model, args)")
+    assert report.remedies[0].speedup == report.accelerated.speedup == pytest.approx(1.25)
+    assert "Block x4" in text and "GFLOP/s" in text
+    code = {f"     {line}" for finding in report.findings for line in finding.replacement.splitlines()}
+    assert max(len(line) for line in text.splitlines() if line not in code) <= 80
     assert all("var" in Path(name).read_text(encoding="utf-8") for name in ("r.html", "r.csv", "r.md"))
-    assert cli.output("show", "r.json") == text
+    assert cli.output("show", "r.json", "--trace", "again.json") == text
+    assert Path("again.json").read_bytes() == Path("t.json").read_bytes()
+
+
+def test_a_profile_with_no_remedies_tries_none(cli, machine):
+    with machine.pushed():
+        report = cli.report("profile", "demo", "--batch", 1, "--repeats", 1, "--no-remedies")
+    assert report.findings[0].op == "aten.var_mean" and report.measurement.saved_seconds is None
+    assert all(finding.advice.startswith("Bound by") for finding in report.findings)
+
+
+def test_a_report_with_no_timeline_gives_no_trace_and_no_other_file(cli):
+    counted().save("count.json")
+    profiled().save("old.json")
+    assert "a count has no timeline" in cli.error("show", "count.json", "--csv", "r.csv", "--trace", "t.json")
+    assert "profile again" in cli.error("show", "old.json", "--trace", "t.json")
+    assert not Path("r.csv").exists() and not Path("t.json").exists()
 
 
 def test_a_script_sees_no_arguments_and_prints_beside_the_report(cli):

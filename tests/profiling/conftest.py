@@ -1,12 +1,17 @@
 """A machine on a fake clock, so that no test depends on how fast the real one is."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from opcost.measure.timers import HostTimer
-from opcost.profiling import profiler
+from opcost.profiling import model_remedies, profiler
+from opcost.reports.swaps import Swaps
 from opcost.torch_private import dispatch
+from tests.acceleration.conftest import fake_machine
 from tests.reports.helpers import CEILINGS
 
 
@@ -19,11 +24,14 @@ class Machine(dispatch.Mode):
         self.seconds = {"aten.var_mean": 2000e-6, "aten.gelu": 500e-6, "opcost.fused": 50e-6}
         self.ceilings = CEILINGS
         self.measured_again = 0
+        self.accelerates = False  # If not, `accelerate` swaps nothing, and takes no time to find that out.
 
     def dispatch(self, op, args, kwargs):
         schema = dispatch.schema_of(op)
         seconds = self.seconds.get(schema.name, 0.0 if schema.is_view else 100e-6)
-        self.now += seconds(*args) if callable(seconds) else seconds
+        self.now += (
+            0.0 if schema.name.startswith("profiler.") else seconds(*args) if callable(seconds) else seconds
+        )
         return op(*args, **kwargs)
 
     def measure(self, device, dtype, again):
@@ -37,8 +45,31 @@ class Machine(dispatch.Mode):
 
 @pytest.fixture
 def machine(monkeypatch):
-    machine = Machine()
+    machine, acceleration_of = Machine(), model_remedies.acceleration_of
+
+    def accelerate(call, freeze):
+        if not machine.accelerates:
+            return Swaps((), (), None, None, False)
+        with _disable_current_modes():  # A graph doesn't run under a mode.
+            return acceleration_of(call, freeze)
+
     monkeypatch.setattr(profiler, "timer_for", lambda device: HostTimer(lambda: machine.now))
     monkeypatch.setattr(profiler, "measure_ceilings", machine.measure)
-    monkeypatch.setattr("opcost.profiling.gains._RACE_SECONDS", 0.0)
+    monkeypatch.setattr(model_remedies, "acceleration_of", accelerate)
+    monkeypatch.setattr("opcost.profiling.benchmarks._SECONDS_EACH", 0.0)
     return machine
+
+
+@pytest.fixture
+def graphs(machine, monkeypatch):
+    """Has the machine's profiles run `accelerate`, on a clock by which a graph takes 0.8 of the time."""
+    torch.compiler.reset()
+    machine.accelerates = True
+    return fake_machine(monkeypatch)
+
+
+@pytest.fixture
+def ticking(machine, monkeypatch):
+    """For profiles with no mode of the test's around them. Each reading of the clock moves it on by 1 ms."""
+    ticks = itertools.count()
+    monkeypatch.setattr(profiler, "timer_for", lambda device: HostTimer(lambda: next(ticks) * 1e-3))

@@ -16,26 +16,6 @@ from tests.capture.helpers import Compiled
 approx = pytest.approx
 
 
-class Inline(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(16, 16)
-        self.gain = nn.Parameter(torch.rand(16))
-
-    def forward(self, x):
-        return self.norm(self.fc(x))
-
-    def norm(self, x):
-        var, mean = torch.var_mean(x, dim=-1, keepdim=True, correction=0)
-        return (x - mean) * torch.rsqrt(var + 1e-5) * self.gain
-
-
-def pasted(code):
-    namespace = {"torch": torch, "opcost": opcost}
-    exec(code, namespace)
-    return namespace["chain"]
-
-
 def test_a_norm_over_var_mean_is_one_finding_and_the_first(machine):
     model = nn.Sequential(Norm(16), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), Norm(16))
     findings = machine.profile(model, torch.randn(8, 16)).findings
@@ -50,11 +30,7 @@ def test_a_norm_over_var_mean_is_one_finding_and_the_first(machine):
     assert first.shapes == ("8x16:float32", "16:float32", "16:float32")
     assert "demo.py:" in first.source and "torch.var_mean" in first.code
     assert (first.seconds, first.speedup, first.saved_seconds) == approx((2 * 2.6e-3, 52, 2 * 2.55e-3))
-    assert (
-        "opcost.accelerate" in first.advice
-        and "52.0x" in first.advice
-        and "opcost.functional.var_mean" in first.advice
-    )
+    assert "52.0x" in first.advice and "opcost.functional.var_mean" in first.advice
 
 
 def test_the_demo_models_first_finding_is_its_var_mean(machine):
@@ -72,7 +48,8 @@ def test_a_gain_is_that_of_all_the_calls_the_slower_ones_too(machine):
 def test_a_product_is_held_to_what_torchs_library_can_do(machine):
     model, x = nn.Linear(128, 128), torch.randn(256, 128)  # 84 us at the ceiling.
     machine.seconds["aten.addmm"] = 300e-6
-    assert "A side of 128" in machine.profile(model, x).findings[0].advice
+    (finding,) = machine.profile(model, x).findings
+    assert finding.advice == "Bound by arithmetic, and runs at 28% of the rate that this machine allows."
     machine.ceilings = replace(machine.ceilings, product_flops=50e9)
     report = machine.profile(model, x)
     assert report.findings == [] and "matrix 100 (torch.mm reaches 50.0)" in str(report)
@@ -83,27 +60,13 @@ def test_a_product_is_held_to_what_torchs_library_can_do(machine):
 def test_a_product_that_was_only_disturbed_is_no_finding(machine, best, usual):
     times = iter([best] * 5 + [usual] * 4)  # Three runs of warming up, then three pairs.
     machine.seconds["aten.addmm"] = lambda *_: next(times)
-    report = machine.profile(nn.Linear(128, 128), torch.randn(256, 128), repeats=3)
+    report = machine.profile(nn.Linear(128, 128), torch.randn(256, 128), repeats=3, remedies=False)
     assert report.operator_seconds == approx(usual) and report.findings == []
 
 
 def test_a_chains_floor_is_that_of_one_kernel(machine):
     (finding,) = machine.profile(lambda x: (x + 1).neg().neg(), torch.ones(10**5)).findings
     assert finding.floor_seconds == approx(2 * 4 * 10**5 / 20e9)
-
-
-def test_inline_code_gets_its_exact_replacement(machine):
-    model, x = Inline(), torch.randn(8, 16)
-    first = machine.profile(model, x).findings[0]
-    assert (first.module, first.source) == ("", f"{__file__}:{Inline.norm.__code__.co_firstlineno + 1}")
-    assert "@opcost.fuse" in first.advice and "opcost.accelerate" in first.advice
-    assert first.replacement.splitlines() == [
-        "@opcost.fuse",
-        "def chain(x, gain):",
-        "    var, mean = torch.var_mean(x, [-1], correction=0, keepdim=True)",
-        "    return (x - mean) * torch.rsqrt(var + 1e-05) * gain",
-    ]
-    torch.testing.assert_close(pasted(first.replacement)(x, model.gain), model.norm(x))
 
 
 def test_backward_work_joins_the_finding_of_the_line_that_caused_it(machine):
@@ -133,41 +96,6 @@ def test_a_small_loss_with_a_remedy_is_told_when_nothing_else_is_wrong(machine):
     assert machine.profile(model, x).findings == []
 
 
-def in_place(x):
-    y = x * 2
-    y += 1
-    return y.relu_()
-
-
-CHAINS = {
-    "brackets": lambda x: x - (x - 1) / (x * (x + 2)).exp(),
-    "reversed and negative": lambda x: (1 - x) * -2.5 + (x**2).clamp(max=torch.inf),
-    "a value used twice": lambda x: (y := x.tanh() + 1) * y,
-    "two results": lambda x: ((y := x + 1), y * y),
-    "views between": lambda x: x - (x * x).sum(-1).unsqueeze(-1),
-    "activations": lambda x: F.gelu(F.silu(x) * 2, approximate="tanh").softmax(-1),
-    "casts": lambda x: (x.double() + 1).float() * x,
-    "comparison": lambda x: torch.where(x > 0, x, x * 0.1),
-    "in place": in_place,
-}
-
-
-@pytest.mark.parametrize("function", CHAINS.values(), ids=CHAINS)
-def test_a_replacement_computes_what_it_replaces(machine, function):
-    x = torch.randn(4, 8)
-    report = machine.profile(function, x)
-    (finding,) = report.findings
-    assert finding.seconds == approx(report.operator_seconds)
-    expected, actual = function(x), pasted(finding.replacement)(x)
-    torch.testing.assert_close(actual, expected, check_stride=True)
-
-
-def test_a_replacement_keeps_a_change_of_layout(machine):
-    x = torch.randn(4, 8).t()
-    (finding,) = machine.profile(lambda x: (x + 1).contiguous(), x).findings
-    assert pasted(finding.replacement)(x).is_contiguous()
-
-
 KERNELS = {
     "sigmoid": torch.sigmoid,
     "silu": lambda x: F.silu(x, inplace=True),
@@ -193,16 +121,8 @@ def test_an_operator_with_a_kernel_gets_the_call_and_its_measured_ratio(machine,
     report = machine.profile(KERNELS[name], x)
     (finding,) = report.findings
     assert report.by_op()[finding.op].speedup == approx(finding.speedup) == approx(finding.seconds / 50e-6)
-    call = re.search(rf"opcost\.functional\.{name}\(.*\)(?=: measured)", finding.advice)[0]
-    torch.testing.assert_close(eval(call), KERNELS[name](x.clone()))
-
-
-def test_autograds_own_copies_stay_out_of_a_replacement(machine):
-    x = torch.randn(4, 8, requires_grad=True)
-    (finding,) = machine.profile(lambda x: F.silu(x * 2, inplace=True).exp(), x, backward=True).findings
-    assert finding.replacement.endswith(
-        "def chain(x):\n    return torch.exp(torch.nn.functional.silu(x * 2))"
-    )
+    call = re.search(rf"opcost\.functional\.{name}\(.*\)(?= for that operator)", finding.advice)[0]
+    torch.testing.assert_close(eval(call, {"opcost": opcost, "x": x}), KERNELS[name](x.clone()))
 
 
 def test_no_gain_is_promised_where_ours_is_slower(machine):
@@ -210,7 +130,7 @@ def test_no_gain_is_promised_where_ours_is_slower(machine):
     report = machine.profile(lambda x: F.gelu(x) * 2, torch.randn(64))
     (finding,) = report.findings
     assert (finding.speedup, finding.saved_seconds, finding.replacement) == (None, None, "")
-    assert "Not measured" in finding.advice and "opcost" not in finding.advice
+    assert finding.advice.startswith("Bound by") and "opcost" not in finding.advice
     assert report.by_op()["aten.gelu"].speedup == approx(0.5)
 
 
@@ -239,23 +159,17 @@ def test_chains_are_the_regions_that_accelerate_makes(machine, training):
     machine.seconds["aten.native_batch_norm"] = 2e-3
     with torch.set_grad_enabled(training):
         findings = machine.profile(model, x, backward=training).findings
-    promised = {finding.ops for finding in findings if "opcost.accelerate" in finding.advice}
+    chains = {finding.ops for finding in findings if len(finding.ops) > 1}
     norm, silu, add, *rest = (
         f"aten.{name}" for name in ("native_batch_norm", "silu_", "add", "native_layer_norm", "tanh")
     )
-    assert promised == {(norm, *["aten.clone"] * training, silu, add), tuple(rest)}
+    assert chains == {(norm, *["aten.clone"] * training, silu, add), tuple(rest)}
     with torch.set_grad_enabled(training):
         (compiled := Compiled(model))(x)
     assert [region.split()[-2:] for region in compiled.regions] == [
         ["silu", "add"],
         ["native_layer_norm", "tanh"],
     ]
-
-
-def test_a_better_layout_is_measured(machine):
-    machine.seconds["aten.max_pool2d_with_indices"] = lambda x, *_: 4e-3 if x.is_contiguous() else 1e-3
-    (finding,) = machine.profile(nn.MaxPool2d(2), torch.randn(1, 3, 8, 8)).findings
-    assert "channels_last" in finding.advice and finding.speedup == approx(4)
 
 
 def test_a_product_near_its_floor_is_no_finding(machine):

@@ -36,12 +36,12 @@ def test_small_work_has_the_caches_floor_and_is_bound_by_overhead(machine):
     machine.seconds["aten.relu"] = 3e-6
     report = machine.profile(torch.relu, torch.randn(100))
     assert (report.floor_seconds, report.bound) == (approx(800 / 200e9), "overhead")
-    assert "too small" in report.findings[0].advice and report.findings[0].speedup is None
+    assert "overhead of calling" in report.findings[0].advice and report.findings[0].speedup is None
 
 
 def test_a_slow_kernel_with_a_low_floor_is_not_put_down_to_overhead(machine):
     report = machine.profile(torch.rand_like, torch.empty(4096))  # 100 us, or 50 trivial calls.
-    assert report.bound != "overhead" and "random numbers" in report.findings[0].advice
+    assert report.bound == report.findings[0].bound == "memory"
 
 
 @pytest.mark.parametrize(("layers", "rate"), [(1, 200e9), (9, 20e9)])
@@ -59,12 +59,12 @@ def test_the_ceilings_are_measured_again_when_an_operator_beats_them(machine):
 
 def test_the_spread_is_over_repeats_after_warming_up(machine):
     warm_up, timed = (
-        [9.0] * 3,
+        [9.0] * 4,
         [time for time in (1.0, 2.0, 3.0, 4.0, 50.0) for _ in ("observed", "not")],
     )
     times = itertools.chain(warm_up, timed)
     machine.seconds["aten.cumsum"] = lambda *_: next(times)
-    report = machine.profile(lambda x: x.cumsum(0), torch.ones(4), repeats=5)
+    report = machine.profile(lambda x: x.cumsum(0), torch.ones(4), repeats=5, remedies=False)
     row = report.by_op()["aten.cumsum"]
     assert (row.seconds, row.spread_seconds) == (report.seconds, report.measurement.spread_seconds) == (3, 1)
 
@@ -90,21 +90,22 @@ def test_a_slower_model_gets_fewer_repeats(machine, seconds, repeats):
 
 @pytest.mark.parametrize(("seconds", "repeats"), [(1, 25), (4, 7)])
 def test_noisy_runs_are_repeated_for_up_to_a_minute(machine, seconds, repeats):
-    times = itertools.cycle([0.7, 0.7, 1.1, 1.1, 1.5, 1.5])
+    times = itertools.chain([1.0], itertools.cycle([0.7, 0.7, 1.1, 1.1, 1.5, 1.5]))
     machine.seconds["aten.cumsum"] = lambda *_: seconds * next(times)
     assert machine.profile(lambda x: x.cumsum(0), torch.ones(4), repeats=None).measurement.repeats == repeats
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_a_profile_has_the_counts_of_a_count(mode):
+def test_a_profile_has_the_counts_of_a_count(machine, mode):
     model, x = nn.Sequential(nn.Conv1d(2, 4, 3), nn.SiLU(), nn.Linear(6, 6), Norm(6)), torch.randn(3, 2, 8)
     with mode():
-        counted, report = opcost.count(model, x), opcost.profile(model, x, repeats=1)
+        counted, report = opcost.count(model, x), machine.profile(model, x)
     for name, row in counted.by_module().items():
         assert report.by_module()[name].cost == row.cost
     assert (report.params, report.peak_bytes) == (counted.params, counted.peak_bytes)
-    assert all(entry.seconds > 0 for entry in report.entries)
-    assert report.by_op()["aten.silu"].speedup > 0 and report.by_op()["aten.convolution"].speedup is None
+    rows = report.by_op()
+    assert (rows["aten.silu"].seconds, rows["aten.var_mean"].seconds) == approx((100e-6, 2000e-6))
+    assert (rows["aten.silu"].speedup, rows["aten.convolution"].speedup) == (approx(100 / 50), None)
 
 
 def test_backward_is_timed_and_goes_to_its_module(machine):
@@ -113,14 +114,14 @@ def test_backward_is_timed_and_goes_to_its_module(machine):
     assert (rows["0"].backward.seconds, rows["1"].backward.seconds) == approx((100e-6, 200e-6))
 
 
-def test_observing_leaves_the_fast_path_on():
+def test_observing_leaves_the_fast_path_on(ticking):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     with torch.no_grad():
         report = opcost.profile(layer, torch.randn(1, 4, 8), repeats=1)
     assert (list(report.by_op()), report.macs) == (["aten._transformer_encoder_layer_fwd"], 2304)
 
 
-def test_attention_shows_as_it_really_ran():
+def test_attention_shows_as_it_really_ran(ticking):
     q = torch.randn(1, 2, 8, 4)
     report = opcost.profile(
         nn.functional.scaled_dot_product_attention, (q, q, q), {"dropout_p": 0.5}, repeats=1
@@ -129,7 +130,7 @@ def test_attention_shows_as_it_really_ran():
 
 
 @pytest.mark.parametrize("fails_at", [None, 4, 5])
-def test_it_leaves_no_trace_and_each_run_starts_alike(fails_at):
+def test_it_leaves_no_trace_and_each_run_starts_alike(ticking, fails_at):
     seen = []
 
     class Messy(nn.Sequential):
@@ -162,7 +163,7 @@ def test_a_lazy_model_is_profiled_and_stays_lazy(machine):
     assert torch.equal(random, torch.get_rng_state())
 
 
-def test_control_flow_shows_the_branch_that_ran():
+def test_control_flow_shows_the_branch_that_ran(ticking):
     def branching(x):
         return torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x.cos(), (x,))
 
@@ -170,16 +171,16 @@ def test_control_flow_shows_the_branch_that_ran():
     assert (report.macs, report.uncounted) == (64, {})
 
 
-def test_reentrant_checkpointing_runs_alike_each_time():
+def test_reentrant_checkpointing_runs_alike_each_time(ticking):
     layer, x = nn.Linear(4, 4), torch.ones(3, 4, requires_grad=True)
     report = opcost.profile(lambda x: checkpoint(layer, x, use_reentrant=True), x, backward=True, repeats=1)
     assert report.recompute.macs == 48 and not any("run to run" in note for note in report.setup.notes)
-    assert all(entry.seconds > 0 for entry in report.entries)
+    assert all(entry.seconds == approx(1e-3 * entry.calls) for entry in report.entries)
 
 
-def test_a_model_that_varies_or_is_compiled_gets_a_note():
+def test_a_model_that_varies_or_is_compiled_gets_a_note(ticking):
     turns = itertools.count()
-    varying = opcost.profile(lambda x: x.sin() if next(turns) < 2 else x.cos(), torch.ones(2), repeats=1)
+    varying = opcost.profile(lambda x: x.sin() if next(turns) < 3 else x.cos(), torch.ones(2), repeats=1)
     assert "from run to run" in varying.setup.notes[0]
     compiled = opcost.profile(torch.compile(nn.Linear(4, 4), backend="eager"), torch.ones(1, 4), repeats=1)
     assert compiled.macs == 16 and "timed uncompiled" in compiled.setup.notes[0]
@@ -212,7 +213,7 @@ def test_an_operator_with_no_rule_has_a_time_and_no_floor(machine):
     ],
 )
 @pytest.mark.filterwarnings("ignore:var_mean")
-def test_unusual_work_is_profiled_and_saved(model, args, tmp_path):
+def test_unusual_work_is_profiled_and_saved(ticking, model, args, tmp_path):
     report = opcost.profile(model, args, repeats=1)
     assert report.macs == opcost.count(model, args).macs
     for suffix in ("html", "md", "csv", "json"):

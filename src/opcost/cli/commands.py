@@ -61,6 +61,7 @@ def demo(
     csv: o.Csv = None,
     markdown: o.Markdown = None,
     latex: o.Latex = None,
+    trace: o.Trace = None,
     debug: o.Debug = False,
 ) -> None:
     """Profile and accelerate a small built-in model. No download."""
@@ -151,6 +152,7 @@ def profile(
     repeats: o.Repeats = None,
     accelerate: o.Accelerate = False,
     freeze: o.Freeze = False,
+    no_remedies: o.NoRemedies = False,
     by: o.ByOption = None,
     depth: o.Depth = None,
     sort: o.SortOption = None,
@@ -159,11 +161,12 @@ def profile(
     csv: o.Csv = None,
     markdown: o.Markdown = None,
     latex: o.Latex = None,
+    trace: o.Trace = None,
     debug: o.Debug = False,
 ) -> None:
     """Time each operator, and find those that waste time."""
     output = _made(Output, locals())
-    output.write(_made(Job, locals()).profile(threads, repeats, accelerate))
+    output.write(_made(Job, locals()).profile(threads, repeats, accelerate, remedies=not no_remedies))
 
 
 @app.command()
@@ -221,6 +224,7 @@ def show(
     csv: o.Csv = None,
     markdown: o.Markdown = None,
     latex: o.Latex = None,
+    trace: o.Trace = None,
     debug: o.Debug = False,
 ) -> None:
     """Show a saved report, or save it in another format."""

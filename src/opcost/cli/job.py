@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import opcost
 from opcost.cli.messages import Progress, log
@@ -63,7 +63,11 @@ class Job(ModelOptions):
             return self._run(opcost.count, request)
 
     def profile(
-        self, threads: int | None = None, repeats: int | None = None, accelerate: bool = False
+        self,
+        threads: int | None = None,
+        repeats: int | None = None,
+        accelerate: bool = False,
+        remedies: bool = True,
     ) -> Report:
         """Profile the model, and then accelerate it if asked."""
         if accelerate and self.model.strip().lower().endswith(".pt2"):
@@ -78,12 +82,35 @@ class Job(ModelOptions):
 
             if threads:
                 torch.set_num_threads(threads)
-            return self._run(partial(opcost.profile, repeats=repeats), request, accelerate)
+            return self._run(partial(self._profile, repeats, accelerate, remedies), request)
+
+    def _profile(
+        self,
+        repeats: int | None,
+        accelerate: bool,
+        remedies: bool,
+        model: Any,
+        args: Any,
+        kwargs: Any,
+        backward: bool,
+        **options: Any,
+    ) -> Report:
+        """A profile that has tried `accelerate` as a remedy shows that very result, so that the two agree."""
+        from opcost.profiling.model_remedies import acceleration_of
+        from opcost.profiling.profiler import profile_call
+        from opcost.runtime.call import Call
+
+        call, accelerations = Call.of(model, args, kwargs, backward), dict[bool, "Swaps"]()
+        report = profile_call(call, options, repeats, accelerations if remedies else None)
+        if accelerate and self.freeze not in accelerations:
+            log.info("accelerating the model")
+            accelerations[self.freeze] = acceleration_of(call, self.freeze)
+        return replace(report, accelerated=accelerations[self.freeze]) if accelerate else report
 
     def _convention(self) -> Convention:
         return Convention.of(parse_convention(self.convention or "standard"))
 
-    def _run(self, verb: Callable[..., Report], request: Request, accelerate: bool = False) -> Report:
+    def _run(self, verb: Callable[..., Report], request: Request) -> Report:
         from opcost.loaders.attempts import load_and_run
 
         options = {"backward": self.backward, "convention": self._convention(), "strict": self.strict}
@@ -93,17 +120,7 @@ class Job(ModelOptions):
                 return workload, verb(workload.model, workload.args, workload.kwargs, **options)
 
         workload, report = load_and_run(self.model, request, run)
-        if accelerate:
-            report = replace(report, accelerated=self._accelerate(workload))
         remarks = (note for remark in workload.remarks for note in remark(report))
         notes = tuple(dict.fromkeys((*workload.notes, *remarks, *report.setup.notes)))
         setup = replace(report.setup, model=self.model, notes=notes, batch=workload.batch)
         return replace(report, setup=setup)
-
-    def _accelerate(self, workload: Workload) -> Swaps:
-        from opcost.reports.swaps import Swaps
-
-        log.info("accelerating the model")
-        example = workload.model, workload.args, workload.kwargs
-        result = opcost.accelerate(*example, backward=self.backward, freeze=self.freeze)
-        return Swaps(**{field.name: getattr(result, field.name) for field in fields(Swaps)})

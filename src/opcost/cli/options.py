@@ -102,6 +102,9 @@ Repeats = Annotated[
 Accelerate = Annotated[
     bool, _option("--accelerate", None, "Then run it as opcost's kernels, and show before and after.")
 ]
+NoRemedies = Annotated[
+    bool, _option("--no-remedies", None, "Find the losses without trying remedies, which is quicker.")
+]
 Freeze = Annotated[
     bool, _option("--freeze", None, "With --accelerate: keep packed copies of the weights, for more speed.")
 ]
@@ -119,4 +122,5 @@ Html = Annotated[Path | None, _file("--html", "Save one self-contained page with
 Csv = Annotated[Path | None, _file("--csv", "Save every module and operator as CSV.")]
 Markdown = Annotated[Path | None, Option("--markdown", "--md", metavar="FILE", help="Save Markdown.")]
 Latex = Annotated[Path | None, _file("--latex", "Save the totals as a booktabs table.")]
+Trace = Annotated[Path | None, _file("--trace", "Save a profile's timeline in Chrome's trace format.")]
 Debug = Annotated[bool, _option("--debug", None, "Show the traceback of an error.")]

@@ -36,6 +36,7 @@ class Output:
     csv: Path | None
     markdown: Path | None
     latex: Path | None = None
+    trace: Path | None = None
     on: Sequence[str] | None = None  # Devices to bound the time on.
 
     def __post_init__(self) -> None:
@@ -57,7 +58,8 @@ class Output:
     @property
     def _files(self) -> dict[str, Path]:
         files = {".json": self.json, ".html": self.html, ".csv": self.csv, ".md": self.markdown}
-        return {suffix: path.expanduser() for suffix, path in (files | {".tex": self.latex}).items() if path}
+        files |= {".tex": self.latex, "trace": self.trace}
+        return {suffix: path.expanduser() for suffix, path in files.items() if path}
 
     @property
     def _is_steered(self) -> bool:
@@ -68,7 +70,7 @@ class Output:
         from rich.text import Text
 
         from opcost.cli import bounds
-        from opcost.reports import comparison_formats, files, markdown, spreadsheet, terminal
+        from opcost.reports import comparison_formats, files, markdown, spreadsheet, terminal, trace
         from opcost.reports.comparison import table
         from opcost.reports.tables import View
 
@@ -84,6 +86,8 @@ class Output:
                 return spreadsheet.to_csv(report, view)
             if is_piped and self._is_steered:
                 warnings.warn(f"--by, --depth and --sort don't change {suffix} output", stacklevel=1)
+            if suffix == "trace":
+                return trace.to_trace(report)
             if suffix == ".tex":
                 return comparison_formats.to_latex(self._bounded(table([report])))
             return files.RENDERERS[suffix](saved)
@@ -114,13 +118,12 @@ class Output:
     def _emit(self, render: Callable[[str], str], lines: Callable[[int], Iterable[Text]]) -> None:
         from opcost.reports import files, terminal
 
+        # A format that can't be made leaves every file as it was.
+        texts = {path: render(suffix) for suffix, path in self._files.items()}
+        piped = texts.pop(_STANDARD_OUTPUT, None)
         # The files come first, as the reader of a pipe may stop listening.
-        piped = None
-        for suffix, path in self._files.items():
-            if path == _STANDARD_OUTPUT:
-                piped = render(suffix)
-            else:
-                files.write(path, render(suffix))
+        for path, text in texts.items():
+            files.write(path, text)
         if piped is None:
             _print(lines(terminal.terminal_width()))
         else:

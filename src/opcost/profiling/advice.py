@@ -1,159 +1,197 @@
-"""What to do about a finding. A figure goes into the advice only if a race measured it."""
+"""What to do about a finding. Only a remedy that was run and measured on the finding's own calls is given."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 from opcost.measure.timers import Race
-from opcost.profiling import snippets
+from opcost.profiling import call_remedies
+from opcost.profiling.benchmarks import Benchmarks
 from opcost.profiling.chains import Chain
-from opcost.profiling.gains import Racer
-from opcost.profiling.records import OperatorCall
+from opcost.profiling.model_remedies import ModelRemedies
+from opcost.profiling.records import OperatorCall, TensorInfo
 from opcost.reports import units
-from opcost.reports.measurement import Bound, Finding
+from opcost.reports.finding_text import describe_remedy
+from opcost.reports.measurement import Finding, Remedy
+from opcost.reports.swaps import Swap
+from opcost.source_lines import is_own_code
 
-_WORTH_SAYING = 1.1
-_THIN = 256  # A product with a side shorter than this can't reuse what it loads often enough.
-_LAYOUT_SENSITIVE = (
-    "aten.convolution",
-    "aten.max_pool2d",
-    "aten.avg_pool2d",
-    "aten.upsample",
-    "aten._adaptive_avg",
-)
-_COPIES = (
-    "aten.clone",
-    "aten.copy_",
-    "aten._to_copy",
-    "aten.cat",
-    "aten.stack",
-    "aten.repeat",
-    "aten.constant_pad_nd",
-)
-
-
-@dataclass(frozen=True)
-class Case:
-    """One run of a chain, with the backward work that it caused."""
-
-    chain: Chain
-    seconds: float
-    floor_seconds: float
-    bound: Bound
-
-    @property
-    def has_backward(self) -> bool:
-        return any(step.effects for step in self.chain.steps)
+_LEAST_GAIN = 1.1
+_FAMILIES = {"attention": "attention", "conv": "conv", "mm": "mm", "linear": "mm", "pool": "pool"}
 
 
 @dataclass(frozen=True)
 class _Gain:
+    """A measured remedy for one finding."""
+
     speedup: float
     saved_seconds: float
-    has_backward: bool
+    passes: str = ""  # Which passes were timed, if that needs saying.
+    sentence: str = ""
 
     def __str__(self) -> str:
-        passes = ", forward and backward" * self.has_backward
         saved = units.duration(self.saved_seconds)
-        return f"measured {units.ratio(self.speedup)} faster{passes}, saving {saved}"
+        return f"measured {units.ratio(self.speedup)} faster{self.passes}, saving {saved}"
+
+    def saying(self, template: str) -> _Gain:
+        """The gain with its sentence, in which ``{}`` stands for the figures."""
+        before, _, after = template.rpartition("{}")
+        return replace(self, sentence=f"{before}{self}{after}")
 
 
-def advise(finding: Finding, cases: Sequence[Case], position: int, racer: Racer) -> Finding:
-    """The finding with its advice. ``position`` is that of the worst operator in each case's chain."""
-    chain, backward = cases[0].chain, cases[0].has_backward
-    lead = chain.working[position]
+class Adviser:
+    """Gives findings their advice. With no ``remedies``, it tries nothing."""
 
-    def advised(advice: str, gain: _Gain, replacement: str = "") -> Finding:
-        return replace(
-            finding,
-            advice=advice,
-            replacement=replacement,
-            speedup=gain.speedup,
-            saved_seconds=gain.saved_seconds,
-        )
+    def __init__(self, benchmarks: Benchmarks, remedies: ModelRemedies | None, is_function: bool) -> None:
+        self._benchmarks, self._remedies, self._is_function = benchmarks, remedies, is_function
+        self._snippet_names: set[str] = set()
+        self.saved_by_edits = 0.0  # By the best change to each finding's own lines.
 
-    def measure(race: Callable[[Case], Race | None], seconds: Callable[[Case], float]) -> _Gain | None:
-        return _gain([(result, seconds(case)) for case in cases if (result := race(case))], backward)
+    def advise(self, finding: Finding, chains: Sequence[Chain], position: int) -> Finding:
+        """Advise on some runs of a chain, whose worst operator is at ``position`` among those that work."""
+        if self._remedies is None:
+            return replace(finding, advice=describe_bound(finding))
+        leads = [Chain((chain.working[position],)) for chain in chains]
+        swapped = self._by_acceleration(chains, leads, finding)
+        edits = list(self._by_other_calls(leads))
+        lead = leads[0].calls[0]
+        has_kernel = len(chains[0].working) == 1 and call_remedies.kernel_call(lead)
+        # An installed library's lines are hard to change, so they get a snippet only for want of a swap.
+        if chains[0].fusable and not has_kernel and (is_own_code(lead.source.file) or not swapped):
+            finding, fused = self._by_snippet(finding, chains)
+            edits += filter(None, [fused])
+        self.saved_by_edits += max((gain.saved_seconds for gain in edits), default=0.0)
+        others = sorted(filter(None, [*edits, self._by_layout(leads)]), key=lambda gain: -gain.saved_seconds)
+        gains = [*filter(None, [swapped]), *others] or [*filter(None, [self._by_dtype(leads)])]
+        if not gains:
+            return replace(finding, advice=describe_bound(finding))
+        alternatives = (f"Or {gain.sentence[0].lower()}{gain.sentence[1:]}" for gain in gains[1:])
+        advice = " ".join([gains[0].sentence, *alternatives])
+        return replace(finding, advice=advice, speedup=gains[0].speedup, saved_seconds=gains[0].saved_seconds)
 
-    call = snippets.kernel_call(lead)
-    kernel = measure(
-        lambda case: racer.kernel(case.chain.working[position], case.has_backward),
-        lambda case: _seconds(case.chain.working[position]),
-    )
-    swap = "opcost.accelerate(model, args) makes"
-    if chain.fusable and not (call and len(chain.working) == 1):
-        fused = measure(lambda case: racer.fused(case.chain, case.has_backward), lambda case: case.seconds)
-        if fused and not (kernel and kernel.saved_seconds > fused.saved_seconds):
-            alone = f" Or, for that operator alone, {call}: {units.ratio(kernel.speedup)}." if kernel else ""
-            if not chain.accelerable:
-                advice = f"Replace it with the @opcost.fuse function below: {fused}.{alone}"
-                return advised(advice, fused, snippets.fused_snippet(chain).text)
-            what = (
-                "this part of the product before it; as a kernel apart it"
-                if chain.is_epilogue
-                else "this one kernel:"
-            )
-            if chain.is_inline:
-                advice = f"{swap} {what} {fused}. Or use the @opcost.fuse function below.{alone}"
-                return advised(advice, fused, snippets.fused_snippet(chain).text)
-            return advised(f"{swap} {what} {fused}.{alone}", fused)
-    if kernel:
-        also = f" {swap} the swap for you." if chain.accelerable and len(chain.working) == 1 else ""
-        return advised(f"Call {call}: {kernel}.{also}", kernel)
-    if lead.name.startswith(_LAYOUT_SENSITIVE):
-        relaid = measure(
-            lambda case: racer.channels_last(case.chain, case.has_backward), lambda case: case.seconds
-        )
-        if relaid:
-            change = "Move the model and its input .to(memory_format=torch.channels_last)"
-            return advised(f"{change}: {relaid} in this operator.", relaid)
-    return replace(finding, advice=_general_advice(finding, lead))
+    def advise_on_phase(self, finding: Finding) -> Finding:
+        """Advise on the optimizer's step, or on all recomputation."""
+        remedy: Remedy | None = None
+        if self._remedies is not None:
+            remedy = self._remedies.optimizer if finding.phase == "optimizer" else self._remedies.checkpoints
+        if remedy is None:
+            return replace(finding, advice=describe_bound(finding))
+        advice = describe_remedy(remedy)
+        return replace(finding, advice=advice, speedup=remedy.speedup, saved_seconds=remedy.saved_seconds)
 
-
-def _gain(raced: Sequence[tuple[Race, float]], backward: bool) -> _Gain | None:
-    """The gain over the cases that were raced, each beside its time in the model; None unless it is clear."""
-    if not any(race.wins for race, _ in raced):
+    def _by_acceleration(
+        self, chains: Sequence[Chain], leads: Sequence[Chain], finding: Finding
+    ) -> _Gain | None:
+        """The gain of the kernels that `accelerate` really put in the worst operator's place."""
+        assert self._remedies is not None
+        modules = {lead.calls[0].place.module for lead in leads}
+        families = {_family(call.name) for call in chains[0].working}
+        for remedy, result in self._remedies.accelerations:
+            swaps = [swap for swap in result.swaps if self._holds(swap, modules, families)]
+            swaps = [swap for swap in swaps if swap.trains or not chains[0].trains]
+            before, after = sum(s.seconds_before for s in swaps), sum(s.seconds_after for s in swaps)
+            if after and before >= _LEAST_GAIN * after:
+                passes = " in the forward pass" * chains[0].trains
+                # A kernel may hold the neighbouring operators too, whose loss isn't this finding's.
+                saved = min(min(before, finding.seconds) * (1 - after / before), finding.lost_seconds)
+                gain = _Gain(before / after, saved, passes)
+                return gain.saying(f"{remedy.change}: the kernels that take this over {{}}.")
         return None
-    speedup = sum(race.seconds[0] for race, _ in raced) / sum(race.seconds[1] for race, _ in raced)
-    # A race can run slower than the model did, and no more can be saved than the model spent.
-    saved = sum(min(race.seconds[0], seconds) * (1 - 1 / race.speedup) for race, seconds in raced)
-    return _Gain(speedup, saved, backward) if speedup >= _WORTH_SAYING and saved > 0 else None
+
+    def _holds(self, swap: Swap, modules: set[str], families: set[str]) -> bool:
+        # `accelerate` starts the names of a function's modules with the class of the outermost.
+        names = {name.partition(".")[2] for name in swap.modules} if self._is_function else set(swap.modules)
+        tails = {name.partition(".")[2] for name in modules if "." in name} if self._is_function else set()
+        if names.isdisjoint(modules) and names.isdisjoint(tails):
+            return False
+        # A graph has batch norm as the arithmetic that it is made of.
+        return not families.isdisjoint(map(_family, swap.ops)) or any("batch_norm" in f for f in families)
+
+    def _by_other_calls(self, leads: Sequence[Chain]) -> Iterator[_Gain]:
+        """The gains from calling something else in the worst operator's place."""
+        if (text := call_remedies.kernel_call(leads[0].calls[0])) and (
+            gain := self._of_each(leads, call_remedies.time_kernel)
+        ):
+            yield gain.saying(f"Call {text} for that operator: {{}}.")
+        if all(lead.calls[0].has_causal_mask for lead in leads) and (
+            gain := self._of_each(leads, call_remedies.time_is_causal)
+        ):
+            condition = "The mask is exactly causal here; a padded batch still needs it."
+            yield gain.saying(f"Pass is_causal=True in place of the mask: {{}}. {condition}")
+
+    def _by_snippet(self, finding: Finding, chains: Sequence[Chain]) -> tuple[Finding, _Gain | None]:
+        """Each snippet has a name of its own, so that pasting one can't replace another."""
+        frames = chains[0].working[0].frames
+        taken = {
+            *self._snippet_names,
+            *(name for f in frames for name in (*f.run.globals, *f.run.code.co_varnames)),
+        }
+        name = next(n for at in count(1) if (n := f"chain{at}" if at > 1 else "chain") not in taken)
+        if (first := call_remedies.time_snippet(chains[0], name, self._benchmarks)) is None:
+            return finding, None
+        snippet, timed = first[0], []
+        for chain in chains:
+            found = call_remedies.time_snippet(chain, name, self._benchmarks)
+            if found and found[0].extraction.call == snippet.extraction.call:
+                timed.append((found[1], chain))
+        if (gain := _overall(timed)) is None:
+            return finding, None
+        self._snippet_names.add(name)
+        shapes = tuple(str(value) for value in snippet.arguments if isinstance(value, TensorInfo))
+        finding = replace(finding, replacement=snippet.text, shapes=shapes)
+        return finding, gain.saying("Use the @opcost.fuse function below: {}.")
+
+    def _by_layout(self, leads: Sequence[Chain]) -> _Gain | None:
+        """The layout is changed for the whole model, so the whole must gain as well as this operator."""
+        remedy = self._remedies and self._remedies.layout
+        if not (remedy and any(call_remedies.prefers_channels_last(lead.calls[0]) for lead in leads)):
+            return None
+        gain = self._of_each(leads, call_remedies.time_channels_last)
+        return gain and gain.saying(f"{remedy.change}: this operator {{}}.")
+
+    def _by_dtype(self, leads: Sequence[Chain]) -> _Gain | None:
+        cost = leads[0].calls[0].cost
+        if not (self._remedies and self._remedies.dtype and cost and cost.macs):
+            return None
+        remedy, dtype = self._remedies.dtype
+        gain = self._of_each(leads, lambda call, *rest: call_remedies.time_dtype(call, dtype, *rest))
+        return gain and gain.saying(f"{remedy.change}: this operator {{}}. {remedy.caveat}")
+
+    def _of_each(
+        self, leads: Sequence[Chain], time: Callable[[OperatorCall, bool, Benchmarks], Race | None]
+    ) -> _Gain | None:
+        races = ((time(lead.calls[0], lead.trains, self._benchmarks), lead) for lead in leads)
+        return _overall([(race, lead) for race, lead in races if race])
 
 
-def _seconds(step: OperatorCall) -> float:
-    return step.seconds + sum(effect.seconds for effect in step.effects)
+def _overall(timed: Sequence[tuple[Race, Chain]]) -> _Gain | None:
+    """The gain over all the chains that were timed, the slower ones too. None unless it is clear."""
+    if not any(race.wins for race, _ in timed):
+        return None
+    speedup = sum(race.seconds[0] for race, _ in timed) / sum(race.seconds[1] for race, _ in timed)
+    # A benchmark can run slower than the model did, and no more can be saved than the model spent.
+    saved = sum(
+        min(race.seconds[0], sum(call.seconds for call in chain.with_backward)) * (1 - 1 / race.speedup)
+        for race, chain in timed
+    )
+    passes = ", forward and backward" * timed[0][1].trains
+    return _Gain(speedup, saved, passes) if speedup >= _LEAST_GAIN and saved > 0 else None
 
 
-def _general_advice(finding: Finding, lead: OperatorCall) -> str:
-    assert lead.cost is not None  # An operator with no rule has no floor, and so no finding.
+def _family(op: str) -> str:
+    """An operator's name, or a word that it shares with the forms that it may have in a captured graph."""
+    name = op.removeprefix("aten.").strip("_")
+    return next((family for part, family in _FAMILIES.items() if part in name), name)
+
+
+def describe_bound(finding: Finding) -> str:
+    """The advice for a loss with no measured remedy, which says only what bounds it."""
+    if finding.phase == "recompute":
+        return "Checkpointing does this forward work a second time, to save memory."
     if finding.bound == "overhead":
-        text = "These calls are too small for their overhead. Use a larger batch, or fewer, larger calls."
-    elif len(finding.ops) > 1:
-        text = "Try a larger batch, or torch.compile, which can merge these with their neighbours."
-    elif lead.name in _COPIES:
-        text = "This only copies. Keep the data in one layout and dtype, or write into a tensor made once."
-    elif lead.name == "aten.embedding" and lead.effects:
-        text = "Its gradient fills the whole table. Make it sparse=True, freeze it, or use a larger batch."
-    elif "random" in lead.cost.special:
-        text = "Drawing random numbers is the cost. Draw fewer, such as one dropout mask for a whole channel."
-    elif "attention" in lead.name:
-        mask = "" if lead.cost.masked_macs else ", and is_causal in place of a causal mask"
-        text = f"Attention does better with wider heads and longer sequences{mask}."
-    elif "conv" in lead.name:
-        text = "Small or depthwise convolutions reuse little of what they load. Use a larger batch."
-    elif lead.cost.macs:
-        text = _product_advice(finding, lead)
-    else:
-        text = "Try contiguous inputs, an in-place form, or smaller pieces that stay in cache."
-    return f"{text} (Not measured.)"
-
-
-def _product_advice(finding: Finding, lead: OperatorCall) -> str:
-    narrower = ", or a narrower dtype" * any(value.dtype.itemsize > 2 for value in lead.inputs)
-    sides = [size for value in lead.inputs if len(value.shape) > 1 for size in value.shape[-2:]]
-    if finding.bound == "memory":
-        return f"It does little arithmetic for each byte. Use a larger batch{narrower}."
-    if sides and min(sides) < _THIN:
-        return f"A side of {min(sides)} makes a thin product. Use a larger batch, or fewer, wider layers."
-    return f"The matrices are large enough. Try contiguous operands with sides in multiples of 64{narrower}."
+        return "Bound by the overhead of calling operators, which takes longer than their work."
+    limit = "arithmetic" if finding.bound == "compute" else "memory traffic"
+    share = units.percent(finding.floor_seconds, finding.seconds)
+    return f"Bound by {limit}, and runs at {share} of the rate that this machine allows."

@@ -1,15 +1,13 @@
-"""An observed run as a graph, and the partitioner's regions as chains of its steps."""
+"""Grouping a run's operator calls into chains, as the partitioner groups a graph's nodes into kernels."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
 from torch.fx import Graph, Node
 
 from opcost.graph.nodes import Builder, Origin, origin_of
@@ -29,47 +27,53 @@ _NEED_VALUES = ("aten._local_scalar_dense", "aten.nonzero", "aten.equal")
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """Steps that feed each other, in order, with the views between them. It may be one step."""
+    """Operator calls that feed each other, in order, with the views between them. It may be one call."""
 
-    steps: tuple[OperatorCall, ...]
-    fusable: bool = False
-    accelerable: bool = False
-    """Whether it is in a module that `accelerate` can capture."""
-    is_epilogue: bool = False
-    is_inline: bool = False
-    """Whether it is part of one module's own code, where a fused function could stand in for it."""
+    calls: tuple[OperatorCall, ...]
+    fusable: bool = False  # Whether one kernel can hold them all.
 
     @cached_property
     def working(self) -> list[OperatorCall]:
-        """The steps that aren't free."""
-        return [step for step in self.steps if not step.is_free]
+        """The calls that compute or move something, and so aren't views."""
+        return [call for call in self.calls if not call.is_free]
+
+    @property
+    def with_backward(self) -> list[OperatorCall]:
+        """The calls, and those of the backward pass that they cause."""
+        return [part for call in self.calls for part in (call, *call.backward_calls)]
+
+    @property
+    def trains(self) -> bool:
+        """Whether a gradient flows through the chain."""
+        return any(call.backward_calls for call in self.calls) and any(t.requires_grad for t in self.inputs)
 
     @cached_property
     def inputs(self) -> list[TensorInfo]:
-        """What it takes from outside."""
-        taken = dict.fromkeys(value for step in self.steps for value in step.inputs)
-        return [value for value in taken if value.producer not in self.steps]
+        """The tensors that the chain takes from outside."""
+        taken = dict.fromkeys(value for call in self.calls for value in call.inputs)
+        return [value for value in taken if value.producer not in self.calls]
 
     @cached_property
     def needed(self) -> list[OperatorCall]:
-        """The steps without the copies that autograd made for itself."""
-        return [step for step in self.steps if _is_needed(step)]
+        """The calls without the copies that autograd made for itself."""
+        return [call for call in self.calls if _is_needed(call)]
 
     @cached_property
     def outputs(self) -> list[TensorInfo]:
-        """What is used outside, and the first result of an unused step, as the model may keep it."""
+        """The tensors that are used outside. The model may keep an unused call's first result too."""
         found = []
-        for step in self.needed:
-            users = [set(filter(_is_needed, value.consumers)) for value in step.outputs]
-            pairs = zip(step.outputs, users, strict=True)
-            leaving = [value for value, by in pairs if value.returned or not by.issubset(self.steps)]
-            found += leaving if leaving or any(users) else step.outputs[:1]
+        for call in self.needed:
+            users = [set(filter(_is_needed, value.consumers)) for value in call.outputs]
+            pairs = zip(call.outputs, users, strict=True)
+            leaving = [value for value, by in pairs if value.returned or not by.issubset(self.calls)]
+            found += leaving if leaving or any(users) else call.outputs[:1]
         return found
 
 
-def _is_needed(step: OperatorCall) -> bool:
-    saving = step.name in ("aten.detach", "aten.clone")
-    return not saving or any(value.consumers or value.returned for value in step.outputs)
+def _is_needed(call: OperatorCall) -> bool:
+    """False for a copy or an alias that autograd made only to save it for the backward pass."""
+    saving = call.name in ("aten.detach", "aten.clone")
+    return not saving or any(value.consumers or value.returned for value in call.outputs)
 
 
 def _spec(value: TensorInfo) -> Spec | None:
@@ -77,6 +81,8 @@ def _spec(value: TensorInfo) -> Spec | None:
 
 
 class _RunGraph:
+    """Builds the graph of a recorded forward pass, for the partitioner."""
+
     def __init__(self, backward: bool) -> None:
         self.builder, self.backward = Builder(), backward
         self.nodes: dict[TensorInfo, Node] = {}
@@ -87,107 +93,96 @@ class _RunGraph:
                 self.nodes[value] = self.builder.input(_spec(value))
         return self.nodes[value]
 
-    def add(self, step: OperatorCall) -> None:
-        trains = self.backward and step.grad_enabled and any(value.requires_grad for value in step.inputs)
-        origin, schema = Origin(step.name, step.place.module, source=step, trains=trains), schema_of(step.op)
-        operands = [self.node(value) for value in step.inputs]
-        is_plain = all(map(_spec, (*step.inputs, *step.outputs))) and is_operator(step.op)
+    def add(self, call: OperatorCall) -> None:
+        trains = self.backward and call.grad_enabled and any(value.requires_grad for value in call.inputs)
+        origin, schema = Origin(call.name, call.place.module, source=call, trains=trains), schema_of(call.op)
+        operands = [self.node(value) for value in call.inputs]
+        is_plain = all(map(_spec, (*call.inputs, *call.outputs))) and is_operator(call.op)
         # Dynamo ends a graph where Python needs a tensor's values.
         if not is_plain or schema.name in _NEED_VALUES or (schema.writes and schema.is_view):
-            call = self.builder.opaque(step.op, operands, {}, None, origin)
-            for value in step.outputs:
-                self.nodes[value] = self.builder.opaque(next, [call], {}, _spec(value), origin)
+            node = self.builder.opaque(call.op, operands, {}, None, origin)
+            for value in call.outputs:
+                self.nodes[value] = self.builder.opaque(next, [node], {}, _spec(value), origin)
             return
-        refs = {value: Ref(_spec(value)) for value in step.inputs}  # type: ignore[arg-type]
-        entries, results = _entries(step, refs)
+        refs = {value: Ref(_spec(value)) for value in call.inputs}  # type: ignore[arg-type]
+        entries, results = _entries(call, refs)
         nodes: dict[Ref, Any] = {ref: self.nodes[value] for value, ref in refs.items()}
         self.builder.replay(entries, nodes, origin)
-        self.nodes |= {value: nodes[ref] for value, ref in zip(step.outputs, results, strict=True)}
+        self.nodes |= {value: nodes[ref] for value, ref in zip(call.outputs, results, strict=True)}
 
-    def finish(self, steps: Sequence[OperatorCall]) -> Graph:
-        """The model may keep the first result of a step that nothing uses."""
-        kept = [value for step in steps for value in step.outputs if value.returned]
-        unused = (step for step in steps if not any(value.consumers for value in step.outputs))
-        kept += [value for step in unused if not step.is_free for value in step.outputs[:1]]
+    def finish(self, calls: Sequence[OperatorCall]) -> Graph:
+        """Return the graph. Its outputs are the model's, and the first result of each unused call."""
+        kept = [value for call in calls for value in call.outputs if value.returned]
+        unused = (call for call in calls if not any(value.consumers for value in call.outputs))
+        kept += [value for call in unused if not call.is_free for value in call.outputs[:1]]
         return self.builder.output([self.nodes[value] for value in kept])
 
 
-def _entries(step: OperatorCall, refs: dict[TensorInfo, Ref]) -> tuple[Sequence[Entry], Sequence[Ref]]:
-    """A step as a captured graph would have it, and the tensors that stand for its results."""
-    if decomposition_of(step.op):
-        device = step.inputs[0].device
+def _entries(call: OperatorCall, refs: dict[TensorInfo, Ref]) -> tuple[Sequence[Entry], Sequence[Ref]]:
+    """A call as a captured graph would have it, and the tensors that stand for its results."""
+    if decomposition_of(call.op):
+        device = call.inputs[0].device
         recording = Recording(lambda tensor: Spec.of(tensor)._replace(device=device), lambda value: value)
         metas = {v: torch.empty_strided(v.shape, v.stride or (), dtype=v.dtype, device="meta") for v in refs}
         refs |= {value: recording.give(tensor) for value, tensor in metas.items()}
         args, kwargs = mapped(
-            (step.args, step.kwargs), lambda v: metas[v] if isinstance(v, TensorInfo) else v
+            (call.args, call.kwargs), lambda v: metas[v] if isinstance(v, TensorInfo) else v
         )
         with recording.pushed():
-            results = [recording.ref(t) for t in leaves(step.op(*args, **kwargs)) if t is not None]
-        if recording.is_complete and len(results) == len(step.outputs):
+            results = [recording.ref(t) for t in leaves(call.op(*args, **kwargs)) if t is not None]
+        if recording.is_complete and len(results) == len(call.outputs):
             return recording.entries, results  # type: ignore[return-value]
-    schema = schema_of(step.op)
+    schema = schema_of(call.op)
     args, kwargs = mapped(
-        (tuple(step.args), step.kwargs), lambda v: refs[v] if isinstance(v, TensorInfo) else v
+        (tuple(call.args), call.kwargs), lambda v: refs[v] if isinstance(v, TensorInfo) else v
     )
     bound = schema.bind(args, kwargs)
     written = [ref for ref in leaves([bound[p.name] for p in schema.parameters if p.written]) if ref]
-    outputs = [Ref(_spec(value)) for value in step.outputs]  # type: ignore[arg-type]
+    outputs = [Ref(_spec(value)) for value in call.outputs]  # type: ignore[arg-type]
     outputs = written if len(written) == len(outputs) else outputs
     return [
-        Entry(step.op, args, kwargs, tuple(outputs), several=step.returns_many and bool(outputs))
+        Entry(call.op, args, kwargs, tuple(outputs), several=call.returns_many and bool(outputs))
     ], outputs
 
 
-def find_chains(steps: Sequence[OperatorCall], model: nn.Module | None, backward: bool) -> list[Chain]:
-    """Put every forward step that isn't free in one chain: a kernel's or an epilogue's, or its own."""
-    forward = [step for step in steps if step.place.phase == "forward"]
+def find_chains(calls: Sequence[OperatorCall], backward: bool) -> list[Chain]:
+    """Put every forward call that isn't free in one chain: a kernel's or an epilogue's, or its own."""
+    forward = [call for call in calls if call.place.phase == "forward"]
     with undisturbed():
         run = _RunGraph(backward)
-        for step in filter(_is_needed, forward):
-            run.add(step)
+        for call in filter(_is_needed, forward):
+            run.add(call)
         regions = [
-            step
-            for step in partition(run.finish(list(filter(_is_needed, forward))), Policy())
-            if isinstance(step, Region)
+            part
+            for part in partition(run.finish(list(filter(_is_needed, forward))), Policy())
+            if isinstance(part, Region)
         ]
-    order = {step: index for index, step in enumerate(forward)}
-    left = {step: None for step in forward if not step.is_free}
-    work = Counter(step.place.module for step in left)
-    modules = dict(model.named_modules()) if model is not None else {}
-    parents = {name for name, module in modules.items() if next(module.children(), None) is not None}
+    order = {call: index for index, call in enumerate(forward)}
+    left = {call: None for call in forward if not call.is_free}
     chains = []
     for group in (group for region in regions for group in region.groups):
-        # A copy that a pass put in has the origin of its reader, which may be a step that kernels don't take.
+        # A copy that a pass put in has the origin of its reader, which may be a call that kernels don't take.
         found = (origin_of(node).source for node in group.nodes)
         members = [
-            step
-            for step in dict.fromkeys(found)
-            if step in left and (supports(step.op) or decomposition_of(step.op))
+            call
+            for call in dict.fromkeys(found)
+            if call in left and (supports(call.op) or decomposition_of(call.op))
         ]
-        if members and all(step.cost for step in members):
-            names = {step.place.module for step in members}
-            is_inline = len(names) == 1 and (work[name := names.pop()] > len(members) or name in parents)
-            accelerable = all(_can_capture(modules.get(step.place.module), step) for step in members)
+        if members and all(call.cost for call in members):
             # Autograd copies a tensor that is about to be overwritten, and a kernel has no need to.
-            users = (user for step in members for value in step.outputs for user in value.consumers)
+            users = (user for call in members for value in call.outputs for user in value.consumers)
             members += dict.fromkeys([user for user in users if user in left and not _is_needed(user)])
-            for step in members:
-                del left[step]
+            for call in members:
+                del left[call]
             ordered = sorted(_with_views(members), key=order.__getitem__)
-            chains.append(Chain(tuple(ordered), True, accelerable, bool(group.products), is_inline))
-    return sorted([*chains, *(Chain((step,)) for step in left)], key=lambda chain: order[chain.steps[0]])
-
-
-def _can_capture(module: nn.Module | None, step: OperatorCall) -> bool:
-    """A step of an exported graph brings the text of its line along."""
-    return module is not None and not (isinstance(module, torch.jit.ScriptModule) or step.source.text)
+            chains.append(Chain(tuple(ordered), fusable=True))
+    return sorted([*chains, *(Chain((call,)) for call in left)], key=lambda chain: order[chain.calls[0]])
 
 
 def _with_views(members: Iterable[OperatorCall]) -> set[OperatorCall]:
-    """Some steps, and the views through which they feed each other."""
+    """Some calls, and the views through which they feed each other."""
     found = set(members)
-    for value in [value for step in found for value in step.inputs]:
+    for value in [value for call in found for value in call.inputs]:
         views, feeder = [], value.producer
         while feeder is not None and feeder.is_free and feeder.inputs and feeder.place.phase == "forward":
             views.append(feeder)

@@ -1,105 +1,184 @@
-"""Where time is lost, worst first."""
+"""Finding where time is lost, worst first."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from opcost.costs import Cost
-from opcost.profiling.advice import Case, advise
-from opcost.profiling.chains import Chain
+from opcost.lowering.fragment import leaves
+from opcost.profiling.advice import Adviser
+from opcost.profiling.chains import Chain, find_chains
 from opcost.profiling.floors import Floors
-from opcost.profiling.gains import Racer
-from opcost.profiling.records import OperatorCall, timing_of
+from opcost.profiling.records import OperatorCall, TensorInfo, timing_of
 from opcost.reports.measurement import Finding, main_bound
+from opcost.source_lines import SourceLine
+from opcost.torch_private.dispatch import schema_of
 
 _LEAST_SHARE = 0.01  # Of the operators' time.
 _LEAST_SHARE_ALONE = 0.001  # For a measured remedy, when there is nothing else to report.
 _FAR_FROM_FLOOR = 2.0  # Nearer than this, a library's kernel is about as good as they come.
-_DISTURBED = 5.0  # So far over the best run, the usual one is a wait for a thread that lost its core.
+_DISTURBED = 5.0  # A median so many times the best run points to a busy machine, and not to the operator.
 _MOST_FINDINGS = 12
 
 
-def find(chains: Iterable[Chain], floors: Floors, racer: Racer, total_seconds: float) -> list[Finding]:
-    """One finding for each line of code and run of operators, however many modules or shapes it serves."""
-    groups: dict[Hashable, list[Case]] = defaultdict(list)
-    for (line, _), alike in _by_line_and_shapes(chains).items():
-        # Calls on the same shapes are judged together, so that noise doesn't pick some layers out of many.
-        steps = [part for chain in alike for step in chain.steps for part in _with_effects(step)]
-        # Even the best run has to be slow, as other work on the machine lands mostly in long operators.
-        timing = timing_of(steps)
-        far = timing.best > _FAR_FROM_FLOOR * sum(map(floors.within_reach, steps))
-        is_disturbed = timing.median > _DISTURBED * timing.best
-        if (far and not is_disturbed) or alike[0].fusable:
-            groups[line] += [_case(chain, floors) for chain in alike]
-    findings: list[Finding] = []
-    for cases in sorted(groups.values(), key=_lost, reverse=True):
-        least = _LEAST_SHARE if findings else _LEAST_SHARE_ALONE
-        if _lost(cases) < least * total_seconds or len(findings) == _MOST_FINDINGS:
+@dataclass(frozen=True)
+class _Loss:
+    """A finding before it has advice."""
+
+    finding: Finding
+    is_slow: bool  # Whether it is worth reporting even with no remedy.
+    chains: Sequence[Chain] = ()  # The one that loses most first. A whole phase has none.
+    position: int = 0  # Of the worst operator among a chain's working calls.
+
+
+def find_losses(
+    calls: Sequence[OperatorCall], floors: Floors, adviser: Adviser, checkpoint_line: SourceLine
+) -> list[Finding]:
+    """One finding for each chain on a line of code, one for the optimizer, and one for recomputation."""
+    chains = find_chains(calls, any(call.place.phase == "backward" for call in calls))
+    losses = [*_chain_losses(chains, floors), *_phase_losses(calls, floors, checkpoint_line)]
+    total, findings = sum(call.seconds for call in calls), list[Finding]()
+    for loss in sorted(losses, key=lambda loss: -loss.finding.lost_seconds):
+        lost = loss.finding.lost_seconds
+        if (
+            lost <= (_LEAST_SHARE if findings else _LEAST_SHARE_ALONE) * total
+            or len(findings) == _MOST_FINDINGS
+        ):
             break
-        finding = _finding(sorted(cases, key=lambda case: -_lost([case])), racer)
-        slow = finding.seconds > _FAR_FROM_FLOOR * finding.floor_seconds
-        if finding.speedup or (slow and _lost(cases) >= _LEAST_SHARE * total_seconds):
+        if loss.chains:
+            finding = adviser.advise(loss.finding, loss.chains, loss.position)
+        else:
+            finding = adviser.advise_on_phase(loss.finding)
+        if finding.speedup or (loss.is_slow and lost >= _LEAST_SHARE * total):
             findings.append(finding)
     return findings
 
 
-def _by_line_and_shapes(chains: Iterable[Chain]) -> dict[tuple[Hashable, Hashable], list[Chain]]:
-    groups: dict[tuple[Hashable, Hashable], list[Chain]] = defaultdict(list)
+def _chain_losses(chains: Iterable[Chain], floors: Floors) -> Iterator[_Loss]:
+    by_line: dict[Hashable, list[Chain]] = defaultdict(list)
     for chain in chains:
         if chain.working[0].cost is not None:
-            line = (
-                tuple(step.name for step in chain.working),
-                chain.working[0].source,
-                chain.accelerable,
-            )
-            groups[line, tuple(value.shape for value in chain.inputs)].append(chain)
-    return groups
+            names = tuple(call.name for call in chain.working)
+            by_line[names, chain.working[0].source, chain.working[0].has_causal_mask].append(chain)
+    for group in by_line.values():
+        # Calls on the same shapes are judged together, so that noise doesn't pick some layers out of many.
+        by_shapes: dict[Hashable, list[Chain]] = defaultdict(list)
+        for chain in group:
+            by_shapes[tuple(info.shape for info in chain.inputs)].append(chain)
+        slow = [chain for alike in by_shapes.values() if _is_slow(alike, floors) for chain in alike]
+        if group[0].fusable:
+            yield _chain_loss(group, floors, is_slow=True)
+        else:
+            yield _chain_loss(slow or group, floors, is_slow=bool(slow))
 
 
-def _case(chain: Chain, floors: Floors) -> Case:
-    steps = [part for step in chain.steps for part in _with_effects(step)]
-    floor = sum(step.floor_seconds or 0.0 for step in steps)
-    if len(chain.working) > 1:
-        # One kernel would move only what goes in and what comes out. Its gradient needs at least as much.
-        traffic = sum(value.bytes for value in (*chain.inputs, *chain.outputs))
-        cost = replace(Cost.total(step.cost for step in chain.steps if step.cost), bytes=traffic)
-        passes = 2 if len(steps) > len(chain.steps) else 1
-        floor = min(floor, passes * floors.floor(cost, chain.inputs)[0])
-    return Case(chain, sum(step.seconds for step in steps), floor, main_bound(steps) or "memory")
+def _is_slow(chains: Sequence[Chain], floors: Floors) -> bool:
+    """Even the best run has to be slow, as other work on the machine lands mostly in long operators."""
+    calls = [call for chain in chains for call in chain.with_backward]
+    timing = timing_of(calls)
+    is_far = timing.best > _FAR_FROM_FLOOR * sum(map(floors.within_reach, calls))
+    return is_far and timing.median <= _DISTURBED * timing.best
 
 
-def _finding(cases: Sequence[Case], racer: Racer) -> Finding:
-    worst = cases[0].chain
+def _chain_loss(chains: Sequence[Chain], floors: Floors, is_slow: bool) -> _Loss:
+    seconds = {chain: sum(call.seconds for call in chain.with_backward) for chain in chains}
+    floor = {chain: _floor_of(chain, floors) for chain in chains}
+    chains = sorted(chains, key=lambda chain: floor[chain] - seconds[chain])
+    worst = chains[0]
 
     def lost_at(position: int) -> float:
-        """Without the backward work, where a plain division's six operators would outweigh a slow call."""
-        steps = (case.chain.working[position] for case in cases)
-        return sum(step.seconds - (step.floor_seconds or 0.0) for step in steps)
+        """Leave out the backward work, where a plain division's six operators would outweigh a slow call."""
+        return sum(_lost(chain.working[position]) for chain in chains)
 
     position = max(range(len(worst.working)), key=lost_at)
     lead = worst.working[position]
     finding = Finding(
         op=lead.name,
         module=lead.place.module,
-        seconds=sum(case.seconds for case in cases),
-        floor_seconds=sum(case.floor_seconds for case in cases),
+        seconds=sum(seconds.values()),
+        floor_seconds=sum(floor.values()),
         advice="",
-        bound=cases[0].bound,
-        calls=len(cases),
-        ops=tuple(step.name for step in worst.working),
-        modules=tuple(dict.fromkeys(case.chain.working[position].place.module for case in cases)),
+        bound=main_bound(worst.with_backward) or "memory",
+        calls=len(chains),
+        ops=tuple(call.name for call in worst.working),
+        modules=tuple(dict.fromkeys(chain.working[position].place.module for chain in chains)),
         shapes=tuple(map(str, worst.inputs)),
         source=str(lead.source),
         code=lead.source.code,
     )
-    return advise(finding, cases, position, racer)
+    return _Loss(finding, is_slow and _is_far(finding), chains, position)
 
 
-def _with_effects(step: OperatorCall) -> list[OperatorCall]:
-    return [step, *step.effects]
+def _floor_of(chain: Chain, floors: Floors) -> float:
+    calls = chain.with_backward
+    floor = sum(call.floor_seconds or 0.0 for call in calls)
+    if len(chain.working) == 1:
+        return floor
+    # One kernel would move only what goes in and what comes out. Its gradient needs at least as much.
+    traffic = sum(info.bytes for info in (*chain.inputs, *chain.outputs))
+    passes = 2 if len(calls) > len(chain.calls) else 1
+    return min(floor, passes * _floor_as_one(chain.calls, traffic, chain.inputs, floors))
 
 
-def _lost(cases: Iterable[Case]) -> float:
-    return sum(case.seconds - case.floor_seconds for case in cases)
+def _floor_as_one(
+    calls: Sequence[OperatorCall], traffic: int, inputs: Sequence[TensorInfo], floors: Floors
+) -> float:
+    cost = replace(Cost.total(call.cost for call in calls if call.cost), bytes=traffic)
+    return floors.floor(cost, inputs)[0]
+
+
+def _phase_losses(
+    calls: Sequence[OperatorCall], floors: Floors, checkpoint_line: SourceLine
+) -> Iterator[_Loss]:
+    """The optimizer's floor is that of one pass over its tensors. Recomputation is all loss."""
+    if stepping := [call for call in calls if call.place.phase == "optimizer"]:
+        members = set(stepping)
+        inputs = {t: None for call in stepping for t in call.inputs if t.producer not in members}
+        written = {t for call in stepping for t in _written_by(call) if t in inputs}
+        traffic = sum(info.bytes for info in (*inputs, *written))
+        apart = sum(call.floor_seconds or 0.0 for call in stepping)
+        floor = min(apart, _floor_as_one(stepping, traffic, list(inputs), floors))
+        finding = _phase_finding(stepping, floor, max(stepping, key=_lost).source)
+        yield _Loss(finding, _is_far(finding))
+    if repeated := [call for call in calls if call.place.phase == "recompute"]:
+        yield _Loss(_phase_finding(repeated, 0.0, checkpoint_line), is_slow=True)
+
+
+def _phase_finding(calls: Sequence[OperatorCall], floor: float, source: SourceLine) -> Finding:
+    ops: Counter[str] = Counter()
+    modules: Counter[str] = Counter()
+    working = [call for call in calls if not call.is_free] or calls
+    for call in working:
+        ops.update({call.name: call.seconds})
+        modules.update({call.place.module: call.seconds})
+    names, places = (tuple(name for name, _ in times.most_common()) for times in (ops, modules))
+    return Finding(
+        op=names[0],
+        module=places[0],
+        seconds=sum(call.seconds for call in calls),
+        floor_seconds=floor,
+        advice="",
+        bound=main_bound(calls) or "memory",
+        calls=len(working),
+        ops=names,
+        modules=places,
+        source=str(source),
+        code=source.code,
+        phase=calls[0].place.phase,
+    )
+
+
+def _written_by(call: OperatorCall) -> list[TensorInfo]:
+    schema = schema_of(call.op)
+    named = schema.bind(call.args, call.kwargs)
+    return [t for t in leaves([named[p.name] for p in schema.parameters if p.written]) if t is not None]
+
+
+def _is_far(finding: Finding) -> bool:
+    return finding.seconds > _FAR_FROM_FLOOR * finding.floor_seconds
+
+
+def _lost(call: OperatorCall) -> float:
+    return call.seconds - (call.floor_seconds or 0.0)

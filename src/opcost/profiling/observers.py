@@ -1,10 +1,10 @@
-"""Two ways to watch a run. A survey notes everything about each call, once; a stopwatch only times them."""
+"""Two observers of a run: one records all about each operator call, and the other only times the calls."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import torch
@@ -14,20 +14,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opcost.counting.pricing import Pricer
 from opcost.graph.observed import Watcher, owner_of
 from opcost.measure.timers import Timer
+from opcost.profiling.frames import FrameRecorder, checkpoint_line
+from opcost.profiling.masks import has_causal_mask
 from opcost.profiling.records import OperatorCall, TensorInfo
+from opcost.reports.report import lineage
 from opcost.runtime.observer import Observer
 from opcost.runtime.scopes import Place, Scopes
-from opcost.runtime.tensors import distinct_bytes, is_strided, named_tensors, tensors_in
-from opcost.source_lines import calling_line
+from opcost.runtime.tensors import named_tensors, tensors_in
+from opcost.source_lines import SourceLine, calling_line
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
 from opcost.torch_private.interception import intercepting
-from opcost.torch_private.tensor_state import is_view
 
 
 class _RegionWatcher(Watcher):
-    """Has an accelerated model show its regions, each in the module that it starts in."""
+    """Makes an accelerated model run region by region, and puts each in the module that it starts in."""
 
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
@@ -70,73 +72,95 @@ class CallRecorder(_KernelObserver):
 
     def __init__(self, model: nn.Module | None, pricer: Pricer) -> None:
         super().__init__(model, pricer)
-        self.steps: dict[Hashable, OperatorCall] = {}
-        self._values = WeakIdKeyDictionary()
+        self.calls: dict[Hashable, OperatorCall] = {}
+        self._infos = WeakIdKeyDictionary()
         self._makers: dict[int, OperatorCall] = {}  # By the number of the autograd node that each made.
         self._next_node = graph.next_node_number()
+        self._forward_calls: dict[Hashable, OperatorCall] = {}  # By what a recomputation has in common.
+        self._module_calls: Counter[str] = Counter()
+        self._frames = FrameRecorder(self._info)
+        self.checkpoint_line = SourceLine()  # The first line that calls torch's checkpoint.
         named = [*model.named_parameters(), *model.named_buffers()] if model is not None else []
         self._weights = {id(tensor): name.rpartition(".")[2] for name, tensor in named}
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        with super().observing(), closing(self._frames):
+            yield
 
     def run_kernel(
         self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> Any:
+        source, is_forward = calling_line(), place.phase == "forward"
         with dispatch.unobserved():
-            values = [self._value(tensor) for tensor in inputs]
+            infos = [self._info(tensor) for tensor in inputs]
             arguments = self._template(args), {name: self._template(value) for name, value in kwargs.items()}
+            frames = self._frames.capture(source) if is_forward else ()
+            is_causal = is_forward and has_causal_mask(op, args, kwargs)
+        if is_forward and not self.checkpoint_line.file:
+            self.checkpoint_line = checkpoint_line()
         out = dispatch.run(op, args, kwargs, inputs)
         cost = self._pricer.price(op, args, kwargs, out)
-        step = self.steps[key] = OperatorCall(op, place, *arguments, values, cost, calling_line())
-        step.returns_many, step.grad_enabled = not isinstance(out, Tensor), torch.is_grad_enabled()
+        call = self.calls[key] = OperatorCall(op, place, *arguments, infos, cost, source, frames=frames)
+        call.returns_many, call.grad_enabled = not isinstance(out, Tensor), torch.is_grad_enabled()
+        call.has_causal_mask, call.begins = is_causal, self._newly_called(place.module)
         with dispatch.unobserved():
             for tensor in tensors_in(out):
-                value = self._values[tensor] = self._describe(tensor)
-                value.producer = step
-                value.weight = value.weight or (values[0].weight if step.is_free and values else "")
-                step.outputs.append(value)
-        self._link(step)
+                info = self._infos[tensor] = TensorInfo.of(tensor, self._weights.get(id(tensor), ""))
+                info.producer = call
+                info.weight = info.weight or (infos[0].weight if call.is_free and infos else "")
+                call.outputs.append(info)
+        self._link(call)
         return out
 
     def note_returned(self, output: Any) -> None:
         """Mark the tensors in the model's output."""
         for _, tensor in named_tensors(output):
-            if tensor in self._values:
-                self._values[tensor].returned = True
+            if tensor in self._infos:
+                self._infos[tensor].returned = True
 
-    def _link(self, step: OperatorCall) -> None:
-        if step.place.phase == "forward":
-            for value in step.inputs:
-                value.consumers.append(step)
-            # Autograd makes an operator's node just before the operator runs.
-            end = graph.next_node_number()
-            self._makers.update(dict.fromkeys(range(self._next_node, end), step))
-            self._next_node = end
-        elif step.place.phase == "backward":
+    def _newly_called(self, module: str) -> str | None:
+        outermost = None
+        for name in filter(None, lineage(module)):
+            if (calls := self.scopes.calls_of(name)) != self._module_calls[name]:
+                outermost, self._module_calls[name] = name, calls
+        return outermost
+
+    def _link(self, call: OperatorCall) -> None:
+        """Connect a forward call to those that feed it, or a backward call to the one that caused it."""
+        phase = call.place.phase
+        if phase == "backward":
             node = graph.running_node()
             if node is not None and (maker := self._makers.get(graph.node_number(node))):
-                maker.effects.append(step)
+                maker.backward_calls.append(call)
+        elif phase != "optimizer":
+            identity = call.place.module, call.name, call.source
+            if phase == "forward":
+                self._forward_calls[identity] = call
+                for info in call.inputs:
+                    info.consumers.append(call)
+            # A reentrant checkpoint runs forward with no gradients, and makes its nodes when it recomputes.
+            maker = self._forward_calls.get(identity, call)
+            # Autograd makes an operator's node just before the operator runs.
+            end = graph.next_node_number()
+            self._makers.update(dict.fromkeys(range(self._next_node, end), maker))
+            self._next_node = end
 
-    def _value(self, tensor: Tensor) -> TensorInfo:
-        if tensor not in self._values:
-            self._values[tensor] = self._describe(tensor)
-        value: TensorInfo = self._values[tensor]
-        # Autograd sets these on a result only after we have seen it.
-        value.requires_grad, value.is_view = tensor.requires_grad, is_view(tensor)
-        return value
-
-    def _describe(self, tensor: Tensor) -> TensorInfo:
-        shape = (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
-        stride = tensor.stride() if is_strided(tensor) else None
-        weight = self._weights.get(id(tensor), "")
-        return TensorInfo(shape, stride, tensor.dtype, tensor.device, distinct_bytes(tensor), weight=weight)
+    def _info(self, tensor: Tensor) -> TensorInfo:
+        if tensor not in self._infos:
+            self._infos[tensor] = TensorInfo.of(tensor, self._weights.get(id(tensor), ""))
+        info: TensorInfo = self._infos[tensor]
+        info.requires_grad = tensor.requires_grad  # Autograd sets it on a result only after we have seen it.
+        return info
 
     def _template(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
             return [self._template(item) for item in argument]
-        return self._value(argument) if isinstance(argument, Tensor) else argument
+        return self._info(argument) if isinstance(argument, Tensor) else argument
 
 
 class CallTimer(_KernelObserver):
-    """Times each call. Nothing of ours runs inside a span."""
+    """Times each operator call, with none of opcost's own work inside the timed span."""
 
     def __init__(self, model: nn.Module | None, pricer: Pricer, timer: Timer) -> None:
         super().__init__(model, pricer)
@@ -153,10 +177,10 @@ class CallTimer(_KernelObserver):
         self._spans.append((key, span))
         return out
 
-    def add_samples(self, steps: dict[Any, OperatorCall]) -> bool:
-        """Give each step its time in this run. Returns whether the run made just the surveyed calls."""
+    def add_samples(self, calls: dict[Any, OperatorCall]) -> bool:
+        """Give each call its time in this run. Returns whether the run made just the recorded calls."""
         times = {key: self._timer.seconds(span) for key, span in self._spans}
-        for key, step in steps.items():
-            step.samples.append(times.get(key, 0.0))
-        # Whether autograd copies a gradient or takes it over hangs on who holds it, which a survey changes.
-        return all(key[0].phase == "backward" for key in times.keys() ^ steps.keys())
+        for key, call in calls.items():
+            call.samples.append(times.get(key, 0.0))
+        # Whether autograd copies a gradient or takes it over hangs on who holds it, which recording changes.
+        return all(key[0].phase == "backward" for key in times.keys() ^ calls.keys())

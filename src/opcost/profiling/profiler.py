@@ -1,11 +1,11 @@
-"""`profile`."""
+"""`profile`: counting a model, timing its operators, and reporting the losses with their remedies."""
 
 from __future__ import annotations
 
 import logging
-import math
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -18,31 +18,33 @@ from opcost.counting.pricing import Pricer
 from opcost.counting.registry import RuleFunction
 from opcost.counting.reporting import with_timed_entries
 from opcost.errors import OpcostError
-from opcost.measure.timers import Timer, Timing, take_turns, timer_for
+from opcost.measure.timers import timer_for
+from opcost.profiling.advice import Adviser
+from opcost.profiling.benchmarks import Benchmarks
+from opcost.profiling.call_remedies import time_kernel
+from opcost.profiling.called import Participants, find_participants
 from opcost.profiling.ceilings import measure_ceilings
-from opcost.profiling.chains import find_chains
-from opcost.profiling.findings import find
+from opcost.profiling.findings import find_losses
 from opcost.profiling.floors import Floors
-from opcost.profiling.gains import Racer
+from opcost.profiling.model_remedies import RemedySearch
 from opcost.profiling.observers import CallRecorder, CallTimer
 from opcost.profiling.records import OperatorCall, settle_times, timing_of
-from opcost.reports.measurement import Measurement, main_bound, overall_speedup
+from opcost.profiling.runs import time_runs
+from opcost.progress import shown_on_terminal
+from opcost.reports.measurement import Measurement, TimedCall, main_bound, overall_speedup
 from opcost.reports.report import Entry, Phase, Report
+from opcost.reports.swaps import Swaps
 from opcost.runtime.call import Backward, Call, is_offloaded, state_of
 from opcost.runtime.interrupts import safe_interrupts
 from opcost.runtime.snapshot import Snapshot
 from opcost.runtime.tensors import distinct_bytes, has_values
 from opcost.torch_private.compiled import is_compiled
 
-# Until timing has taken so many seconds, so many runs are wanted.
-_REPEATS = ((3.0, 25), (8.0, 11), (20.0, 5), (math.inf, 3))
-# While the runs disagree, more are made: until each median is known this well, or so many seconds have gone.
-_PRECISION, _PATIENCE_SECONDS = 0.02, 60.0
+_MOST_SHAPES = 4  # Of one call in the timeline. An optimizer's call may have thousands of inputs.
 
 log = logging.getLogger("opcost")
 
 
-@safe_interrupts()
 def profile(
     model: Any,
     args: Any = (),
@@ -53,71 +55,103 @@ def profile(
     strict: bool = False,
     rules: Mapping[Any, RuleFunction] | None = None,
     repeats: int | None = None,
+    remedies: bool = True,
 ) -> Report:
     """Count a model, time each of its operators, and find those that run slower than their cost allows.
 
-    The arguments are those of `count`, and the model and inputs are likewise left as they were.
+    The arguments are those of `count`, and the model and inputs are likewise left as they were. The model may
+    be a function that makes a whole training step: the report then has the modules that it calls.
 
     Args:
         repeats: The number of timed runs. By default 3 to 25: more for a quicker or noisier model.
+        remedies: Whether to try remedies for the losses, such as `accelerate`. That takes most of the time.
+    """
+    options = {"convention": convention, "strict": strict, "rules": rules}
+    return profile_call(Call.of(model, args, kwargs, backward), options, repeats, {} if remedies else None)
+
+
+@safe_interrupts()
+def profile_call(
+    call: Call, options: Mapping[str, Any], repeats: int | None, accelerations: dict[bool, Swaps] | None
+) -> Report:
+    """Do the work of `profile`. ``options`` are for `count`.
+
+    With ``accelerations``, remedies are tried, and it gains the results of `accelerate` by ``freeze``.
     """
     if repeats is not None and (type(repeats) is not int or repeats < 1):
         raise OpcostError(f"repeats must be a whole number, 1 or more, not {repeats!r}")
-    call = Call.of(model, args, kwargs, backward)
     _settle_lazy_modules(call)
-    state = state_of(call.module)
-    if not (all(map(has_values, (*call.inputs, *state))) or is_offloaded(call.module, call.inputs)):
-        raise OpcostError(
-            "meta and fake tensors can't be timed; use opcost.count, or real weights and inputs"
-        )
-    counted = count(
-        call.model,
-        call.args,
-        call.kwargs,
-        backward=backward,
-        convention=convention,
-        strict=strict,
-        rules=rules,
-    )
-    if any(collective.group_size > 1 for collective in counted.collectives):
-        # Each rank would run it as often as its own timings ask, and wait for the others for ever.
-        raise OpcostError(
-            "the model talks to other ranks; profile it before you shard or wrap it, or count it"
-        )
+    _check_timeable(call)
+    with shown_on_terminal():
+        participants = find_participants(call)
+        _check_timeable(participants.call)
+        with participants.past_first_step():
+            counted = count(participants.call, **options)
+            if any(collective.group_size > 1 for collective in counted.collectives):
+                # Each rank would run it as often as its own timings ask, and wait for the others for ever.
+                raise OpcostError(
+                    "the model talks to other ranks; profile it before you shard or wrap it, or count it"
+                )
+            return _timed(counted, participants, Pricer(options.get("rules")), repeats, accelerations)
 
-    pricer, snapshot = Pricer(rules), Snapshot(call)
-    survey = CallRecorder(call.module, pricer)
-    with snapshot.watching(), survey.observing():
-        survey.note_returned(call.run())
-    steps = list(survey.steps.values())
-    device = _device(steps)
+
+def _timed(
+    counted: Report,
+    participants: Participants,
+    pricer: Pricer,
+    repeats: int | None,
+    accelerations: dict[bool, Swaps] | None,
+) -> Report:
+    """A count with the times, findings and timeline of the same call."""
+    call = participants.call
+    snapshot, recorder = Snapshot(call), CallRecorder(call.module, pricer)
+    with snapshot.watching(), recorder.observing():
+        recorder.note_returned(call.run())
+    device = _device(list(recorder.calls.values()))
     timer = timer_for(device)
+    new_call_timer = partial(CallTimer, call.module, pricer, timer)
+    whole, steady = time_runs(call, snapshot, timer, new_call_timer, recorder.calls, repeats)
+    calls = [one for one in recorder.calls.values() if one.place.phase != "backward" or any(one.samples)]
+    settle_times(calls)
+    floors = _assign_floors(calls, device, distinct_bytes(call.state))
+
+    benchmarks, remedies = Benchmarks(timer), None
     try:
-        whole, steady = _time(
-            call, snapshot, timer, partial(CallTimer, call.module, pricer, timer), survey.steps, repeats
-        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The model's own have been shown, and the rest are about trials.
+            if accelerations is not None:
+                run = participants, calls, whole.median, counted.peak_bytes or 0, device
+                remedies = RemedySearch(*run, snapshot, timer, benchmarks, accelerations).run()
+            adviser = Adviser(benchmarks, remedies, is_function=call.called is not None)
+            findings = find_losses(calls, floors, adviser, recorder.checkpoint_line)
+            for one in sorted(calls, key=lambda one: -one.seconds):
+                if one.place.phase == "forward" and (race := time_kernel(one, False, benchmarks)):
+                    one.speedup = race.speedup
     finally:
         snapshot.restore()
 
-    steps = [step for step in steps if step.place.phase != "backward" or any(step.samples)]
-    settle_times(steps)
-    floors = _assign_floors(steps, device, distinct_bytes(state))
-    racer = Racer(timer)
-    exported = isinstance(model, torch.export.ExportedProgram)
-    chains = find_chains(steps, None if exported else call.module, bool(backward))
-    findings = find(chains, floors, racer, sum(step.seconds for step in steps))
-    for step in sorted(steps, key=lambda step: -step.seconds):
-        if step.place.phase == "forward" and (race := racer.kernel(step)):
-            step.speedup = race.speedup
-    counted = with_timed_entries(counted, _entries(steps))
+    measurement = Measurement(
+        whole.median, whole.spread, len(whole.samples), floors.ceilings, tuple(findings)
+    )
+    if remedies is not None:
+        saved = min(remedies.saved_in_all(adviser.saved_by_edits), whole.median)
+        tried = remedies.ranked(), tuple(remedies.dismissed)
+        measurement = replace(measurement, remedies=tried[0], dismissed=tried[1], saved_seconds=saved)
+    counted = with_timed_entries(counted, _entries(calls))
     return replace(
         counted,
-        uncounted={**counted.uncounted, **Counter(step.name for step in steps if step.cost is None)},
-        setup=replace(counted.setup, notes=(*counted.setup.notes, *_notes(call, steady))),
-        measurement=Measurement(
-            whole.median, whole.spread, len(whole.samples), floors.ceilings, tuple(findings)
-        ),
+        uncounted={**counted.uncounted, **Counter(one.name for one in calls if one.cost is None)},
+        setup=replace(counted.setup, notes=(*counted.setup.notes, *_notes(participants, steady))),
+        measurement=measurement,
+        timeline=tuple(map(_timed_call, calls)),
     )
+
+
+def _check_timeable(call: Call) -> None:
+    if not (all(map(has_values, (*call.inputs, *call.state))) or is_offloaded(call.module, call.inputs)):
+        raise OpcostError(
+            "meta and fake tensors can't be timed; use opcost.count, or real weights and inputs"
+        )
 
 
 def _settle_lazy_modules(call: Call) -> None:
@@ -127,10 +161,10 @@ def _settle_lazy_modules(call: Call) -> None:
             call.forward()
 
 
-def _device(steps: Sequence[OperatorCall]) -> torch.device:
+def _device(calls: Sequence[OperatorCall]) -> torch.device:
     """Where the work is. A model on a GPU does a little on the CPU too."""
     devices = {
-        value.device for step in steps for value in step.outputs if value.device.type not in ("cpu", "meta")
+        value.device for call in calls for value in call.outputs if value.device.type not in ("cpu", "meta")
     }
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
@@ -140,84 +174,31 @@ def _device(steps: Sequence[OperatorCall]) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
-def _time(
-    call: Call,
-    snapshot: Snapshot,
-    timer: Timer,
-    stopwatch: Callable[[], CallTimer],
-    steps: dict[Hashable, OperatorCall],
-    repeats: int | None,
-) -> tuple[Timing, bool]:
-    """Give the steps their samples. Returns the unobserved time, and whether every run made the same calls.
-
-    Observed and unobserved runs take turns, in both orders, so that a change in the machine's speed, or what
-    one run leaves in the allocator, falls on both.
-    """
-
-    def unobserved() -> float:
-        _reset(snapshot)
-        start = timer.now()
-        output = call.run()
-        seconds = timer.now() - start
-        del output  # Freeing the result is the caller's cost.
-        return seconds
-
-    def observed() -> bool:
-        _reset(snapshot)
-        watch = stopwatch()
-        with watch.observing():
-            call.run()
-        return watch.add_samples(steps)
-
-    def is_enough(taken: list[list[float]]) -> bool:
-        log.info("timed run %d", len(taken[1]))
-        timings = Timing(tuple(taken[1])), timing_of(steps.values())
-        return len(taken[1]) >= (repeats or _wanted_repeats(timer.now() - start, *timings))
-
-    _reset(snapshot)
-    call.run()  # The count and the survey warmed the kernels up, but a compiled model compiles only now.
-    start = timer.now()
-    alike, totals = take_turns([observed, unobserved], is_enough)
-    return Timing(tuple(totals)), all(alike)
-
-
-def _reset(snapshot: Snapshot) -> None:
-    snapshot.restore()
-    snapshot.clear_gradients()
-
-
-def _assign_floors(steps: Sequence[OperatorCall], device: torch.device, weight_bytes: int) -> Floors:
+def _assign_floors(calls: Sequence[OperatorCall], device: torch.device, weight_bytes: int) -> Floors:
     """If an operator beats its floor, the machine was busy when it was measured, so it gets one more try."""
     for again in (False, True):
         log.info("measuring the machine's ceilings")
-        floors = Floors(steps, cache(partial(measure_ceilings, device, again=again)), weight_bytes)
-        for step in steps:
-            floors.assign(step)
-        if not any(0 < step.seconds < (step.floor_seconds or 0.0) for step in steps):
+        floors = Floors(calls, cache(partial(measure_ceilings, device, again=again)), weight_bytes)
+        for call in calls:
+            floors.assign(call)
+        if not any(0 < call.seconds < (call.floor_seconds or 0.0) for call in calls):
             break
     return floors
 
 
-def _wanted_repeats(elapsed: float, *timings: Timing) -> int:
-    unsure = any(timing.samples and timing.error > _PRECISION * timing.median for timing in timings)
-    if unsure and elapsed < _PATIENCE_SECONDS:
-        elapsed = 0.0
-    return next(repeats for seconds, repeats in _REPEATS if elapsed < seconds)
-
-
-def _entries(steps: Sequence[OperatorCall]) -> tuple[Entry, ...]:
+def _entries(calls: Sequence[OperatorCall]) -> tuple[Entry, ...]:
     groups: dict[tuple[Phase, str, str], list[OperatorCall]] = defaultdict(list)
-    for step in steps:
-        groups[step.place.phase, step.place.module, step.name].append(step)
+    for call in calls:
+        groups[call.place.phase, call.place.module, call.name].append(call)
     entries = []
     for key, group in groups.items():
-        floors = [step.floor_seconds for step in group if step.floor_seconds is not None]
+        floors = [call.floor_seconds for call in group if call.floor_seconds is not None]
         entries.append(
             Entry(
                 *key,
                 calls=len(group),
-                cost=Cost.total([Cost(bytes=0), *(step.cost for step in group if step.cost)]),
-                seconds=sum(step.seconds for step in group),
+                cost=Cost.total([Cost(bytes=0), *(call.cost for call in group if call.cost)]),
+                seconds=sum(call.seconds for call in group),
                 spread_seconds=timing_of(group).spread,
                 floor_seconds=sum(floors) if floors else None,
                 bound=main_bound(group),
@@ -227,12 +208,18 @@ def _entries(steps: Sequence[OperatorCall]) -> tuple[Entry, ...]:
     return tuple(entries)
 
 
-def _notes(call: Call, steady: bool) -> list[str]:
-    notes = []
+def _timed_call(call: OperatorCall) -> TimedCall:
+    shapes = tuple(map(str, call.inputs[:_MOST_SHAPES]))
+    figures = call.cost, call.floor_seconds, call.bound
+    return TimedCall(
+        call.place.phase, call.place.module, call.name, call.seconds, shapes, *figures, call.begins
+    )
+
+
+def _notes(participants: Participants, steady: bool) -> Iterator[str]:
     if not steady:
-        notes.append("The model ran other operators from run to run. The rows are those of its first run.")
-    if is_compiled(call.model):
-        notes.append(
-            "Time is the compiled model's. Its operators were timed uncompiled, so they don't add up to it."
-        )
-    return notes
+        yield "The model ran other operators from run to run. The rows are those of its first run."
+    if is_compiled(participants.call.model) or is_compiled(participants.call.called):
+        yield "Time is the compiled model's. Its operators were timed uncompiled, so they don't add up to it."
+    if any(state for states in participants.first_states for state in states.values()):
+        yield "The optimizer has yet to make its state. These figures are for the later steps, which have it."

@@ -8,18 +8,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.measure.timers import Timing
+from opcost.profiling.frames import FrameState
 from opcost.reports.measurement import Bound
 from opcost.runtime.scopes import Place
+from opcost.runtime.tensors import distinct_bytes, is_strided
 from opcost.source_lines import SourceLine
 from opcost.torch_private.dispatch import Operator, schema_of
 
 
 @dataclass(eq=False)
 class TensorInfo:
-    """A tensor between two writes, without its data."""
+    """A description of a tensor, without its data. A write in place gives the tensor a new one."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...] | None  # None for a sparse or nested tensor.
@@ -27,11 +30,18 @@ class TensorInfo:
     device: torch.device
     bytes: int
     requires_grad: bool = False
-    is_view: bool = False
     weight: str = ""  # The last part of its name, if it is a parameter or buffer, or a view of one.
     producer: OperatorCall | None = None
     consumers: list[OperatorCall] = field(default_factory=list)  # In the forward pass.
     returned: bool = False  # By the model.
+
+    @staticmethod
+    def of(tensor: Tensor, weight: str = "") -> TensorInfo:
+        """Describe a tensor as it is now."""
+        shape = (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
+        stride = tensor.stride() if is_strided(tensor) else None
+        layout = shape, stride, tensor.dtype, tensor.device, distinct_bytes(tensor)
+        return TensorInfo(*layout, requires_grad=tensor.requires_grad, weight=weight)
 
     def __str__(self) -> str:
         return f"{'x'.join(map(str, self.shape)) or 'scalar'}:{str(self.dtype).removeprefix('torch.')}"
@@ -51,7 +61,10 @@ class OperatorCall:
     outputs: list[TensorInfo] = field(default_factory=list)
     returns_many: bool = False
     grad_enabled: bool = False
-    effects: list[OperatorCall] = field(default_factory=list)  # The backward steps that this one caused.
+    backward_calls: list[OperatorCall] = field(default_factory=list)  # Those that this one caused.
+    frames: tuple[FrameState, ...] = ()  # The user's functions that it ran in, innermost first.
+    begins: str | None = None  # The outermost module that has been called anew since the last operator.
+    has_causal_mask: bool = False  # For attention: whether its mask tensor is just what is_causal gives.
     samples: list[float] = field(default_factory=list)
     seconds: float = 0.0  # From `settle_times`.
     floor_seconds: float | None = None
@@ -64,27 +77,27 @@ class OperatorCall:
 
     @property
     def is_free(self) -> bool:
-        """Whether it neither computes nor moves anything, as a view."""
+        """Whether the call neither computes nor moves anything, as a view doesn't."""
         cost = self.cost
         return cost is not None and not (cost.bytes or cost.macs or cost.ops or cost.special)
 
 
-def settle_times(steps: Iterable[OperatorCall]) -> None:
-    """Give each step its median, scaled so that the calls of one operator add up to their joint median.
+def settle_times(calls: Iterable[OperatorCall]) -> None:
+    """Give each call its median, scaled so that the calls of one operator add up to their joint median.
 
     Page faults fall on other calls in every run. Each call's own median would leave them out.
     """
     groups: dict[Hashable, list[OperatorCall]] = defaultdict(list)
-    for step in steps:
-        step.seconds = timing_of([step]).median
-        groups[step.place.phase, step.name].append(step)
+    for call in calls:
+        call.seconds = timing_of([call]).median
+        groups[call.place.phase, call.name].append(call)
     for group in groups.values():
-        if apart := sum(step.seconds for step in group):
+        if apart := sum(call.seconds for call in group):
             scale = timing_of(group).median / apart
-            for step in group:
-                step.seconds *= scale
+            for call in group:
+                call.seconds *= scale
 
 
-def timing_of(steps: Iterable[OperatorCall]) -> Timing:
-    """The time of some steps together, run by run."""
-    return Timing(tuple(map(sum, zip(*(step.samples for step in steps), strict=True))))
+def timing_of(calls: Iterable[OperatorCall]) -> Timing:
+    """Add up some calls' times, run by run."""
+    return Timing(tuple(map(sum, zip(*(call.samples for call in calls), strict=True))))

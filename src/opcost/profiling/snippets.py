@@ -1,172 +1,159 @@
-"""Python source for a chain: as it ran, and as a user would replace it. What is shown is what was timed."""
+"""An ``@opcost.fuse`` function to paste in place of a chain's lines, and the checks that it must pass."""
 
 from __future__ import annotations
 
-import keyword
-import math
+import textwrap
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice, product
 from typing import Any
 
 import torch
 
-import opcost
+from opcost.counting.pricing import Pricer
+from opcost.fusion import fuse
+from opcost.profiling.benchmarks import Contender, results_agree
 from opcost.profiling.chains import Chain
+from opcost.profiling.extraction import Extraction, extractions
+from opcost.profiling.frames import FrameState
+from opcost.profiling.observers import CallRecorder
 from opcost.profiling.records import OperatorCall, TensorInfo
-from opcost.torch_private.dispatch import schema_of
+from opcost.profiling.samples import sample_arguments, with_layout
 
-_STATISTICS = "{self}, dim={dim}, correction={correction}, keepdim={keepdim}"
-# The call in opcost.functional that does an ATen operator's job, over the names in that operator's schema.
-_KERNELS = {
-    **{name: name + "({self})" for name in ("sigmoid", "silu", "tanh", "mish")},
-    **{name: f"{name}({_STATISTICS})" for name in ("var", "std", "var_mean", "std_mean")},
-    "gelu": "gelu({self}, approximate={approximate})",
-    "softplus": "softplus({self}, {beta}, {threshold})",
-    "log_sigmoid_forward": "logsigmoid({self})",
-    "native_layer_norm": "layer_norm({input}, {normalized_shape}, {weight}, {bias}, {eps})",
-    "_fused_rms_norm": "rms_norm({input}, {normalized_shape}, {weight}, {eps})",
-    "native_group_norm": "group_norm({input}, {group}, {weight}, {bias}, {eps})",
-    "_softmax": "softmax({self}, dim={dim})",
-    "_log_softmax": "log_softmax({self}, dim={dim})",
-}
-_INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
-_IN_FUNCTIONAL = ("gelu", "silu", "mish", "softplus", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu")
-_ATOM = 3  # The precedence of a name or a call.
-_RESULT_NAMES = {"var_mean": ("var", "mean"), "std_mean": ("std", "mean")}
-_LINE = 60
+_MOST_GUESSES = 8  # At which tensors a module's or a product's result is.
+_OTHER_SHAPES = 2
 
 
 @dataclass(frozen=True)
 class Snippet:
-    """The source of a function named ``chain``, over a chain's inputs."""
+    """Some of the user's lines as a function, with the arguments that it had in one run of a chain."""
 
-    text: str
+    extraction: Extraction
+    name: str
+    arguments: tuple[Any, ...]  # Constants, and a TensorInfo for each tensor.
+    plain: Callable[..., Any]
 
-    def compiled(self) -> Any:
-        """The function. Its text holds only operators' names and the literals of numbers and options."""
-        namespace: dict[str, Any] = {"torch": torch, "opcost": opcost}
-        exec(compile(self.text, "<opcost snippet>", "exec"), namespace)
-        return namespace["chain"]
+    @cached_property
+    def fused(self) -> Callable[..., Any]:
+        return fuse(self.plain)
 
+    @property
+    def text(self) -> str:
+        """The function to paste, then in comments the lines to replace and the call to write."""
+        parts = self.extraction
+        edit = [
+            f"In place of this, from line {parts.line}:",
+            textwrap.indent(parts.replaced, "    "),
+            "write:",
+            textwrap.indent(parts.call, "    "),
+        ]
+        comments = textwrap.indent("\n".join(edit), "# ", lambda line: True)
+        return "\n".join([*parts.imports, "@opcost.fuse", parts.definition, comments])
 
-def kernel_call(step: OperatorCall) -> str | None:
-    """The ``opcost.functional`` call that replaces one step, if there is one."""
-    schema = schema_of(step.op)
-    template = _KERNELS.get(_base_name(step)) if step.name.startswith("aten.") else None
-    bound = schema.bind(step.args, step.kwargs)
-    plain = all(value.stride is not None and value.dtype.is_floating_point for value in step.inputs)
-    if template is None or not plain or "out" in step.kwargs or bound.get("half_to_float"):
-        return None
-    if "correction" in bound and bound["correction"] is None:
-        bound["correction"] = 1
-    names = _input_names(Chain((step,)))
-    return "opcost.functional." + template.format_map(
-        {key: _literal(value, names) for key, value in bound.items()}
-    )
+    def is_safe(self) -> bool:
+        """Whether fusing keeps the results and all gradients, on the recorded shapes and on other ones."""
+        arguments = [
+            replace(value, requires_grad=value.dtype.is_floating_point)
+            if isinstance(value, TensorInfo)
+            else value
+            for value in self.arguments
+        ]
+        with torch.inference_mode(False), torch.enable_grad():
+            others = list(islice(filter(self._runs, _resized(arguments)), _OTHER_SHAPES))
+            return bool(others) and all(
+                results_agree(Contender(self.plain, each), Contender(self.fused, each), gradients=True)
+                for each in (arguments, *others)
+            )
 
-
-def kernel_snippet(step: OperatorCall, call: str) -> Snippet:
-    """A `kernel_call` as a function."""
-    return Snippet(f"def chain({', '.join(_input_names(Chain((step,))).values())}):\n    return {call}")
-
-
-def original_snippet(chain: Chain, in_place: bool, outputs: list[TensorInfo] | None = None) -> Snippet:
-    """The very ATen calls that ran. Without ``in_place``, writes go to new tensors."""
-    names = _input_names(chain)
-    lines = [f"def chain({', '.join(names.values())}):"]
-    for index, step in enumerate(chain.needed):
-        name = step.name if in_place else step.name.removesuffix("_")
-        call = f"torch.ops.{name}.{schema_of(step.op).overload}({_arguments(step, names)})"
-        names.update({value: f"t{index}_{number}" for number, value in enumerate(step.outputs)})
-        lines.append(f"    {_targets(step, names)} = {call}" if step.outputs else f"    {call}")
-    returned = outputs or chain.outputs
-    return Snippet("\n".join([*lines, f"    return [{', '.join(names[value] for value in returned)}]"]))
-
-
-def fused_snippet(chain: Chain) -> Snippet:
-    """The chain in everyday torch under ``@opcost.fuse``, with results that are used once inlined."""
-    names = _input_names(chain)
-    lines = ["@opcost.fuse", f"def chain({', '.join(names.values())}):"]
-    uses = Counter([*(value for step in chain.needed for value in step.inputs), *chain.outputs])
-    precedence: dict[TensorInfo, int] = {}
-    for step in chain.needed:
-        text, binding = _expression(step, names, precedence)
-        if (
-            not step.returns_many
-            and uses[step.outputs[0]] == 1
-            and (len(text) <= _LINE or step is chain.needed[-1])
-        ):
-            names[step.outputs[0]], precedence[step.outputs[0]] = text, binding
-            continue
-        for value, wanted in zip(
-            step.outputs, _RESULT_NAMES.get(_base_name(step), "y" * len(step.outputs)), strict=True
-        ):
-            names[value] = _unused(wanted, names) if uses[value] else "_"
-        lines.append(f"    {_targets(step, names)} = {text}")
-    return Snippet("\n".join([*lines, f"    return {', '.join(names[value] for value in chain.outputs)}"]))
+    def _runs(self, arguments: Sequence[Any]) -> bool:
+        """False where the user's code itself refuses the shapes."""
+        with suppress(Exception), torch.no_grad():
+            self.plain(*sample_arguments(arguments))
+            return True
+        return False
 
 
-def _expression(
-    step: OperatorCall, names: Mapping[TensorInfo, str], precedence: Mapping[TensorInfo, int]
-) -> tuple[str, int]:
-    name = _base_name(step)
-    if name in _INFIX and len(step.args) == 2 and not step.kwargs:
-        symbol, binding = _INFIX[name]
-        left, right = (
-            f"({_literal(operand, names)})"
-            if precedence.get(operand, _ATOM) < needed
-            else _literal(operand, names)
-            for operand, needed in zip(step.args, (binding, binding + 1), strict=True)
-        )
-        return f"{left} {symbol} {right}", binding
-    if name == "_to_copy" and step.kwargs.keys() == {"dtype"}:
-        source = _literal(step.args[0], names)
-        atom = precedence.get(step.args[0], _ATOM) == _ATOM
-        return f"{source if atom else f'({source})'}.to({step.kwargs['dtype']})", _ATOM
-    home = "torch.ops.aten"
-    if not name.startswith("_"):
-        home = "torch" if hasattr(torch, name) else "torch.nn.functional" if name in _IN_FUNCTIONAL else home
-    return f"{home}.{name}({_arguments(step, names)})", _ATOM
+def snippet_for(chain: Chain, name: str) -> Snippet | None:
+    """The lines that make a chain as a function called ``name``, if they can be moved to one."""
+    for frame, last_line in _spans(chain):
+        for extraction in extractions(frame, last_line, name):
+            namespace = dict(frame.run.globals)
+            exec(compile(extraction.definition, "<opcost snippet>", "exec"), namespace)
+            for arguments in islice(_argument_guesses(extraction, chain), _MOST_GUESSES):
+                if _runs_chain(namespace[name], arguments, chain):
+                    return Snippet(extraction, name, arguments, namespace[name])
+    return None
 
 
-def _base_name(step: OperatorCall) -> str:
-    return step.name.removeprefix("aten.").removesuffix("_")
+def _spans(chain: Chain) -> Iterator[tuple[FrameState, int]]:
+    """The innermost function that makes the whole chain: its state at the start, and the last line."""
+    calls = _own_calls(chain)
+    for frame in calls[0].frames:
+        states = [next((other for other in call.frames if other.run is frame.run), None) for call in calls]
+        if None not in states:
+            found = [state for state in states if state is not None]
+            yield min(found, key=lambda state: state.line), max(state.line for state in found)
+            return
 
 
-def _targets(step: OperatorCall, names: Mapping[TensorInfo, str]) -> str:
-    return ", ".join(names[value] for value in step.outputs) + "," * (
-        step.returns_many and len(step.outputs) == 1
-    )
+def _own_calls(chain: Chain) -> list[OperatorCall]:
+    return [call for call in chain.needed if not call.is_free] or chain.working
 
 
-def _arguments(step: OperatorCall, names: Mapping[TensorInfo, str]) -> str:
-    keywords = (f"{key}={_literal(value, names)}" for key, value in step.kwargs.items())
-    return ", ".join([*(_literal(value, names) for value in step.args), *keywords])
+def _argument_guesses(extraction: Extraction, chain: Chain) -> Iterator[tuple[Any, ...]]:
+    """No variable holds a result such as ``self.fc(x)``. It is an input of the chain, or viewed as one."""
+    known = {_viewed(a.value)[-1] for a in extraction.arguments if isinstance(a.value, TensorInfo)}
+    unknown = [
+        views for info in chain.inputs if not info.weight and (views := _viewed(info))[-1] not in known
+    ]
+    by_base = {views[-1]: views for views in unknown}
+    if len(by_base) < (wanted := sum(argument.is_computed for argument in extraction.arguments)):
+        return
+    for guess in product(*list(by_base.values())[:wanted]):
+        computed = iter(guess)
+        yield tuple(next(computed) if a.is_computed else a.value for a in extraction.arguments)
 
 
-def _literal(value: Any, names: Mapping[TensorInfo, str]) -> str:
+def _viewed(info: TensorInfo) -> list[TensorInfo]:
+    """A tensor, the one that it is a view of, and so on."""
+    found = [info]
+    while (producer := found[-1].producer) is not None and producer.is_free and producer.inputs:
+        found.append(producer.inputs[0])
+    return found
+
+
+def _runs_chain(function: Callable[..., Any], arguments: Sequence[Any], chain: Chain) -> bool:
+    """Whether a function runs all of a chain's operators, on the same shapes and dtypes, and no product."""
+
+    def tally(calls: Sequence[OperatorCall]) -> Counter[tuple[str, ...]]:
+        return Counter((call.name, *map(str, call.inputs)) for call in calls)
+
+    recorder = CallRecorder(None, Pricer(None))
+    try:
+        tensors = sample_arguments(arguments)
+        with torch.no_grad(), recorder.observing():
+            function(*tensors)
+    except Exception:
+        return False
+    ran = list(recorder.calls.values())
+    return tally(_own_calls(chain)) <= tally(ran) and not any(call.cost and call.cost.macs for call in ran)
+
+
+def _resized(arguments: Sequence[Any]) -> Iterator[list[Any]]:
+    """The arguments with one size changed wherever it appears, for each size. Weights' sizes come last."""
+    infos = [value for value in arguments if isinstance(value, TensorInfo)]
+    sizes = dict.fromkeys(size for info in infos for size in info.shape if size > 1)
+    for old in sorted(sizes, key=lambda size: any(info.weight and size in info.shape for info in infos)):
+        new = 2 * old if old < 8 else old // 4 * 2  # Even, for code that splits a size in halves.
+        yield [_with_size(value, old, new) for value in arguments]
+
+
+def _with_size(value: Any, old: int, new: int) -> Any:
     if isinstance(value, TensorInfo):
-        return names[value]
-    if isinstance(value, list):
-        return f"[{', '.join(_literal(item, names) for item in value)}]"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float('{value}')"
-    return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
-
-
-def _input_names(chain: Chain) -> dict[TensorInfo, str]:
-    names: dict[TensorInfo, str] = {}
-    for value in chain.inputs:
-        usable = value.weight.isidentifier() and not keyword.iskeyword(value.weight)
-        names[value] = _unused(value.weight if usable else "x", names)
-    return names
-
-
-def _unused(wanted: str, names: Mapping[TensorInfo, str]) -> str:
-    taken = {"torch", "opcost", "float", *names.values()}
-    return next(
-        name
-        for number in range(1, len(taken) + 2)
-        if (name := wanted + str(number) * (number > 1)) not in taken
-    )
+        return with_layout(value, _with_size(value.shape, old, new), torch.contiguous_format)
+    if isinstance(value, tuple):
+        return tuple(_with_size(item, old, new) for item in value)
+    return new if type(value) is int and value == old else value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from opcost.reports import summary, swaps
+from opcost.reports import finding_text, summary, swaps
 from opcost.reports.report import Report
 from opcost.reports.tables import Table, View, tables
 
@@ -22,7 +22,7 @@ def to_markdown(report: Report, view: View | None = None) -> str:
         for label, text in summary.headline(report)
     ]
     if report.measurement:
-        lines += ["", "## Findings", "", *(_findings(report) if report.findings else [summary.NO_FINDINGS])]
+        lines += ["", "## Findings", "", *_gains(report), *_findings(report)]
     for heading, by in (("Modules", "module"), ("Operators", "op")):
         if view.by in (None, by):
             lines += ["", f"## {heading}", "", *table_lines(*tables(report, View(by, view.depth, view.sort)))]
@@ -34,9 +34,18 @@ def to_markdown(report: Report, view: View | None = None) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _gains(report: Report) -> Iterator[str]:
+    gains = finding_text.describe_gains(report)
+    remedies = "\n".join(f"- {escape(remedy)}" for remedy in gains.remedies)
+    for block in filter(None, (escape(gains.total), remedies, escape(gains.dismissed))):
+        yield from (block, "")
+
+
 def _findings(report: Report) -> Iterator[str]:
+    if not report.findings:
+        yield finding_text.NO_FINDINGS
     for rank, finding in enumerate(report.findings, 1):
-        text = summary.describe(finding, report)
+        text = finding_text.describe(finding, report)
         number = f"{rank}. "
         indent = " " * len(number)
         yield f"{number}**{escape(text.heading)}**"

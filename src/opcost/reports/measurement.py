@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from opcost.costs import Cost
 from opcost.reports.ceilings import Ceilings
+from opcost.reports.ranks import Phase
 
 Bound = Literal["compute", "memory", "overhead"]
 
@@ -31,11 +33,40 @@ class Finding:
     replacement: str = ""  # The code that was measured against it.
     speedup: float | None = None  # Measured on the same shapes. None when nothing was.
     saved_seconds: float | None = None
+    phase: Phase = "forward"  # Or "optimizer" or "recompute", for a finding that covers all of that phase.
 
     @property
     def lost_seconds(self) -> float:
         """The time above the floor."""
         return max(self.seconds - self.floor_seconds, 0.0)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A change to the whole call that was run, agreed with the original, and was faster beyond the noise."""
+
+    change: str  # What to do, such as "Call opcost.accelerate(model, args)".
+    speedup: float  # Of ``timed``.
+    saved_seconds: float  # In one run.
+    timed: str = "the whole call"  # Or "the optimizer's step".
+    caveat: str = ""  # What the change costs or requires, as a sentence.
+    changes_numbers: bool = False  # Whether results differ by more than rounding in the model's own dtype.
+    costs_memory: bool = False  # Whether it gives up checkpointing.
+
+
+@dataclass(frozen=True)
+class TimedCall:
+    """One operator call in a profile's timeline."""
+
+    phase: Phase
+    module: str
+    op: str
+    seconds: float  # The median over the repeats.
+    shapes: tuple[str, ...] = ()  # Of its first few inputs.
+    cost: Cost | None = None  # None when the operator has no rule.
+    floor_seconds: float | None = None
+    bound: Bound | None = None
+    begins: str | None = None  # The outermost module that has been called anew since the last operator.
 
 
 @dataclass(frozen=True)
@@ -47,6 +78,9 @@ class Measurement:
     repeats: int
     ceilings: Ceilings
     findings: tuple[Finding, ...] = ()
+    remedies: tuple[Remedy, ...] = ()  # The greatest saving first.
+    dismissed: tuple[str, ...] = ()  # The other changes to the whole call, each with the reason.
+    saved_seconds: float | None = None  # In all, by remedies with neither flag. None if none was tried.
 
 
 class Timed(Protocol):
@@ -71,5 +105,5 @@ def main_bound(parts: Iterable[Timed]) -> Bound | None:
 
 def overall_speedup(parts: Iterable[Timed]) -> float | None:
     """The speedup of all the parts that have one, each weighted by its time."""
-    raced = [(part.seconds, part.speedup) for part in parts if part.seconds and part.speedup]
-    return sum(time for time, _ in raced) / sum(time / ratio for time, ratio in raced) if raced else None
+    timed = [(part.seconds, part.speedup) for part in parts if part.seconds and part.speedup]
+    return sum(time for time, _ in timed) / sum(time / ratio for time, ratio in timed) if timed else None

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.resources import files
 from string import Template
 
-from opcost.reports import plots, summary, swaps, units
+from opcost.reports import finding_text, plots, summary, swaps, units
 from opcost.reports.report import Report, Row
 from opcost.reports.tables import OURS, SHAPES, Table, View, columns, has_shapes, shape_cells, tables
 
@@ -70,7 +70,7 @@ def _findings(report: Report) -> str:
         return ""
     items = []
     for finding in report.findings:
-        text = summary.describe(finding, report)
+        text = finding_text.describe(finding, report)
         code = "\n".join(text.replacement)
         items.append(
             f"<li><b>{escape(text.heading)}</b>"
@@ -79,8 +79,15 @@ def _findings(report: Report) -> str:
             + f'<div class="advice">{escape(text.advice)}</div>'
             + (f"<pre>{escape(code)}</pre></li>" if code else "</li>")
         )
-    body = f"<ol>{''.join(items)}</ol>" if items else f"<p>{summary.NO_FINDINGS}</p>"
-    return f'<section id="findings"><h2>Findings ({len(items)})</h2>{body}</section>'
+    body = f"<ol>{''.join(items)}</ol>" if items else f"<p>{finding_text.NO_FINDINGS}</p>"
+    return f'<section id="findings"><h2>Findings ({len(items)})</h2>{_gains(report)}{body}</section>'
+
+
+def _gains(report: Report) -> str:
+    gains = finding_text.describe_gains(report)
+    remedies = "".join(f'<div class="advice">{escape(remedy)}</div>' for remedy in gains.remedies)
+    dismissed = f'<div class="detail">{escape(gains.dismissed)}</div>'
+    return f'<div class="gains"><b>{escape(gains.total)}</b>{remedies}{dismissed}</div>' * bool(gains.total)
 
 
 def _accelerated(report: Report) -> str:

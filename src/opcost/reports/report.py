@@ -11,7 +11,15 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from opcost.costs import Convention, ConventionLike, Cost
-from opcost.reports.measurement import Bound, Finding, Measurement, main_bound, overall_speedup
+from opcost.reports.measurement import (
+    Bound,
+    Finding,
+    Measurement,
+    Remedy,
+    TimedCall,
+    main_bound,
+    overall_speedup,
+)
 from opcost.reports.memory import MemorySample, MemoryUse
 from opcost.reports.ranks import Collective, Rank, Traffic
 from opcost.reports.ranks import Phase as Phase
@@ -190,6 +198,7 @@ class Report(_Totals):
     ranks: tuple[Rank, ...] = ()  # From `gather`.
     accelerated: Swaps | None = None  # From `opcost profile --accelerate`. The rest is the model before it.
     memory_samples: tuple[MemorySample, ...] = ()  # Over the run, in order.
+    timeline: tuple[TimedCall, ...] | None = None  # From a profile: every operator call, in order.
 
     @property
     def seconds(self) -> float | None:
@@ -210,6 +219,11 @@ class Report(_Totals):
     def findings(self) -> list[Finding]:
         """Where a profile found time lost, worst first."""
         return list(self.measurement.findings) if self.measurement else []
+
+    @property
+    def remedies(self) -> list[Remedy]:
+        """The changes to the whole call that a profile measured as faster, the greatest saving first."""
+        return list(self.measurement.remedies) if self.measurement else []
 
     @property
     def params(self) -> int:
@@ -290,6 +304,10 @@ class Report(_Totals):
     def save(self, path: str | PathLike[str]) -> None:
         """Write ``.json``, ``.html``, ``.csv`` or ``.md``, by the suffix. A failure keeps the old file."""
         _output("files").save(self, path)
+
+    def save_trace(self, path: str | PathLike[str]) -> None:
+        """Write a profile's timeline in Chrome's trace format, for Perfetto or chrome://tracing."""
+        _output("files").write(path, _output("trace").to_trace(self))
 
     def __str__(self) -> str:
         return str(_output("terminal").plain_text(self))

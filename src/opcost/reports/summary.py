@@ -1,19 +1,13 @@
-"""The headline and the findings in words, which every readable output shares."""
+"""A report's title and headline in words, which every readable output shares."""
 
 from __future__ import annotations
 
-import re
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path, PurePath
-
 from opcost.reports import units
-from opcost.reports.measurement import Finding, Measurement
+from opcost.reports.measurement import Measurement
 from opcost.reports.ranks import Traffic
 from opcost.reports.report import PHASES, Report
 
 _MAX_INPUTS = 4
-_MAX_CHAIN = 8
 _WELL_BELOW = 0.8
 _NOISY = 0.15
 _LACKING = (
@@ -32,7 +26,7 @@ def setup_line(report: Report) -> str:
     setup = report.setup
     parts = [part for part in (setup.mode, setup.dtype, setup.device) if part]
     if setup.inputs:
-        parts.append(f"input {_some(setup.inputs, _MAX_INPUTS)}")
+        parts.append(f"input {some(setup.inputs, _MAX_INPUTS)}")
     return units.printable(", ".join(parts))
 
 
@@ -146,71 +140,16 @@ def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, s
     ]
 
 
-@dataclass(frozen=True)
-class FindingText:
-    """A finding in words."""
-
-    heading: str
-    brief: str  # The whole finding in a line.
-    details: tuple[str, ...]
-    source: str
-    code: str
-    advice: str
-    replacement: tuple[str, ...]
-
-
-def describe(finding: Finding, report: Report) -> FindingText:
-    """Say what the finding is, where, and what to do."""
-    share = units.percent(finding.lost_seconds, report.operator_seconds)
-    chain = [short_op(op) for op in finding.ops]
-    what = short_op(finding.op) + (f" in a chain of {len(chain)}" if len(chain) > 1 else "")
-    loss = f"{what} loses {units.duration(finding.lost_seconds)}"
-    others = len(finding.modules) - 1
-    place = f"in {finding.module or 'the model itself'}{f' and {others} more' * (others > 0)}"
-    if finding.module[:1].isdigit():
-        place = place.replace("in ", "in module ", 1)
-    # The model's own dtype goes without saying.
-    shapes = tuple(f"[{shape.removesuffix(f':{report.setup.dtype}')}]" for shape in finding.shapes)
-    details = [
-        f"{place}, on {_some(shapes, _MAX_INPUTS) or 'no tensor'}",
-        f"{units.duration(finding.seconds)} in {units.plural(finding.calls, 'call')}, "
-        f"floor {units.duration(finding.floor_seconds)}, {finding.bound}-bound",
-    ]
-    if len(chain) > 1:
-        details.append(f"chain: {_some(tuple(chain), _MAX_CHAIN)}")
-    return FindingText(
-        heading=units.printable(f"{loss} ({share} of the time)"),
-        brief=units.printable(f"{loss} ({share}) {place}"),
-        details=tuple(map(units.printable, details)),
-        source=units.printable(_short_source(finding.source)),
-        code=units.printable(finding.code),
-        advice=units.printable(finding.advice),
-        replacement=tuple(map(units.printable, finding.replacement.splitlines())),
-    )
-
-
-NO_FINDINGS = "None: no operator loses 1% of the time while far from its floor."
-
-
 def short_op(op: str) -> str:
     """An operator's name without ATen's namespace, or the start that all of attention's kernels share."""
     return op.removeprefix("aten._scaled_dot_product_").removeprefix("aten.")
-
-
-def _short_source(source: str) -> str:
-    """A path from its package's folder on, or from the working folder, so that an editor can open it."""
-    inside = re.split(r"(?:site|dist)-packages[\\/]", source)
-    if len(inside) > 1:
-        return inside[-1]
-    with suppress(ValueError, OSError):
-        return str(PurePath(source).relative_to(Path.cwd()))
-    return source
 
 
 def _exact(value: int, rounded: str) -> str:
     return f"{rounded} ({value:,})" if value >= 1000 else rounded
 
 
-def _some(items: tuple[str, ...], limit: int) -> str:
+def some(items: tuple[str, ...], limit: int) -> str:
+    """A list in words, cut short after about ``limit`` items."""
     rest = len(items) - limit
     return ", ".join(items) if rest <= 1 else f"{', '.join(items[:limit])} and {rest} more"

@@ -10,7 +10,7 @@ from textwrap import wrap
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from opcost.reports import summary, swaps
+from opcost.reports import finding_text, summary, swaps
 from opcost.reports.diff import Diff
 from opcost.reports.estimate import Estimate
 from opcost.reports.report import Report
@@ -102,8 +102,15 @@ def paragraph(text: str, width: int, lead: str = "", style: str = "") -> Iterato
 def _finding_lines(report: Report, width: int) -> Iterator[Text]:
     yield Text()
     yield Text("Findings", "bold")
+    gains = finding_text.describe_gains(report)
+    yield from paragraph(gains.total, width)
+    for remedy in gains.remedies:
+        yield from paragraph(remedy, width, "- ", "green")
+    yield from paragraph(gains.dismissed, width, style="dim")
+    if gains.total:
+        yield Text()
     if not report.findings:
-        yield from paragraph(summary.NO_FINDINGS, width)
+        yield from paragraph(finding_text.NO_FINDINGS, width)
     ranked = list(enumerate(report.findings, 1))
     # One change can mend several findings, and is spelt out for the first of them.
     remedies = {
@@ -112,7 +119,7 @@ def _finding_lines(report: Report, width: int) -> Iterator[Text]:
     in_full = {rank for rank, _ in ranked[:_FIRST_FINDINGS]}
     in_full |= {rank for rank in remedies.values() if rank <= _MEASURED_FINDINGS}
     for rank, finding in ranked:
-        text = summary.describe(finding, report)
+        text = finding_text.describe(finding, report)
         if rank > 1 and in_full & {rank - 1, rank}:
             yield Text()
         if rank in in_full:
@@ -123,7 +130,7 @@ def _finding_lines(report: Report, width: int) -> Iterator[Text]:
         yield from paragraph("--html and --markdown give every finding in full.", width, style="dim")
 
 
-def _whole_finding(text: summary.FindingText, rank: int, width: int) -> Iterator[Text]:
+def _whole_finding(text: finding_text.FindingText, rank: int, width: int) -> Iterator[Text]:
     indent = " " * 3
     yield from paragraph(text.heading, width, f"{rank}. ", "bold red" if rank == 1 else "bold")
     for line in text.details:

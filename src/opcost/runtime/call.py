@@ -32,12 +32,15 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     backward: Backward
+    called: nn.Module | None = None  # For a function, the modules that it calls, if they were looked for.
 
     @staticmethod
     def of(
         model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, backward: Backward = False
     ) -> Call:
-        """Accept ``args`` as a tuple, one value, or a mapping of keyword arguments."""
+        """Accept ``args`` as a tuple, one value, or a mapping of keyword arguments. A `Call` is kept."""
+        if isinstance(model, Call):
+            return model
         if isinstance(model, torch.export.ExportedProgram):
             model = _with_its_modules(model)
         elif isinstance(model, torch.ScriptMethod) and model.name == "forward":
@@ -70,10 +73,10 @@ class Call:
 
     @property
     def module(self) -> nn.Module | None:
-        """The model if it is a module, or the module whose method or partial application it is."""
+        """The model if it is a module, the module whose method it is, or else the modules that it calls."""
         function = self.model.func if isinstance(self.model, partial) else self.model
         owner = getattr(function, "__self__", function)
-        return owner if isinstance(owner, nn.Module) else None
+        return owner if isinstance(owner, nn.Module) else self.called
 
     @cached_property
     def state(self) -> list[Tensor]:
@@ -142,7 +145,8 @@ class Call:
 
     def setup(self) -> Setup:
         model = self.model if self.module is None else self.module
-        return describe_setup(model, describe_inputs(self.args, self.kwargs))
+        setup = describe_setup(model, describe_inputs(self.args, self.kwargs))
+        return setup if self.called is None else replace(setup, model=describe_setup(self.model, ()).model)
 
 
 def state_of(module: nn.Module | None) -> list[Tensor]:

@@ -160,6 +160,10 @@ class Scopes:
     def is_in_optimizer(self) -> bool:
         return True in self._ranges
 
+    def calls_of(self, name: str) -> int:
+        """How many forward calls of a module have begun."""
+        return self._calls[name]
+
     def named_modules(self) -> dict[str, nn.Module]:
         return self._modules
 
