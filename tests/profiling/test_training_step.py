@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opcost
+from opcost.loaders.demo import Norm
 
 approx = pytest.approx
 
@@ -173,3 +174,31 @@ def test_a_step_that_fails_leaves_the_optimizer_with_no_state(machine):
         machine.profile(train, torch.randn(4, 8))
     assert not optimizer.state
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("every", [2, 4, 5])
+def test_a_step_that_updates_only_now_and_then_changes_nothing(machine, every):
+    model, average, number = Net(), Net(), 0
+    optimizer = torch.optim.AdamW(model.parameters())
+    before = copy.deepcopy([model.state_dict(), average.state_dict()])
+
+    def accumulate(x):
+        nonlocal number
+        model(x).square().mean().backward()
+        if (number := number + 1) % every == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+            average.stem.weight.data.lerp_(model.stem.weight.data, 0.5)
+
+    machine.profile(accumulate, torch.randn(4, 8), repeats=5)
+    torch.testing.assert_close([model.state_dict(), average.state_dict()], before, rtol=0, atol=0)
+    assert not optimizer.state and all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_accelerate_is_tried_on_the_step_itself(machine, graphs):
+    model = nn.Sequential(nn.Linear(8, 8), Norm(8))
+    optimizer = torch.optim.AdamW(model.parameters())
+    report = machine.profile(step_of(model, optimizer), torch.randn(4, 8))
+    (norm,) = (finding for finding in report.findings if finding.op == "aten.var_mean")
+    assert norm.module == "1" and norm.advice.startswith("Call opcost.accelerate(function, args):")
+    assert "forward" not in vars(model) and not optimizer.state

@@ -11,6 +11,7 @@ import torch
 
 from opcost.acceleration import accelerate
 from opcost.acceleration.forwards import installed_on
+from opcost.acceleration.timing import is_clear_gain
 from opcost.counting import count
 from opcost.hardware import memory_bytes
 from opcost.measure.timers import Timer
@@ -121,7 +122,7 @@ class RemedySearch:
     def _try_optimizer(self) -> None:
         for flag in ("fused", "foreach"):
             change = changes.optimizer_flag(self._call, self.participants.optimizers, flag)
-            if change and not self._found.optimizer:
+            if change and "optimizer" in self._phases and not self._found.optimizer:
                 self._found.optimizer = self._try(change, more_bytes=4 * distinct_bytes(self._call.state))
 
     def _try_checkpoints(self) -> None:
@@ -207,7 +208,7 @@ class RemedySearch:
             if (error := timer.error(change)) is None:
                 return "its results don't agree"
             race = timer.time(change)
-            if not race.wins or race.speedup < _LEAST_GAIN:
+            if not is_clear_gain(race) or race.speedup < _LEAST_GAIN:
                 return _NO_GAIN
             timed = [call for call in self.calls if call.place.phase == "optimizer"]
             whole = sum(call.seconds for call in timed) if change.is_in_optimizer else self.seconds

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from opcost.acceleration.optimizers import optimizers_saved_in, save_weights
 from opcost.costs import ConventionLike, Cost
 from opcost.counting import count
 from opcost.counting.pricing import Pricer
@@ -92,19 +93,26 @@ def profile_call(
                 raise OpcostError(
                     "the model talks to other ranks; profile it before you shard or wrap it, or count it"
                 )
-            return _timed(counted, participants, Pricer(options.get("rules")), repeats, accelerations)
+            snapshot, pricer = Snapshot(participants.call), Pricer(options.get("rules"))
+            if counted.backward.calls and not isinstance(call.model, torch.nn.Module):
+                # A step that accumulates gradients, or keeps an average, writes to weights only in some runs.
+                modules = () if participants.call.module is None else participants.call.module.modules()
+                save_weights(snapshot, modules)
+            with optimizers_saved_in(snapshot, set()):
+                return _timed(counted, participants, snapshot, pricer, repeats, accelerations)
 
 
 def _timed(
     counted: Report,
     participants: Participants,
+    snapshot: Snapshot,
     pricer: Pricer,
     repeats: int | None,
     accelerations: dict[bool, Swaps] | None,
 ) -> Report:
     """A count with the times, findings and timeline of the same call."""
     call = participants.call
-    snapshot, recorder = Snapshot(call), CallRecorder(call.module, pricer)
+    recorder = CallRecorder(call.module, pricer)
     with snapshot.watching(), recorder.observing():
         recorder.note_returned(call.run())
     device = _device(list(recorder.calls.values()))
@@ -135,8 +143,9 @@ def _timed(
     )
     if remedies is not None:
         saved = min(remedies.saved_in_all(adviser.saved_by_edits), whole.median)
-        tried = remedies.ranked(), tuple(remedies.dismissed)
-        measurement = replace(measurement, remedies=tried[0], dismissed=tried[1], saved_seconds=saved)
+        measurement = replace(
+            measurement, remedies=remedies.ranked(), dismissed=tuple(remedies.dismissed), saved_seconds=saved
+        )
     counted = with_timed_entries(counted, _entries(calls))
     return replace(
         counted,
