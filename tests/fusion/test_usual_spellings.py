@@ -184,3 +184,12 @@ def test_a_wider_operand_in_place_and_assignment_under_a_mask():
 def test_a_conjugate_is_torchs():
     z = torch.complex(randn(4), randn(4, seed=1))
     assert torch.equal(opcost.fuse(lambda z: z.conj().imag * 2)(z), -2 * z.imag)
+
+
+def test_a_change_in_place_under_a_default_device():
+    state, fused = torch.zeros(3), opcost.fuse(lambda state, x: state.lerp_(x, 0.5) * 2)
+    x = torch.ones(3)
+    with torch.device("meta"):
+        results = [fused(state, x).tolist() for _ in range(2)]
+        assert torch.ones(1).is_meta
+    assert results == [[1.0] * 3, [1.5] * 3] and torch.ones(1).is_cpu

@@ -19,6 +19,7 @@ from opcost.fusion.trace_tree import TraceTree
 from opcost.fusion.tracer import Tracer, UnsupportedTensor
 from opcost.graph.autograd import Tensors
 from opcost.lowering.fragment import Ref
+from opcost.torch_private.function_modes import remove_function_mode
 from opcost.torch_private.kernels import flatten, unflatten
 
 _PENDING = object()
@@ -58,7 +59,7 @@ def trace(
     finally:
         current.tracer = outer
         if tracer.mutation_mode:
-            tracer.mutation_mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            remove_function_mode(tracer.mutation_mode)
         release(tracer.proxies)
     try:
         if tracer.refusal:
