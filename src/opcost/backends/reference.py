@@ -1,6 +1,6 @@
-"""Run a program as torch operators, one for each primitive.
+"""This back end runs a program as torch operators, one for each primitive.
 
-This is for tensors that no kernel can take: empty ones, subclasses, those without memory of their
+The back end serves tensors that no kernel can take: empty ones, subclasses, those without memory of their
 own, and those of a graph that was traced on one device and moved to one with no back end.
 """
 
@@ -23,9 +23,8 @@ DTYPES = {
     "i64": torch.int64,
     "bool": torch.bool,
 }
-Rule = Callable[..., torch.Tensor]
 
-TABLE: dict[str, Rule] = {
+TABLE: dict[str, Callable[..., torch.Tensor]] = {
     "add": lambda node, x, y: x + y,
     "sub": lambda node, x, y: x - y,
     "mul": lambda node, x, y: x * y,
@@ -51,29 +50,30 @@ TABLE: dict[str, Rule] = {
 }
 
 
-def _spread(tensor: torch.Tensor, slot: TensorSpec, sizes: Sequence[int]) -> torch.Tensor:
-    """With one dimension for each axis."""
-    axes = [axis for dim in slot.dims for axis in dim]
+def _to_axes(tensor: torch.Tensor, spec: TensorSpec, sizes: Sequence[int]) -> torch.Tensor:
+    """Reshape a tensor to one dimension for each of the program's axes, of size 1 for those that it lacks."""
+    axes = [axis for dim in spec.dims for axis in dim]
     ordered = tensor.reshape([sizes[axis] for axis in axes]).permute(
         sorted(range(len(axes)), key=axes.__getitem__)
     )
     return ordered.reshape([size if axis in axes else 1 for axis, size in enumerate(sizes)])
 
 
-def _collect(value: torch.Tensor, slot: TensorSpec, sizes: Sequence[int]) -> torch.Tensor:
-    """The inverse of `_spread`, as a new tensor that is laid out as the slot says."""
-    axes = [axis for dim in slot.order for axis in slot.dims[dim]]
+def _from_axes(value: torch.Tensor, spec: TensorSpec, sizes: Sequence[int]) -> torch.Tensor:
+    """Undo `_to_axes`, into a new tensor with the spec's shape, dtype and memory order."""
+    axes = [axis for dim in spec.order for axis in spec.dims[dim]]
     value = value.expand([size if axis in axes else 1 for axis, size in enumerate(sizes)])
     value = value.reshape([sizes[axis] for axis in sorted(axes)]).permute(
         [sorted(axes).index(a) for a in axes]
     )
-    shape = slot.shape(sizes)
-    dense = value.to(getattr(torch, slot.dtype)).reshape([shape[dim] for dim in slot.order])
+    shape = spec.shape(sizes)
+    dense = value.to(getattr(torch, spec.dtype)).reshape([shape[dim] for dim in spec.order])
     dense = dense.clone(memory_format=torch.contiguous_format)
-    return dense.permute([slot.order.index(dim) for dim in range(len(shape))])
+    return dense.permute([spec.order.index(dim) for dim in range(len(shape))])
 
 
 def _reduce(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    """Apply a reduction or a total to x, keeping the reduced dimensions. Sums are taken in float64."""
     x = x.expand([size if axis in node.attr else x.shape[axis] for axis, size in enumerate(sizes)])
     if node.op in ("max", "peak") and x.numel():
         return x.amax(sorted(node.attr), keepdim=True)
@@ -86,6 +86,7 @@ def _reduce(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
 
 
 def _scan(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    """Take the cumulative sum of x in float64, from the start of the node's axis or from its end."""
     [along] = node.attr
     x = x.expand([size if axis == along else x.shape[axis] for axis, size in enumerate(sizes)]).double()
     sums = x.cumsum(along) if node.op == "scan" else x.flip(along).cumsum(along).flip(along)
@@ -95,15 +96,16 @@ def _scan(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
 def run(
     program: Program, sizes: Sequence[int], numbers: Sequence[float], inputs: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
+    """Evaluate a program node by node with torch operators, and return its outputs."""
     results = lower(program)
     values: dict[Node, torch.Tensor] = {}
     for node in walk(results):
         args = [values[arg] for arg in node.args]
         if node.op in ("input", "sample"):
-            slot, value = program.inputs[node.attr], inputs[node.attr]
-            if slot.index_map:
-                value = index_maps.apply(slot.index_map, value, slot.shape(sizes), numbers, inputs)
-            value = _spread(value, slot, sizes).to(DTYPES[node.compute_dtype])
+            spec, value = program.inputs[node.attr], inputs[node.attr]
+            if spec.index_map:
+                value = index_maps.apply(spec.index_map, value, spec.shape(sizes), numbers, inputs)
+            value = _to_axes(value, spec, sizes).to(DTYPES[node.compute_dtype])
             for axis in program.row if node.op == "sample" else ():
                 middle = value.shape[axis] // 2
                 value = value.narrow(axis, middle, 1) if sizes[axis] else value.sum(axis, keepdim=True)
@@ -122,4 +124,6 @@ def run(
         else:
             value = TABLE[node.op](node, *args)
         values[node] = value
-    return [_collect(values[node], slot, sizes) for node, slot in zip(results, program.outputs, strict=True)]
+    return [
+        _from_axes(values[node], spec, sizes) for node, spec in zip(results, program.outputs, strict=True)
+    ]

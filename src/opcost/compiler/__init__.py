@@ -1,6 +1,6 @@
-"""The expression graph, and everything derived from it that needs neither torch nor a back end."""
+"""This package holds a kernel's expression graph, and the passes on it that need no torch or back end."""
 
-# Importing these enters every function in `function.FUNCTIONS`.
+# Importing these modules registers their functions in `function.FUNCTIONS`.
 from opcost.compiler import activations as activations
 from opcost.compiler import inverse_trigonometry as inverse_trigonometry
 from opcost.compiler import special as special

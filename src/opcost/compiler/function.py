@@ -1,11 +1,11 @@
-"""Named functions: nodes that carry their own algorithm, derivative and textbook formula."""
+"""This module defines and registers the elementwise functions, such as exp and gelu, that programs call."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from opcost.compiler.graph import Node, NodeLike, alike, rewrite
+from opcost.compiler.graph import Node, NodeLike, promote, rewrite
 
 Formula = Callable[..., Node]
 FUNCTIONS: dict[str, NamedFunction] = {}
@@ -13,35 +13,41 @@ FUNCTIONS: dict[str, NamedFunction] = {}
 
 @dataclass(frozen=True, eq=False)
 class NamedFunction:
-    """An elementwise function that stays one node until a back end needs primitives."""
+    """A named function stays one `call` node until a back end needs it in primitives."""
 
     name: str
     algorithm: Formula
-    """What kernels run: accurate over the whole range, and never differentiated."""
-    slopes: tuple[Formula, ...]
-    """The derivative by each argument. Arguments beyond the last slope get no gradient."""
+    """`algorithm` is what kernels run. It is accurate over the whole range, and is never differentiated."""
+    derivatives: tuple[Formula, ...]
+    """`derivatives` has the partial derivative by each argument. Any further arguments get no gradient."""
     textbook: Formula | None
-    """What counts report. Without one, this is a special function and counts as one call."""
+    """`textbook` is the formula that FLOP counts use. If it is None, the function counts as one call."""
 
     def __call__(self, *operands: NodeLike) -> Node:
-        args = alike(*operands)
+        args = promote(*operands)
         return Node("call", args, args[0].compute_dtype, self)
 
     def __repr__(self) -> str:
         return self.name
 
 
-def function(*slopes: Formula, textbook: Formula | None = None) -> Callable[[Formula], NamedFunction]:
-    """Make the decorated algorithm a `NamedFunction`."""
+def function(
+    *derivatives: Formula, textbook: Formula | None = None, name: str = ""
+) -> Callable[[Formula], NamedFunction]:
+    """Return a decorator that registers an algorithm as a `NamedFunction`.
+
+    `name` defaults to the algorithm's own. Serialised programs refer to the function by that name, so it must
+    stay the same in later releases.
+    """
 
     def define(algorithm: Formula) -> NamedFunction:
-        name = algorithm.__name__
-        FUNCTIONS[name] = NamedFunction(name, algorithm, slopes, textbook)
-        return FUNCTIONS[name]
+        defined = NamedFunction(name or algorithm.__name__, algorithm, derivatives, textbook)
+        FUNCTIONS[defined.name] = defined
+        return defined
 
     return define
 
 
 def inline(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """Replace every call by its algorithm."""
+    """Replace every `call` node by its function's algorithm, until only primitives are left."""
     return rewrite(roots, lambda n: inline([n.attr.algorithm(*n.args)])[0] if n.op == "call" else n)

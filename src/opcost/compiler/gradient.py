@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation. A gradient is a graph like any other, so it can be taken again."""
+"""This module differentiates graphs in reverse mode. A gradient is a graph like any other."""
 
 from __future__ import annotations
 
@@ -30,49 +30,59 @@ from opcost.compiler.graph import (
 from opcost.compiler.statistics import mean, weight
 
 
-class Term(NamedTuple):
-    """Part of a node's gradient: `value`, summed over the axes of `domain` that the node lacks."""
+class GradientTerm(NamedTuple):
+    """A term is part of a node's gradient: `value`, summed over the axes of `domain` that the node lacks."""
 
     value: Node
     domain: Axes
 
 
-def _quick_sum(x: Node, axes: Axes) -> Node:
+def _plain_sum(x: Node, axes: Axes) -> Node:
+    """Sum x over the axes. Unlike in `row_sum`, a few float32 neighbours may be added before they widen."""
     return narrow(Node("sum", (x,), "f64", axes), x.compute_dtype)
 
 
 @function(textbook=lambda x: const(1, x.compute_dtype))
 def unit_scale(x: Node) -> Node:
-    """A power of two near 1 / sqrt(x) that float32 holds, or 1 for 0."""
+    """Return a power of two near 1 / sqrt(x) that float32 can hold, or 1 if x is 0. x is a float64."""
     exponent = bitcast(at_most(at_least(x, 1e-70), 1e70)) >> 53
     return where(equal(x, 0), 1, bitcast((1535 - exponent) << 52))
 
 
-def _of_squares(x: Node, squares: Node, g: Node) -> Node:
-    """2 g x. For large x, g alone is far below float32's range, so x lends it its size."""
+def _squares_gradient(x: Node, squares: Node, g: Node) -> Node:
+    """Return 2 g x, the gradient of x under a sum of squares whose own gradient is g.
+
+    For large x, g alone is far below float32's range. So x is scaled down, and g up, by a power of two.
+    """
     if x.compute_dtype == "f64":
         return x * (g * 2)
     scale = unit_scale(squares)
     return (x * cast(scale, "f32")) * cast(g * 2 / scale, "f32")
 
 
-def _of_divisor(y: Node, g: Node, b: Node) -> Node:
-    """-g y / b. In x * (w / norm), y / b underflows for a large x, where g y is of ordinary size."""
+def _divisor_gradient(y: Node, g: Node, b: Node) -> Node:
+    """Return -g y / b, the gradient of the divisor b in y = a / b.
+
+    If b comes from a reduction, g y is computed first: in x * (w / norm), y / b underflows for a large x,
+    where g y is of ordinary size.
+    """
     statistic = any(node.op in REDUCTIONS for node in walk([b]))
     return -(g * y) / b if statistic else -g * (y / b)
 
 
-def _of_max(y: Node, g: Node, x: Node) -> Node:
+def _max_gradient(y: Node, g: Node, x: Node) -> Node:
+    """Share the gradient g of a row's maximum y equally among the elements of x that reach it."""
     ties = cast(equal(x, y), x.compute_dtype)
-    return ties * (g / _quick_sum(ties, y.attr))
+    return ties * (g / _plain_sum(ties, y.attr))
 
 
-# For each operation: its result y, the gradient g of that, and its operands, to the operands' gradients.
+# Each rule takes an operation's result y, the gradient g of y, and the operands. It returns the operands'
+# gradients. One that is None or left out is not propagated.
 RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "add": lambda y, g, a, b: (g, g),
     "sub": lambda y, g, a, b: (g, -g),
     "mul": lambda y, g, a, b: (g * b, g * a),
-    "div": lambda y, g, a, b: (g / b, _of_divisor(y, g, b)),
+    "div": lambda y, g, a, b: (g / b, _divisor_gradient(y, g, b)),
     "neg": lambda y, g, x: (-g,),
     "abs": lambda y, g, x: (g * sign(x),),
     "sqrt": lambda y, g, x: (g / (y * 2),),
@@ -84,48 +94,53 @@ RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "round": lambda y, g, x: (g,),
     "pair": lambda y, g, high, low: (g, g),
     "detach": lambda y, g, x: (),
-    "call": lambda y, g, *args: [g * slope(*args) for slope in y.attr.slopes],
+    "call": lambda y, g, *args: [g * partial(*args) for partial in y.attr.derivatives],
     "total": lambda y, g, x: (cast(g, x.compute_dtype),),
     # The caller has summed the incoming gradient of a scan in the other direction.
     **dict.fromkeys(SCANS, lambda y, g, x: (g,)),
     "sum": lambda y, g, x: (cast(g, x.compute_dtype),),
-    "squares": lambda y, g, x: (_of_squares(x, y, g),),
-    "deviations": lambda y, g, x: (_of_squares(x - mean(x, y.attr), y, g),),
-    "max": lambda y, g, x: (_of_max(y, g, x),),
+    "squares": lambda y, g, x: (_squares_gradient(x, y, g),),
+    "deviations": lambda y, g, x: (_squares_gradient(x - mean(x, y.attr), y, g),),
+    "max": lambda y, g, x: (_max_gradient(y, g, x),),
     "peak": lambda y, g, x: (),
     "softmax": lambda y, g, x: (y * (g - cast(Node("sum", (g * y,), "f64", y.attr), y.compute_dtype)),),
-    "log_softmax": lambda y, g, x: (g - weight(y) * _quick_sum(g, y.attr),),
+    "log_softmax": lambda y, g, x: (g - weight(y) * _plain_sum(g, y.attr),),
 }
 
 
-def _spread(term: Term, domain: Axes) -> Node:
-    """The term's value, scaled so that its sum over a wider domain is the same."""
+def _spread(term: GradientTerm, domain: Axes) -> Node:
+    """Return the term's value, scaled so that its sum over a wider domain is the same."""
     return term.value * cast(1 / size(domain - term.domain), term.value.compute_dtype)
 
 
-def _gather(node: Node, terms: list[Term], row: Axes) -> Term:
-    """Add up a node's terms.
+def _sum_terms(node: Node, terms: list[GradientTerm], row: Axes) -> GradientTerm:
+    """Add up the terms of a node's gradient into one.
 
-    Sums over broadcast axes wait until an input is reached, as a kernel can do them on its way out.
-    Only the sum along a row is taken as soon as a node is constant along it.
+    Sums over broadcast axes are put off until an input is reached, since a kernel can do them as it writes
+    its results. Only the sum along a row is taken as soon as a node is constant along it.
     """
     by_domain: dict[Axes, Node] = {}
     for value, domain in terms:
         by_domain[domain] = by_domain[domain] + value if domain in by_domain else value
-    terms = [Term(value, domain) for domain, value in by_domain.items()]
+    terms = [GradientTerm(value, domain) for domain, value in by_domain.items()]
     if not node.axes & row:
         terms = [
-            Term(_quick_sum(_spread(t, t.domain | row), row), t.domain - row) if t.domain & row else t
+            GradientTerm(_plain_sum(_spread(t, t.domain | row), row), t.domain - row) if t.domain & row else t
             for t in terms
         ]
     domain = NO_AXES.union(*(term.domain for term in terms))
     values = [term.value if term.domain == domain else _spread(term, domain) for term in terms]
-    return Term(sum(values[1:], values[0]), domain)
+    return GradientTerm(sum(values[1:], values[0]), domain)
 
 
-def gradients(seeds: Iterable[tuple[Node, Term]], leaves: Sequence[Node], row: Axes) -> list[Term | None]:
-    """The gradient of each leaf, given those of some results. `row` is what reductions run over."""
-    terms: dict[Node, list[Term]] = {}
+def gradients(
+    seeds: Iterable[tuple[Node, GradientTerm]], leaves: Sequence[Node], row: Axes
+) -> list[GradientTerm | None]:
+    """Backpropagate from `seeds`, which pair results with their gradients, and return each leaf's gradient.
+
+    A leaf that no seed depends on gets None. `row` has the axes that reductions run over.
+    """
+    terms: dict[Node, list[GradientTerm]] = {}
     for node, term in seeds:
         terms.setdefault(node, []).append(term)
     order = walk(terms)
@@ -135,25 +150,25 @@ def gradients(seeds: Iterable[tuple[Node, Term]], leaves: Sequence[Node], row: A
             active.add(node)
     for node in reversed(order):
         if node.args and node in active and node in terms:
-            g, domain = _gather(node, terms[node], row)
+            g, domain = _sum_terms(node, terms[node], row)
             if node.op in REDUCTIONS or node.op == "total":
                 domain |= node.attr
             for arg, value in zip(node.args, RULES[node.op](node, g, *node.args), strict=False):
                 if value is not None and arg in active:
-                    terms.setdefault(arg, []).append(Term(value, domain))
-    return [_gather(leaf, terms[leaf], row) if leaf in terms else None for leaf in leaves]
+                    terms.setdefault(arg, []).append(GradientTerm(value, domain))
+    return [_sum_terms(leaf, terms[leaf], row) if leaf in terms else None for leaf in leaves]
 
 
 def derivative(formula: Formula, position: int = 0) -> Formula:
-    """The derivative of an elementwise formula by one of its arguments."""
+    """Return the formula for the derivative of an elementwise formula by its argument at `position`."""
 
-    def slope(*args: Node) -> Node:
+    def evaluate(*args: Node) -> Node:
         compute_dtype = args[0].compute_dtype
         symbols = [tensor(index, compute_dtype, ()) for index in range(len(args))]
-        seed = Term(const(1, compute_dtype), NO_AXES)
+        seed = GradientTerm(const(1, compute_dtype), NO_AXES)
         [term] = gradients([(formula(*symbols), seed)], [symbols[position]], NO_AXES)
         if term is None:
             return const(0, compute_dtype)
         return substitute([term.value], dict(zip(symbols, args, strict=True)))[0]
 
-    return slope
+    return evaluate

@@ -1,11 +1,21 @@
-"""The expression graph: one immutable, interned node type, and the primitives that back ends provide.
+"""This module defines the expression graph: one immutable, interned node type, and functions that build it.
 
-A node stands for one value at each point of an iteration space whose axes are numbered. It knows
-the axes that it varies along, and no sizes or strides, so one graph serves every shape.
+A node stands for one value at each point of an iteration space whose axes are numbered. A node records the
+axes that it varies along, and no sizes or strides, so one graph serves every shape.
+
+Besides the ops in the tuples below, a graph may hold:
+
+- the leaves `const`, `input`, `scalar` and `size`;
+- `call`, which applies a `NamedFunction` (function.py);
+- `total`, a sum over any axes that can only be a program's result, like torch's `sum_to_size`;
+- `mirror`, which flips its operand along some axes;
+- `narrow`, `pair` and `detach`, markers that steer precision and gradients until lowering.py removes them. A
+  `pair` is a float64 value that is held as high + low for extra digits.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any, Literal
@@ -13,18 +23,20 @@ from typing import Any, Literal
 from opcost.compiler.locks import fork_safe_lock
 
 ComputeDtype = Literal["f32", "f64", "i32", "i64", "bool"]
+"""A compute dtype is the type that a value has in registers. A bfloat16 tensor is computed in "f32", say."""
 Axes = frozenset[int]
 NO_AXES: Axes = frozenset()
 
 ARITHMETIC = ("add", "sub", "mul", "div", "fma", "neg", "abs", "sqrt", "floor")
 COMPARISONS = ("lt", "le", "eq", "ne")
-BITWISE = ("and", "or", "xor", "shl", "shr")  # shr keeps the sign
-# What a back end computes point by point. `round` goes to the 16-bit type in `attr` and back.
+BITWISE = ("and", "or", "xor", "shl", "shr")  # `shr` is an arithmetic shift.
+# Every back end implements these elementwise ops. `round` goes to the 16-bit dtype in `attr` and back.
 PRIMITIVES = (*ARITHMETIC, *COMPARISONS, *BITWISE, "where", "cast", "bitcast", "round")
-# Reductions over the axes in `attr`; see statistics.py.
+# These ops reduce over the axes in `attr`. statistics.py defines each.
 REDUCTIONS = ("sum", "squares", "deviations", "max", "peak")
 ROW_FUNCTIONS = ("softmax", "log_softmax")
-# Running sums along the axis in `attr`, from its start or from its end. They can only be a program's results.
+# A scan is a cumulative sum along the axis in `attr`, from its start or from its end. It can only be a
+# program's result, never another node's operand.
 SCANS = ("scan", "reverse_scan")
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
@@ -32,7 +44,11 @@ _interning = fork_safe_lock()
 
 
 class Node:
-    """An expression. Equal expressions are the same object, so `==` is identity: see `equal`."""
+    """A node is one operation, `op`, applied to the nodes in `args`.
+
+    `attr` holds whatever else the op needs, such as a constant's value or a reduction's axes. Equal
+    expressions are the same object, so `==` tests identity. Use `equal` to build an elementwise comparison.
+    """
 
     __slots__ = ("__weakref__", "args", "attr", "axes", "compute_dtype", "op")
     op: str
@@ -55,7 +71,7 @@ class Node:
                 axes -= attr
             elif op in ROW_FUNCTIONS or op in SCANS:
                 axes |= attr
-        # By its text, a constant -0.0 differs from 0.0 and NaN equals NaN.
+        # A constant is keyed by its repr, so that -0.0 differs from 0.0 and NaN equals NaN.
         key = (op, args, compute_dtype, repr(attr) if op == "const" else attr, axes)
         with _interning:
             node = _interned.get(key)
@@ -71,6 +87,7 @@ class Node:
         return node
 
     def with_args(self, args: tuple[Node, ...]) -> Node:
+        """Return the same operation applied to other operands."""
         return self if args == self.args else Node(self.op, args, self.compute_dtype, self.attr)
 
     def is_const(self, value: float) -> bool:
@@ -150,29 +167,30 @@ def const(value: float, compute_dtype: ComputeDtype) -> Node:
 
 
 def tensor(index: int, compute_dtype: ComputeDtype, axes: Iterable[int]) -> Node:
-    """An element of the input with this index."""
+    """Return the leaf that reads an element of input number `index`, which varies along `axes`."""
     return Node("input", (), compute_dtype, index, frozenset(axes))
 
 
 def scalar(index: int) -> Node:
-    """A number that is passed with each call."""
+    """Return the leaf for Python number `index`, which is passed with each call and isn't compiled in."""
     return Node("scalar", (), "f64", index)
 
 
 def size(axes: Axes) -> Node:
-    """How many points these axes span."""
+    """Return the leaf for the product of these axes' sizes."""
     return Node("size", (), "f64", axes) if axes else const(1, "f64")
 
 
-def alike(*operands: NodeLike) -> tuple[Node, ...]:
-    """The operands as nodes of one kind: numbers take the nodes' kind, and float64 wins."""
+def promote(*operands: NodeLike) -> tuple[Node, ...]:
+    """Convert the operands to nodes of one compute dtype: float64 if any has it, else the first node's."""
     compute_dtypes = [x.compute_dtype for x in operands if isinstance(x, Node)]
     compute_dtype: ComputeDtype = "f64" if "f64" in compute_dtypes else compute_dtypes[0]
     return tuple(cast(x, compute_dtype) if isinstance(x, Node) else const(x, compute_dtype) for x in operands)
 
 
 def _binary(op: str, left: NodeLike, right: NodeLike) -> Node:
-    a, b = alike(left, right)
+    """Build a binary operation, but simplify x * 1, 1 * x, x / 1, x + 0 and x - 0 to x."""
+    a, b = promote(left, right)
     if b.is_const(1) if op in ("mul", "div") else op in ("add", "sub") and b.is_const(0):
         return a
     if op == "mul" and a.is_const(1):
@@ -185,13 +203,13 @@ def equal(a: NodeLike, b: NodeLike) -> Node:
 
 
 def unequal(a: NodeLike, b: NodeLike) -> Node:
-    """True for NaN, unlike the other comparisons."""
+    """Build a != b. Unlike the other comparisons, this one is true if either side is NaN."""
     return _binary("ne", a, b)
 
 
 def fma(a: NodeLike, b: NodeLike, c: NodeLike) -> Node:
-    """a * b + c. In float32 the product isn't rounded; in float64 it may be."""
-    args = alike(a, b, c)
+    """Build a * b + c. In float32 the product isn't rounded; in float64 it may be."""
+    args = promote(a, b, c)
     return args[1] + args[2] if args[0].is_const(1) else Node("fma", args, args[0].compute_dtype)
 
 
@@ -204,20 +222,22 @@ def floor(x: Node) -> Node:
 
 
 def where(condition: Node, chosen: NodeLike, other: NodeLike) -> Node:
-    a, b = alike(chosen, other)
+    a, b = promote(chosen, other)
     return Node("where", (condition, a, b), a.compute_dtype)
 
 
 def at_least(x: Node, low: NodeLike) -> Node:
-    """NaN stays NaN. This spelling is one instruction on x86."""
+    """Clamp x from below, keeping NaN. This form compiles to one instruction on x86."""
     return where(x < low, low, x)
 
 
 def at_most(x: Node, high: NodeLike) -> Node:
+    """Clamp x from above, keeping NaN."""
     return where(x > high, high, x)
 
 
 def cast(x: Node, compute_dtype: ComputeDtype) -> Node:
+    """Convert x to a compute dtype. Widening a `narrow` node gives back its float64 value, unrounded."""
     if x.compute_dtype == compute_dtype:
         return x
     if x.op == "const":
@@ -232,22 +252,26 @@ def cast(x: Node, compute_dtype: ComputeDtype) -> Node:
 
 
 def narrow(x: Node, compute_dtype: ComputeDtype) -> Node:
-    """A float64 statistic that passes for `compute_dtype`, and keeps its digits as long as that is cheap."""
+    """Give a float64 row statistic a narrower compute dtype without rounding it yet.
+
+    Lowering keeps the extra digits wherever that is cheap. This op has nothing to do with `Tensor.narrow`.
+    """
     return x if x.compute_dtype == compute_dtype else Node("narrow", (x,), compute_dtype)
 
 
 def round_to(x: Node, dtype: str) -> Node:
+    """Round x to the precision of a 16-bit dtype. The result keeps x's compute dtype."""
     return Node("round", (x,), x.compute_dtype, dtype)
 
 
 def bitcast(x: Node) -> Node:
-    """The bits of a float as an integer, or the reverse."""
-    twins: dict[ComputeDtype, ComputeDtype] = {"f32": "i32", "f64": "i64", "i32": "f32", "i64": "f64"}
-    return Node("bitcast", (x,), twins[x.compute_dtype])
+    """Reinterpret a float as the integer of the same width, or the reverse."""
+    same_width: dict[ComputeDtype, ComputeDtype] = {"f32": "i32", "f64": "i64", "i32": "f32", "i64": "f64"}
+    return Node("bitcast", (x,), same_width[x.compute_dtype])
 
 
 def detach(x: Node) -> Node:
-    """The same value, with no gradient."""
+    """Return x's value with no gradient flowing through it, as `Tensor.detach` does."""
     if x.op == "narrow":
         return narrow(detach(x.args[0]), x.compute_dtype)
     if x.op == "pair":
@@ -256,7 +280,7 @@ def detach(x: Node) -> Node:
 
 
 def mirror(x: Node, axes: Axes) -> Node:
-    """The value that x has at the opposite position along some axes."""
+    """Flip x along these axes, as `Tensor.flip` does."""
     if x.op == "narrow":
         return narrow(mirror(x.args[0], axes), x.compute_dtype)
     if x.op == "pair":
@@ -264,8 +288,13 @@ def mirror(x: Node, axes: Axes) -> Node:
     return Node("mirror", (x,), x.compute_dtype, axes) if axes & x.axes else x
 
 
+def reduction_identity(op: str) -> float:
+    """Return the value that a reduction starts from, which leaves any operand unchanged."""
+    return 0.0 if op in ("sum", "squares") else -math.inf
+
+
 def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """Every node under the roots, operands first. It neither lists nor enters those in `known`."""
+    """List the roots and all nodes below them, operands first. The search stops short of `known` nodes."""
     order: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -279,7 +308,7 @@ def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
 
 
 def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> tuple[Node, ...]:
-    """Apply a rule to every node, operands first."""
+    """Rebuild the roots bottom-up, replacing each node by `rule(node)` once its operands are replaced."""
     roots = tuple(roots)
     new: dict[Node, Node] = {}
     for node in walk(roots):
@@ -288,6 +317,7 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> tuple[Node, 
 
 
 def substitute(roots: Iterable[Node], replacements: dict[Node, Node]) -> tuple[Node, ...]:
+    """Rebuild the roots with each key of `replacements` replaced by its value."""
     roots = tuple(roots)
     new = dict(replacements)
     for node in walk(roots, replacements):

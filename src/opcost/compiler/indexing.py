@@ -1,4 +1,4 @@
-"""Inputs that a kernel reads at other positions than its own: padded, rolled, pooled or gathered.
+"""Index maps describe inputs that a kernel pads, rolls, pools or gathers as it reads them.
 
 The program sees such an input as the tensor that the operator would give, though that is never in memory.
 Along each mapped dimension, the positions fall into a few pieces, and each piece is a strided run of the real
@@ -16,7 +16,7 @@ _PIECES = {"reflect": 3, "replicate": 3, "roll": 2}
 
 
 class Piece(NamedTuple):
-    """Each position p from `begin` up to `end` reads element `step * p + offset` of the real tensor."""
+    """In a piece, each position p from `begin` up to `end` reads the real element `step * p + offset`."""
 
     step: int
     offset: int
@@ -25,31 +25,31 @@ class Piece(NamedTuple):
 
 
 class DimMap(NamedTuple):
-    """How one dimension is read. `length` and `shift` are positions among the call's numbers."""
+    """A dim map says how one dimension of an input is padded, rolled, pooled or gathered."""
 
     dim: int
-    """Counted from the end, so that a batch dimension in front doesn't move it."""
-    mapping: IndexMode
+    """`dim` is negative, counted from the end, so that a batch dimension in front doesn't move it."""
+    mode: IndexMode
     length: int
-    """The real tensor's size along the dimension."""
+    """`numbers[length]`, among the call's numbers, is the real tensor's size along the dimension."""
     shift: int
-    """The padding in front, or the distance of a roll."""
+    """`numbers[shift]` is the padding in front, or the distance of a roll."""
     step: int = 1
     width: int = 1
-    """A window's stride and size. The elements of a window are added up."""
+    """`step` and `width` are a pooling window's stride and size. The elements of a window are added up."""
 
     @property
     def piece_count(self) -> int:
-        """The number of pieces, which doesn't depend on any size."""
-        return _PIECES.get(self.mapping, self.width)
+        """Return the number of pieces, which doesn't depend on any size."""
+        return _PIECES.get(self.mode, self.width)
 
     @property
     def is_masked(self) -> bool:
-        """Whether a piece may cover only some of the positions."""
-        return self.mapping not in ("window", "gather")
+        """Return whether a piece may cover only some of the positions, so that its load needs a mask."""
+        return self.mode not in ("window", "gather")
 
     def pieces(self, numbers: Sequence[float], size: int) -> list[Piece]:
-        """The pieces of a result with this size. Each is clipped so that it stays inside the real tensor."""
+        """Split a mapped dimension of this size into pieces, each clipped to stay inside the real tensor."""
         length, shift = int(numbers[self.length]), int(numbers[self.shift])
         last, middle = length - 1, (1, -shift, 0, size)
         runs = {
@@ -58,11 +58,12 @@ class DimMap(NamedTuple):
             "replicate": [middle, (0, 0, 0, shift), (0, last, shift + length, size)],
             "roll": [(1, start - shift % length, 0, size) for start in (0, length)],
             "gather": [(0, 0, 0, size)],
-        }.get(self.mapping) or [(self.step, tap - shift, 0, size) for tap in range(self.width)]
+        }.get(self.mode) or [(self.step, tap - shift, 0, size) for tap in range(self.width)]
         return [_clipped(Piece(*run), last, size) for run in runs]
 
 
 def _clipped(piece: Piece, last: int, size: int) -> Piece:
+    """Shrink a piece to the positions in [0, size) that read an element in [0, last]."""
     step, offset, begin, end = piece
     if step > 0:
         begin, end = max(begin, -(offset // step)), min(end, (last - offset) // step + 1)
@@ -73,20 +74,20 @@ def _clipped(piece: Piece, last: int, size: int) -> Piece:
 
 
 class IndexMap(NamedTuple):
-    """How a whole tensor is read."""
+    """An index map says how a whole input is read, with one `DimMap` for each mapped dimension."""
 
     dims: tuple[DimMap, ...]
     fill: int | None = None
-    """The position among the call's numbers of the value that stands where no piece reaches."""
+    """`numbers[fill]`, among the call's numbers, is the value at positions that no piece covers."""
     indices: int | None = None
-    """For a gather, the position of the input that holds the indices."""
+    """For a gather, `indices` is the number of the program input that holds the indices."""
 
     @property
     def adds(self) -> bool:
-        """Whether the pieces overlap and are added up, as in a pool."""
-        return self.dims[0].mapping in ("window", "padded_window")
+        """Return whether the pieces overlap and are added up, as in an average pool."""
+        return self.dims[0].mode in ("window", "padded_window")
 
     def source_shape(self, shape: Sequence[int], numbers: Sequence[float]) -> tuple[int, ...]:
-        """The real tensor's shape, given that of the tensor that the program sees."""
+        """Return the real tensor's shape, given the shape that the program sees."""
         lengths = {len(shape) + along.dim: int(numbers[along.length]) for along in self.dims}
         return tuple(lengths.get(dim, size) for dim, size in enumerate(shape))

@@ -1,4 +1,4 @@
-"""The inverse trigonometric functions. They work in float64, so a float32 result is within 1 ULP."""
+"""This module builds the inverse trigonometric functions in float64, so a float32 result is within 1 ULP."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from opcost.compiler.function import function
 from opcost.compiler.graph import ComputeDtype, Node, cast, const, equal, sqrt, unequal, where
 
 _TAN_EIGHTH = math.tan(math.pi / 8)
-_TERMS = {"f32": 10, "f64": 21}  # of Taylor's series, for a ratio of at most tan(pi / 8)
+_TERMS = {"f32": 10, "f64": 21}  # This many Taylor terms suffice for a ratio of at most tan(pi / 8).
 
 
 def _angle(y: Node, x: Node, compute_dtype: ComputeDtype) -> Node:
-    """atan2 of float64 values, with the digits that `compute_dtype` needs."""
+    """Return atan2(y, x) of float64 values, with as many digits as `compute_dtype` needs."""
     steep = abs(y) > abs(x)
     low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
     # Two zeros have the ratio 0, and two infinities 1.
@@ -30,7 +30,7 @@ def _angle(y: Node, x: Node, compute_dtype: ComputeDtype) -> Node:
 
 
 def _over_squares(top: Node, y: Node, x: Node) -> Node:
-    """top / (x^2 + y^2), and 0 at the origin as in torch."""
+    """Return top / (x^2 + y^2), the form of atan2's derivatives. As in torch, it is 0 at the origin."""
     top, y, x, compute_dtype = cast(top, "f64"), cast(y, "f64"), cast(x, "f64"), top.compute_dtype
     origin = equal(x, 0) & equal(y, 0)
     return cast(top / where(origin, 1, x * x + y * y), compute_dtype)
@@ -47,7 +47,7 @@ def atan(x: Node) -> Node:
 
 
 def _other_side(x: Node) -> Node:
-    """sqrt(1 - x^2), in a form that doesn't cancel."""
+    """Return sqrt(1 - x^2) in float64, in a form that doesn't cancel."""
     return sqrt((1 - cast(x, "f64")) * (1 + cast(x, "f64")))
 
 

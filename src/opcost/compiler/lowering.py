@@ -1,4 +1,4 @@
-"""Rewrite a program's expressions into primitives, choosing the precision of each step."""
+"""This module rewrites a program's expressions into primitives, and chooses each operation's precision."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _WIDENED = frozenset((*ARITHMETIC, "where", "call")) - {"floor"}
 
 
 def lower(program: Program) -> tuple[Node, ...]:
-    """The results, in primitives, `sum`, `squares`, `max`, `peak` and `total`.
+    """Rewrite the program's results in primitives, scans, `sum`, `squares`, `max`, `peak` and `total`.
 
-    A new leaf appears: `sample`, one element of an input's row, the same one for every input.
-    A `mirror` is left only on a leaf.
+    A new leaf appears: `sample` reads one element of an input's row, at the same position for every input. A
+    `mirror` is left only directly on a leaf.
     """
     results = _shift_deviations(expand_rows(program.results), program.row)
-    return rewrite(rewrite(inline(rewrite(results, _keep_digits)), _strip), _mirror_leaves)
+    return rewrite(rewrite(inline(rewrite(results, _widen_statistics)), _strip_markers), _mirror_leaves)
 
 
 def _mirror_leaves(node: Node) -> Node:
@@ -47,6 +47,7 @@ def _mirror_leaves(node: Node) -> Node:
 
 
 def _sample(x: Node, row: Axes) -> Node:
+    """Return x as evaluated at the row's sample position, which makes it constant along the row."""
     swaps = {node: node for node in walk([x]) if not node.axes & row}
     for node in walk([x], swaps):
         if node.op == "input":
@@ -55,10 +56,11 @@ def _sample(x: Node, row: Axes) -> Node:
 
 
 def _shift_deviations(results: tuple[Node, ...], row: Axes) -> tuple[Node, ...]:
-    """Take the mean and the deviations in one pass, in float64, around one of the row's own values.
+    """Rewrite `deviations` so that one pass gives both the mean and the variance.
 
-    That value lies within sqrt(n) standard deviations of the mean, however large the mean is, so
-    the subtraction cancels only digits that float32 doesn't have.
+    The pass sums x - shift and its square in float64, where the shift is one of the row's own values. That
+    value lies within sqrt(n) standard deviations of the mean, however large the mean is, so the subtraction
+    cancels only digits that float32 doesn't have.
     """
     pending = [node for node in walk(results) if node.op == "deviations"]
     if not pending:
@@ -74,21 +76,26 @@ def _shift_deviations(results: tuple[Node, ...], row: Axes) -> tuple[Node, ...]:
 
 
 def _wide(x: Node) -> Node:
+    """Return a float32 value as float64. A Python number gets back the digits that its cast dropped."""
     if x.op == "cast" and x.args[0].op == "scalar":
         return x.args[0]
     return cast(x, "f64") if x.compute_dtype == "f32" else x
 
 
-def _halves(x: Node) -> tuple[Node, ...]:
-    """A statistic as high + low, or nothing for any other node."""
+def _high_and_low(x: Node) -> tuple[Node, ...]:
+    """Split a `narrow` or `pair` statistic into high and low parts. Any other node gives an empty tuple."""
     if x.op == "narrow":
         high = cast(x.args[0], x.compute_dtype)
         return high, finite_or_zero(cast(x.args[0] - cast(high, "f64"), x.compute_dtype))
     return x.args if x.op == "pair" else ()
 
 
-def _keep_digits(node: Node) -> Node:
-    """Work on a row's statistics in float64, and add them to its elements in two parts."""
+def _widen_statistics(node: Node) -> Node:
+    """Rewrite one node so that row statistics keep their extra digits.
+
+    Arithmetic that runs once for each row is done in float64. Where a statistic is added to or subtracted
+    from the row's elements, its high and low parts are applied one after the other.
+    """
     if node.op == "cast":
         return cast(node.args[0], node.compute_dtype)
     statistics = [arg for arg in node.args if arg.op == "narrow"]
@@ -100,15 +107,15 @@ def _keep_digits(node: Node) -> Node:
         return narrow(Node(node.op, tuple(map(_wide, node.args)), "f64", node.attr), "f32")
     if node.op in ("add", "sub"):
         a, b = node.args
-        if halves := _halves(b):
+        if halves := _high_and_low(b):
             return a + halves[0] + halves[1] if node.op == "add" else a - halves[0] - halves[1]
-        if halves := _halves(a):
+        if halves := _high_and_low(a):
             return (halves[0] + b if node.op == "add" else halves[0] - b) + halves[1]
     return node
 
 
-def _strip(node: Node) -> Node:
-    """Drop the markers that only gradients and `_keep_digits` read."""
+def _strip_markers(node: Node) -> Node:
+    """Remove the markers that only gradients and `_widen_statistics` read, and widen what is squared."""
     if node.op == "narrow":
         return cast(node.args[0], node.compute_dtype)
     if node.op == "pair":

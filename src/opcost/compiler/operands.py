@@ -1,4 +1,8 @@
-"""The tensors and numbers that a kernel takes, and the loads that read a program's inputs from them."""
+"""This module turns a program's inputs into the operands, scalars and loads of a kernel.
+
+A kernel operand is one pointer with its strides. A tensor may need several: a padded input has one for each
+piece (see indexing.py).
+"""
 
 from __future__ import annotations
 
@@ -14,63 +18,72 @@ from opcost.compiler.indexing import DimMap, Piece
 from opcost.compiler.program import Program, TensorSpec
 
 ROW: Axes = frozenset([0])
-"""In a schedule, the axes of every node that varies along the row. The others have none."""
+"""In a schedule, a node's `axes` are `ROW` if it varies along the row, and are empty otherwise."""
 POSITION = "position"
-"""The dtype of an operand with no memory, whose address counts positions from the start of a piece.
+"""`POSITION` is the dtype of an operand with no memory, whose address counts positions from a piece's start.
 
-Its load takes the length of that piece, and says whether the position lies inside it.
+A load from such an operand takes the piece's length, and gives whether the position lies inside the piece.
 """
 
 
 class KernelOperand(NamedTuple):
-    """A tensor as a kernel sees it."""
+    """A kernel operand describes one pointer that a kernel steps through. Its role is one of:
+
+    - "load" or "store": an input or an output, element by element;
+    - "sample": an input, of which one element of each row is read;
+    - "total": an output that values are added into, such as the gradient of a bias;
+    - "scan": an output that receives cumulative sums along the row;
+    - "stash": scratch memory, where one pass saves a costly value for a later pass.
+    """
 
     role: Literal["load", "sample", "store", "total", "scan", "stash"]
     dtype: str
     varies: bool
-    """Whether its address changes along the row."""
+    """`varies` says whether the address changes along the row."""
     shifted: bool = False
-    """Whether the kernel may start elsewhere than at its first element."""
+    """`shifted` says whether the kernel may start elsewhere than at the tensor's first element."""
 
 
 class CallValues(NamedTuple):
-    """What one call of a program fixes besides its tensors' values."""
+    """Call values are the sizes, Python numbers and strides of one call of a program."""
 
     sizes: Sequence[int]
-    """The size of each axis."""
+    """`sizes` gives the size of each axis."""
     numbers: Sequence[float]
     strides: Sequence[Sequence[int]]
-    """The strides of each input. Those of the outputs may follow, and are dense if they don't."""
+    """`strides` has each input's strides. The outputs' strides may follow, and are dense if they don't."""
 
-    def piece(self, slot: TensorSpec, along: DimMap, number: int) -> Piece:
-        return along.pieces(self.numbers, slot.shape(self.sizes)[along.dim])[number]
+    def piece(self, spec: TensorSpec, along: DimMap, number: int) -> Piece:
+        """Return the piece with this number along one mapped dimension of an input."""
+        return along.pieces(self.numbers, spec.shape(self.sizes)[along.dim])[number]
 
 
-Scalar = Callable[[CallValues], float]
-Choice = tuple[tuple[DimMap, int], ...]
-"""One piece, by its number, along each of some mapped dimensions."""
+ScalarGetter = Callable[[CallValues], float]
+"""A scalar getter computes one of a kernel's scalar arguments for a call."""
+PieceChoice = tuple[tuple[DimMap, int], ...]
+"""A piece choice picks one piece, by its number, along each of some mapped dimensions."""
 
 
 class Placement(NamedTuple):
-    """Which of a program's tensors an operand is, and how the kernel steps through it."""
+    """A placement says which tensor a kernel operand points into, at which pieces, and with which flips."""
 
     position: int
-    """Among the program's inputs followed by its outputs."""
-    choice: Choice = ()
+    """`position` indexes the program's inputs followed by its outputs."""
+    choice: PieceChoice = ()
     mirrored: Axes = NO_AXES
 
 
 class OperandCollector:
-    """Collects a kernel's operands and scalars while its schedule is built."""
+    """The collector gathers a kernel's operands and scalars while its schedule is built."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
         self.operands: list[KernelOperand] = []
         self.placements: list[Placement] = []
-        self.scalars: list[Scalar] = []
+        self.scalars: list[ScalarGetter] = []
 
     def add(self, operand: KernelOperand, placement: Placement) -> int:
-        """Add an operand, and give its index. To sum from the end of a row, all operands are mirrored."""
+        """Add an operand and return its index. A reverse scan flips all operands, to run as a forward one."""
         if any(node.op == "reverse_scan" for node in self._program.results):
             placement = placement._replace(mirrored=placement.mirrored ^ self._program.row)
         shifted = operand.role == "sample" or bool(placement.choice or placement.mirrored)
@@ -78,22 +91,29 @@ class OperandCollector:
         self.placements.append(placement)
         return len(self.operands) - 1
 
-    def scalar(self, value: Scalar) -> Node:
+    def scalar(self, value: ScalarGetter) -> Node:
+        """Add a scalar argument that `value` computes for each call, and return its leaf."""
         self.scalars.append(value)
         return scalar(len(self.scalars) - 1)
 
     def number(self, position: int) -> Node:
+        """Add a scalar argument that holds the call's Python number at `position`."""
         return self.scalar(lambda call: call.numbers[position])
 
     def size(self, axes: Axes) -> Node:
+        """Add a scalar argument that holds the product of these axes' sizes."""
         return self.scalar(lambda call: math.prod(call.sizes[axis] for axis in axes))
 
     def read(self, position: int, role: Literal["load", "sample"], mirrored: Axes) -> Node:
-        """The value of an input. A masked load takes its mask, and a gather also its offset in elements."""
-        slot = self._program.inputs[position]
-        compute_dtype, index_map = slot.leaf(position).compute_dtype, slot.index_map
+        """Add the operands that read one input, and return the expression for its value.
 
-        def load(dtype: str, axes: Axes, choice: Choice, *args: Node) -> Node:
+        An input with an index map becomes one load for each choice of pieces, selected or added up. A masked
+        load has its mask as its first argument, and a gather has its offset in elements as its second.
+        """
+        spec = self._program.inputs[position]
+        compute_dtype, index_map = spec.leaf(position).compute_dtype, spec.index_map
+
+        def load(dtype: str, axes: Axes, choice: PieceChoice, *args: Node) -> Node:
             varies = role == "load" and bool(axes & self._program.row)
             number = self.add(KernelOperand(role, dtype, varies), Placement(position, choice, mirrored))
             return Node(
@@ -105,17 +125,18 @@ class OperandCollector:
             )
 
         def inside(along: DimMap, number: int) -> Node:
-            length = self.scalar(lambda call: (piece := call.piece(slot, along, number)).end - piece.begin)
-            return load(POSITION, frozenset(slot.dims[along.dim]), ((along, number),), length)
+            """Return the mask that is true at the positions that a piece covers."""
+            length = self.scalar(lambda call: (piece := call.piece(spec, along, number)).end - piece.begin)
+            return load(POSITION, frozenset(spec.dims[along.dim]), ((along, number),), length)
 
         if index_map is None:
-            return load(slot.dtype, slot.axes, ())
+            return load(spec.dtype, spec.axes, ())
         if index_map.indices is not None:
             [along], index = index_map.dims, self.read(index_map.indices, role, mirrored)
             offset = index * self.scalar(lambda call: call.strides[position][along.dim])
             return load(
-                slot.dtype,
-                slot.axes,
+                spec.dtype,
+                spec.axes,
                 ((along, 0),),
                 (index >= 0) & (index < self.number(along.length)),
                 offset,
@@ -126,7 +147,7 @@ class OperandCollector:
         for choice in product(*pieces):
             conditions = [masks[piece] for piece in choice if piece in masks]
             mask = [reduce(operator.and_, conditions)] if conditions else []
-            loaded = load(slot.dtype, slot.axes, choice, *mask)
+            loaded = load(spec.dtype, spec.axes, choice, *mask)
             if index_map.adds:
                 loaded = where(mask[0], loaded, 0) if mask else loaded
                 value = loaded if value is None else value + loaded

@@ -1,4 +1,4 @@
-"""A program: expressions, with the tensors that they read and write. It holds no sizes."""
+"""This module defines `Program`, the form in which kernels are differentiated, compiled and serialised."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from opcost.compiler.graph import NO_AXES, Axes, ComputeDtype, Node, rewrite, te
 from opcost.compiler.indexing import DimMap, IndexMap
 from opcost.errors import OpcostError
 
-# The kind that each dtype is computed in. Integers are exact up to 2^53.
 COMPUTE_DTYPES: dict[str, ComputeDtype] = {
     "float32": "f32",
     "bfloat16": "f32",
@@ -23,45 +22,52 @@ COMPUTE_DTYPES: dict[str, ComputeDtype] = {
     "bool": "bool",
     **dict.fromkeys(("uint8", "int8", "int16", "int32", "int64"), "f64"),
 }
+"""This table gives the compute dtype of each torch dtype. Integers are exact up to 2^53."""
+FLOAT_DTYPES = {"f32": "float32", "f64": "float64"}
+"""This table gives the torch dtype that stores each floating-point compute dtype without rounding."""
 TEXT_FORMAT = 1
 Dims = tuple[tuple[int, ...], ...]
 
 
 class TensorSpec(NamedTuple):
-    """How a tensor lies in the iteration space."""
+    """A tensor spec gives an input's or output's dtype, and maps its dimensions to the program's axes."""
 
     dtype: str
     dims: Dims
-    """The axes that make up each dimension, the slowest first. A dimension of size 1 may have none."""
+    """`dims` lists the axes that make up each dimension, slowest first. A dimension of size 1 may have none.
+    """
     order: tuple[int, ...]
-    """The dimensions as a new tensor would have them in memory, the slowest first."""
+    """`order` lists the dimensions in the memory order of a newly allocated tensor, slowest first."""
     index_map: IndexMap | None = None
-    """For an input that is padded, rolled or the like as it is read. The dimensions are then the result's."""
+    """`index_map` is set if an input is padded or the like as it is read. `dims` then describes the result.
+    """
 
     @property
     def axes(self) -> Axes:
         return frozenset(axis for dim in self.dims for axis in dim)
 
     def leaf(self, index: int) -> Node:
+        """Return the node that reads this tensor as input number `index`."""
         return tensor(index, COMPUTE_DTYPES[self.dtype], self.axes)
 
     def shape(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        """Return the tensor's shape as the program sees it, given the size of each axis."""
         return tuple(math.prod(sizes[axis] for axis in dim) for dim in self.dims)
 
     def source_shape(self, sizes: Sequence[int], numbers: Sequence[float]) -> tuple[int, ...]:
-        """The shape of the tensor that a call passes."""
+        """Return the shape of the tensor that a call passes, before any index map is applied."""
         return (
             self.index_map.source_shape(self.shape(sizes), numbers) if self.index_map else self.shape(sizes)
         )
 
     def renumbered(self, positions: Mapping[int, int]) -> TensorSpec:
-        """This input in a program whose inputs have moved to new positions."""
+        """Return this spec with its reference to a gather's indices updated, after the inputs have moved."""
         if self.index_map is None or self.index_map.indices is None:
             return self
         return self._replace(index_map=self.index_map._replace(indices=positions[self.index_map.indices]))
 
     def strides(self, sizes: Sequence[int]) -> tuple[int, ...]:
-        """Those of a new, dense tensor."""
+        """Return the strides of a newly allocated, dense tensor with this spec."""
         shape, strides, step = self.shape(sizes), [0] * len(self.dims), 1
         for dim in reversed(self.order):
             strides[dim] = step
@@ -69,7 +75,7 @@ class TensorSpec(NamedTuple):
         return tuple(strides)
 
     def axis_strides(self, sizes: Sequence[int], strides: Sequence[int]) -> dict[int, int]:
-        """The step along each axis, given that along each dimension."""
+        """Convert a tensor's stride along each of its dimensions to its stride along each axis."""
         steps = {}
         for dim, step in zip(self.dims, strides, strict=True):
             for axis in reversed(dim):
@@ -79,16 +85,17 @@ class TensorSpec(NamedTuple):
 
 
 def dense_spec(dtype: str, axes: Sequence[int]) -> TensorSpec:
-    """A contiguous tensor with one dimension for each axis."""
+    """Return the spec of a contiguous tensor with one dimension for each axis."""
     return TensorSpec(dtype, tuple((axis,) for axis in axes), tuple(range(len(axes))))
 
 
 @dataclass(frozen=True)
 class Program:
-    """`results[i]` is written to `outputs[i]`.
+    """A program is what one kernel computes: the expression `results[i]` is written to `outputs[i]`.
 
-    Every reduction runs over the axes of `row`, except a `total`: a sum over any axes, which can
-    only be a result. Gradients of broadcast operands are totals.
+    A program has axes and dtypes but no sizes. Every reduction runs over the axes in `row`, and "a row" means
+    the elements that one such reduction covers. The exception is a `total`: a sum over any axes, which can
+    only be a result. The gradient of a broadcast operand, such as a bias, is a total.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -101,55 +108,57 @@ class Program:
 
     @cached_property
     def _hash(self) -> int:
-        """Planning a new size looks it up several times."""
+        """Compute the hash once, since planning a call looks the program up in several caches."""
         return hash((self.inputs, self.outputs, self.results, self.row))
 
     @cached_property
     def axes(self) -> Axes:
-        return self.row.union(*(slot.axes for slot in self.inputs + self.outputs))
+        return self.row.union(*(spec.axes for spec in self.inputs + self.outputs))
 
     @cached_property
     def reads_elsewhere(self) -> bool:
-        """Whether it reads an input at other positions than those that it writes."""
-        return any(slot.index_map for slot in self.inputs) or any(
+        """Return whether the program reads an input at other positions than those that it writes."""
+        return any(spec.index_map for spec in self.inputs) or any(
             n.op == "mirror" for n in walk(self.results)
         )
 
     def batched(self, axis: int, inputs: Sequence[bool]) -> Program:
-        """The program over one more axis, which leads every output and the marked inputs."""
+        """Return the program for `vmap`: `axis` becomes dimension 0 of the outputs and the flagged inputs."""
 
-        def widen(slot: TensorSpec) -> TensorSpec:
-            return slot._replace(dims=((axis,), *slot.dims), order=(0, *(dim + 1 for dim in slot.order)))
+        def widen(spec: TensorSpec) -> TensorSpec:
+            return spec._replace(dims=((axis,), *spec.dims), order=(0, *(dim + 1 for dim in spec.order)))
 
         def relabel(node: Node) -> Node:
-            return slots[node.attr].leaf(node.attr) if node.op == "input" else node
+            return specs[node.attr].leaf(node.attr) if node.op == "input" else node
 
-        slots = tuple(widen(slot) if flag else slot for slot, flag in zip(self.inputs, inputs, strict=True))
-        return Program(slots, tuple(map(widen, self.outputs)), rewrite(self.results, relabel), self.row)
+        specs = tuple(widen(spec) if flag else spec for spec, flag in zip(self.inputs, inputs, strict=True))
+        return Program(specs, tuple(map(widen, self.outputs)), rewrite(self.results, relabel), self.row)
 
     @cached_property
     def text(self) -> str:
-        """The program as JSON, which is how traced and exported graphs carry it."""
+        """Serialise the program as JSON, which is how traced and exported graphs carry it."""
         numbers = {node: number for number, node in enumerate(walk(self.results))}
-        nodes = [[n.op, [numbers[arg] for arg in n.args], n.compute_dtype, _plain(n.attr)] for n in numbers]
+        nodes = [
+            [n.op, [numbers[arg] for arg in n.args], n.compute_dtype, _json_attr(n.attr)] for n in numbers
+        ]
         results = [numbers[node] for node in self.results]
-        slots = (
-            [slot if slot.index_map else slot[:3] for slot in side] for side in (self.inputs, self.outputs)
+        specs = (
+            [spec if spec.index_map else spec[:3] for spec in side] for side in (self.inputs, self.outputs)
         )
-        record = [TEXT_FORMAT, *slots, nodes, results, sorted(self.row)]
+        record = [TEXT_FORMAT, *specs, nodes, results, sorted(self.row)]
         return json.dumps(record, separators=(",", ":"))
 
     def __str__(self) -> str:
-        def describe(slot: TensorSpec) -> str:
-            dims = ", ".join("*".join(f"a{axis}" for axis in dim) or "1" for dim in slot.dims)
-            maps = (
-                (f", {m.mapping} along dimension {m.dim}" for m in slot.index_map.dims)
-                if slot.index_map
-                else ()
-            )
-            return f"{slot.dtype}[{dims}]{''.join(maps)}"
+        """List the inputs, operations and outputs, one to a line."""
 
-        lines = [f"in{index}: {describe(slot)}" for index, slot in enumerate(self.inputs)]
+        def describe(spec: TensorSpec) -> str:
+            dims = ", ".join("*".join(f"a{axis}" for axis in dim) or "1" for dim in spec.dims)
+            maps = (
+                (f", {m.mode} along dimension {m.dim}" for m in spec.index_map.dims) if spec.index_map else ()
+            )
+            return f"{spec.dtype}[{dims}]{''.join(maps)}"
+
+        lines = [f"in{index}: {describe(spec)}" for index, spec in enumerate(self.inputs)]
         names: dict[Node, str] = {}
         for node in walk(self.results):
             if node.op in ("input", "scalar", "const"):
@@ -163,27 +172,29 @@ class Program:
                 operands.append(node.attr)
             name = node.attr.name if node.op == "call" else node.op
             lines.append(f"{names[node]}: {node.compute_dtype} = {name}({', '.join(operands)})")
-        for index, (slot, node) in enumerate(zip(self.outputs, self.results, strict=True)):
-            lines.append(f"out{index}: {describe(slot)} = {names[node]}")
+        for index, (spec, node) in enumerate(zip(self.outputs, self.results, strict=True)):
+            lines.append(f"out{index}: {describe(spec)} = {names[node]}")
         return "\n".join(lines)
 
 
-def _plain(attr: Any) -> Any:
+def _json_attr(attr: Any) -> Any:
+    """Convert a node's `attr` for JSON: axes become a sorted list, and a function becomes its name."""
     return sorted(attr) if isinstance(attr, frozenset) else getattr(attr, "name", attr)
 
 
-def _parsed_slot(dtype: str, dims: Any, order: Any, index_map: Any = None) -> TensorSpec:
+def _parsed_spec(dtype: str, dims: Any, order: Any, index_map: Any = None) -> TensorSpec:
+    """Rebuild a tensor spec from its fields as JSON holds them."""
     parsed = index_map and IndexMap(tuple(DimMap(*along) for along in index_map[0]), *index_map[1:])
     return TensorSpec(dtype, tuple(map(tuple, dims)), tuple(order), parsed)
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Program:
-    """The inverse of `Program.text`."""
+    """Rebuild a program from the JSON that `Program.text` wrote."""
     version, *record = json.loads(text)
     if version != TEXT_FORMAT:
         raise OpcostError("this graph holds a kernel from a newer opcost: upgrade opcost to run it")
-    inputs, outputs = (tuple(_parsed_slot(*slot) for slot in slots) for slots in record[:2])
+    inputs, outputs = (tuple(_parsed_spec(*spec) for spec in specs) for specs in record[:2])
     nodes: list[Node] = []
     for op, args, compute_dtype, attr in record[2]:
         if op == "input":

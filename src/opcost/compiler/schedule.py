@@ -1,123 +1,137 @@
-"""Order a program's work into passes over a row.
+"""This module orders a program's work into passes over a row, followed by the writing of its results.
 
-A schedule says nothing of ranks, sizes or strides, only whether each value varies along the row.
-Programs that differ in no more than those share a schedule, and so share compiled code.
+A pass reads a whole row and computes every reduction whose operand is known by then. Softmax has two passes:
+one for the maximum, and one for the sum of exponentials.
+
+A schedule says nothing of ranks, sizes or strides, only whether each value varies along the row. Programs
+that differ in no more than those share a schedule, and so share compiled code.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from opcost.compiler.graph import NO_AXES, REDUCTIONS, SCANS, Node, cast, size, walk
 from opcost.compiler.lowering import lower
-from opcost.compiler.operands import ROW, CallValues, KernelOperand, OperandCollector, Placement, Scalar
+from opcost.compiler.operands import ROW, CallValues, KernelOperand, OperandCollector, Placement, ScalarGetter
 from opcost.compiler.program import COMPUTE_DTYPES, Program
+
+Writes = Sequence[tuple[int, Node]]
+"""Each write pairs the index of an output operand with the value that goes to it."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Its leaves are `const`, `scalar` and `load`, whose `attr` is an index into `operands`."""
+    """A schedule is a lowered program, split into passes, from which a back end generates code.
+
+    The leaves are `const`, `scalar` and `load`. A load's `attr` is an index into `operands`.
+    """
 
     operands: tuple[KernelOperand, ...]
     passes: tuple[tuple[Node, ...], ...]
-    """The reductions of each pass. They depend only on those of earlier passes."""
+    """`passes` lists the reductions of each pass, which depend only on those of earlier passes."""
     writes: tuple[tuple[int, Node], ...]
-    """After the passes, each value is stored to its operand. A total or a scan adds the values up."""
+    """`writes` are done after the passes. A total or a scan adds its values up, and a store doesn't."""
     stashes: tuple[tuple[int, Node], ...]
-    """Costly values that a pass may park for later ones to read back, each with an operand of its layout."""
+    """A stash is a costly value that one pass may save, so that later ones needn't compute it again.
+
+    Each is paired with an operand that has its layout.
+    """
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        """Planning a new size looks it up several times."""
+        """Compute the hash once, since planning a call looks the schedule up in several caches."""
         return hash((self.operands, self.passes, self.writes, self.stashes))
 
     @property
     def roots(self) -> list[Node]:
+        """Return the values that are written."""
         return [node for _, node in self.writes]
 
     @property
     def scans(self) -> list[int]:
-        """The operands that get running sums. One thread must then take a whole row, in order."""
+        """Return the operands that get cumulative sums. One thread must then take a whole row, in order."""
         return [index for index, _ in self.writes if self.operands[index].role == "scan"]
 
 
 @dataclass(frozen=True)
 class Binding:
-    """Ties a schedule to one program."""
+    """A binding says where a schedule's operands and scalars come from in one program."""
 
     schedule: Schedule
     placements: tuple[Placement, ...]
-    scalars: tuple[Scalar, ...]
+    scalars: tuple[ScalarGetter, ...]
 
     @property
     def positions(self) -> list[int]:
-        """For each operand, its position among the program's inputs followed by its outputs."""
+        """Return each operand's position among the program's inputs followed by its outputs."""
         return [placement.position for placement in self.placements]
 
     def numbers(self, call: CallValues) -> list[float]:
-        """The value of each scalar."""
+        """Return the value of each scalar argument for this call."""
         return [value(call) for value in self.scalars]
 
 
 @lru_cache(maxsize=1024)
 def bind(program: Program) -> Binding:
+    """Lower a program, replace its leaves by loads and scalars, and group its reductions into passes."""
     results, row = lower(program), program.row
     written = []
-    for slot, node in zip(program.outputs, results, strict=True):
-        domain = slot.axes | node.axes
+    for spec, node in zip(program.outputs, results, strict=True):
+        domain = spec.axes | node.axes
         if node.op == "total":
-            # The kernel visits every point, so also those along axes that this sum lacks.
+            # The kernel also loops over axes that this sum lacks, so each term is divided by its repeats.
             domain |= node.attr
             repeats = program.axes - domain - (NO_AXES if domain & row else row)
             value = cast(node.args[0], "f64") / size(repeats)
             written.append((KernelOperand("total", "float64", bool(domain & row)), value))
         elif node.op in SCANS:
-            written.append((KernelOperand("scan", slot.dtype, True), cast(node.args[0], "f64")))
+            written.append((KernelOperand("scan", spec.dtype, True), cast(node.args[0], "f64")))
         else:
             written.append(
                 (
-                    KernelOperand("store", slot.dtype, bool(domain & row)),
-                    cast(node, COMPUTE_DTYPES[slot.dtype]),
+                    KernelOperand("store", spec.dtype, bool(domain & row)),
+                    cast(node, COMPUTE_DTYPES[spec.dtype]),
                 )
             )
 
-    found = OperandCollector(program)
+    collector = OperandCollector(program)
     for index, (operand, _) in enumerate(written):
-        found.add(operand, Placement(len(program.inputs) + index))
+        collector.add(operand, Placement(len(program.inputs) + index))
     new: dict[Node, Node] = {}
     values = [value for _, value in written]
     mirrors = dict.fromkeys(node for node in walk(values) if node.op == "mirror")
     for node in [*mirrors, *walk(values, mirrors)]:
         if node.op in ("input", "sample", "mirror"):
             leaf, mirrored = (node.args[0], node.attr) if node in mirrors else (node, NO_AXES)
-            new[node] = found.read(leaf.attr, "load" if leaf.op == "input" else "sample", mirrored)
+            new[node] = collector.read(leaf.attr, "load" if leaf.op == "input" else "sample", mirrored)
         elif node.op in ("scalar", "size"):
-            new[node] = found.number(node.attr) if node.op == "scalar" else found.size(node.attr)
+            new[node] = collector.number(node.attr) if node.op == "scalar" else collector.size(node.attr)
         else:
             attr = ROW if node.op in REDUCTIONS else node.attr
             new[node] = Node(node.op, tuple(new[arg] for arg in node.args), node.compute_dtype, attr)
 
-    operands = found.operands
+    operands = collector.operands
     writes = tuple((index, new[value]) for index, (_, value) in enumerate(written))
     passes = _passes(value for _, value in writes)
-    roomy = [
+    full_size = [
         index
-        for index, slot in enumerate(program.outputs)
-        if operands[index].role == "store" and slot.axes == program.axes
+        for index, spec in enumerate(program.outputs)
+        if operands[index].role == "store" and spec.axes == program.axes
     ]
-    stashes = _stashes(passes, writes, {index: operands[index].dtype for index in roomy})
+    stashes = _stashes(passes, writes, {index: operands[index].dtype for index in full_size})
     schedule = Schedule(tuple(operands), passes, writes, stashes)
-    return Binding(schedule, tuple(found.placements), tuple(found.scalars))
+    return Binding(schedule, tuple(collector.placements), tuple(collector.scalars))
 
 
 @lru_cache(maxsize=1024)
 def bind_with_stashes(program: Program) -> Binding:
-    """Each stash is an operand of its own, at the position of the output whose layout it has."""
+    """Bind a program as `bind` does, and add an operand for each stash, laid out like one of the outputs."""
     binding = bind(program)
     operands, placements, stashes = list(binding.schedule.operands), list(binding.placements), []
     for index, node in binding.schedule.stashes:
@@ -129,6 +143,7 @@ def bind_with_stashes(program: Program) -> Binding:
 
 
 def _passes(roots: Iterable[Node]) -> tuple[tuple[Node, ...], ...]:
+    """Group the reductions by how many others they wait for, which gives the fewest passes."""
     depth: dict[Node, int] = {}
     for node in walk(roots):
         depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
@@ -139,19 +154,25 @@ def _passes(roots: Iterable[Node]) -> tuple[tuple[Node, ...], ...]:
 
 
 def along_row(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
-    """The nodes that a pass computes at each element to get these."""
+    """List the nodes that must be computed at each element of a row to get the roots.
+
+    Nodes that are constant along the row, and those in `known`, are left out.
+    """
     roots = list(roots)
     return walk(roots, {*known, *(node for node in walk(roots) if not node.axes)})
 
 
 def _stashes(
-    passes: tuple[tuple[Node, ...], ...], writes: tuple[tuple[int, Node], ...], room: dict[int, str]
+    passes: tuple[tuple[Node, ...], ...], writes: Writes, output_dtypes: dict[int, str]
 ) -> tuple[tuple[int, Node], ...]:
-    """For each output, the costliest value that both the last pass and an earlier one need."""
-    worthwhile = 10  # operations: a store and a load are cheaper than this
+    """Choose, for each full-size output, the costliest value that both a pass and the writes need.
+
+    `output_dtypes` gives those outputs by operand index. The result pairs each index with its value.
+    """
+    worthwhile = 10  # A store and a load are cheaper than this many operations.
     early = set(along_row(node.args[0] for reductions in passes for node in reductions))
     stashes: dict[Node, int] = {}
-    for index, dtype in room.items():
+    for index, dtype in output_dtypes.items():
         compute_dtype = COMPUTE_DTYPES[dtype] if "float" in dtype else None
         late = along_row((node for _, node in writes), stashes)
         costs = {

@@ -1,10 +1,12 @@
-"""Reductions, and the functions of whole rows that are built on them.
+"""This module builds reductions, and the functions of whole rows that are made of them.
 
-The reductions of the graph, each over the axes in its `attr`:
+The graph has five reductions, each over the axes in its `attr`:
 
-- `sum`, a float64. A float32 operand may have a few neighbours added in float32 first;
-- `squares`, the float64 sum of exact squares, and `deviations`, that of distances from the mean;
-- `max`, which propagates NaN, and `peak`, a maximum that needn't and has no gradient.
+- `sum` gives a float64. A float32 operand may have a few neighbours added in float32 first.
+- `squares` gives the float64 sum of exact squares.
+- `deviations` gives the float64 sum of squared distances from the mean.
+- `max` gives the maximum, and propagates NaN.
+- `peak` gives a cheaper maximum, which may skip NaN and has no gradient. Softmax subtracts it from a row.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from opcost.compiler.elementary import exp, log, pow
-from opcost.compiler.floats import decay, finite_or_zero
+from opcost.compiler.floats import exp_nonpositive, finite_or_zero
 from opcost.compiler.function import function
 from opcost.compiler.graph import (
     ROW_FUNCTIONS,
@@ -32,13 +34,17 @@ from opcost.compiler.graph import (
 
 
 def row_sum(x: Node, axes: Axes) -> Node:
+    """Sum x over the axes in float64. A sum of x * x becomes `squares`, which squares in float64 too."""
     if x.op == "mul" and x.args[0] is x.args[1]:
         return narrow(Node("squares", x.args[:1], "f64", axes), x.compute_dtype)
     return narrow(Node("sum", (cast(x, "f64"),), "f64", axes), x.compute_dtype)
 
 
 def mean(x: Node, axes: Axes) -> Node:
-    """The mean, with more digits than x has: x - mean is right when the mean dwarfs the spread."""
+    """Return the mean with more digits than x has, so that x - mean is right when the mean dwarfs the spread.
+
+    A float32 row's mean is kept in float64. A float64 row's is a rough mean plus the mean of what is left.
+    """
     if x.compute_dtype == "f32":
         return narrow(cast(row_sum(x, axes), "f64") / size(axes), "f32")
     rough = detach(finite_or_zero(Node("sum", (x * (1 / size(axes)),), "f64", axes)))
@@ -46,6 +52,7 @@ def mean(x: Node, axes: Axes) -> Node:
 
 
 def variance(x: Node, axes: Axes, correction: NodeLike) -> Node:
+    """Return the sum of squared deviations from the mean, divided by max(n - correction, 0)."""
     if x.compute_dtype == "f32":
         deviations = Node("deviations", (x,), "f64", axes)
     else:
@@ -55,16 +62,17 @@ def variance(x: Node, axes: Axes, correction: NodeLike) -> Node:
 
 @function(lambda x: where(equal(x, 0), 0, 0.5 / sqrt(where(equal(x, 0), 1, x))), textbook=sqrt)
 def root(x: Node) -> Node:
-    """A square root whose gradient at 0 is 0, as that of a norm or a standard deviation is."""
+    """Return sqrt(x) with a gradient of 0 at 0, as torch gives a norm or a standard deviation."""
     return sqrt(x)
 
 
 def wide_root(x: Node) -> Node:
+    """Take `root` of a row statistic in float64, and keep its extra digits."""
     return narrow(root(cast(x, "f64")), x.compute_dtype)
 
 
 def p_root(x: Node, exponent: Node) -> Node:
-    """x^exponent for the sum under a p-norm, with no gradient at 0."""
+    """Raise the sum under a p-norm to `exponent`, in float64 and with no gradient at 0."""
     wide = cast(x, "f64")
     at_zero = equal(wide, 0)
     return narrow(where(at_zero, pow(0, exponent), pow(where(at_zero, 1, wide), exponent)), x.compute_dtype)
@@ -76,8 +84,11 @@ def row_max(x: Node, axes: Axes) -> Node:
 
 @function(lambda x: weight(x), textbook=exp)
 def weight(x: Node) -> Node:
-    """exp(x) for x <= 0. Only float64 is worth the stalls of subnormal results."""
-    return decay(x) if x.compute_dtype == "f32" else exp(x)
+    """Return exp(x) for x <= 0, an unnormalised softmax weight.
+
+    Subnormal results stall some CPUs, so float32 flushes them to 0. float64 keeps them.
+    """
+    return exp_nonpositive(x) if x.compute_dtype == "f32" else exp(x)
 
 
 def softmax(x: Node, axes: Axes) -> Node:
@@ -89,12 +100,13 @@ def log_softmax(x: Node, axes: Axes) -> Node:
 
 
 def log_sum_exp(x: Node, axes: Axes) -> Node:
+    """Return log(sum(exp(x))), shifted by the row's maximum so that no exponential overflows."""
     peak = finite_or_zero(Node("peak", (x,), x.compute_dtype, axes))
     return log(row_sum(exp(x - peak), axes)) + peak
 
 
 def expand_rows(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """Spell out softmax and log_softmax, which stay whole until their gradients are taken."""
+    """Expand softmax and log_softmax into reductions. They stay single nodes until gradients are taken."""
 
     def expand(node: Node) -> Node:
         if node.op not in ROW_FUNCTIONS:

@@ -1,4 +1,4 @@
-"""A program's backward program, and what the forward one has to save for it."""
+"""This module derives a program's backward program, and decides what the forward one saves for it."""
 
 from __future__ import annotations
 
@@ -6,35 +6,39 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from opcost.compiler.gradient import Term, gradients
+from opcost.compiler.gradient import GradientTerm, gradients
 from opcost.compiler.graph import REDUCTIONS, SCANS, Node, cast, substitute, walk
-from opcost.compiler.program import Program, TensorSpec, dense_spec
+from opcost.compiler.program import FLOAT_DTYPES, Program, TensorSpec, dense_spec
 from opcost.compiler.statistics import expand_rows
-
-_DTYPES = {"f32": "float32", "f64": "float64"}
 
 
 @dataclass(frozen=True, eq=False)
-class Training:
-    """How to run a program when some of its inputs want gradients."""
+class AutogradPlan:
+    """An autograd plan says how to run a program when some of its inputs require gradients."""
 
     forward: Program
-    """The program, with the row statistics that backward reads as further outputs."""
+    """`forward` is the program, with the row statistics that backward reads added as outputs."""
     saved: tuple[int, ...]
-    """What backward reads, as positions among the inputs followed by the outputs."""
+    """`saved` lists the tensors to save for backward, as positions among the inputs and then the outputs."""
     differentiable: tuple[bool, ...]
-    """Whether each output depends on an input that wants a gradient."""
+    """`differentiable` says whether each output depends on an input that requires a gradient."""
 
 
-def _gradients(program: Program, needs: Sequence[bool], present: Sequence[bool]) -> dict[int, Node]:
-    """The gradient of each input that has one. Incoming gradients are numbered after the outputs."""
+def _input_gradients(
+    program: Program, needs_input_grad: Sequence[bool], has_grad: Sequence[bool]
+) -> dict[int, Node]:
+    """Return the gradient expression of each input that has one, by the input's position.
+
+    `has_grad` marks the outputs that receive a gradient. Those incoming gradients are read as further inputs,
+    numbered after the program's inputs and outputs.
+    """
     first = len(program.inputs) + len(program.outputs)
     seeds = [
-        (node, Term(cast(slot.leaf(first + index), node.compute_dtype), node.axes | slot.axes))
-        for index, (slot, node) in enumerate(zip(program.outputs, program.results, strict=True))
-        if present[index]
+        (node, GradientTerm(cast(spec.leaf(first + index), node.compute_dtype), node.axes | spec.axes))
+        for index, (spec, node) in enumerate(zip(program.outputs, program.results, strict=True))
+        if has_grad[index]
     ]
-    leaves = {index: slot.leaf(index) for index, slot in enumerate(program.inputs) if needs[index]}
+    leaves = {index: spec.leaf(index) for index, spec in enumerate(program.inputs) if needs_input_grad[index]}
     found = {}
     for (index, leaf), term in zip(
         leaves.items(), gradients(seeds, list(leaves.values()), program.row), strict=True
@@ -45,80 +49,86 @@ def _gradients(program: Program, needs: Sequence[bool], present: Sequence[bool])
     return dict(zip(found, expand_rows(found.values()), strict=True))
 
 
-def _reusable(program: Program) -> dict[Node, int]:
-    """The results that backward may read in place of computing them again, with their positions.
+def _reusable_results(program: Program) -> dict[Node, int]:
+    """Map each result that backward may read, and needn't compute again, to its tensor's position.
 
-    An output qualifies if it holds every digit. A quotient doesn't, since torch doesn't save one,
-    so that users' code may overwrite it.
+    An output qualifies if its dtype holds every digit. A quotient never does: torch doesn't save one, so
+    users' code may overwrite it.
     """
     return {
         node: len(program.inputs) + index
-        for index, (slot, node) in enumerate(zip(program.outputs, expand_rows(program.results), strict=True))
-        if slot.dtype == _DTYPES.get(node.compute_dtype) and slot.axes == node.axes and node.args
+        for index, (spec, node) in enumerate(zip(program.outputs, expand_rows(program.results), strict=True))
+        if spec.dtype == FLOAT_DTYPES.get(node.compute_dtype) and spec.axes == node.axes and node.args
         if node.op in REDUCTIONS or (node.axes >= program.row and node.op not in ("div", "total", *SCANS))
     }
 
 
-def _reads(roots: Sequence[Node], program: Program) -> set[int]:
-    reusable = _reusable(program)
+def _tensors_read(roots: Sequence[Node], program: Program) -> set[int]:
+    """Return the positions of the program's inputs and outputs that these gradient expressions read."""
+    reusable = _reusable_results(program)
     nodes = walk(roots, reusable)
     used = {*roots, *(arg for node in nodes for arg in node.args)}
     inputs = {node.attr for node in nodes if node.op == "input" and node.attr < len(program.inputs)}
     return inputs | {position for node, position in reusable.items() if node in used}
 
 
-def _floating(slots: Sequence[TensorSpec]) -> list[bool]:
-    return ["float" in slot.dtype for slot in slots]
+def _floating(specs: Sequence[TensorSpec]) -> list[bool]:
+    return ["float" in spec.dtype for spec in specs]
 
 
 @lru_cache(maxsize=1024)
-def training(program: Program, needs: tuple[bool, ...]) -> Training:
-    backward = _gradients(program, needs, _floating(program.outputs)).values()
+def training(program: Program, needs_input_grad: tuple[bool, ...]) -> AutogradPlan:
+    """Decide which statistics the forward program also outputs, and which tensors are saved for backward."""
+    backward = _input_gradients(program, needs_input_grad, _floating(program.outputs)).values()
     computed = set(walk(expand_rows(program.results)))
-    # Deviations bring the sum of their operand along for nothing.
+    # The pass that computes `deviations` also computes the sum of its operand, so that sum can be saved too.
     computed |= {
         Node("sum", (cast(n.args[0], "f64"),), "f64", n.attr) for n in computed if n.op == "deviations"
     }
-    statistics = [n for n in walk(backward, _reusable(program)) if n.op in REDUCTIONS and n in computed]
-    slots = [dense_spec(_DTYPES[node.compute_dtype], sorted(node.axes)) for node in statistics]
-    forward = replace(program, outputs=(*program.outputs, *slots), results=(*program.results, *statistics))
+    statistics = [
+        n for n in walk(backward, _reusable_results(program)) if n.op in REDUCTIONS and n in computed
+    ]
+    specs = [dense_spec(FLOAT_DTYPES[node.compute_dtype], sorted(node.axes)) for node in statistics]
+    forward = replace(program, outputs=(*program.outputs, *specs), results=(*program.results, *statistics))
     # A second derivative sends gradients to the statistics too.
     floating = _floating(forward.outputs)
-    saved = _reads(list(_gradients(forward, needs, floating).values()), forward)
-    for at, slot in enumerate(program.inputs):
-        if slot.index_map and slot.index_map.indices is not None and (needs[at] or at in saved):
-            saved.add(slot.index_map.indices)
+    saved = _tensors_read(list(_input_gradients(forward, needs_input_grad, floating).values()), forward)
+    for at, spec in enumerate(program.inputs):
+        if spec.index_map and spec.index_map.indices is not None and (needs_input_grad[at] or at in saved):
+            saved.add(spec.index_map.indices)
     active: set[Node] = set()
     for node in walk(forward.results):
-        is_reached = needs[node.attr] if node.op == "input" else not active.isdisjoint(node.args)
+        is_reached = needs_input_grad[node.attr] if node.op == "input" else not active.isdisjoint(node.args)
         if is_reached and node.op != "detach" and node.compute_dtype != "bool":
             active.add(node)
     differentiable = [flag and node in active for flag, node in zip(floating, forward.results, strict=True)]
-    return Training(forward, tuple(sorted(saved)), tuple(differentiable))
+    return AutogradPlan(forward, tuple(sorted(saved)), tuple(differentiable))
 
 
 @lru_cache(maxsize=1024)
 def backward(
-    plan: Training, needs: tuple[bool, ...], present: tuple[bool, ...]
+    plan: AutogradPlan, needs_input_grad: tuple[bool, ...], has_grad: tuple[bool, ...]
 ) -> tuple[Program, dict[int, int]]:
-    """The backward program, and for each input that has a gradient, where that is found.
+    """Return the backward program, and a map from each input that has a gradient to that gradient's position.
 
-    The program takes the saved tensors, and then the gradient of each output that is marked as present.
-    A gradient is found by its position among the program's inputs followed by its outputs: one that passes
-    through unchanged isn't copied, and equal ones are written once. That of a mapped input has the mapped
-    shape. `needs` may mark fewer inputs than the plan was made for.
+    The program takes the saved tensors, and then the gradient of each output that `has_grad` marks. A
+    position counts the backward program's inputs followed by its outputs: a gradient that passes through
+    unchanged isn't copied, and equal ones are written once. The gradient of an input with an index map has
+    the mapped shape. `needs_input_grad` may mark fewer inputs than the plan was made for.
     """
     forward = plan.forward
-    slots = forward.inputs + forward.outputs + forward.outputs
+    specs = forward.inputs + forward.outputs + forward.outputs
     first = len(forward.inputs) + len(forward.outputs)
-    positions = [*plan.saved, *(first + index for index, flag in enumerate(present) if flag)]
-    leaves = {position: slots[position].leaf(index) for index, position in enumerate(positions)}
-    renamed = {slots[position].leaf(position): leaf for position, leaf in leaves.items()}
-    renamed |= {node: leaves[position] for node, position in _reusable(forward).items() if position in leaves}
-    found = _gradients(forward, needs, present)
+    positions = [*plan.saved, *(first + index for index, flag in enumerate(has_grad) if flag)]
+    leaves = {position: specs[position].leaf(index) for index, position in enumerate(positions)}
+    renamed = {specs[position].leaf(position): leaf for position, leaf in leaves.items()}
+    renamed |= {
+        node: leaves[position] for node, position in _reusable_results(forward).items() if position in leaves
+    }
+    found = _input_gradients(forward, needs_input_grad, has_grad)
     renumbering = {position: index for index, position in enumerate(positions)}
-    inputs = [slots[position].renumbered(renumbering) for position in positions]
-    places = {(slots[at], leaves[at]): renumbering[at] for at in positions if at >= first}
+    inputs = [specs[position].renumbered(renumbering) for position in positions]
+    places = {(specs[at], leaves[at]): renumbering[at] for at in positions if at >= first}
     written: list[tuple[TensorSpec, Node]] = []
     sources = {}
     for index, node in zip(found, substitute(found.values(), renamed), strict=True):
@@ -127,14 +137,14 @@ def backward(
             places[gradient] = len(inputs) + len(written)
             written.append(gradient)
         sources[index] = places[gradient]
-    outputs, results = tuple(slot for slot, _ in written), tuple(node for _, node in written)
+    outputs, results = tuple(spec for spec, _ in written), tuple(node for _, node in written)
     return Program(tuple(inputs), outputs, results, forward.row), sources
 
 
 @lru_cache(maxsize=1024)
-def scan_gradient(slot: TensorSpec, scan: Node) -> Program:
-    """The program that sums a scan's incoming gradient in the other direction."""
+def scan_gradient(spec: TensorSpec, scan: Node) -> Program:
+    """Return the program that sums a scan's incoming gradient in the opposite direction."""
     [other] = set(SCANS) - {scan.op}
     return Program(
-        (slot,), (slot,), (Node(other, (slot.leaf(0),), scan.compute_dtype, scan.attr),), scan.attr
+        (spec,), (spec,), (Node(other, (spec.leaf(0),), scan.compute_dtype, scan.attr),), scan.attr
     )

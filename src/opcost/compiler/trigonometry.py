@@ -1,6 +1,6 @@
-"""Sine, cosine and tangent, with a range reduction that is exact for every float32.
+"""This module builds sine, cosine and tangent, with a range reduction that is exact for every float32.
 
-A float64 angle gets an absolute error near 1e-14. Beyond float32's range it gives NaN.
+A float64 angle gets an absolute error near 1e-14. An angle beyond float32's range gives NaN.
 """
 
 from __future__ import annotations
@@ -11,31 +11,34 @@ from opcost.compiler.floats import horner, with_sign
 from opcost.compiler.function import function
 from opcost.compiler.graph import ComputeDtype, Node, at_most, bitcast, cast, equal, floor, where
 
-_PLACES = 320
-_PIECE_BITS = 26  # a piece times 27 bits of an angle is exact in float64
+_PLACES = 320  # 1 / (2 pi) is computed to this many binary places, and cut into pieces.
+_PIECE_BITS = 26  # The product of a piece and 27 bits of an angle is exact in float64.
 _PIECES = {"f32": 7, "f64": 8}
-_TERMS = {"f32": 7, "f64": 11}
+_TERMS = {"f32": 7, "f64": 11}  # The sine's Taylor series has this many terms.
 
 
 def _arccot(n: int) -> int:
-    """With `_PLACES` binary places, by its series."""
+    """Return arccot(n) by its series, as a fixed-point integer with `_PLACES` binary places."""
     return sum((-1) ** k * ((1 << _PLACES) // (n ** (2 * k + 1) * (2 * k + 1))) for k in range(_PLACES // 4))
 
 
-_INVERSE_TURN = (1 << 2 * _PLACES) // (32 * _arccot(5) - 8 * _arccot(239))  # 1 / (2 pi), by Machin's formula
+# Machin's formula gives pi = 16 arccot(5) - 4 arccot(239).
+_INVERSE_TWO_PI = (1 << 2 * _PLACES) // (32 * _arccot(5) - 8 * _arccot(239))
 
 
 def _piece(number: int) -> float:
+    """Return one group of `_PIECE_BITS` bits of 1 / (2 pi). The pieces add up to that constant."""
     end = (number + 1) * _PIECE_BITS
-    return math.ldexp((_INVERSE_TURN >> (_PLACES - end)) % 2**_PIECE_BITS, -end)
+    return math.ldexp((_INVERSE_TWO_PI >> (_PLACES - end)) % 2**_PIECE_BITS, -end)
 
 
 def _fraction(x: Node) -> Node:
+    """Return x minus the nearest integer."""
     return x - floor(x + 0.5)
 
 
 def _turns(x: Node) -> Node:
-    """x / (2 pi), less the nearest whole number. Each product drops its whole part before they are added."""
+    """Return x / (2 pi) minus the nearest integer. Each product drops its whole part before the sum."""
     parts = [wide := cast(x, "f64")]
     if x.compute_dtype == "f64":
         high = where(abs(wide) < 2.0**128, bitcast(bitcast(wide) & -(2**_PIECE_BITS)), math.nan)
@@ -45,18 +48,20 @@ def _turns(x: Node) -> Node:
 
 
 def _sine_of(turns: Node, compute_dtype: ComputeDtype) -> Node:
-    """For at most a quarter of a turn, by Taylor's series. The result is a float64."""
+    """Return the float64 sine of at most a quarter turn, with the Taylor terms that `compute_dtype` needs."""
     angle = turns * (2 * math.pi)
     series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(_TERMS[compute_dtype])]
     return angle * horner(angle * angle, series)
 
 
 def _wide_sine(x: Node) -> Node:
+    """Return sin(x) in float64, after folding the angle into the quarter turns next to zero."""
     turns = _turns(x)
     return _sine_of(with_sign(at_most(abs(turns), 0.5 - abs(turns)), turns), x.compute_dtype)
 
 
 def _wide_cosine(x: Node) -> Node:
+    """Return cos(x) in float64, as the sine of a quarter turn minus the angle's size."""
     return _sine_of(0.25 - abs(_turns(x)), x.compute_dtype)
 
 
@@ -74,10 +79,10 @@ def cos(x: Node) -> Node:
     return cast(_wide_cosine(x), x.compute_dtype)
 
 
-def _tangent_slope(x: Node) -> Node:
+def _tangent_derivative(x: Node) -> Node:
     return 1 + tan(x) * tan(x)
 
 
-@function(_tangent_slope)
+@function(_tangent_derivative)
 def tan(x: Node) -> Node:
     return where(equal(x, 0), x, cast(_wide_sine(x) / _wide_cosine(x), x.compute_dtype))

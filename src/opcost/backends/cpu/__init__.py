@@ -1,1 +1,1 @@
-"""The CPU back end: explicit vector LLVM IR, compiled by llvmlite and run on torch's thread pool."""
+"""The CPU back end emits vector LLVM IR, compiles it with llvmlite and runs it on torch's thread pool."""

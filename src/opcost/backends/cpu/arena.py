@@ -1,4 +1,4 @@
-"""Memory for the tensors inside a graph, kept between calls so that a steady call has no page faults."""
+"""This module keeps memory for a graph's intermediate tensors between calls, to avoid page faults."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from opcost.torch_private.kernels import empty_cpu
 
 
 class Arena:
-    """One call has it at a time, so threads and nested calls share no scratch memory."""
+    """An arena is one block of scratch memory. One call holds it at a time, so no two calls share any."""
 
     __slots__ = ("_typed", "memory", "size")
 
@@ -26,7 +26,7 @@ class Arena:
     def tensor(
         self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int
     ) -> torch.Tensor:
-        """A tensor in the arena, at an offset in bytes."""
+        """Return a tensor that views the arena's memory, starting `offset` bytes in."""
         if dtype not in self._typed:
             with torch.inference_mode(False):
                 self._typed[dtype] = self.memory.view(dtype)
@@ -34,6 +34,7 @@ class Arena:
 
 
 def acquire(size: int) -> Arena:
+    """Return the arena that was released last if it has `size` bytes, or else drop it and make a new one."""
     try:
         arena = IDLE_ARENAS.pop()
     except IndexError:
@@ -49,6 +50,6 @@ def acquire(size: int) -> Arena:
 
 
 def release(arena: Arena) -> None:
-    """Keep an arena for a later call, if the idle ones then stay within the limit."""
+    """Keep an arena for a later call, if the idle arenas then stay within the pool's limit."""
     if pool_limit() and arena.size + sum(idle.size for idle in IDLE_ARENAS) <= pool_limit() + HUGE_PAGE:
         IDLE_ARENAS.append(arena)

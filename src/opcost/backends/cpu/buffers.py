@@ -1,6 +1,7 @@
-"""Memory for outputs. For a large one, page faults can cost more than the arithmetic.
+"""This module allocates kernels' outputs.
 
-So the latest large buffers are kept, and a new output moves into one whose tensors are gone.
+For a large output, page faults can cost more than the arithmetic. So a pool keeps the latest large buffers,
+and a new output reuses one that no tensor refers to any more.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ if sys.platform == "linux":
 
 
 def pool_limit() -> int:
+    """Return how many bytes the pool may keep, which `OPCOST_POOL_MB` sets."""
     text = os.environ.get("OPCOST_POOL_MB") or str(DEFAULT_POOL_MB)
     if not text.strip().isdecimal():
         raise OpcostError(f"OPCOST_POOL_MB is {text!r}: give a whole number of megabytes, or 0 for no pool")
@@ -42,6 +44,7 @@ def pool_limit() -> int:
 
 
 def fresh_storage(size: int) -> KeptStorage:
+    """Allocate a new buffer of `size` bytes, and on Linux ask for it to be backed by huge pages."""
     buffer = KeptStorage(size)
     start = ceil_div(buffer.address, HUGE_PAGE) * HUGE_PAGE
     if _madvise and (length := (buffer.address + size - start) // HUGE_PAGE * HUGE_PAGE) > 0:
@@ -49,14 +52,15 @@ def fresh_storage(size: int) -> KeptStorage:
     return buffer
 
 
-class Pool:
-    """The buffers of the latest outputs, in use or not, the newest first."""
+class BufferPool:
+    """The pool holds the buffers of the latest large outputs, in use or not, the newest first."""
 
     def __init__(self) -> None:
         self.buffers: list[KeptStorage] = []
         self._lock = threading.Lock()
 
     def storage(self, size: int) -> torch.UntypedStorage:
+        """Return an unused buffer of exactly `size` bytes. A new one evicts the oldest, if it needs room."""
         # Never wait: a forked process may have inherited the lock from a thread that it lacks.
         if watched() or not self._lock.acquire(blocking=False):
             return fresh_storage(size).storage
@@ -76,9 +80,9 @@ class Pool:
             self._lock.release()
 
 
-POOL = Pool()
+POOL = BufferPool()
 IDLE_ARENAS: list[Any] = []
-"""Those of arena.py, which no call is using."""
+"""This list holds the arenas (see arena.py) that no call is using."""
 
 
 def release_memory() -> None:
@@ -88,13 +92,13 @@ def release_memory() -> None:
 
 
 def return_free_memory() -> None:
-    """Have glibc give the system the free pages in the middle of its heap, which it otherwise keeps."""
+    """Make glibc return the free pages in the middle of its heap to the system. Elsewhere, do nothing."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Allocate:
-    """A function that makes uninitialised, dense tensors of this layout."""
+    """Return a function that allocates uninitialised, dense tensors of this layout, pooling large ones."""
     shape, strides, size = tuple(shape), tuple(strides), math.prod(shape) * dtype.itemsize
     if size < HUGE_PAGE:
         return partial(empty_cpu, shape, strides, dtype)

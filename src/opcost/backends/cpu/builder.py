@@ -1,4 +1,4 @@
-"""Loops, variables and types on top of llvmlite's IR builder."""
+"""This module adds loops, variables and vector types to llvmlite's IR builder."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 
 from llvmlite import ir
 
-IRValue = Any  # llvmlite has no type annotations
+IRValue = Any  # llvmlite has no type annotations.
 IRType = Any
 
 
 class _BFloat16Type(ir.Type):  # type: ignore[misc]
-    """llvmlite has none."""
+    """This class adds LLVM's `bfloat` type, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "bfloat"
@@ -33,34 +33,38 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 TYPES = {"f32": F32, "f64": F64, "i32": I32, "i64": I64, "bool": I1}
 SCALAR = 0
-"""The width of a value that isn't a vector."""
+"""`SCALAR` is the width of a value that isn't a vector."""
 
 
 def vector(element: IRType, width: int) -> IRType:
+    """Return the vector type of this width, or the element type itself if the width is `SCALAR`."""
     return ir.VectorType(element, width) if width else element
 
 
 def width_of(value: IRValue) -> int:
+    """Return a value's number of lanes, or `SCALAR` if it isn't a vector."""
     return int(getattr(value.type, "count", SCALAR))
 
 
 def element_of(value: IRValue) -> IRType:
+    """Return the type of a vector's elements, or a scalar's own type."""
     return getattr(value.type, "element", value.type)
 
 
 def bits(element: IRType) -> int:
+    """Return the size of an integer or float type in bits."""
     return int(element.intrinsic_name[1:])
 
 
-def mangled(kind: IRType) -> str:
-    """A type as the names of intrinsics spell it."""
-    if isinstance(kind, ir.VectorType):
-        return f"v{kind.count}{mangled(kind.element)}"
-    return "p0" if isinstance(kind, ir.PointerType) else str(kind.intrinsic_name)
+def mangled(ir_type: IRType) -> str:
+    """Spell a type as the names of LLVM's intrinsics do, such as "v8f32"."""
+    if isinstance(ir_type, ir.VectorType):
+        return f"v{ir_type.count}{mangled(ir_type.element)}"
+    return "p0" if isinstance(ir_type, ir.PointerType) else str(ir_type.intrinsic_name)
 
 
 class _Splat(ir.Value):  # type: ignore[misc]
-    """A vector of one constant. llvmlite's own spells out every lane, which slows compiling."""
+    """A splat is a vector of one constant. llvmlite's own spells out every lane, which slows compiling."""
 
     def __init__(self, one: IRValue, width: int) -> None:
         self.type, self._text = vector(one.type, width), f"splat ({one})"
@@ -70,30 +74,35 @@ class _Splat(ir.Value):  # type: ignore[misc]
 
 
 def constant(element: IRType, value: float, width: int = SCALAR) -> IRValue:
+    """Return a scalar constant, or a vector with that constant in each of `width` lanes."""
     return _constant(element.intrinsic_name, repr(value), width)
 
 
 @cache
 def _constant(element: str, value: str, width: int) -> IRValue:
-    kind = {t.intrinsic_name: t for t in (I1, I8, I16, I32, I64, F32, F64)}[element]
-    one = ir.Constant(kind, float(value) if element[0] == "f" else int(value))
+    """Build a constant once. The value comes as its repr, so that -0.0 and 0.0 are different keys."""
+    ir_type = {t.intrinsic_name: t for t in (I1, I8, I16, I32, I64, F32, F64)}[element]
+    one = ir.Constant(ir_type, float(value) if element[0] == "f" else int(value))
     return _Splat(one, width) if width else one
 
 
 def indices(numbers: Sequence[int], element: IRType = I32) -> IRValue:
+    """Return a constant vector of these integers, such as a shuffle takes."""
     return ir.Constant(vector(element, len(numbers)), list(numbers))
 
 
 def word(value: IRValue | int) -> IRValue:
+    """Turn a Python int into an i64 constant. An IR value is returned as it is."""
     return constant(I64, value) if isinstance(value, int) else value
 
 
 def address_of(function: Any) -> int:
+    """Return the address of a ctypes function."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class FunctionBuilder(ir.IRBuilder):  # type: ignore[misc]
-    """Builds one function."""
+    """A function builder adds one function to a module, and emits that function's body."""
 
     def __init__(self, module: ir.Module, name: str, result: IRType, arguments: dict[str, IRType]) -> None:
         function = ir.Function(module, ir.FunctionType(result, list(arguments.values())), name)
@@ -105,25 +114,27 @@ class FunctionBuilder(ir.IRBuilder):  # type: ignore[misc]
         self._variables.position_before(self._variables.branch(self.block))
 
     def array(self, element: IRType, count: int) -> IRValue:
-        """Room on the stack, for the whole call."""
-        room = self._variables.alloca(ir.ArrayType(element, count))
-        room.align, room.type = 64, POINTER
-        return room
+        """Allocate an array on the stack for the whole call, aligned to a cache line."""
+        allocation = self._variables.alloca(ir.ArrayType(element, count))
+        allocation.align, allocation.type = 64, POINTER
+        return allocation
 
     def variable(self, initial: IRValue) -> IRValue:
-        """Read it with `get`, and set it with `store`."""
-        room = self._variables.alloca(initial.type)
-        room.type = POINTER
-        self.store(initial, room)
-        return room
+        """Allocate a mutable variable with an initial value. Read it with `get`, and set it with `store`."""
+        allocation = self._variables.alloca(initial.type)
+        allocation.type = POINTER
+        self.store(initial, allocation)
+        return allocation
 
     def get(self, variable: IRValue) -> IRValue:
         return self.load(variable, typ=variable.allocated_type)
 
     def at(self, pointer: IRValue, index: IRValue | int, element: IRType = I8) -> IRValue:
+        """Return the address `index` elements beyond `pointer`. By default the elements are bytes."""
         return self.gep(pointer, [word(index)], source_etype=element)
 
     def read(self, pointer: IRValue, index: IRValue | int, element: IRType = I64) -> IRValue:
+        """Load `pointer[index]`. By default the elements are 64-bit words."""
         return self.load(self.at(pointer, index, element), typ=element)
 
     def less(self, a: IRValue | int, b: IRValue | int) -> IRValue:
@@ -133,41 +144,47 @@ class FunctionBuilder(ir.IRBuilder):  # type: ignore[misc]
         return self.icmp_signed("==", word(a), word(b))
 
     def least(self, a: IRValue, b: IRValue) -> IRValue:
+        """Return the smaller of two signed integers."""
         return self.select(self.less(a, b), a, b)
 
     def intrinsic(self, name: str, result: IRType, *args: IRValue) -> IRValue:
+        """Call an intrinsic or an external function by name, declaring it on first use."""
         signature = ir.FunctionType(result, [arg.type for arg in args])
         declared = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return self.call(declared, args)
 
     def call_address(self, address: IRValue | int, result: IRType, *args: IRValue) -> IRValue:
+        """Call the native function at an address."""
         signature = ir.FunctionType(result, [arg.type for arg in args])
         return self.call(self.inttoptr(word(address), signature.as_pointer()), args)
 
     def call_python(self, name: str, result: IRType, *args: IRValue | int) -> IRValue:
-        """Call a function of Python's C interface."""
+        """Call a function of Python's C API by name."""
         return self.call_address(address_of(getattr(ctypes.pythonapi, name)), result, *map(word, args))
 
     def splat(self, value: IRValue, width: int) -> IRValue:
+        """Broadcast a scalar to a vector of this width."""
         one = self.insert_element(ir.Constant(vector(value.type, 1), ir.Undefined), value, constant(I32, 0))
         return self.shuffle_vector(one, one, ir.Constant(vector(I32, width), None))
 
     def piece(self, value: IRValue, start: int, count: int) -> IRValue:
+        """Extract `count` lanes of a vector, from lane `start` on."""
         if count == width_of(value):
             return value
         return self.shuffle_vector(value, value, indices(range(start, start + count)))
 
     def reversed(self, value: IRValue) -> IRValue:
+        """Reverse the order of a vector's lanes."""
         return self.shuffle_vector(value, value, indices(range(width_of(value))[::-1]))
 
     def across(self, op: str, flags: IRValue) -> IRValue:
-        """The "and" or the "or" of a vector of booleans. A scalar stands for itself."""
+        """Reduce a vector of booleans with "and" or "or". A scalar is returned as it is."""
         if not width_of(flags):
             return flags
         return self.intrinsic(f"llvm.vector.reduce.{op}.{mangled(flags.type)}", I1, flags)
 
     def joined(self, values: Sequence[IRValue]) -> IRValue:
-        """A power of two of like vectors, end to end."""
+        """Concatenate vectors of one type. Their number must be a power of two."""
         if len(values) == 1:
             return values[0]
         low, high = self.joined(values[: len(values) // 2]), self.joined(values[len(values) // 2 :])
@@ -175,7 +192,7 @@ class FunctionBuilder(ir.IRBuilder):  # type: ignore[misc]
 
     @contextmanager
     def loop(self, begin: IRValue | int, end: IRValue | int, step: int = 1) -> Iterator[IRValue]:
-        """for index in range(begin, end, step), for a step above 0."""
+        """Emit `for index in range(begin, end, step)` round the `with` body, for a positive step."""
         counter = self.variable(word(begin))
         with self.advance(counter, end) as index:
             yield index
@@ -183,7 +200,7 @@ class FunctionBuilder(ir.IRBuilder):  # type: ignore[misc]
 
     @contextmanager
     def advance(self, counter: IRValue, end: IRValue | int) -> Iterator[IRValue]:
-        """while counter < end. The body moves the counter."""
+        """Emit `while counter < end` round the `with` body, which must move the counter itself."""
         body, done = self.append_basic_block("loop"), self.append_basic_block("done")
         self.cbranch(self.less(self.get(counter), end), body, done)
         self.position_at_end(body)

@@ -1,4 +1,4 @@
-"""Emit a schedule's expressions inside a loop over vector lanes."""
+"""This module emits a kernel's innermost loop, which evaluates a schedule's expressions on vectors."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from opcost.backends.cpu.builder import (
     SCALAR,
     TYPES,
     FunctionBuilder,
+    IRType,
     IRValue,
     constant,
     indices,
@@ -21,24 +22,31 @@ from opcost.backends.cpu.builder import (
     word,
 )
 from opcost.backends.cpu.memory import Memory, Span, Stream
-from opcost.backends.cpu.plan import CpuVariant
-from opcost.backends.cpu.primitives import Primitives, identity
+from opcost.backends.cpu.primitives import Primitives
 from opcost.backends.cpu.target import Target
-from opcost.compiler.graph import REDUCTIONS, Node, walk
+from opcost.backends.cpu.variant import CpuVariant
+from opcost.compiler.graph import REDUCTIONS, Node, reduction_identity, walk
 from opcost.compiler.operands import POSITION
 
-UNROLL = 4  # machine vectors to a loop step: enough independent work to hide each one's latency
-LONG_BODY = 150  # nodes: a body this long has that work in fewer vectors, and compiles sooner
-MASKED_LOADS = 2  # a body with more isn't unrolled, as each has branches of its own
+UNROLL = 4  # A loop step takes this many machine vectors, whose independent work hides latency.
+LONG_BODY = 150  # A body of more nodes has enough such work in fewer vectors, and then compiles sooner.
+MASKED_LOADS = 2  # A body with more masked loads isn't unrolled, as each has branches of its own.
 
 Streams = dict[int, Stream]
+"""`Streams` maps each operand's index to the memory that the lanes run along."""
 Spilled = dict[Node, Stream]
-Evaluate = Callable[[Streams, Span], dict[Node, IRValue]]
-Step = Callable[[Span, dict[Node, IRValue]], None]
+"""`Spilled` maps the nodes that a loop loads, and doesn't compute, to the memory that holds them."""
+SpanEvaluator = Callable[[Streams, Span], dict[Node, IRValue]]
+SpanBody = Callable[[Span, dict[Node, IRValue]], None]
+"""A span body emits what a loop does at one span, given the vector value of each node."""
 
 
 class Expressions:
-    """Values that are the same in every lane are computed once, as scalars, before the loop."""
+    """This class emits the IR for expression nodes, as scalars or inside a loop over vector lanes.
+
+    The nodes in `uniform` have the same value in every lane. They are computed once, before the loop, and
+    their values are kept in `scalars`.
+    """
 
     def __init__(self, builder: FunctionBuilder, target: Target, variant: CpuVariant) -> None:
         self.b, self.lanes, self.operands = builder, target.lanes, variant.schedule.operands
@@ -57,12 +65,13 @@ class Expressions:
 
     @contextmanager
     def region(self) -> Iterator[None]:
-        """Forget afterwards the scalars that are computed in a branch or a loop."""
+        """Forget, after the `with` body, the scalars computed in it. Use this round any branch or loop."""
         self.scalars = self.scalars.new_child()
         yield
         self.scalars = self.scalars.parents
 
     def _compute(self, node: Node, args: Sequence[IRValue], streams: Streams, span: Span) -> IRValue:
+        """Emit one node at a span, given the values of its arguments."""
         if node.op == "const":
             return constant(TYPES[node.compute_dtype], node.attr, span.width)
         if node.op == "load":
@@ -82,17 +91,20 @@ class Expressions:
         return self.primitives.decode(self.memory.load_where(stream, span, args[0], *offsets), dtype)
 
     def scalar(self, root: Node, streams: Streams) -> IRValue:
+        """Return a node's value at the first lane, emitting whatever isn't in `scalars` yet."""
         for node in walk([root], self.scalars):
             args = [self.scalars[arg] for arg in node.args]
             self.scalars[node] = self._compute(node, args, streams, Span(word(0), SCALAR))
         return self.scalars[root]
 
     def spill(self, value: IRValue, node: Node, stream: Stream, span: Span) -> None:
+        """Store a node's value so that a later loop can load it. Booleans are stored as bytes."""
         self.memory.store(
             self.primitives.encode(value, "bool") if node.compute_dtype == "bool" else value, stream, span
         )
 
-    def _fetch(self, node: Node, stream: Stream, span: Span) -> IRValue:
+    def _reload(self, node: Node, stream: Stream, span: Span) -> IRValue:
+        """Load a value that `spill` stored."""
         value = self.memory.load(stream, span)
         return self.primitives.decode(value, "bool") if node.compute_dtype == "bool" else value
 
@@ -102,32 +114,39 @@ class Expressions:
         roots: Sequence[Node],
         streams: Streams,
         spilled: Spilled,
-        step: Step,
+        body: SpanBody,
         unroll: bool = True,
     ) -> None:
-        """Call `step` on the values of `roots` at each span of `length` lanes."""
+        """Emit a loop over `length` lanes that evaluates the roots at each span and calls `body`."""
         nodes, evaluate = self._evaluator(roots, streams, spilled)
         strided = any(stream.access == "strided" for stream in streams.values())
         masked = sum(node.op == "load" and node.compute_dtype != "bool" and bool(node.args) for node in nodes)
         vectors = 1 if strided or masked > MASKED_LOADS else UNROLL // 2 if len(nodes) > LONG_BODY else UNROLL
-        self._spans(length, vectors * unroll, [streams], lambda span: step(span, evaluate(streams, span)))
+        self._emit_spans(
+            length, vectors * unroll, [streams], lambda span: body(span, evaluate(streams, span))
+        )
 
     def loop_together(
-        self, length: IRValue, roots: Sequence[Node], runs: Sequence[Streams], spilled: Spilled, step: Step
+        self,
+        length: IRValue,
+        roots: Sequence[Node],
+        runs: Sequence[Streams],
+        spilled: Spilled,
+        body: SpanBody,
     ) -> None:
-        """As `loop`, over several runs of lanes at once. `step` gets their values end to end."""
+        """Emit a loop as `loop` does, over several runs of memory at once. `body` gets the values joined."""
         _, evaluate = self._evaluator(roots, runs[0], spilled)
 
-        def body(span: Span) -> None:
+        def joined_body(span: Span) -> None:
             values = [evaluate(streams, span) for streams in runs]
-            step(span, {root: self.b.joined([run[root] for run in values]) for root in roots})
+            body(span, {root: self.b.joined([run[root] for run in values]) for root in roots})
 
-        self._spans(length, 1, runs, body)
+        self._emit_spans(length, 1, runs, joined_body)
 
     def _evaluator(
         self, roots: Sequence[Node], streams: Streams, spilled: Spilled
-    ) -> tuple[list[Node], Evaluate]:
-        """Compute what all lanes share. Give the nodes that remain, and what emits those for a span."""
+    ) -> tuple[list[Node], SpanEvaluator]:
+        """Emit the uniform values that the roots need. Return the other nodes, and their emitter."""
         nodes = walk(roots, {*self.uniform, *spilled})
         edge = [node for node in frontier(roots, nodes) if node in self.uniform or node in spilled]
         shared = {node: self.scalar(node, streams) for node in edge if node not in spilled}
@@ -136,7 +155,7 @@ class Expressions:
             values = {}
             for node in edge:
                 if node in spilled:
-                    values[node] = self._fetch(node, spilled[node], span)
+                    values[node] = self._reload(node, spilled[node], span)
                 elif node.op == "const":
                     values[node] = self._compute(node, (), streams, span)
                 else:
@@ -147,10 +166,10 @@ class Expressions:
 
         return nodes, evaluate
 
-    def _spans(
+    def _emit_spans(
         self, length: IRValue, vectors: int, runs: Sequence[Streams], body: Callable[[Span], None]
     ) -> None:
-        """Steps of this many whole vectors, if any, and then masked steps of one."""
+        """Emit a main loop of `vectors` whole vectors a step, unless that is 0, and then a masked tail."""
         b, wide = self.b, self.lanes * vectors
         bulk = b.and_(length, word(-wide))
         if wide:
@@ -165,20 +184,23 @@ class Expressions:
             mask = b.icmp_signed("<", indices(range(self.lanes)), b.splat(b.trunc(left, I32), self.lanes))
             body(Span(start, self.lanes, mask, b.less(self.lanes - 1, left)))
 
-    def accumulator(self, op: str, element: IRValue = F64) -> IRValue:
-        """A variable for one machine vector of partial results."""
-        return self.b.variable(constant(element, identity(op), self.lanes))
+    def accumulator(self, op: str, element: IRType = F64) -> IRValue:
+        """Return a variable for one machine vector of partial results, set to the reduction's identity."""
+        return self.b.variable(constant(element, reduction_identity(op), self.lanes))
 
     def accumulate(self, accumulator: IRValue, op: str, value: IRValue, span: Span) -> None:
+        """Reduce a span's values into an accumulator, leaving out the lanes beyond the loop's end."""
         b, element = self.b, accumulator.allocated_type.element
         if span.mask is not None:
-            value = b.select(span.mask, value, constant(value.type.element, identity(op), span.width))
+            value = b.select(
+                span.mask, value, constant(value.type.element, reduction_identity(op), span.width)
+            )
         partial = self.primitives.partial(op, value, element, self.lanes)
         b.store(self.primitives.combine(op, b.get(accumulator), partial), accumulator)
 
 
 def frontier(roots: Iterable[Node], inside: Sequence[Node]) -> list[Node]:
-    """The roots, and the operands of the nodes `inside`, that aren't themselves inside."""
+    """List the values that must be known already if only the nodes `inside` are computed for the roots."""
     members = set(inside)
     needed = dict.fromkeys([*roots, *(arg for node in inside for arg in node.args)])
     return [node for node in needed if node not in members]

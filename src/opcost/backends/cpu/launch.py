@@ -1,4 +1,4 @@
-"""Compile a program for the CPU, and run it on tensors."""
+"""This module plans and compiles a program for the CPU, and runs it on tensors."""
 
 from __future__ import annotations
 
@@ -7,42 +7,38 @@ from collections.abc import Sequence
 from functools import cache
 
 import torch
-from llvmlite import ir
 
 from opcost.backends.cpu import target
 from opcost.backends.cpu.buffers import CPU, Allocate, allocator
 from opcost.backends.cpu.entry import job_runner
 from opcost.backends.cpu.job import Job, KernelCall
-from opcost.backends.cpu.kernel import NAME
-from opcost.backends.cpu.plan import CpuPlan, CpuVariant
-from opcost.backends.cpu.rows import RowKernel
-from opcost.backends.cpu.tiles import TileKernel
-from opcost.compiler.layout import lay_out, summing
+from opcost.backends.cpu.kernel import NAME, emit
+from opcost.backends.cpu.plan import CpuPlan
+from opcost.backends.cpu.variant import CpuVariant
+from opcost.compiler.layout import lay_out, partial_sums_program
 from opcost.compiler.operands import CallValues
 from opcost.compiler.program import Program
 from opcost.compiler.schedule import bind_with_stashes
 
 
-def emit(variant: CpuVariant, instruction_set: target.Target) -> ir.Module:
-    return (TileKernel if variant.tiled else RowKernel)(variant, instruction_set).module
-
-
 @cache
 def compiled(variant: CpuVariant) -> int:
+    """Compile a variant's kernel for this CPU, once, and return the function's address."""
     return target.load(emit(variant, target.host()), NAME)
 
 
 def plan_for(program: Program, call: CallValues) -> CpuPlan:
+    """Schedule a program, lay out one call's loops, and divide them into tasks."""
     binding = bind_with_stashes(program)
     layout = lay_out(program, binding, call)
     totals = {index: math.prod(call.sizes[axis] for axis in axes) for index, axes in layout.totals.items()}
-    slots = program.inputs + program.outputs
-    whole = [slots[at].axes == program.axes and not slots[at].index_map for at in binding.positions]
-    return CpuPlan(binding.schedule, layout, totals, whole)
+    specs = program.inputs + program.outputs
+    full_size = [specs[at].axes == program.axes and not specs[at].index_map for at in binding.positions]
+    return CpuPlan(binding.schedule, layout, totals, full_size)
 
 
 def listing(program: Program, call: CallValues, assembly: bool, cpu: str | None) -> str:
-    """The kernel's LLVM IR or assembly, for this machine or a named instruction set."""
+    """Return a kernel's LLVM IR or assembly, for this machine or for the instruction set named `cpu`."""
     instruction_set = target.named(cpu) if cpu else target.host()
     module = emit(plan_for(program, call).variant, instruction_set)
     return target.listing(module, instruction_set, assembly)
@@ -51,10 +47,11 @@ def listing(program: Program, call: CallValues, assembly: bool, cpu: str | None)
 def kernel_job(
     program: Program, sizes: Sequence[int], numbers: Sequence[float], strides: Sequence[Sequence[int]]
 ) -> Job:
-    """The job's operands are the program's inputs and outputs.
+    """Return the job that runs a program's kernel, and then adds up the partial sums of each total.
 
-    Its scratch blocks are each total's partial sums, and room for stashes and chunks. A stash that isn't
-    private to a thread lies in its output, if that holds all of its digits.
+    The job's operands are the program's inputs and outputs. Its scratch buffers hold the totals' partial
+    sums, the stashes and the chunks' results. A stash that isn't private to a thread lies in its output
+    instead, if the two have the same dtype.
     """
     call = CallValues(sizes, numbers, strides)
     binding, plan = bind_with_stashes(program), plan_for(program, call)
@@ -62,19 +59,19 @@ def kernel_job(
     scratch: list[int] = []
     sums: list[tuple[Job, int, int]] = []
     for index, axes in plan.layout.totals.items():
-        adder = summing(program.outputs[index], axes, len(sizes), plan.variant.dtype(index))
+        adder = partial_sums_program(program.outputs[index], axes, len(sizes), plan.variant.dtype(index))
         extended = (*sizes, plan.blocks)
         tensors[index] = count + len(scratch)
-        scratch.append(plan.total_sizes[index] * plan.blocks * plan.widths[index])
+        scratch.append(plan.total_sizes[index] * plan.blocks * plan.itemsizes[index])
         adding = kernel_job(adder, extended, (), [adder.inputs[0].strides(extended)])
         sums.append((adding, tensors[index], len(program.inputs) + index))
     for index, _ in () if plan.private else plan.schedule.stashes:
         output = program.outputs[tensors[index] - len(program.inputs)]
         if output.dtype != plan.variant.dtype(index):
             tensors[index] = count + len(scratch)
-            scratch.append(math.prod(output.shape(sizes)) * plan.widths[index])
-    if plan.partial_words:
-        scratch.append(8 * plan.partial_words)
+            scratch.append(math.prod(output.shape(sizes)) * plan.itemsizes[index])
+    if plan.chunk_result_words:
+        scratch.append(8 * plan.chunk_result_words)
     own = count + len(scratch)
     table = plan.table(compiled(plan.variant), binding.numbers(call), tensors, own)
     calls = [KernelCall(table, range(own))]
@@ -86,7 +83,7 @@ def kernel_job(
 
 
 class JobLaunch:
-    """Runs a job on tensors, and allocates its outputs unless they are given."""
+    """Calling a launch runs its job on tensors, and allocates the outputs unless they are given."""
 
     def __init__(self, job: Job, outputs: Sequence[Allocate]) -> None:
         self._job, self._outputs = job, outputs
@@ -98,7 +95,7 @@ class JobLaunch:
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor] | None = None
     ) -> Sequence[torch.Tensor]:
         if outputs is None:
-            if allocate := self._only_output:  # the usual call, spared a list and a loop
+            if allocate := self._only_output:  # The usual call needs no list and no loop.
                 self._run(self._address, *inputs, output := allocate())
                 return (output,)
             outputs = [allocate() for allocate in self._outputs]
@@ -110,6 +107,8 @@ class JobLaunch:
 
 
 class CpuLaunch(JobLaunch):
+    """A CPU launch runs one program for one set of sizes, strides and numbers."""
+
     def __init__(
         self,
         program: Program,
@@ -119,7 +118,7 @@ class CpuLaunch(JobLaunch):
         device: torch.device = CPU,
     ) -> None:
         outputs = [
-            allocator(slot.shape(sizes), slot.strides(sizes), getattr(torch, slot.dtype))
-            for slot in program.outputs
+            allocator(spec.shape(sizes), spec.strides(sizes), getattr(torch, spec.dtype))
+            for spec in program.outputs
         ]
         super().__init__(kernel_job(program, sizes, numbers, strides), outputs)

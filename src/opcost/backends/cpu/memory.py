@@ -1,4 +1,4 @@
-"""Vector loads and stores that never touch memory outside the lanes in use."""
+"""This module emits vector loads and stores that never touch memory outside the lanes in use."""
 
 from __future__ import annotations
 
@@ -27,67 +27,71 @@ from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.target import Target
 
 Access = Literal["contiguous", "reversed", "broadcast", "strided"]
+"""An access says how an address moves from lane to lane: by 1 element, by -1, by 0, or by any stride."""
 
 
 class Span(NamedTuple):
-    """The lanes of one step of a loop."""
+    """A span is the `width` lanes that one step of a loop handles, from element `start` on."""
 
     start: IRValue
     width: int
     mask: IRValue | None = None
-    """In a loop's last steps, the lanes that lie inside it."""
+    """In a loop's tail, `mask` marks the lanes that lie before the loop's end."""
     whole: IRValue | None = None
-    """Whether that is all of them."""
+    """In a loop's tail, `whole` says at run time whether `mask` marks every lane."""
 
 
 class Stream(NamedTuple):
-    """The elements that the lanes run along."""
+    """A stream is the run of memory that a loop's lanes step along for one operand."""
 
     pointer: IRValue
     element: IRType
     access: Access = "contiguous"
     stride: IRValue | None = None
-    """In bytes."""
+    """`stride` is the distance between lanes in bytes."""
     padded: bool = False
-    """Whether it is the kernel's own array, with room for whole vectors."""
+    """`padded` says that this is the kernel's own array, with room for whole vectors, and needs no mask."""
     ahead: IRValue | None = None
-    """How far on, in bytes, the loop prefetches it."""
+    """`ahead` is the distance in bytes at which the loop prefetches the stream, if it does."""
     streaming: IRValue | None = None
-    """Whether whole vectors are stored round the caches. They must then be aligned."""
+    """`streaming` says at run time whether whole vectors get non-temporal stores. They must be aligned."""
 
 
 class Memory:
+    """This class emits the loads, stores and prefetches of a stream at a span."""
+
     def __init__(self, builder: FunctionBuilder, target: Target) -> None:
         self.b, self.target = builder, target
 
     def load(self, stream: Stream, span: Span) -> IRValue:
+        """Load a span of a stream. Where the span has a mask, only the marked lanes are meaningful."""
         b, size = self.b, bits(stream.element)
-        kind, align = vector(stream.element, span.width), constant(I32, size // 8)
+        vector_type, align = vector(stream.element, span.width), constant(I32, size // 8)
         if span.width == SCALAR:
             return b.read(stream.pointer, span.start, stream.element)
         zero = constant(stream.element, 0, span.width)
         if stream.access == "strided":
-            return self._gather(stream, self._places(stream, span), self._mask(span))
+            return self._gather(stream, self._addresses(stream, span), self._mask(span))
         if stream.access == "reversed":
             return b.reversed(self.load(*self._mirrored(stream, span)))
-        place = b.at(stream.pointer, span.start, stream.element)
+        address = b.at(stream.pointer, span.start, stream.element)
         if span.mask is None or stream.padded:
-            return b.load(place, typ=kind, align=size // 8)
-        name = f"llvm.masked.load.{mangled(kind)}.p0"
+            return b.load(address, typ=vector_type, align=size // 8)
+        name = f"llvm.masked.load.{mangled(vector_type)}.p0"
         if self.target.masks(size):
-            return b.intrinsic(name, kind, place, align, span.mask, zero)
+            return b.intrinsic(name, vector_type, address, align, span.mask, zero)
         value = b.variable(zero)
         with b.if_else(span.whole) as (whole, partly):
             with whole:
-                b.store(b.load(place, typ=kind, align=size // 8), value)
+                b.store(b.load(address, typ=vector_type, align=size // 8), value)
             with partly:
-                b.store(b.intrinsic(name, kind, place, align, span.mask, zero), value)
+                b.store(b.intrinsic(name, vector_type, address, align, span.mask, zero), value)
         return b.get(value)
 
     def load_where(
         self, stream: Stream, span: Span, valid: IRValue, offset: IRValue | None = None
     ) -> IRValue:
-        """Load only the valid lanes, `offset` elements further on. Either may be a scalar for all lanes."""
+        """Load only the `valid` lanes, `offset` elements further on. Either may be a scalar."""
         b = self.b
         if offset is not None and not width_of(offset):
             stream, offset = stream._replace(pointer=b.at(stream.pointer, offset, stream.element)), None
@@ -97,7 +101,7 @@ class Memory:
         # A masked load from a page that isn't mapped is harmless, but takes hundreds of cycles.
         with b.if_then(b.across("or", valid)):
             if offset is not None:
-                b.store(self._gather(stream, self._places(stream, span, offset), valid), value)
+                b.store(self._gather(stream, self._addresses(stream, span, offset), valid), value)
             elif stream.access == "broadcast" and span.width != SCALAR:
                 b.store(b.splat(b.read(stream.pointer, 0, stream.element), span.width), value)
             else:
@@ -108,14 +112,14 @@ class Memory:
         return b.get(value)
 
     def inside(self, stream: Stream, span: Span, length: IRValue) -> IRValue:
-        """Whether each lane's address, which counts positions, is at least 0 and less than `length`."""
+        """Return the mask of the lanes of a `POSITION` operand whose position lies in [0, length)."""
         b, width = self.b, span.width
         first = b.ptrtoint(stream.pointer, I64)
         if width == SCALAR:
             return b.icmp_unsigned("<", first, length)
         if stream.access != "contiguous":
-            places = b.ptrtoint(self._places(stream, span), vector(I64, width))
-            return b.icmp_unsigned("<", places, b.splat(length, width))
+            addresses = b.ptrtoint(self._addresses(stream, span), vector(I64, width))
+            return b.icmp_unsigned("<", addresses, b.splat(length, width))
         first, lanes = b.add(first, span.start), indices(range(width))
         begin, end = (
             b.splat(b.trunc(b.least(b.select(b.less(bound, 0), word(0), bound), word(width)), I32), width)
@@ -124,44 +128,45 @@ class Memory:
         return b.and_(b.icmp_signed(">=", lanes, begin), b.icmp_signed("<", lanes, end))
 
     def store(self, value: IRValue, stream: Stream, span: Span) -> None:
+        """Store a value to a span of a stream, by a plain, masked, non-temporal or scattering store."""
         b, size = self.b, bits(element_of(value)) // 8
         align = constant(I32, size)
         if span.width != SCALAR and stream.access == "reversed":
             self.store(b.reversed(value), *self._mirrored(stream, span))
             return
         if span.width != SCALAR and stream.access != "contiguous":
-            places = self._places(stream, span)
-            name = f"llvm.masked.scatter.{mangled(value.type)}.{mangled(places.type)}"
-            b.intrinsic(name, VOID, value, places, align, self._mask(span))
+            addresses = self._addresses(stream, span)
+            name = f"llvm.masked.scatter.{mangled(value.type)}.{mangled(addresses.type)}"
+            b.intrinsic(name, VOID, value, addresses, align, self._mask(span))
             return
-        place = b.at(stream.pointer, span.start, stream.element)
+        address = b.at(stream.pointer, span.start, stream.element)
         if span.mask is None and stream.streaming is not None and span.width != SCALAR:
             with b.if_else(stream.streaming) as (streaming, cached):
                 with streaming:
-                    store = b.store(value, place, align=min(LINE, size * span.width))
+                    store = b.store(value, address, align=min(LINE, size * span.width))
                     store.set_metadata("nontemporal", b.module.add_metadata([constant(I32, 1)]))
                 with cached:
-                    b.store(value, place, align=size)
+                    b.store(value, address, align=size)
             return
         if span.mask is None or stream.padded:
-            b.store(value, place, align=size)
+            b.store(value, address, align=size)
             return
-        # Masked stores are slow on AMD, and a branch for each lane where there are none.
+        # Masked stores are slow on AMD, and become a branch for each lane on a CPU that has none.
         with b.if_else(span.whole) as (whole, partly):
             with whole:
-                b.store(value, place, align=size)
+                b.store(value, address, align=size)
             with partly:
                 b.intrinsic(
-                    f"llvm.masked.store.{mangled(value.type)}.p0", VOID, value, place, align, span.mask
+                    f"llvm.masked.store.{mangled(value.type)}.p0", VOID, value, address, align, span.mask
                 )
 
     def prefetch(self, stream: Stream, span: Span) -> None:
-        """A hint, which can't fault, for the lines that lie `stream.ahead` bytes beyond the span."""
+        """Prefetch the cache lines that lie `stream.ahead` bytes beyond the span. A prefetch can't fault."""
         if stream.ahead is None:
             return
         b = self.b
         first = b.at(b.at(stream.pointer, stream.ahead), span.start, stream.element)
-        hints = [constant(I32, hint) for hint in (0, 2, 1)]  # read, into the second level, as data
+        hints = [constant(I32, hint) for hint in (0, 2, 1)]  # This is a read of data into the L2 cache.
         with nullcontext() if stream.streaming is None else b.if_then(b.not_(stream.streaming)):
             for offset in range(0, span.width * bits(stream.element) // 8, LINE):
                 b.intrinsic("llvm.prefetch.p0", VOID, b.at(first, offset), *hints)
@@ -170,23 +175,25 @@ class Memory:
         return constant(I1, 1, span.width) if span.mask is None else span.mask
 
     def _mirrored(self, stream: Stream, span: Span) -> tuple[Stream, Span]:
-        """The same elements of a stream that runs backwards, in the order of their addresses."""
+        """Return the forward stream and span that cover the same elements as these reversed ones."""
         b = self.b
         lowest = b.at(stream.pointer, b.sub(word(1 - span.width), span.start), stream.element)
         mask = None if span.mask is None else b.reversed(span.mask)
         return Stream(lowest, stream.element), Span(word(0), span.width, mask, span.whole)
 
-    def _gather(self, stream: Stream, places: IRValue, mask: IRValue) -> IRValue:
+    def _gather(self, stream: Stream, addresses: IRValue, mask: IRValue) -> IRValue:
         zero = constant(stream.element, 0, width_of(mask))
-        name = f"llvm.masked.gather.{mangled(zero.type)}.{mangled(places.type)}"
-        return self.b.intrinsic(name, zero.type, places, constant(I32, bits(stream.element) // 8), mask, zero)
+        name = f"llvm.masked.gather.{mangled(zero.type)}.{mangled(addresses.type)}"
+        return self.b.intrinsic(
+            name, zero.type, addresses, constant(I32, bits(stream.element) // 8), mask, zero
+        )
 
-    def _places(self, stream: Stream, span: Span, elements: IRValue | None = None) -> IRValue:
-        """Each lane's address, moved on by its own number of elements if those are given."""
+    def _addresses(self, stream: Stream, span: Span, elements: IRValue | None = None) -> IRValue:
+        """Return a vector of each lane's address, moved on by that lane's count in `elements` if given."""
         b = self.b
         offsets = b.mul(b.splat(stream.stride, span.width), indices(range(span.width), I64))
         if elements is not None:
             offsets = b.add(offsets, b.mul(elements, constant(I64, bits(stream.element) // 8, span.width)))
-        places = b.at(b.at(stream.pointer, b.mul(span.start, stream.stride)), offsets)
-        places.type = vector(stream.pointer.type, span.width)
-        return places
+        addresses = b.at(b.at(stream.pointer, b.mul(span.start, stream.stride)), offsets)
+        addresses.type = vector(stream.pointer.type, span.width)
+        return addresses

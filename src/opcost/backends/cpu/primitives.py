@@ -1,8 +1,7 @@
-"""The graph's primitives and dtype conversions as LLVM instructions, on scalars and vectors alike."""
+"""This module emits the graph's primitives and dtype conversions, on scalars and vectors alike."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import reduce
 
@@ -29,20 +28,24 @@ from opcost.backends.cpu.builder import (
 from opcost.backends.cpu.target import Target
 from opcost.compiler.operands import POSITION
 
-# How each dtype lies in memory.
+# This table gives the LLVM type that each dtype has in memory.
 STORAGE = {"float32": F32, "float64": F64, "bfloat16": I16, "float16": I16, "bool": I8}
 STORAGE |= {"uint8": I8, "int8": I8, "int16": I16, "int32": I32, "int64": I64, POSITION: I8}
 
 
 def _like(value: IRValue, element: IRType) -> IRType:
+    """Return the type with this element type and the value's width."""
     return vector(element, width_of(value))
 
 
 def _filled(value: IRValue, number: float) -> IRValue:
+    """Return a constant of the value's type, with `number` in every lane."""
     return constant(element_of(value), number, width_of(value))
 
 
 class Primitives:
+    """This class emits primitives. `table[op](node, *operands)` emits one op of `graph.PRIMITIVES`."""
+
     def __init__(self, builder: FunctionBuilder, target: Target) -> None:
         self.b, self.target = builder, target
         b = builder
@@ -72,13 +75,15 @@ class Primitives:
         }
 
     def _math(self, name: str, *args: IRValue) -> IRValue:
+        """Call the LLVM intrinsic with this name, such as "sqrt", for the arguments' type."""
         return self.b.intrinsic(f"llvm.{name}.{mangled(args[0].type)}", args[0].type, *args)
 
     def convert(self, x: IRValue, element: IRType) -> IRValue:
-        """Between float32 and float64."""
+        """Widen x to float64 or narrow it to float32, as `element` says."""
         return (self.b.fpext if element == F64 else self.b.fptrunc)(x, _like(x, element))
 
     def fma(self, x: IRValue, y: IRValue, z: IRValue) -> IRValue:
+        """Emit x * y + z. On a CPU with no such instruction, it is computed in float64."""
         if self.target.fma:
             return self._math("fma", x, y, z)
         # The product of two float32 values is exact in float64.
@@ -86,6 +91,7 @@ class Primitives:
         return self.convert(self.b.fadd(self.b.fmul(wide[0], wide[1]), wide[2]), element_of(x))
 
     def _floor(self, x: IRValue) -> IRValue:
+        """Emit floor(x). On baseline x86, which has no such instruction, add and compare instead."""
         if not self.target.x86 or self.target.has("avx2"):
             return self._math("floor", x)
         b, size = self.b, self._math("fabs", x)
@@ -95,7 +101,7 @@ class Primitives:
         return b.select(b.fcmp_ordered("<", size, big), below, x)
 
     def decode(self, raw: IRValue, dtype: str) -> IRValue:
-        """From a dtype's storage to the kind that it is computed in."""
+        """Convert a value as loaded from a tensor of this dtype to its compute dtype."""
         b = self.b
         if dtype == "bool":
             return b.icmp_unsigned("!=", raw, _filled(raw, 0))
@@ -109,7 +115,7 @@ class Primitives:
         return self._decode_half(raw) if dtype == "float16" else raw
 
     def encode(self, x: IRValue, dtype: str) -> IRValue:
-        """The inverse of `decode`, rounding to nearest."""
+        """Convert a computed value to the form that a tensor of this dtype stores, rounding to nearest."""
         b, storage = self.b, _like(x, STORAGE[dtype])
         if dtype == "bool":
             return b.zext(x, storage)
@@ -125,20 +131,21 @@ class Primitives:
         return self._encode_half(x) if dtype == "float16" else x
 
     def _round(self, x: IRValue, dtype: str) -> IRValue:
+        """Round a float32 to the precision of a 16-bit dtype, and keep it as a float32."""
         if dtype != "bfloat16":
             return self.decode(self.encode(x, dtype), dtype)
         rounded = self._round_bfloat16(x)
         return self.b.bitcast(self.b.and_(rounded, _filled(rounded, -(2**16))), x.type)
 
     def _round_bfloat16(self, x: IRValue) -> IRValue:
-        """Integers whose upper halves are the nearest bfloat16 values."""
+        """Return 32-bit integers whose upper halves are the bfloat16 values nearest to x."""
         b, raw = self.b, self.b.bitcast(x, _like(x, I32))
         odd = b.and_(b.lshr(raw, _filled(raw, 16)), _filled(raw, 1))
         rounded = b.add(b.add(raw, _filled(raw, 0x7FFF)), odd)
         return b.select(b.fcmp_unordered("!=", x, x), _filled(raw, -1), rounded)
 
     def _encode_bfloat16(self, x: IRValue) -> IRValue:
-        """In hardware, which flushes subnormals."""
+        """Convert to bfloat16 with AVX-512's instructions, which flush subnormals to zero."""
         b = self.b
         halves = [b.piece(x, start, 16) for start in range(0, width_of(x), 16)]
         if len(halves) == 1:
@@ -149,7 +156,10 @@ class Primitives:
         return b.joined([b.bitcast(piece, _like(piece, I16)) for piece in pieces])
 
     def _decode_half(self, raw: IRValue) -> IRValue:
-        """Moved into a float32's fields, a float16 is 2^112 too small, subnormal or not."""
+        """Convert float16 bits to float32 on a CPU with no instruction for it.
+
+        Shifted into a float32's fields, a float16 is 2^112 times too small, subnormal or not.
+        """
         b, wide = self.b, self.b.sext(raw, _like(raw, I32))
         fields = b.shl(b.and_(wide, _filled(wide, 0x7FFF)), _filled(wide, 13))
         size = b.bitcast(fields, _like(raw, F32))
@@ -159,6 +169,7 @@ class Primitives:
         return b.bitcast(b.or_(size, b.and_(wide, _filled(wide, -(2**31)))), _like(raw, F32))
 
     def _encode_half(self, x: IRValue) -> IRValue:
+        """Convert float32 to float16 bits, rounding to nearest even, on a CPU with no instruction for it."""
         b, size = self.b, self._math("fabs", x)
         raw = b.bitcast(size, _like(x, I32))
         odd = b.and_(b.lshr(raw, _filled(raw, 13)), _filled(raw, 1))
@@ -172,7 +183,7 @@ class Primitives:
         return b.trunc(b.or_(half, sign), _like(x, I16))
 
     def combine(self, op: str, total: IRValue, x: IRValue) -> IRValue:
-        """Join two partial results of a reduction."""
+        """Combine two partial results of a reduction, lane by lane."""
         b = self.b
         if op in ("sum", "squares"):
             return b.fadd(total, x)
@@ -180,7 +191,7 @@ class Primitives:
         return b.select(b.or_(wins, b.fcmp_unordered("!=", x, x)) if op == "max" else wins, x, total)
 
     def partial(self, op: str, x: IRValue, element: IRType, width: int) -> IRValue:
-        """Reduce a vector of operands to `width` partial results."""
+        """Reduce a vector of operands to `width` partial results of type `element`."""
         b = self.b
         if op == "squares":
             first, *rest = (b.piece(x, start, width) for start in range(0, width_of(x), width))
@@ -189,7 +200,7 @@ class Primitives:
         return x if element_of(x) == element else self.convert(x, element)
 
     def running_sums(self, x: IRValue, carry: IRValue) -> tuple[IRValue, IRValue]:
-        """The running sums of a vector after a scalar `carry`, and the last of them."""
+        """Return the cumulative sums of a vector's lanes, starting from the scalar `carry`, and the last."""
         b, width, pieces = self.b, min(width_of(x), max(self.target.lanes // 2, 2)), []
         for start in range(0, width_of(x), width):
             piece, distance = b.piece(x, start, width), 1
@@ -202,13 +213,11 @@ class Primitives:
         return b.joined(pieces), carry
 
     def finish(self, op: str, partials: IRValue) -> IRValue:
+        """Reduce a vector of partial results to one scalar."""
         return self.b.extract_element(self._halve(op, partials, 1), constant(I32, 0))
 
     def _halve(self, op: str, x: IRValue, width: int) -> IRValue:
+        """Combine a vector's two halves again and again, until `width` lanes are left."""
         while (count := width_of(x) // 2) >= width:
             x = self.combine(op, self.b.piece(x, 0, count), self.b.piece(x, count, count))
         return x
-
-
-def identity(op: str) -> float:
-    return 0.0 if op in ("sum", "squares") else -math.inf

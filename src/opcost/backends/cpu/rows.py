@@ -1,21 +1,26 @@
-"""Kernels whose lanes run along a row. Its statistics are scalars, and stay in registers."""
+"""This module emits the passes of kernels whose vector lanes run along a row."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from opcost.backends.cpu.builder import F64, SCALAR, TYPES, IRValue, constant, word
-from opcost.backends.cpu.kernel import Kernel, Scan, Task, Writes
+from opcost.backends.cpu.loop_nest import Task
 from opcost.backends.cpu.memory import Span
-from opcost.backends.cpu.primitives import identity
-from opcost.compiler.graph import Node
+from opcost.backends.cpu.outputs import ScanStep
+from opcost.backends.cpu.passes import PassEmitter
+from opcost.compiler.graph import Node, reduction_identity
+from opcost.compiler.schedule import Writes
 
 
-class RowKernel(Kernel):
+class RowEmitter(PassEmitter):
+    """The row emitter handles a task of one row. The row's statistics are scalars, and stay in registers."""
+
     def prefetches(self, index: int, number: int) -> bool:
-        """Memory would idle while a row is swept again, so a later row is fetched meanwhile.
+        """Return whether this sweep prefetches the operand's later rows.
 
-        Outputs and inputs come in different sweeps, unless one has the arithmetic to hide both.
+        Memory would idle while a row is swept again, so a later row is fetched meanwhile. An output is
+        fetched in the costliest sweep before the last, and an input in the costliest after the first.
         """
         costs = [len(sweep) for sweep in self.sweeps if sweep]
         if len(costs) < 2 or self.variant.outer:
@@ -27,12 +32,13 @@ class RowKernel(Kernel):
     def prepare(self, task: Task, needed: Sequence[Node]) -> None:
         for node in needed:
             if not node.axes:
-                self.code.scalar(node, self.streams(task.pointers))
+                self.code.scalar(node, self.nest.streams(task.pointers))
 
     def reduce(self, task: Task, reductions: Sequence[Node], number: int) -> None:
         b, code = self.b, self.code
         results = {
-            node: b.variable(constant(TYPES[node.compute_dtype], identity(node.op))) for node in reductions
+            node: b.variable(constant(TYPES[node.compute_dtype], reduction_identity(node.op)))
+            for node in reductions
         }
 
         def compute() -> None:
@@ -45,17 +51,17 @@ class RowKernel(Kernel):
 
         def save(own: IRValue) -> None:
             for node, result in results.items():
-                b.store(b.get(result), self.part(own, node, 1))
+                b.store(b.get(result), self.chunk_result(own, node, 1))
 
         def merge(other: IRValue) -> None:
             for node, result in results.items():
-                part = b.load(self.part(other, node, 1), typ=TYPES[node.compute_dtype])
+                part = b.load(self.chunk_result(other, node, 1), typ=TYPES[node.compute_dtype])
                 b.store(code.primitives.combine(node.op, b.get(result), part), result)
 
         self.staged(task, number, compute, save, merge)
         code.scalars.update({node: b.get(result) for node, result in results.items()})
 
-    def start_scan(self, task: Task) -> Scan:
+    def start_scan(self, task: Task) -> ScanStep:
         carry = self.b.variable(constant(F64, 0))
 
         def scan(value: IRValue, span: Span) -> IRValue:
@@ -67,6 +73,6 @@ class RowKernel(Kernel):
         return scan
 
     def write_rows(self, task: Task, writes: Writes) -> None:
-        streams = self.streams(task.pointers)
+        streams = self.nest.streams(task.pointers)
         for index, node in writes:
-            self.put(index, self.code.scalar(node, streams), streams[index], Span(word(0), SCALAR))
+            self.writer.write(index, self.code.scalar(node, streams), streams[index], Span(word(0), SCALAR))

@@ -1,4 +1,4 @@
-"""Whether kernels can run on this machine's CPU."""
+"""This module checks whether generated code can run on this machine's CPU."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from opcost.backends.fallback import LoadError
 
 @cache
 def obstacle() -> str | None:
-    """The reason why this system can't load any generated code, or None if it can."""
+    """Return the reason why this system can't load any generated code, or None if it can."""
     try:
         import llvmlite.binding as llvm
 

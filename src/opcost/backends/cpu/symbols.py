@@ -1,4 +1,4 @@
-"""The functions that compiled code expects the process to have.
+"""This module finds the functions that compiled code calls, and checks that the process has them.
 
 LLVM adds calls of its own, such as `memset`, and on Windows `__chkstk`. Its loader ends the process if one is
 missing, so we read their names from the object file and look them up first.
@@ -13,26 +13,27 @@ from collections.abc import Iterator
 
 import llvmlite.binding as llvm
 
-_ELF, _MACH_O = b"\x7fELF\x02\x01", b"\xcf\xfa\xed\xfe"  # Both 64-bit and little-endian.
+_ELF, _MACH_O = b"\x7fELF\x02\x01", b"\xcf\xfa\xed\xfe"  # Both mean 64-bit and little-endian.
 _ELF_SYMBOL_TABLE = _MACH_O_SYMBOL_TABLE = 2
 _MACH_O_UNDEFINED = 1
 _SUPPLIED_BY_THE_LOADER = "_GLOBAL_OFFSET_TABLE_"
-_STACK_PROBES = ("__chkstk", "___chkstk_ms")  # One routine, as MSVC and MinGW name it.
+_STACK_PROBES = ("__chkstk", "___chkstk_ms")  # These are MSVC's and MinGW's names for one routine.
 
 
 def undefined_symbols(code: bytes) -> set[str]:
-    """The C names that an object file uses and doesn't define. LLVM's loader takes ELF on Windows too."""
+    """Return the C names that an object file uses and doesn't define. LLVM loads ELF on Windows too."""
     if code.startswith(_ELF):
         return set(_undefined_in_elf(code)) - {"", _SUPPLIED_BY_THE_LOADER}
     return set(_undefined_in_mach_o(code)) if code.startswith(_MACH_O) else set()
 
 
 def missing_symbols(code: bytes) -> list[str]:
-    """The undefined symbols of an object file that this process lacks. Call it once an engine exists."""
+    """Return an object file's undefined symbols that this process lacks. An LLVM engine must exist first."""
     return sorted(name for name in undefined_symbols(code) if not _resolves(name))
 
 
 def _resolves(name: str) -> bool:
+    """Return whether LLVM can find a symbol, after registering it if it is Windows's stack probe."""
     # Windows grows a stack a page at a time, so a frame of over a page calls this routine to touch each.
     if name in _STACK_PROBES and sys.platform == "win32":
         probe = getattr(ctypes.CDLL("ntdll"), "__chkstk", None)
@@ -46,6 +47,7 @@ def _string_at(code: bytes, start: int) -> str:
 
 
 def _undefined_in_elf(code: bytes) -> Iterator[str]:
+    """Yield the name of each symbol of a 64-bit ELF file that lies in no section."""
     start, header_size, count = struct.unpack_from("<Q10xHH", code, 0x28)
     sections = [struct.unpack_from("<4xI16xQQI", code, start + at * header_size) for at in range(count)]
     for kind, offset, size, strings in sections:
@@ -56,6 +58,7 @@ def _undefined_in_elf(code: bytes) -> Iterator[str]:
 
 
 def _undefined_in_mach_o(code: bytes) -> Iterator[str]:
+    """Yield the name of each undefined symbol of a 64-bit Mach-O file, without its leading underscore."""
     (commands,), position = struct.unpack_from("<I", code, 16), 32
     for _ in range(commands):
         command, size = struct.unpack_from("<II", code, position)

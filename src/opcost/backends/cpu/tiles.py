@@ -1,6 +1,6 @@
-"""Kernels whose lanes run across rows: elementwise ones, and reductions over slower dimensions.
+"""This module emits the passes of kernels whose lanes run across rows.
 
-A tile's statistics are arrays on the stack, with one element for each lane. In a folded tile,
+These are the elementwise kernels, and reductions over dimensions other than the fastest. In a folded tile,
 several neighbouring lanes belong to one row, so results are gathered after a pass and spread again.
 """
 
@@ -10,21 +10,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from opcost.backends.cpu.builder import F64, I8, SCALAR, TYPES, IRValue, constant, word
-from opcost.backends.cpu.kernel import Kernel, Scan, Task, Writes
+from opcost.backends.cpu.loop_nest import LoopNest, Task
 from opcost.backends.cpu.memory import Span, Stream
-from opcost.backends.cpu.plan import TILE, CpuVariant, Word
-from opcost.backends.cpu.primitives import identity
-from opcost.backends.cpu.target import Target
-from opcost.compiler.graph import Node
+from opcost.backends.cpu.outputs import OutputWriter, ScanStep
+from opcost.backends.cpu.passes import PassEmitter
+from opcost.backends.cpu.plan import TILE
+from opcost.backends.cpu.table import HeaderWord
+from opcost.compiler.graph import Node, reduction_identity
+from opcost.compiler.schedule import Writes
 
 
-class TileKernel(Kernel):
-    def __init__(self, variant: CpuVariant, target: Target) -> None:
+class TileEmitter(PassEmitter):
+    """The tile emitter handles a task of many rows. Their statistics are arrays on the stack."""
+
+    def __init__(self, nest: LoopNest, writer: OutputWriter) -> None:
+        super().__init__(nest, writer)
         self.results: dict[Node, Stream] = {}
-        super().__init__(variant, target)
+        """`results` has the array of each finished reduction, with one element for each row."""
 
     def prefetches(self, index: int, number: int) -> bool:
-        """A tile may outgrow the caches, so each sweep fetches all that it touches."""
+        """Return whether this sweep touches the operand, since a tile may outgrow the caches."""
         if not self.schedule.passes:
             return False
         if self.schedule.operands[index].role == "store":
@@ -32,28 +37,33 @@ class TileKernel(Kernel):
         return any(node.op == "load" and node.attr == index for node in self.sweeps[number])
 
     def _array(self, node: Node) -> Stream:
+        """Allocate a stack array that holds this node's value for each lane of a tile."""
         element = I8 if node.compute_dtype == "bool" else TYPES[node.compute_dtype]
         return Stream(self.b.array(element, TILE), element, padded=True)
 
     def _rows(self, task: Task) -> IRValue:
-        return self.b.udiv(task.lanes, self.head[Word.FOLD]) if self.variant.folded else task.lanes
+        """Return the number of rows in the task's tile."""
+        return (
+            self.b.udiv(task.lanes, self.table.header[HeaderWord.FOLD]) if self.variant.folded else task.lanes
+        )
 
     @contextmanager
     def _each_vector(self, task: Task) -> Iterator[Span]:
+        """Emit a loop over the tile's lanes in whole, unmasked vectors, for use on padded arrays."""
         with self.b.loop(0, task.lanes, self.code.lanes) as start:
             yield Span(start, self.code.lanes)
 
     @contextmanager
     def _each_lane(self, task: Task, backwards: bool = False) -> Iterator[tuple[Span, Span]]:
-        """A folded tile's lanes, each with its row."""
+        """Emit a scalar loop over a folded tile's lanes, and yield the spans of each lane and of its row."""
         b = self.b
         with b.loop(0, task.lanes) as lane:
             lane = b.sub(b.sub(task.lanes, word(1)), lane) if backwards else lane
-            yield Span(lane, SCALAR), Span(b.udiv(lane, self.head[Word.FOLD]), SCALAR)
+            yield Span(lane, SCALAR), Span(b.udiv(lane, self.table.header[HeaderWord.FOLD]), SCALAR)
 
     def prepare(self, task: Task, needed: Sequence[Node]) -> None:
-        code, streams = self.code, self.streams(task.pointers)
-        needed = [node for node in needed if not node.axes and node not in self.spilled]
+        code, streams = self.code, self.nest.streams(task.pointers)
+        needed = [node for node in needed if not node.axes and node not in self.row_arrays]
         for node in needed:
             if node in code.uniform:
                 code.scalar(node, streams)
@@ -61,16 +71,16 @@ class TileKernel(Kernel):
         if not arrays:
             return
 
-        def step(span: Span, values: dict[Node, IRValue]) -> None:
+        def body(span: Span, values: dict[Node, IRValue]) -> None:
             for node, array in arrays.items():
                 code.spill(values[node], node, array, span)
 
-        code.loop(self._rows(task), list(arrays), streams, self.results, step, unroll=False)
+        code.loop(self._rows(task), list(arrays), streams, self.results, body, unroll=False)
         if self.variant.folded:
             with self._each_lane(task, backwards=True) as (lane, row):
                 for array in arrays.values():
                     code.memory.store(code.memory.load(array, row), array, lane)
-        self.spilled |= arrays
+        self.row_arrays |= arrays
 
     def reduce(self, task: Task, reductions: Sequence[Node], number: int) -> None:
         memory, primitives = self.code.memory, self.code.primitives
@@ -79,16 +89,12 @@ class TileKernel(Kernel):
         def join(node: Node, value: IRValue, array: Stream, span: Span) -> None:
             memory.store(primitives.combine(node.op, memory.load(array, span), value), array, span)
 
-        def take(node: Node, value: IRValue, span: Span) -> None:
-            join(
-                node,
-                primitives.partial(node.op, value, TYPES[node.compute_dtype], span.width),
-                running[node],
-                span,
-            )
+        def accumulate(node: Node, value: IRValue, span: Span) -> None:
+            terms = primitives.partial(node.op, value, TYPES[node.compute_dtype], span.width)
+            join(node, terms, running[node], span)
 
         def part(owner: IRValue, node: Node) -> Stream:
-            return Stream(self.part(owner, node, TILE), TYPES[node.compute_dtype], padded=True)
+            return Stream(self.chunk_result(owner, node, TILE), TYPES[node.compute_dtype], padded=True)
 
         def save(own: IRValue) -> None:
             with self._each_vector(task) as span:
@@ -100,7 +106,7 @@ class TileKernel(Kernel):
                 for node, array in running.items():
                     join(node, memory.load(part(other, node), span), array, span)
 
-        self.staged(task, number, lambda: self.sweep(task, reductions, take), save, merge)
+        self.staged(task, number, lambda: self.sweep(task, reductions, accumulate), save, merge)
         if self.variant.folded:
             gathered = self._cleared(task, reductions)
             with self._each_lane(task) as (lane, row):
@@ -110,13 +116,16 @@ class TileKernel(Kernel):
         self.results |= running
 
     def _cleared(self, task: Task, reductions: Sequence[Node]) -> dict[Node, Stream]:
+        """Allocate an array for each reduction, and fill it with that reduction's identity."""
         arrays = {node: self._array(node) for node in reductions}
         with self._each_vector(task) as span:
             for node, array in arrays.items():
-                self.code.memory.store(constant(array.element, identity(node.op), span.width), array, span)
+                self.code.memory.store(
+                    constant(array.element, reduction_identity(node.op), span.width), array, span
+                )
         return arrays
 
-    def start_scan(self, task: Task) -> Scan:
+    def start_scan(self, task: Task) -> ScanStep:
         memory, sums = self.code.memory, Stream(self.b.array(F64, TILE), F64, padded=True)
         with self._each_vector(task) as span:
             memory.store(constant(F64, 0, span.width), sums, span)
@@ -128,5 +137,5 @@ class TileKernel(Kernel):
         return scan
 
     def write_rows(self, task: Task, writes: Writes) -> None:
-        streams = self.streams(task.pointers)
-        self.write(self._rows(task), writes, streams, self.results, unroll=not self.reductions)
+        streams = self.nest.streams(task.pointers)
+        self.writer.write_loop(self._rows(task), writes, streams, self.results, unroll=not self.reductions)

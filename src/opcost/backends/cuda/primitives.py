@@ -1,7 +1,7 @@
-"""The graph's primitives, constants and reductions as Triton expressions.
+"""This module writes the graph's primitives, constants and reductions as Triton expressions.
 
-Triton's defaults trade accuracy for speed: its float32 `/` and `sqrt` are approximate, and it rounds
-a bare Python number to float32. None of those spellings is used here.
+Triton's defaults trade accuracy for speed: its float32 `/` and `sqrt` are approximate, and it rounds a bare
+Python number to float32. None of those spellings is used here.
 """
 
 from __future__ import annotations
@@ -11,13 +11,15 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from opcost.compiler.graph import Node
+from opcost.compiler.graph import Node, reduction_identity
 from opcost.compiler.program import COMPUTE_DTYPES
 
 
 class Storage(NamedTuple):
+    """A storage says how a dtype is passed to a kernel, and how many bytes an element has."""
+
     pointer: str
-    """As a kernel's signature spells it."""
+    """`pointer` is the pointer's type, as a Triton signature spells it."""
     bytes: int
 
 
@@ -31,20 +33,21 @@ STORAGE = {
     **{f"int{bits}": Storage(f"*i{bits}", bits // 8) for bits in (8, 16, 32, 64)},
 }
 TYPES = {"f32": "tl.float32", "f64": "tl.float64", "i32": "tl.int32", "i64": "tl.int64", "bool": "tl.int1"}
-Rule = Callable[..., str]
+TritonTemplate = Callable[..., str]
+"""A template takes a node and the names of its operands, and returns the node's Triton expression."""
 
 
-def _infix(symbol: str) -> Rule:
+def _infix(symbol: str) -> TritonTemplate:
     return lambda node, x, y: f"{x} {symbol} {y}"
 
 
-TABLE: dict[str, Rule] = {
+TABLE: dict[str, TritonTemplate] = {
     "add": _infix("+"),
     "sub": _infix("-"),
     "mul": _infix("*"),
     "div": lambda node, x, y: f"tl.div_rn({x}, {y})" if node.compute_dtype == "f32" else f"{x} / {y}",
     "fma": lambda node, x, y, z: f"tl.fma({x}, {y}, {z})",
-    "neg": lambda node, x: f"{x} * -1",  # in Triton 3.6, -x is 0 - x, which loses the sign of a zero
+    "neg": lambda node, x: f"{x} * -1",  # In Triton 3.6, -x is 0 - x, which loses the sign of a zero.
     "abs": lambda node, x: f"tl.abs({x})",
     "sqrt": lambda node, x: f"tl.sqrt_rn({x})" if node.compute_dtype == "f32" else f"tl.sqrt({x})",
     "floor": lambda node, x: f"tl.floor({x})",
@@ -64,10 +67,10 @@ TABLE: dict[str, Rule] = {
 }
 
 
-def bound(node: Node) -> tuple[str, Node, Node] | None:
-    """A float32 `at_least` or `at_most` as Triton's function, its operand and its limit.
+def as_clamp(node: Node) -> tuple[str, Node, Node] | None:
+    """Match a float32 `at_least` or `at_most`, and return Triton's function, the operand and the limit.
 
-    That is one instruction in place of two. A limit of 0 is left out, since -0 would lose its sign.
+    The function is one instruction in place of two. A limit of 0 isn't matched, since -0 would lose its sign.
     """
     if node.op != "where" or node.compute_dtype != "f32" or node.args[0].op != "lt":
         return None
@@ -83,22 +86,23 @@ def _literal(value: float) -> str:
 
 
 def constant(node: Node) -> str:
+    """Return the expression for a `const` node, with its exact value and dtype."""
     value = ctypes.c_float(node.attr).value if node.compute_dtype == "f32" else node.attr
-    if repr(value) == "-0.0":  # Triton makes every literal zero positive
+    if repr(value) == "-0.0":  # Triton makes every literal zero positive.
         return f"tl.full([], 0, {TYPES[node.compute_dtype]}) * -1"
     literal = _literal(bool(value) if node.compute_dtype == "bool" else value)
     return f"tl.full([], {literal}, {TYPES[node.compute_dtype]})"
 
 
 def decode(raw: str, dtype: str) -> str:
-    """From a dtype's storage to the kind that it is computed in."""
+    """Return the expression that converts a value loaded from a tensor of this dtype to its compute dtype."""
     if dtype == "bool":
         return f"{raw} != 0"
     return raw if dtype in ("float32", "float64") else f"{raw}.to({TYPES[COMPUTE_DTYPES[dtype]]})"
 
 
 def encode(x: str, dtype: str) -> str:
-    """The inverse of `decode`, rounding to nearest."""
+    """Return the expression that converts a value for a tensor of this dtype, rounding to nearest."""
     if dtype == "bool":
         return f"{x}.to(tl.int8)"
     if "int" in dtype:
@@ -106,20 +110,21 @@ def encode(x: str, dtype: str) -> str:
     return x if dtype in ("float32", "float64") else f"{x}.to(tl.{dtype})"
 
 
-def identity(op: str) -> str:
-    return _literal(0.0 if op in ("sum", "squares") else -math.inf)
+def identity_literal(op: str) -> str:
+    """Return the literal that a reduction starts from."""
+    return _literal(reduction_identity(op))
 
 
 def combine(op: str, total: str, x: str) -> str:
-    """Join partial results, lane by lane."""
+    """Return the expression that combines two partial results of a reduction, lane by lane."""
     if op == "max":
         return f"tl.where(({x} > {total}) | ({x} != {x}), {x}, {total})"
     return f"tl.maximum({total}, {x})" if op == "peak" else f"{total} + {x}"
 
 
-def fold(op: str, x: str, dim: int) -> str:
-    """Join the lanes along one dimension of a tile."""
+def reduce_dim(op: str, x: str, dim: int) -> str:
+    """Return the expression that reduces x along one dimension of a tile, and keeps that dimension."""
     along = f"{dim}, keep_dims=True"
-    if op == "max":  # tl.max skips NaN
+    if op == "max":  # tl.max skips NaN.
         return f'tl.where(tl.max(({x} != {x}).to(tl.int32), {along}) > 0, float("nan"), tl.max({x}, {along}))'
     return f"tl.{'max' if op == 'peak' else 'sum'}({x}, {along})"

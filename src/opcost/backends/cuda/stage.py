@@ -1,4 +1,4 @@
-"""One launch of one kernel: what its code depends on, its grid and its arguments."""
+"""This module works out one launch of one kernel: its variant, its grid and its arguments."""
 
 from __future__ import annotations
 
@@ -15,26 +15,27 @@ from opcost.compiler.layout import Loop, ceil_div
 from opcost.compiler.operands import POSITION, KernelOperand
 from opcost.compiler.schedule import Schedule
 
-Step = Literal["none", "unit", "aligned", "any"]
-"""What a kernel knows of a stride. An aligned one is a whole number of vectors."""
-Steps = tuple[tuple[Step, ...], ...]
+StrideClass = Literal["none", "unit", "aligned", "any"]
+"""A stride class is what generated code assumes of a stride: 0, 1, a whole number of vectors, or nothing."""
+StrideClasses = tuple[tuple[StrideClass, ...], ...]
 
 
 @dataclass(frozen=True)
 class CudaVariant:
-    """All that compiled code depends on, but for the alignment of the tensors."""
+    """A variant is all that a kernel's source depends on. Its binary also depends on tensors' alignment."""
 
     schedule: Schedule
     tiling: Tiling
     reduced: tuple[bool, ...]
+    """`reduced` says whether each loop belongs to the row."""
     ragged: tuple[bool, ...]
-    """Whether the last tile along each loop may hang over its end."""
-    steps: Steps
-    """For each operand, along each loop."""
+    """`ragged` says whether the last tile along each loop may hang over the loop's end."""
+    stride_classes: StrideClasses
+    """`stride_classes[operand][level]` classifies an operand's stride along a loop."""
     vector: int
-    """Elements in one load. The fastest loop's size is a multiple of this."""
+    """`vector` is the number of elements in one load. The fastest loop's size is a multiple of it."""
     serial: int | None
-    """The loop along which a program takes a span of several tiles."""
+    """`serial` is the level, if any, along which each Triton program loops over a span of several tiles."""
 
     @property
     def warps(self) -> int:
@@ -42,68 +43,81 @@ class CudaVariant:
 
 
 @lru_cache(maxsize=1024)
-def addressed(schedule: Schedule) -> tuple[int, ...]:
-    """The operands whose addresses a kernel computes."""
+def addressed_operands(schedule: Schedule) -> tuple[int, ...]:
+    """Return the operands whose addresses a kernel computes: those that it loads, then those it writes."""
     loads = [node.attr for node in walk(schedule.roots) if node.op == "load"]
     return (*sorted(loads), *(index for index, _ in schedule.writes))
 
 
-def used(schedule: Schedule) -> tuple[int, ...]:
-    """The operands that a kernel takes a pointer to."""
-    return tuple(index for index in addressed(schedule) if schedule.operands[index].dtype != POSITION)
+def pointer_operands(schedule: Schedule) -> tuple[int, ...]:
+    """Return the operands that a kernel takes a pointer to. A `POSITION` operand has no memory."""
+    return tuple(
+        index for index in addressed_operands(schedule) if schedule.operands[index].dtype != POSITION
+    )
 
 
-def visited(operand: KernelOperand, reduced: Sequence[bool]) -> list[int]:
-    """The loops along which an operand is written."""
+def written_levels(operand: KernelOperand, reduced: Sequence[bool]) -> list[int]:
+    """Return the levels of the loops in which an output gets values: all, or those outside the row."""
     return [level for level, flag in enumerate(reduced) if operand.varies or not flag]
 
 
 @lru_cache(maxsize=1024)
-def changes(schedule: Schedule, steps: Steps, row: tuple[int, ...] = ()) -> dict[Node, frozenset[int]]:
-    """The loops along which each value changes. Reductions are over those of `row`."""
+def varying_levels(
+    schedule: Schedule, stride_classes: StrideClasses, row: tuple[int, ...] = ()
+) -> dict[Node, frozenset[int]]:
+    """Map each node to the levels along which its value changes. Reductions remove the levels in `row`."""
     levels: dict[Node, frozenset[int]] = {}
     for node in walk(schedule.roots):
-        moves = (
-            [at for at, step in enumerate(steps[node.attr]) if step != "none"] if node.op == "load" else []
+        moving = (
+            [at for at, stride_class in enumerate(stride_classes[node.attr]) if stride_class != "none"]
+            if node.op == "load"
+            else []
         )
-        levels[node] = frozenset(moves).union(*(levels[arg] for arg in node.args))
+        levels[node] = frozenset(moving).union(*(levels[arg] for arg in node.args))
         if node.op in REDUCTIONS:
             levels[node] = levels[node].difference(row)
     return levels
 
 
-def _has_short_totals(schedule: Schedule) -> bool:
-    """Whether it keeps running totals in float32, which mustn't grow long."""
+def _has_float32_totals(schedule: Schedule) -> bool:
+    """Return whether the kernel keeps running totals in float32, which mustn't grow long."""
     return any(
         schedule.operands[index].role == "total" and node.op != "partial" and node.compute_dtype == "f32"
         for index, node in schedule.writes
     )
 
 
-def _vector(schedule: Schedule, fastest: Loop) -> int:
-    """As many elements as 128 bits hold, or else four, if that divides the loop."""
+def _vector_width(schedule: Schedule, fastest: Loop) -> int:
+    """Return how many elements to load at once, a number that divides the fastest loop.
+
+    The first choice is what 128 bits hold, up to 8. The others are 4 and 1.
+    """
     widths = [
         STORAGE[o.dtype].bytes
-        for o, step in zip(schedule.operands, fastest.strides, strict=True)
-        if step == 1 and o.dtype != POSITION
+        for o, stride in zip(schedule.operands, fastest.strides, strict=True)
+        if stride == 1 and o.dtype != POSITION
     ]
     full = min(16 // min(widths, default=16), 8)
     return next(count for count in (full, min(full, 4), 1) if fastest.size % count == 0)
 
 
-def _steps(strides: Sequence[int], vector: int) -> tuple[Step, ...]:
-    def step(stride: int) -> Step:
+def _stride_classes(strides: Sequence[int], vector: int) -> tuple[StrideClass, ...]:
+    """Classify one operand's stride along each loop."""
+
+    def stride_class(stride: int) -> StrideClass:
         if stride in (0, 1):
             return "unit" if stride else "none"
         return "aligned" if vector > 1 and strides[0] == 1 and stride % vector == 0 else "any"
 
-    return tuple(map(step, strides))
+    return tuple(map(stride_class, strides))
 
 
 class Stage:
-    """A total has one slot for each program along the loops that it sums over.
+    """A stage is one kernel launch, apart from its tensors: a variant, a grid size and numeric arguments.
 
-    Every element of every slot is written exactly once, so there are no atomics and nothing to zero.
+    A total is written to slots, which are copies of it in scratch memory. There is one slot for each Triton
+    program along the loops that the total sums over. Every element of every slot is written exactly once, so
+    there are no atomics and nothing to zero.
     """
 
     def __init__(self, schedule: Schedule, loops: Sequence[Loop], tiling: Tiling, limits: Limits) -> None:
@@ -111,7 +125,9 @@ class Stage:
         strides = list(zip(*(loop.strides for loop in loops), strict=True))
         self._summed = {
             index: [
-                level for level in visited(schedule.operands[index], reduced) if not strides[index][level]
+                level
+                for level in written_levels(schedule.operands[index], reduced)
+                if not strides[index][level]
             ]
             for index, _ in schedule.writes
             if schedule.operands[index].role == "total"
@@ -124,39 +140,40 @@ class Stage:
         ]
         # Programs that hold whole rows use so many registers that fewer of them fill the GPU.
         wanted = ceil_div(limits.busy * (1 if schedule.passes else 4), tiling.threads)
-        vector = _vector(schedule, loops[0])
-        steps = tuple(_steps(along, vector) for along in strides)
+        vector = _vector_width(schedule, loops[0])
+        stride_classes = tuple(_stride_classes(along, vector) for along in strides)
         span = ceil_div(math.prod(self._programs), wanted)
         if (serial := self._most_summed(reduced)) is not None:
-            span = min(span, limits.span) if _has_short_totals(schedule) else span
+            span = min(span, limits.span) if _has_float32_totals(schedule) else span
         elif not (schedule.passes or schedule.scans):
-            serial, span = self._most_repeated(schedule, steps), min(span, limits.short_loop)
+            serial, span = self._most_repeated(schedule, stride_classes), min(span, limits.short_loop)
         if serial is not None:
             self._programs[serial] = ceil_div(self._programs[serial], span)
 
         ragged = [bool(loop.size % block) for loop, block in zip(loops, tiling.blocks, strict=True)]
-        ragged[-1] = True  # so that any batch size runs the same code
-        self.variant = CudaVariant(schedule, tiling, reduced, tuple(ragged), steps, vector, serial)
+        ragged[-1] = True  # Any batch size then runs the same code.
+        self.variant = CudaVariant(schedule, tiling, reduced, tuple(ragged), stride_classes, vector, serial)
         self.grid = math.prod(self._programs)
         self.arguments: dict[str, float] = {"span": span}
-        """By name, and more than the kernel takes. Multiples of a vector are given in vectors."""
+        """`arguments` may have more names than the kernel takes. Multiples of a vector are in vectors."""
         for level, loop in enumerate(loops):
             self.arguments[f"size{level}"] = loop.size // (1 if level else vector)
             self.arguments[f"programs{level}"] = self._programs[level]
             for index, stride in enumerate(loop.strides):
-                unit = vector if steps[index][level] == "aligned" else 1
+                unit = vector if stride_classes[index][level] == "aligned" else 1
                 self.arguments[f"stride{index}_{level}"] = stride // unit
         for index, levels in self._summed.items():
-            stride = self._widths[index] // (vector if steps[index][0] == "unit" else 1)
+            stride = self._widths[index] // (vector if stride_classes[index][0] == "unit" else 1)
             for level in levels:
                 self.arguments[f"slot{index}_{level}"] = stride
                 stride *= self._programs[level]
 
     def slots(self, index: int) -> int:
+        """Return the number of slots of the total with this operand index."""
         return math.prod(self._programs[level] for level in self._summed[index])
 
     def _most_summed(self, reduced: Sequence[bool]) -> int | None:
-        """The loop along which running totals save the most partial sums."""
+        """Return the level at which looping over several tiles would save the most partial sums, if any."""
 
         def saving(level: int) -> float:
             sums = sum(
@@ -167,11 +184,11 @@ class Stage:
         candidates = {level for levels in self._summed.values() for level in levels if not reduced[level]}
         return max(sorted(candidates, reverse=True), key=saving, default=None)
 
-    def _most_repeated(self, schedule: Schedule, steps: Steps) -> int | None:
-        """The loop along which tiles would repeat the most float64 divisions and roots of statistics."""
+    def _most_repeated(self, schedule: Schedule, stride_classes: StrideClasses) -> int | None:
+        """Return the level along which tiles would repeat the most float64 divisions and roots, if any."""
         costly = [
             levels
-            for node, levels in changes(schedule, steps).items()
+            for node, levels in varying_levels(schedule, stride_classes).items()
             if levels and node.compute_dtype == "f64" and node.op in ("div", "sqrt")
         ]
         repeated = {

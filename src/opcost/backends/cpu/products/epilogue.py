@@ -17,13 +17,13 @@ from llvmlite import ir
 from opcost.backends.cpu.builder import F32, F64, I8, TYPES, IRValue
 from opcost.backends.cpu.expressions import Expressions, Streams, frontier
 from opcost.backends.cpu.memory import Access, Span, Stream
-from opcost.backends.cpu.plan import CpuVariant
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.backends.cpu.products.integers import Int, IntLike, IntVariable
 from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.operands import ITEMSIZE, BoundEpilogue, Epilogue
 from opcost.backends.cpu.products.prefetch import PrefetchRange
 from opcost.backends.cpu.products.routine import RoutineBuilder, compile_routine, float_bits, size_of
+from opcost.backends.cpu.variant import CpuVariant
 from opcost.compiler.graph import Node, walk
 from opcost.compiler.operands import CallValues
 from opcost.compiler.schedule import Schedule, bind
