@@ -1,7 +1,7 @@
-"""The activations as mathematics, and errors against that. The sweep and the tests share it.
+"""This module has the activations' exact formulas, and measures errors against them for sweeps and tests.
 
-Each reference gives the value and the slope in a form that doesn't cancel. It is written over a
-namespace `m`, so that it runs on float64 tensors and in mpmath alike.
+Each reference returns the value and the derivative in a form that doesn't cancel. A reference is written over
+a namespace `m`, so that it runs on float64 tensors and in mpmath alike.
 """
 
 import math
@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from opcost import functional as ours
 
 FLUSH = 1e-36
+"""A true value that is smaller than this may be flushed to 0."""
 GRADIENT_BOUND = 2e-6
 CROSSING_ALLOWANCE = 2e-7
 
@@ -29,9 +30,9 @@ def sigmoid(m, x):
 
 
 def gated(m, x, z, growth):
-    """x sigmoid(z), where growth is x dz/dx."""
-    s, slope = sigmoid(m, z)
-    return x * s, s + growth * slope
+    """Return x sigmoid(z) and its derivative by x, where `growth` is x dz/dx."""
+    s, derivative = sigmoid(m, z)
+    return x * s, s + growth * derivative
 
 
 def swish(m, x, beta):
@@ -58,23 +59,25 @@ def softplus(m, x, beta=1):
 
 
 def logsigmoid(m, x):
-    value, slope = softplus(m, -x)
-    return -value, slope
+    value, derivative = softplus(m, -x)
+    return -value, derivative
 
 
 def mish(m, x):
     soft, gate = softplus(m, x)
-    t, slope = tanh(m, soft)
-    return x * t, t + x * slope * gate
+    t, derivative = tanh(m, soft)
+    return x * t, t + x * derivative * gate
 
 
 @dataclass(frozen=True)
 class Activation:
+    """An activation pairs our function with torch's and with the reference, and has its bound in ULP."""
+
     ours: Callable
     torchs: Callable
     reference: Callable
     limits: tuple = (0, 0, math.inf, 1)
-    """The value and the slope at -inf, and then at inf."""
+    """`limits` has the value and the derivative at -inf, and then those at inf."""
     ulps: int = 4
 
 
@@ -104,25 +107,26 @@ ACTIVATIONS = {
 SPECIAL = {
     name: getattr(torch, name) for name in ("atan", "asin", "acos", "tan", "sinh", "cosh", "erfc", "logit")
 }
-"""The functions that kernels compute in float64. For a float32 input, torch's float64 result is the truth."""
+"""Kernels compute these functions in float64. For a float32 input, torch's float64 result is the truth."""
 SPECIAL_ULPS = 1
 
 
 def value_and_slope(function, x):
+    """Return an elementwise function's value at x, and its derivative there by autograd."""
     x = x.detach().requires_grad_()
     y = function(x)
     return y.detach(), torch.autograd.grad(y, x, torch.ones_like(y))[0]
 
 
 def ulp(true, dtype):
-    """The spacing of a dtype's numbers at each float64 value."""
+    """Return the spacing of a dtype's numbers at each of the float64 values in `true`."""
     info = torch.finfo(dtype)
     binade = (true.view(torch.int64) & 0x7FF0000000000000).view(torch.float64)
     return binade.clamp(min=info.smallest_normal) * info.eps
 
 
 def distance(found, true):
-    """|found - true|, less one rounding to a 16-bit dtype, and 0 where a tiny value is flushed."""
+    """Return |found - true|, less one rounding if `found` is 16-bit, and 0 where a tiny value is flushed."""
     gap = (found.double() - true).abs()
     if found.dtype.itemsize == 2:
         gap = torch.where(found == true.to(found.dtype), 0, (gap - ulp(true, found.dtype) / 2).clamp(min=0))
@@ -132,17 +136,20 @@ def distance(found, true):
 
 
 def value_error(found, true):
-    """In float32 ULP."""
+    """Return the error of each value in float32 ULP."""
     return distance(found, true) / ulp(true, torch.float32)
 
 
-def slope_error(x, found, true):
-    """Relative, beyond the absolute allowance on -2 < x < 0, where some slopes cross zero."""
+def derivative_error(x, found, true):
+    """Return each derivative's relative error.
+
+    An absolute allowance is subtracted first on -2 < x < 0, where some derivatives cross zero.
+    """
     allowance = ((x > -2) & (x < 0)) * CROSSING_ALLOWANCE
     return (distance(found, true) - allowance).clamp(min=0) / true.abs().clamp(min=FLUSH)
 
 
 def errors(function, x, truth):
-    """The errors of the value and of the slope at each finite x."""
-    value, slope = value_and_slope(function, x)
-    return value_error(value, truth[0]), slope_error(x, slope, truth[1])
+    """Return the errors of the value and of the derivative at each finite x, given a reference's pair."""
+    value, derivative = value_and_slope(function, x)
+    return value_error(value, truth[0]), derivative_error(x, derivative, truth[1])

@@ -15,6 +15,7 @@ MARK = "<!-- worst errors -->"
 
 
 def table():
+    """Return the Markdown table of each activation's worst errors, ours beside torch's."""
     record = json.loads(RECORD.read_text())
     lines = ["| Activation | dtype | Value, ULP | torch's | Gradient, relative | torch's |", "|---" * 6 + "|"]
     for dtype in ("float32", "bfloat16", "float16"):

@@ -16,47 +16,53 @@ import mpmath as mp
 mp.mp.dps = 70
 TARGET = Path(__file__).parents[1] / "src/opcost/compiler/coefficients.py"
 POINTS = 120
-HALF_LN2 = 0.3468  # a little over ln 2 / 2, as the reduction rounds
+HALF_LN2 = 0.3468  # This is a little over ln 2 / 2, since the range reduction rounds.
 
 
 @dataclass
 class Fit:
-    """target(x) = (first + x^skip top(x)) / (1 + x bottom(x)), with an error relative to scale(x)."""
+    """A fit approximates target(x) by (first + x^skip top(x)) / (1 + x bottom(x)).
+
+    `top` and `bottom` are the polynomials that are fitted. The error is taken relative to scale(x).
+    """
 
     names: tuple[str, ...]
     identity: str
     target: Callable
     scale: Callable
-    intervals: tuple  # for float32 and float64
-    terms: tuple  # (top, bottom) for float32 and float64
+    intervals: tuple
+    """`intervals` has the range of x for float32, and that for float64."""
+    terms: tuple
+    """`terms` has the numbers of coefficients of (top, bottom) for float32, and those for float64."""
     first: float = 0
     skip: int = 0
     last: float | None = None
-    """What float32's last coefficient is held to."""
+    """If `last` is given, the last float32 coefficient is fixed to it."""
     float32_target: Callable | None = None
 
 
-def fit(name, identity, target, scale, interval, terms):
-    """A plain polynomial on one interval."""
+def polynomial_fit(name, identity, target, scale, interval, terms):
+    """Describe a fit with no denominator, on the same interval for both precisions."""
     return Fit((name,), identity, target, scale, (interval, interval), tuple((n, 0) for n in terms))
 
 
 def mills(a):
+    """Return Phi(-a) exp(a^2 / 2), which is Mills's ratio up to a constant factor."""
     return mp.ncdf(-a) * mp.exp(a * a / 2)
 
 
-def rounded(value):
+def to_float32(value):
     return struct.unpack("f", struct.pack("f", value))[0]
 
 
 def mills_with_drift(a):
-    """The kernel reduces exp(-a^2 / 2) by a rounded ln 2, and the ratio makes up for that."""
-    return mills(a) * mp.exp(-a * a / 2 * (rounded(mp.ln2) / mp.ln2 - 1))
+    """Return `mills(a)`, corrected for the kernel's reducing exp(-a^2 / 2) by a rounded ln 2."""
+    return mills(a) * mp.exp(-a * a / 2 * (to_float32(mp.ln2) / mp.ln2 - 1))
 
 
 ERF_SPLIT = 0.9375
 FITS = [
-    fit(
+    polynomial_fit(
         "EXP",
         "exp(r) = 1 + r + r^2 p(r)",
         lambda r: (mp.expm1(r) - r) / r**2,
@@ -64,7 +70,7 @@ FITS = [
         (-HALF_LN2, HALF_LN2),
         (5, 11),
     ),
-    fit(
+    polynomial_fit(
         "EXP_SHORT",
         "exp(r) = 1 + r p(r)",
         lambda r: mp.expm1(r) / r,
@@ -72,8 +78,10 @@ FITS = [
         (-HALF_LN2, HALF_LN2),
         (5, 11),
     ),
-    fit("EXP2", "2^r = 1 + r p(r)", lambda r: (2**r - 1) / r, lambda r: 2**r / r, (-0.501, 0.501), (5, 11)),
-    fit(
+    polynomial_fit(
+        "EXP2", "2^r = 1 + r p(r)", lambda r: (2**r - 1) / r, lambda r: 2**r / r, (-0.501, 0.501), (5, 11)
+    ),
+    polynomial_fit(
         "LOG",
         "log(1 + f) = f - f^2 / 2 + f^3 p(f)",
         lambda f: (mp.log1p(f) - f + f * f / 2) / f**3,
@@ -81,7 +89,7 @@ FITS = [
         (-0.293, 0.4143),
         (8, 20),
     ),
-    fit(
+    polynomial_fit(
         "LOG1P",
         "log(1 + e) = e + e^2 p(e)",
         lambda e: (mp.log1p(e) - e) / e**2,
@@ -89,7 +97,7 @@ FITS = [
         (0, 1),
         (8, 20),
     ),
-    fit(
+    polynomial_fit(
         "TANH",
         "tanh(a) = a + a s p(s), with s = a^2",
         lambda s: (mp.tanh(mp.sqrt(s)) / mp.sqrt(s) - 1) / s,
@@ -97,7 +105,7 @@ FITS = [
         (0, 0.875**2),
         (6, 14),
     ),
-    fit(
+    polynomial_fit(
         "ERF",
         "erf(a) = a + a p(s), with s = a^2",
         lambda s: mp.erf(mp.sqrt(s)) / mp.sqrt(s) - 1,
@@ -128,14 +136,17 @@ FITS = [
 ]
 
 
-def model(spec, top, coefficients, x):
-    """The numerator and the denominator at x."""
+def evaluate(spec, top, coefficients, x):
+    """Return a fit's numerator and denominator at x. The first `top` coefficients are the numerator's."""
     numerator = spec.first + x**spec.skip * mp.polyval(coefficients[:top][::-1], x)
     return numerator, 1 + x * mp.polyval(coefficients[top:][::-1], x)
 
 
 def lawson(spec, top, bottom, points, fixed):
-    """The best coefficients, given those in `fixed`. A rational fit is linear in last round's denominator."""
+    """Return the coefficients with the least worst error, keeping those in `fixed`.
+
+    A rational fit is made linear by taking its denominator from the round before.
+    """
     targets = [spec.target(x) for x in points]
     scales = [abs(spec.scale(x)) for x in points]
     rows = [
@@ -157,7 +168,7 @@ def lawson(spec, top, bottom, points, fixed):
             dict(zip(free, mp.lu_solve(normal, [mp.fdot(a, right) for a in columns]), strict=True)) | fixed
         )
         coefficients = [found[k] for k in range(top + bottom)]
-        values = [model(spec, top, coefficients, x) for x in points]
+        values = [evaluate(spec, top, coefficients, x) for x in points]
         denominators = [d for _, d in values]
         if round_ >= 3:
             errors = [abs(n / d - y) / s for (n, d), y, s in zip(values, targets, scales, strict=True)]
@@ -167,7 +178,10 @@ def lawson(spec, top, bottom, points, fixed):
 
 
 def solve(spec, precision):
-    """The rounded coefficients, their worst error in exact arithmetic, and where that is."""
+    """Return the rounded coefficients, their worst error in exact arithmetic, and the x that gives it.
+
+    `precision` is 0 for float32 and 1 for float64.
+    """
     (low, high), (top, bottom) = spec.intervals[precision], spec.terms[precision]
 
     def chebyshev(count):
@@ -180,11 +194,11 @@ def solve(spec, precision):
         spec = replace(spec, target=spec.float32_target or spec.target)
         fixed = {top + bottom - 1: spec.last} if spec.last else {}
         for k in sorted(range(top + bottom), key=lambda k: k if k < top else k - top):
-            fixed[k] = fixed.get(k) or rounded(lawson(spec, top, bottom, points, fixed)[k])
+            fixed[k] = fixed.get(k) or to_float32(lawson(spec, top, bottom, points, fixed)[k])
         coefficients = [fixed[k] for k in range(top + bottom)]
 
     def error(x):
-        numerator, denominator = model(spec, top, coefficients, x)
+        numerator, denominator = evaluate(spec, top, coefficients, x)
         return abs((numerator / denominator - spec.target(x)) / spec.scale(x))
 
     worst = max(chebyshev(1000), key=error)
@@ -193,7 +207,8 @@ def solve(spec, precision):
 
 def main():
     lines = [
-        '"""Polynomial coefficients, the constant first. Written by tools/fit_polynomials.py: don\'t edit.',
+        '"""These coefficients, constant term first, are written by tools/fit_polynomials.py. '
+        "Don't edit them.",
         "",
         "Each error is the fit's own, relative to the left side. docs/accuracy.md has the kernels' errors.",
         '"""',
@@ -204,15 +219,17 @@ def main():
     for spec in FITS:
         results = [solve(spec, precision) for precision in (0, 1)]
         lines += ["", f"# {spec.identity}"]
-        for kind, (low, high), (_, error, x) in zip(("f32", "f64"), spec.intervals, results, strict=True):
-            lines.append(f"# {kind} on [{low:g}, {high:g}]: worst error {error:.1e}, at {x:.4g}")
+        for compute_dtype, (low, high), (_, error, x) in zip(
+            ("f32", "f64"), spec.intervals, results, strict=True
+        ):
+            lines.append(f"# {compute_dtype} on [{low:g}, {high:g}]: worst error {error:.1e}, at {x:.4g}")
         print(*lines[-3:], sep="\n")
         for part, name in enumerate(spec.names):
             lines.append(f"{name}: Coefficients = {{")
-            for kind, (parts, _, _) in zip(("f32", "f64"), results, strict=True):
+            for compute_dtype, (parts, _, _) in zip(("f32", "f64"), results, strict=True):
                 numbers = [f"{c!r}," for c in parts[part]]
                 rows = [" " * 8 + " ".join(numbers[k : k + 4]) for k in range(0, len(numbers), 4)]
-                lines += [f'    "{kind}": (', *rows, "    ),"]
+                lines += [f'    "{compute_dtype}": (', *rows, "    ),"]
             lines.append("}")
     TARGET.write_text("\n".join(lines) + "\n")
 

@@ -2,9 +2,9 @@
 
     python -m tools.sweep_accuracy [NAME ...] [--stride N]
 
-It prints the worst errors of value and slope against float64, and fails if ours break the contract
-or give a number for a NaN. A full sweep also records them in tools/worst_inputs.json, which the
-tests and docs/accuracy.md draw on. It takes a few minutes for each activation.
+The sweep prints the worst errors of the value and of the derivative ("slope") against float64. It fails if
+ours are beyond their bounds, or give a number for a NaN. A full sweep takes a few minutes for each
+activation, and records the errors in tools/worst_inputs.json, which the tests and docs/accuracy.md draw on.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import opcost
 from tools import accuracy
 
 RECORD = Path(__file__).with_name("worst_inputs.json")
-BATCH = 2**16  # inputs at a time, so that they stay in cache
+BATCH = 2**16  # This many inputs are tried at a time, so that they stay in cache.
 
 # exp and erfc are slow where they overflow or underflow. These bounds move no result by as much as 1e-100.
 BOUNDED = SimpleNamespace(
@@ -31,6 +31,7 @@ BOUNDED = SimpleNamespace(
 
 
 def batches(dtype, stride):
+    """Yield every bit pattern of a dtype in batches. For float32, only every `stride`-th is taken."""
     if dtype.itemsize == 2:
         yield torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
         return
@@ -40,16 +41,16 @@ def batches(dtype, stride):
 
 
 @opcost.fuse
-def screen(x, value, slope, true_value, true_slope, spacing):
-    """The largest errors in a float32 batch, in one pass. torch then measures only the record holders."""
+def largest_errors(x, value, derivative, true_value, true_derivative, spacing):
+    """Return a float32 batch's largest errors from one kernel, to skip the batches that set no record."""
     return (
         (accuracy.distance(value, true_value) / spacing).amax(),
-        accuracy.slope_error(x, slope, true_slope).amax(),
+        accuracy.derivative_error(x, derivative, true_derivative).amax(),
     )
 
 
 def sweep(activation, dtype, stride):
-    """For ours and for torch's, the worst error of the value and of the slope, each with its input."""
+    """Return, for ours and for torch's, the worst errors of value and derivative, each with its input."""
     worst = {side: {"value": (0.0, 0.0), "slope": (0.0, 0.0)} for side in ("ours", "torchs")}
     for x in batches(dtype, stride):
         if not (finite := x.isfinite()).all():
@@ -64,8 +65,8 @@ def sweep(activation, dtype, stride):
         for side, record in worst.items():
             function = getattr(activation, side)
             if dtype == torch.float32:
-                peaks = screen(x, *accuracy.value_and_slope(function, x), *truth, spacing)
-                if all(peak <= error for peak, (error, _) in zip(peaks, record.values(), strict=True)):
+                largest = largest_errors(x, *accuracy.value_and_slope(function, x), *truth, spacing)
+                if all(peak <= error for peak, (error, _) in zip(largest, record.values(), strict=True)):
                     continue
             for part, error in zip(record, accuracy.errors(function, x, truth), strict=True):
                 if error.max() > record[part][0]:

@@ -2,7 +2,7 @@
 
     python -m tools.sweep_functions [NAME ...] [--stride N]
 
-It prints each one's worst error, and fails if that is over the bound or a special value is wrong.
+The sweep prints each function's worst error, and fails if that is over the bound or a special value is wrong.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from tools.sweep_accuracy import batches
 
 @opcost.fuse
 def errors(found, true, spacing):
-    """In ULP. A value that rounds to the true one has none, infinities included."""
+    """Return each error in ULP. A value that equals the rounded truth has none, even if it is infinite."""
     same = (found == true.float()) | (found.isnan() & true.isnan())
     return torch.where(same, 0, ((found - true).abs() / spacing).nan_to_num(nan=torch.inf, posinf=torch.inf))
 

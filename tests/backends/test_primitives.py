@@ -1,3 +1,5 @@
+"""These tests check that the back ends have every primitive, and convert 16-bit values as torch does."""
+
 import inspect
 
 import pytest

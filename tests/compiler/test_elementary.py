@@ -1,4 +1,4 @@
-"""The special functions that users' fused code gets, against float64 and mpmath."""
+"""These tests hold the special functions of fused code to float64 and to mpmath."""
 
 import math
 
@@ -31,7 +31,7 @@ EDGES = [
 
 
 def assert_within_ulps(found, true, ulps):
-    """Where the true value is out of range or NaN, so is ours. Zeros have the right sign."""
+    """Assert the bound in ULP, the signs of zeros, and infinity or NaN wherever the rounded truth has one."""
     rounded, finite = true.to(found.dtype), true.to(found.dtype).isfinite()
     torch.testing.assert_close(found[~finite], rounded[~finite], equal_nan=True)
     assert ((found.double() - true).abs() / ulp(true, found.dtype))[finite].max() <= ulps
@@ -39,13 +39,13 @@ def assert_within_ulps(found, true, ulps):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_float32(name):
+def test_float32_values_are_within_2_ulp(name):
     x, function = torch.cat([sample_inputs(torch.float32, 30_000), torch.tensor(EDGES)]), getattr(torch, name)
     assert_within_ulps(opcost.fuse(lambda x: function(x))(x), function(x.double()), 2)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_float64(name):
+def test_float64_values_are_within_2_ulp(name):
     x = torch.cat([randn(50, dtype=torch.float64) * scale for scale in (1e-200, 1e-9, 0.3, 3, 200)])
     x = x.abs() if name in ("log", "log1p", "sqrt") else x
     with mpmath.workdps(40):
@@ -57,7 +57,7 @@ def test_float64(name):
     assert_within_ulps(found, torch.cat([true, function(edges)]), 2)
 
 
-def test_powers():
+def test_powers_are_within_1_ulp():
     edges = torch.tensor([*EDGES, 2, -2, 3, -3, 0.5, -0.5])
     x, y = torch.cat([edges, randn(90) * 5])[:, None], torch.cat([edges, randn(90, seed=1) * 9])
     assert_within_ulps(opcost.fuse(lambda x, y: x**y)(x, y), x.double() ** y.double(), 1)
@@ -71,7 +71,7 @@ def test_functions_that_work_in_float64(name):
 
 
 @pytest.mark.parametrize("name", SPECIAL)
-def test_their_float64_values_and_gradients(name):
+def test_float64_values_and_gradients_of_special_functions(name):
     x = torch.cat([randn(40, dtype=torch.float64) * scale for scale in (1e-9, 0.3, 3, 9)])
     x = x.tanh() * 0.999 if name in ("asin", "acos") else x.sigmoid() * 0.999 if name == "logit" else x
     exact = (lambda p: mpmath.log(p / (1 - p))) if name == "logit" else getattr(mpmath, name)
@@ -84,6 +84,7 @@ def test_their_float64_values_and_gradients(name):
 
 
 def pairs(dtype):
+    """Return a column and a row of edge cases and widely scaled values, which broadcast to every pair."""
     edges = torch.tensor([*EDGES, 2, -2, 3, -3, 0.5, -0.5, 0.1, 3e38, 1e-38], dtype=dtype)
     scales = 10 ** (randn(70, seed=2) * 8)
     return torch.cat([edges, (randn(70) * scales).to(dtype)])[:, None], torch.cat(

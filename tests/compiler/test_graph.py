@@ -1,3 +1,5 @@
+"""These tests cover the expression graph, its serialised form, its schedules and its operation counts."""
+
 import math
 
 import pytest
@@ -5,6 +7,7 @@ import pytest
 from opcost import OpcostError
 from opcost.compiler import statistics, work
 from opcost.compiler.activations import gelu
+from opcost.compiler.function import FUNCTIONS
 from opcost.compiler.graph import cast, const, tensor
 from opcost.compiler.program import Program, dense_spec, parse
 from opcost.compiler.schedule import bind
@@ -29,6 +32,11 @@ def test_a_program_survives_as_text():
     assert parse(original.text) == original
     with pytest.raises(OpcostError, match="newer opcost"):
         parse(original.text.replace("[1,", "[2,", 1))
+
+
+def test_derivatives_keep_the_names_that_exported_graphs_know_them_by():
+    for name in ("sigmoid", "tanh", "silu", "swish", "swish_beta", "mish", "gelu", "gelu_tanh"):
+        assert FUNCTIONS[f"{name}_slope"].algorithm.__name__ == f"{name}_derivative"
 
 
 def test_mean_and_variance_take_one_pass_and_softmax_two():

@@ -1,6 +1,7 @@
+"""This test forks while another thread holds one of the compiler's locks."""
+
 import os
 import threading
-import time
 
 import pytest
 
@@ -12,12 +13,14 @@ from opcost.compiler import graph
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("lock", [target._compiling, graph._interning], ids=["compiling", "interning"])
 def test_a_child_that_is_forked_while_another_thread_compiles_finds_no_lock_held(lock):
-    held = threading.Event()
+    held, forking = threading.Event(), threading.Event()
+    # Later handlers run first, so the thread lets go only once the fork has begun.
+    os.register_at_fork(before=forking.set)
 
     def hold():
         with lock:
             held.set()
-            time.sleep(0.1)
+            forking.wait()
 
     thread = threading.Thread(target=hold)
     thread.start()

@@ -1,4 +1,4 @@
-"""Polynomial coefficients, the constant first. Written by tools/fit_polynomials.py: don't edit.
+"""These coefficients, constant term first, are written by tools/fit_polynomials.py. Don't edit them.
 
 Each error is the fit's own, relative to the left side. docs/accuracy.md has the kernels' errors.
 """

@@ -1,4 +1,4 @@
-"""Run kernels on tensors that lie against pages which fault. It ends normally if none is touched."""
+"""This script runs kernels on tensors next to protected pages. It crashes if a kernel touches one."""
 
 import ctypes
 import itertools
@@ -17,6 +17,7 @@ SHAPES = [(1, 2), (5, 3), (7, 67), (2, 6, 83)]
 
 
 def guarded(shape, strides, dtype, at_end):
+    """Return a tensor whose last element, or else whose first, lies against a page that faults."""
     size = math.prod(shape) * dtype.itemsize
     length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = mmap.mmap(-1, length + 2 * mmap.PAGESIZE)
@@ -30,7 +31,7 @@ def guarded(shape, strides, dtype, at_end):
 
 
 def main():
-    """Inputs, incoming gradients, outputs and scratch are guarded at their ends, and then their starts."""
+    """Run each kernel with its tensors and scratch memory guarded at their ends, and then at their starts."""
     at_end = True
     launch.allocator = lambda *layout: lambda: guarded(*layout, at_end)
 

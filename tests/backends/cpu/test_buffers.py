@@ -1,3 +1,5 @@
+"""These tests cover the pool that reuses the buffers of large outputs."""
+
 import weakref
 
 import pytest
@@ -22,6 +24,7 @@ def held():
 
 
 def output_is_kept(x):
+    """Return whether an output's storage stays alive, in the pool, after the tensor is gone."""
     return weakref.ref(ours.silu(x).untyped_storage())() is not None
 
 
@@ -42,7 +45,7 @@ def saved_by_autograd(y):
     return weight, (weight * y).sum()
 
 
-# How a user keeps an output's memory, and how they read it again.
+# Each entry has a way to keep an output's memory, and the way to read it again.
 HOLDERS = {
     "tensor": (lambda y: y, lambda y: y),
     "view": (lambda y: y.view(4, -1), torch.flatten),
@@ -77,7 +80,10 @@ def test_a_buffer_that_its_user_changed_is_left_alone(change, x):
 def test_reuse_in_and_out_of_inference_mode(x):
     with torch.inference_mode():
         assert ours.silu(x).is_inference()
-    assert not ours.silu(x).is_inference()
+    [buffer] = POOL.buffers
+    y = ours.silu(x)
+    assert y.data_ptr() == buffer.address
+    assert not y.is_inference()
 
 
 def test_what_is_held_is_bounded_and_can_be_released(x, monkeypatch):

@@ -1,4 +1,4 @@
-"""Kernels for other CPUs: run where this one can, and read where it can't."""
+"""These tests run kernels for other instruction sets where this CPU can, and read them where it can't."""
 
 import os
 import re
@@ -21,13 +21,15 @@ for name, check in CHECKS.items():
     if re.search({pattern!r}, name):
         check("cpu")
 """
-# What differs between instruction sets: fused multiply-adds, 16-bit conversions, masks and widths.
+# These checks cover what differs between instruction sets:
+# fused multiply-adds, 16-bit conversions, masks and widths.
 SAMPLE = (
     r"float32|known_value|16_bits\[silu|float64\[gelu\]|large_mean\[(last|first)|gradient\[(layer|last)\]"
 )
 
 
 def run(code, name=""):
+    """Run Python code in a new process that emits for the named instruction set, and expect success."""
     if name and not (
         target.host().x86 and (name == "x86-64" or target.host().has(name.replace("512", "512vl")))
     ):
@@ -57,7 +59,7 @@ def test_each_instruction_set_keeps_all_of_the_contract(name):
     run(CONTRACT.format(pattern=""), name)
 
 
-# A full-width floating-point instruction, one on a single element, and a call.
+# The patterns match a full-width floating-point instruction, one on a single element, and a call.
 PATTERNS = {
     "avx512": (
         r"v(fn?m\w+|mul|add|sub)p[sd]\s.*%zmm",

@@ -1,4 +1,4 @@
-"""Loading generated code: what it needs from Windows and macOS, and what happens where it can't be loaded."""
+"""These tests cover what generated code needs from Windows and macOS, and the fallback if it can't load."""
 
 import ctypes
 import subprocess
@@ -65,7 +65,7 @@ def test_code_for_another_system_calls_only_what_that_system_has(system, needed,
 
 
 def calling(name):
-    """A module whose function `f` returns `name(-5)`."""
+    """Return a module whose function `f` returns `name(-5)`."""
     builder = FunctionBuilder(module := ir.Module("test"), "f", I64, {})
     builder.ret(builder.intrinsic(name, I64, word(-5)))
     return module

@@ -1,21 +1,39 @@
 """Each way of dividing a call into tasks is right, and gives the same bits on any number of threads."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import opcost
 from opcost import functional as ours
 from opcost.backends.cpu import launch
+from opcost.compiler.operands import CallValues
+from opcost.compiler.program import parse
 from tests.functional.contract import channels_last, close, doubled, randn, with_gradients
 
 
-@pytest.fixture
-def plans(monkeypatch):
-    """The plans that are made during a test. A shape that an earlier test used makes none."""
-    made, plan_for = [], launch.plan_for
-    monkeypatch.setattr(launch, "plan_for", lambda *call: made.append(plan_for(*call)) or made[-1])
-    return made
+class PlanRecorder(TorchDispatchMode):
+    """The recorder plans each kernel that is called under it, whether or not that kernel is cached."""
+
+    def __init__(self):
+        super().__init__()
+        self.plans = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.opcost.fused.default:
+            tensors, sizes, numbers, text = args[:4]
+            call = CallValues(sizes, numbers, [tensor.stride() for tensor in tensors])
+            self.plans.append(launch.plan_for(parse(text), call))
+        return func(*args, **(kwargs or {}))
+
+
+def plans_of(function, *args):
+    with PlanRecorder() as recorder:
+        function(*args)
+    return recorder.plans
 
 
 @pytest.fixture
@@ -41,7 +59,7 @@ def variance(*dims):
     return lambda f, x: (torch if f is F else f).var(x, dims, keepdim=True) * torch.ones_like(x)
 
 
-# The function, its operands' shapes, and what shows that a plan is the one meant.
+# Each entry has a function, its operands' shapes, and a test that a plan divides the work as the name says.
 PLANS = {
     "private_stash_in_rows": (softmax(1), [(301, 1031)], lambda p: p.private and not p.variant.tiled),
     "private_stash_in_tiles": (softmax(1), [(3, 403, 701)], lambda p: p.private and p.lane_pieces > 1),
@@ -66,17 +84,17 @@ PLANS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", PLANS)
-def test_a_plan_is_right_on_any_number_of_threads(name, dtype, plans, threads):
+def test_a_plan_is_right_on_any_number_of_threads(name, dtype, threads):
     function, shapes, is_meant = PLANS[name]
     tensors = [randn(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
     g = randn(*shapes[0], seed=9, dtype=dtype)
     runs = []
     for count in (1, 2, 5):
         threads(count)
-        runs.append(with_gradients(lambda *args: function(ours, *args), tensors, g))
-    assert any(map(is_meant, plans))
+        runs.append(with_gradients(partial(function, ours), tensors, g))
+    assert any(map(is_meant, plans_of(with_gradients, partial(function, ours), tensors, g)))
     assert all(torch.equal(*pair) for run in runs[1:] for pair in zip(runs[0], run, strict=True))
-    truth = with_gradients(lambda *args: function(F, *args), doubled(*tensors), g.double())
+    truth = with_gradients(partial(function, F), doubled(*tensors), g.double())
     for found, true in zip(runs[0], truth, strict=True):
         close(found, true, absolute=max(torch.finfo(dtype).eps, 2e-6) * true.abs().max().item())
 
@@ -90,12 +108,12 @@ def test_a_plan_is_right_on_any_number_of_threads(name, dtype, plans, threads):
         (lambda x: ours.rms_norm(x, x.shape[1:]), (8103, 1040), True),
     ],
 )
-def test_streamed_stores_write_what_cached_ones_do(function, shape, streams, plans):
+def test_streamed_stores_write_what_cached_ones_do(function, shape, streams):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    y = function(x)
-    assert plans[0].streaming == streams
-    assert torch.equal(y, torch.cat([function(part) for part in x.chunk(2)]))
-    assert not plans[-1].streaming
+    halves = x.chunk(2)
+    assert [plan.streaming for plan in plans_of(function, x)] == [streams]
+    assert [plan.streaming for half in halves for plan in plans_of(function, half)] == [False, False]
+    assert torch.equal(function(x), torch.cat([function(half) for half in halves]))
 
 
 def test_rows_of_every_short_length():

@@ -1,4 +1,7 @@
-"""Use every way into generated code, in a process that can't load it. The argument is a key of BREAKS."""
+"""This script uses each feature that runs generated code, in a process that can't load any.
+
+The argument is a key of `BREAKS`. The script prints the warnings that it gets.
+"""
 
 import copy
 import sys
@@ -55,6 +58,7 @@ class Counting(nn.Sequential):
 
 
 def use_everything():
+    """Check that the kernels, `fuse`, `torch.compile` and `accelerate` all give torch's results."""
     import opcost
 
     close, x = torch.testing.assert_close, torch.randn(2, 4, 8, 8, requires_grad=True)
