@@ -1,4 +1,4 @@
-"""What the graph gains besides one pass on one shape. Run it on an idle machine.
+"""Measure the graph in training, on new shapes, in generation and on two threads. Use an idle machine.
 
 python benchmarks/acceleration.py                    # every part
 python benchmarks/acceleration.py training shapes
@@ -45,7 +45,7 @@ def eager_share_outside_products(run):
     return 1 - sum(totals.get(name, 0.0) for name in PRODUCTS) / totals["pass"]
 
 
-class Stopwatch(Watcher):
+class StepTotals(Watcher):
     """Adds up the time of the graph's steps, apart for those that are products with their epilogues."""
 
     def __init__(self):
@@ -62,13 +62,13 @@ class Stopwatch(Watcher):
 
 
 def our_seconds_outside_products(run, seconds):
-    """A watched run has Python between its steps, so the rest of a plain run is found by difference."""
+    """A plain run's time outside products, found by difference, as watching adds Python between steps."""
     found = []
     for _ in range(5):
-        stopwatch = Stopwatch()
-        with stopwatch.watching():
+        totals = StepTotals()
+        with totals.watching():
             run()
-        found.append(stopwatch)
+        found.append(totals)
     products, others = (statistics.median(getattr(s, part) for s in found) for part in ("products", "others"))
     return max(seconds - products, others)
 

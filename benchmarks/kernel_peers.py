@@ -1,4 +1,4 @@
-"""The peers of kernel_speed.py. Each gives a `Contender`, or None if it has no such kernel."""
+"""The peers of kernel_speed.py. Each gives a `TimedCalls`, or None if it has no such kernel."""
 
 import math
 import multiprocessing

@@ -6,7 +6,7 @@ from opcost import functional as ours
 from opcost.benchmark import cases
 
 CASES = cases.CASES | {
-    "group_norm": cases.Case(
+    "group_norm": cases.KernelPair(
         lambda x, w, b: ours.group_norm(x, 2, w, b),
         lambda x, w, b: torch.nn.functional.group_norm(x, 2, w, b),
         ("full", "channels", "channels"),

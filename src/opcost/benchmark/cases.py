@@ -1,4 +1,4 @@
-"""What is timed: each kernel, torch's way of doing the same, and their operands."""
+"""The table of kernels to benchmark, each with torch's equivalent and the kinds of its operands."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Case:
+class KernelPair:
+    """One of our kernels, and torch's way of computing the same."""
+
     ours: Function
     torchs: Function
     operands: tuple[Literal["full", "width", "channels"], ...] = ("full",)
-    """The input's own shape, a vector for its last dimension, or one for its channels."""
+    """Each operand's shape: the input's own, a vector for its last dimension, or one for its channels."""
     reduces: bool = False
 
     def make(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-        """Random operands. A norm over channels takes a matrix as the channels of one sample."""
+        """Make random operands. A norm over channels takes a matrix as the channels of one sample."""
         if "channels" in self.operands and len(shape) < 3:
             shape = (1,) * (3 - len(shape)) + shape
         shapes = {"full": shape, "width": shape[-1:], "channels": shape[1:2]}
@@ -35,14 +37,14 @@ class Case:
         return [torch.randn(shapes[kind], generator=generator).to(device, dtype) for kind in self.operands]
 
 
-def _both(call: Function, *operands: Any) -> Case:
-    """For a function that is spelt the same in both namespaces."""
-    return Case(partial(call, ours), partial(call, F), ("full", *operands))
+def _both(call: Function, *operands: Any) -> KernelPair:
+    """A pair whose function is spelt the same in `opcost.functional` and in torch's."""
+    return KernelPair(partial(call, ours), partial(call, F), ("full", *operands))
 
 
-def _statistic(name: str, dim: int | None) -> Case:
+def _statistic(name: str, dim: int | None) -> KernelPair:
     functions = (partial(getattr(space, name), dim=dim, correction=0) for space in (ours, torch))
-    return Case(next(functions), next(functions), reduces=True)
+    return KernelPair(next(functions), next(functions), reduces=True)
 
 
 def _residual(norm: Function) -> Function:
@@ -54,6 +56,7 @@ def _residual(norm: Function) -> Function:
 
 
 def users_norm(x: Tensor, weight: Tensor) -> Tensor:
+    """A layer norm as people write it by hand."""
     var, mean = torch.var_mean(x, dim=-1, keepdim=True)
     return (x - mean) * torch.rsqrt(var + 1e-5) * weight
 
@@ -63,32 +66,32 @@ CASES = {
     "var_mean_first": _statistic("var_mean", 0),
     "var_mean_all": _statistic("var_mean", None),
     "gelu_tanh": _both(lambda f, x: f.gelu(x, approximate="tanh")),
-    "mish": Case(ours.mish, F.mish),
-    "sigmoid": Case(ours.sigmoid, torch.sigmoid),
-    "silu": Case(ours.silu, F.silu),
-    "swiglu": Case(ours.swiglu, lambda a, b: F.silu(a) * b, ("full", "full")),
-    "softplus": Case(ours.softplus, F.softplus),
+    "mish": KernelPair(ours.mish, F.mish),
+    "sigmoid": KernelPair(ours.sigmoid, torch.sigmoid),
+    "silu": KernelPair(ours.silu, F.silu),
+    "swiglu": KernelPair(ours.swiglu, lambda a, b: F.silu(a) * b, ("full", "full")),
+    "softplus": KernelPair(ours.softplus, F.softplus),
     "rms_norm": _both(lambda f, x, w: f.rms_norm(x, x.shape[-1:], w, 1e-5), "width"),
     "softmax": _both(lambda f, x: f.softmax(x, -1)),
     "softmax_first": _both(lambda f, x: f.softmax(x, 0)),
-    "gelu": Case(ours.gelu, F.gelu),
+    "gelu": KernelPair(ours.gelu, F.gelu),
     "layer_norm": _both(lambda f, x, w, b: f.layer_norm(x, x.shape[-1:], w, b), "width", "width"),
     "group_norm": _both(
         lambda f, x, w, b: f.group_norm(x, math.gcd(int(x.shape[1]), 32), w, b), "channels", "channels"
     ),
-    "users_norm": Case(fuse(users_norm), users_norm, ("full", "width")),
-    "tanh": Case(ours.tanh, torch.tanh),
-    "logsigmoid": Case(ours.logsigmoid, F.logsigmoid),
-    "quick_gelu": Case(ours.quick_gelu, lambda x: x * torch.sigmoid(1.702 * x)),
-    "swish": Case(ours.swish, lambda x, beta: x * torch.sigmoid(beta * x), ("full", "width")),
-    "geglu": Case(ours.geglu, lambda a, b: F.gelu(a) * b, ("full", "full")),
+    "users_norm": KernelPair(fuse(users_norm), users_norm, ("full", "width")),
+    "tanh": KernelPair(ours.tanh, torch.tanh),
+    "logsigmoid": KernelPair(ours.logsigmoid, F.logsigmoid),
+    "quick_gelu": KernelPair(ours.quick_gelu, lambda x: x * torch.sigmoid(1.702 * x)),
+    "swish": KernelPair(ours.swish, lambda x, beta: x * torch.sigmoid(beta * x), ("full", "width")),
+    "geglu": KernelPair(ours.geglu, lambda a, b: F.gelu(a) * b, ("full", "full")),
     **{name: _statistic(name, -1) for name in ("var", "std", "std_mean")},
-    "add_layer_norm": Case(
+    "add_layer_norm": KernelPair(
         lambda x, r, w, b: ours.add_layer_norm(x, r, x.shape[-1:], w, b),
         _residual(F.layer_norm),
         ("full", "full", "width", "width"),
     ),
-    "add_rms_norm": Case(
+    "add_rms_norm": KernelPair(
         lambda x, r, w: ours.add_rms_norm(x, r, x.shape[-1:], w),
         _residual(F.rms_norm),
         ("full", "full", "width"),

@@ -7,9 +7,11 @@ long as a small kernel runs. These are the C functions that Inductor's generated
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import _C
+
+_C: Any = torch._C
 
 set_device: Callable[[int], int] = torch.cuda._exchange_device
 """Make the device of this index current, and return the previous index. A negative index is ignored."""
