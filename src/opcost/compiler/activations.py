@@ -79,12 +79,14 @@ def _silu(x: Node) -> Node:
 
 @function(lambda x: silu_derivative(x), textbook=_silu)
 def silu(x: Node) -> Node:
+    """Return x sigmoid(x) as x / (1 + exp(-x))."""
     x = _clamp_at_overflow(x)
     return x / _one_plus_exp_minus(x)
 
 
 @derivative_of(_silu, name="silu_slope")
 def silu_derivative(x: Node) -> Node:
+    """Return the derivative of `silu`, computed at -|x| so that it keeps its digits in the left tail."""
     # With a = |x| and e = exp(-a), the derivative at -a is e (1 + e - a) / (1 + e)^2.
     # The derivatives at a and -a add up to 1.
     a = at_most(abs(x), -FORMATS[x.compute_dtype].exp_floor)
@@ -203,6 +205,7 @@ def _mish_parts(x: Node) -> tuple[Node, Node, Node]:
 
 @function(lambda x: mish_derivative(x), textbook=_mish)
 def mish(x: Node) -> Node:
+    """Return x tanh(softplus(x)) with one exponential and no logarithm."""
     x, _, n = _mish_parts(x)
     # The quotient is doubled so that it stays a normal number down to where the result may flush to 0.
     return (x * 0.5) * (n / fma(n, 0.5, 1))
@@ -210,6 +213,7 @@ def mish(x: Node) -> Node:
 
 @derivative_of(_mish, name="mish_slope")
 def mish_derivative(x: Node) -> Node:
+    """Return the derivative of `mish`, n / (n + 2) + 4 x e (e + 1) / (n + 2)^2 as in `_mish_parts`."""
     x, e, n = _mish_parts(x)
     q = 1 / (n + 2)
     return where(x > MISH_END, 1, q * fma(at_most(x, MISH_END) * 4 * q, fma(e, e, e), n))
@@ -246,6 +250,7 @@ def gelu(x: Node) -> Node:
 
 @derivative_of(_gelu, name="gelu_slope")
 def gelu_derivative(x: Node) -> Node:
+    """Return the derivative of `gelu`, Phi(x) + x Phi'(x), from its value at -|x|."""
     a, bell, ratio = _normal_tail(x)
     left = bell * fma(a, -1 / math.sqrt(2 * math.pi), ratio)
     return where(x < 0, left, 1 - left)
@@ -279,6 +284,7 @@ def _gelu_tanh_exp(x: Node) -> tuple[Node, Node, Node]:
 
 @function(lambda x: gelu_tanh_derivative(x), textbook=_gelu_tanh)
 def gelu_tanh(x: Node) -> Node:
+    """Return the tanh form of GELU as x sigmoid(x (GELU_LINEAR + GELU_CUBIC x^2))."""
     x = at_least(x, -_gelu_tanh_cutoff(FORMATS[x.compute_dtype].bias + 1))
     _, scale, p = _gelu_tanh_exp(at_most(x, 8))
     return x / fma(p, scale, 1)
@@ -286,6 +292,7 @@ def gelu_tanh(x: Node) -> Node:
 
 @derivative_of(_gelu_tanh, name="gelu_tanh_slope")
 def gelu_tanh_derivative(x: Node) -> Node:
+    """Return the derivative of `gelu_tanh`, from its value at -|x|."""
     # The form is that of `silu_derivative`. `growth` is large, so e is needed below the normal range too.
     end = _gelu_tanh_cutoff(FORMATS[x.compute_dtype].bias + 4)
     a = at_most(abs(x), end)

@@ -83,6 +83,7 @@ def rsqrt(x: Node) -> Node:
 
 @function(lambda x: exp(x))
 def exp(x: Node) -> Node:
+    """Return exp(x) as 2^n exp(r), with a polynomial for the reduced argument r."""
     # 2^n is applied in two halves, as it is out of range before the result is.
     fmt = FORMATS[x.compute_dtype]
     limit = (fmt.bias + fmt.fraction_bits + 2) * LN2
@@ -93,6 +94,7 @@ def exp(x: Node) -> Node:
 
 @function(lambda x: exp(x))
 def expm1(x: Node) -> Node:
+    """Return exp(x) - 1 in a form that doesn't cancel for small x."""
     # 2^n (1 + q) - 1 = 2 (s q + (s - 1/2)) with s = 2^(n-1), which is finite while the result is.
     fmt = FORMATS[x.compute_dtype]
     n, _, r = reduce_exp(at_most(at_least(x, -40), (fmt.bias + 1.25) * LN2))
@@ -119,6 +121,7 @@ def _log_limits(x: Node, value: Node) -> Node:
 
 @function(lambda x: 1 / x)
 def log(x: Node) -> Node:
+    """Return log(x). A subnormal x is first multiplied by 2^60, to make it normal."""
     subnormal = x < 2.0 ** (1 - FORMATS[x.compute_dtype].bias)
     scaled = x * where(subnormal, const(2.0**60, x.compute_dtype), 1)
     return _log_limits(x, _log(scaled, where(subnormal, const(-60, x.compute_dtype), 0), 0))
@@ -126,6 +129,7 @@ def log(x: Node) -> Node:
 
 @function(lambda x: 1 / (1 + x))
 def log1p(x: Node) -> Node:
+    """Return log(1 + x) in a form that keeps the digits of a small x."""
     # log(u + d) = log(u) + d / u, where d is what rounding u = 1 + x lost.
     u = 1 + x
     return where(equal(u, 1), x, _log_limits(u, _log(u, 0, (x - (u - 1)) / u)))

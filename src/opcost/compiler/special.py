@@ -31,6 +31,7 @@ def _half_exp(a: Node) -> Node:
 
 @function(_cosh)
 def sinh(x: Node) -> Node:
+    """Return sinh(x) from expm1(|x|), which doesn't cancel near zero."""
     a = abs(cast(x, "f64"))
     e = expm1(at_most(a, 700))
     value = (e + e / (e + 1)) * 0.5

@@ -182,6 +182,7 @@ class Memory:
         return Stream(lowest, stream.element), Span(word(0), span.width, mask, span.whole)
 
     def _gather(self, stream: Stream, addresses: IRValue, mask: IRValue) -> IRValue:
+        """Load from a vector of addresses. The lanes outside the mask get 0."""
         zero = constant(stream.element, 0, width_of(mask))
         name = f"llvm.masked.gather.{mangled(zero.type)}.{mangled(addresses.type)}"
         return self.b.intrinsic(

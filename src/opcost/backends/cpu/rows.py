@@ -30,11 +30,13 @@ class RowEmitter(PassEmitter):
         return number == max(candidates, key=costs.__getitem__)
 
     def prepare(self, task: Task, needed: Sequence[Node]) -> None:
+        """Compute the needed values that are constant along the row, as scalars."""
         for node in needed:
             if not node.axes:
                 self.code.scalar(node, self.nest.streams(task.pointers))
 
     def reduce(self, task: Task, reductions: Sequence[Node], number: int) -> None:
+        """Emit a pass that accumulates in vector registers, and leaves each result as a scalar."""
         b, code = self.b, self.code
         results = {
             node: b.variable(constant(TYPES[node.compute_dtype], reduction_identity(node.op)))
@@ -62,6 +64,7 @@ class RowEmitter(PassEmitter):
         code.scalars.update({node: b.get(result) for node, result in results.items()})
 
     def start_scan(self, task: Task) -> ScanStep:
+        """Start a scan that sums across the lanes, and carries one scalar from span to span."""
         carry = self.b.variable(constant(F64, 0))
 
         def scan(value: IRValue, span: Span) -> IRValue:
@@ -73,6 +76,7 @@ class RowEmitter(PassEmitter):
         return scan
 
     def write_rows(self, task: Task, writes: Writes) -> None:
+        """Write the row's own results, each with one scalar store."""
         streams = self.nest.streams(task.pointers)
         for index, node in writes:
             self.writer.write(index, self.code.scalar(node, streams), streams[index], Span(word(0), SCALAR))

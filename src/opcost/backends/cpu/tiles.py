@@ -62,6 +62,7 @@ class TileEmitter(PassEmitter):
             yield Span(lane, SCALAR), Span(b.udiv(lane, self.table.header[HeaderWord.FOLD]), SCALAR)
 
     def prepare(self, task: Task, needed: Sequence[Node]) -> None:
+        """Compute the needed values that are constant along a row, as scalars or else into arrays."""
         code, streams = self.code, self.nest.streams(task.pointers)
         needed = [node for node in needed if not node.axes and node not in self.row_arrays]
         for node in needed:
@@ -83,6 +84,7 @@ class TileEmitter(PassEmitter):
         self.row_arrays |= arrays
 
     def reduce(self, task: Task, reductions: Sequence[Node], number: int) -> None:
+        """Emit a pass that accumulates in arrays, and leaves one result for each row in `results`."""
         memory, primitives = self.code.memory, self.code.primitives
         running = self._cleared(task, reductions)
 
@@ -126,6 +128,7 @@ class TileEmitter(PassEmitter):
         return arrays
 
     def start_scan(self, task: Task) -> ScanStep:
+        """Start a scan that keeps each lane's sum so far in an array."""
         memory, sums = self.code.memory, Stream(self.b.array(F64, TILE), F64, padded=True)
         with self._each_vector(task) as span:
             memory.store(constant(F64, 0, span.width), sums, span)
@@ -137,5 +140,6 @@ class TileEmitter(PassEmitter):
         return scan
 
     def write_rows(self, task: Task, writes: Writes) -> None:
+        """Write the results that have one value for each row, in a vector loop over the tile's rows."""
         streams = self.nest.streams(task.pointers)
         self.writer.write_loop(self._rows(task), writes, streams, self.results, unroll=not self.reductions)
