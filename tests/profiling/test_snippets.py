@@ -107,6 +107,10 @@ BODIES = {
         y += 1
         y.relu_()
         return self.fc(y)""",
+    "a write that a layer reads": """
+        y = self.fc(x)
+        y.relu_()
+        return self.out(y) @ (y * 2).tanh().transpose(1, 2)""",
     "a loop": """
         carry = x
         for _ in range(2):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -15,7 +16,7 @@ from opcost.profiling.records import OperatorCall, TensorInfo
 from opcost.reports import units
 from opcost.reports.finding_text import describe_remedy
 from opcost.reports.measurement import Finding, Remedy
-from opcost.reports.swaps import Swap
+from opcost.reports.swaps import Swap, Swaps
 from opcost.source_lines import is_own_code
 
 _LEAST_GAIN = 1.1
@@ -86,11 +87,11 @@ class Adviser:
     ) -> _Gain | None:
         """The gain of the kernels that `accelerate` really put in the worst operator's place."""
         assert self._remedies is not None
-        modules = {lead.calls[0].place.module for lead in leads}
-        families = {_family(call.name) for call in chains[0].working}
+        places = {lead.calls[0].place.module for lead in leads}
         for remedy, result in self._remedies.accelerations:
-            swaps = [swap for swap in result.swaps if self._holds(swap, modules, families)]
-            swaps = [swap for swap in swaps if swap.trains or not chains[0].trains]
+            candidates = (self._swaps_in(result, module) for module in places)
+            swaps = [swap for found in candidates for swap in _likest(found, chains[0], leads[0].calls[0])]
+            swaps = [swap for swap in dict.fromkeys(swaps) if swap.trains or not chains[0].trains]
             before, after = sum(s.seconds_before for s in swaps), sum(s.seconds_after for s in swaps)
             if after and before >= _LEAST_GAIN * after:
                 passes = " in the forward pass" * chains[0].trains
@@ -100,14 +101,12 @@ class Adviser:
                 return gain.saying(f"{remedy.change}: the kernels that take this over {{}}.")
         return None
 
-    def _holds(self, swap: Swap, modules: set[str], families: set[str]) -> bool:
-        # `accelerate` starts the names of a function's modules with the class of the outermost.
-        names = {name.partition(".")[2] for name in swap.modules} if self._is_function else set(swap.modules)
-        tails = {name.partition(".")[2] for name in modules if "." in name} if self._is_function else set()
-        if names.isdisjoint(modules) and names.isdisjoint(tails):
-            return False
-        # A graph has batch norm as the arithmetic that it is made of.
-        return not families.isdisjoint(map(_family, swap.ops)) or any("batch_norm" in f for f in families)
+    def _swaps_in(self, result: Swaps, module: str) -> list[Swap]:
+        if not self._is_function:
+            return [swap for swap in result.swaps if module in swap.modules]
+        # `accelerate` starts the names of a function's modules with a class. Ours may start with a variable.
+        spellings = {module, module.partition(".")[2] or module}
+        return [s for s in result.swaps if any(name.partition(".")[2] in spellings for name in s.modules)]
 
     def _by_other_calls(self, leads: Sequence[Chain]) -> Iterator[_Gain]:
         """The gains from calling something else in the worst operator's place."""
@@ -178,6 +177,16 @@ def _overall(timed: Sequence[tuple[Race, Chain]]) -> _Gain | None:
     )
     passes = ", forward and backward" * timed[0][1].trains
     return _Gain(speedup, saved, passes) if speedup >= _LEAST_GAIN and saved > 0 else None
+
+
+def _likest(swaps: Sequence[Swap], chain: Chain, lead: OperatorCall) -> list[Swap]:
+    """Of a module's swaps that hold a chain's worst operator, those with most of the chain's operators."""
+    if "batch_norm" in lead.name:  # A graph has it as the arithmetic that it is made of.
+        return list(swaps)
+    wanted = Counter(_family(call.name) for call in chain.working)
+    held = {swap: Counter(map(_family, swap.ops)) for swap in swaps}
+    shared = {swap: (ops & wanted).total() for swap, ops in held.items() if _family(lead.name) in ops}
+    return [swap for swap, number in shared.items() if number == max(shared.values())]
 
 
 def _family(op: str) -> str:

@@ -112,7 +112,8 @@ class _Extractor:
         last = self._statements[-1]
         if ending is None:
             return f"{', '.join(kept)} = {call}"
-        if not kept:
+        # Within the last statement, the call would run after the parts that come before it.
+        if not (kept or (len(self._statements) > 1 and self._variables.writes_in_place)):
             return ast.unparse(_substituted(last, ending, call))
         if isinstance(self._function, ast.Lambda):
             raise NotExtractable

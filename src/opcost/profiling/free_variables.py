@@ -70,9 +70,11 @@ class FreeVariables(ast.NodeTransformer):
         self._assigned: set[str] = set()
         self._depth = 0  # Of the `with` blocks and conditions around the node that is being visited.
         self.imports: dict[str, None] = {}
+        self.writes_in_place = False  # Whether the code so far may have, so that its order matters.
 
     def rewritten(self, tree: _Tree) -> _Tree:
         """A copy of a statement or an expression, with an argument in place of each attribute or product."""
+        self.writes_in_place |= any(map(_may_write, ast.walk(tree)))
         result: _Tree = self.visit(copy.deepcopy(tree))
         return result
 
@@ -163,7 +165,8 @@ class FreeVariables(ast.NodeTransformer):
 
     def _computed_outside(self, node: ast.expr) -> ast.AST:
         names = [part for part in ast.walk(node) if isinstance(part, ast.Name)]
-        if self._depth or any(n.id in self._assigned or isinstance(n.ctx, ast.Store) for n in names):
+        is_order_kept = not (self._depth or self.writes_in_place)
+        if not is_order_kept or any(n.id in self._assigned or isinstance(n.ctx, ast.Store) for n in names):
             raise NotExtractable
         name = self.unused_name("y")
         self._arguments[name] = Argument(name, ast.unparse(node), None, is_computed=True)
@@ -202,3 +205,12 @@ class FreeVariables(ast.NodeTransformer):
             return getattr(owner, node.attr)
         except Exception as error:  # The run made the attribute, and it has been taken away again.
             raise NotExtractable from error
+
+
+def _may_write(node: ast.AST) -> bool:
+    """Whether a node is one of the ways to change a tensor in place."""
+    if isinstance(node, ast.Call):
+        name = getattr(node.func, "attr", getattr(node.func, "id", ""))
+        return name.endswith("_") or any(keyword.arg in ("inplace", "out") for keyword in node.keywords)
+    is_item = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+    return is_item or isinstance(node, ast.AugAssign)
