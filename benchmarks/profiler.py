@@ -56,13 +56,15 @@ def start_up() -> None:
 
 def one_model(model: str, saved: Path) -> None:
     with redirect_stdout(io.StringIO()):
-        seconds = seconds_of(lambda: main(["profile", *shlex.split(model), "--json", str(saved), "--debug"]))
+        command = ["profile", *shlex.split(model), "--json", str(saved), "--debug"]
+        plain = seconds_of(lambda: main([*command, "--no-remedies"]))
+        whole = seconds_of(lambda: main(command))
     report = opcost.load(saved)
     floored = [entry for entry in report.entries if entry.floor_seconds]
     under = sum(entry.seconds < entry.floor_seconds for entry in floored)
     print(
         f"| `{model}` | {1000 * report.seconds:.0f} ms | {report.operator_seconds / report.seconds:.0%} "
-        f"| {under} of {len(floored)} | {seconds:.0f} s |",
+        f"| {under} of {len(floored)} | {plain:.0f} s | {whole:.0f} s |",
         flush=True,
     )
 
@@ -74,8 +76,10 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if not options.models:
         start_up()
-    print("| Model | Unobserved | Operators' sum | Rows under their floor | The profile took |")
-    print("|:--|--:|--:|--:|--:|")
+    print(
+        "| Model | Unobserved | Operators' sum | Rows under their floor | The profile took | With remedies |"
+    )
+    print("|:--|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         for index, model in enumerate(options.models or MODELS):
             one_model(model, (options.keep or Path(scratch)) / f"{index}.json")

@@ -21,7 +21,7 @@ import torch
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from opcost.cli.job import Job
+from opcost.cli.model_command import ModelCommand
 from opcost.loaders import huggingface
 from opcost.loaders.failures import cause
 from opcost.loaders.hub import read_config
@@ -68,7 +68,7 @@ def shallow(settings):
 def attempt(folder):
     """Count the config in a folder. Return "counted", "failed" or "unbuilt", with the details."""
     try:
-        return "counted", ", ".join(Job(model=f"hf:{folder}").count().setup.inputs)
+        return "counted", ", ".join(ModelCommand(model=f"hf:{folder}").count().setup.inputs)
     except Exception as error:
         problem = str(error) if type(error).__module__.startswith("opcost") else cause(error)
     try:

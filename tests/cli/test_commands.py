@@ -240,6 +240,13 @@ def test_the_demo_profiles_and_accelerates(cli, machine, graphs):
     assert Path("again.json").read_bytes() == Path("t.json").read_bytes()
 
 
+def test_an_unknown_setting_in_a_sweep_is_told_once(cli):
+    linear = "torch.nn:Linear", "--input", "5x4", "--set", "in_features=4", "--set", "biass=false"
+    assert "no setting 'biass'" in cli.error("count", *linear, "--sweep", "out_features=2,4,8")
+    status, out, err = cli("count", "torch.nn:Conv1d", *linear, "--sweep", "out_features=2,4,8")
+    assert (status, " ".join(out.split()).count("no setting"), err.count("no setting")) == (2, 2, 2)
+
+
 def test_a_profile_with_no_remedies_tries_none(cli, machine):
     with machine.pushed():
         report = cli.report("profile", "demo", "--batch", 1, "--repeats", 1, "--no-remedies")

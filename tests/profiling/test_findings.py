@@ -125,6 +125,13 @@ def test_an_operator_with_a_kernel_gets_the_call_and_its_measured_ratio(machine,
     torch.testing.assert_close(eval(call, {"opcost": opcost, "x": x}), KERNELS[name](x.clone()))
 
 
+def test_a_copy_that_autograd_makes_does_not_name_a_finding(machine):
+    machine.seconds["aten.clone"] = 1e-2
+    x = torch.randn(4, 8, requires_grad=True)
+    (finding,) = machine.profile(lambda x: F.gelu(F.silu(x * 2, inplace=True)), x).findings
+    assert "aten.clone" in finding.ops and finding.op == "aten.gelu"
+
+
 def test_no_gain_is_promised_where_ours_is_slower(machine):
     machine.seconds["opcost.fused"] = 1e-3
     report = machine.profile(lambda x: F.gelu(x) * 2, torch.randn(64))

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import opcost
 from opcost.loaders.demo import Norm
+from opcost.reports.swaps import Swap, Swaps
 
 approx = pytest.approx
 ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu"
@@ -74,6 +75,31 @@ def test_freeze_is_advised_with_its_price_where_it_gains_more(machine, graphs, m
     assert [remedy.speedup for remedy in report.remedies] == approx([2, 1.25])
     assert "freeze=True" in report.remedies[0].change and "must then stay" in report.remedies[0].caveat
     assert "torch.no_grad()" in report.remedies[1].caveat
+
+
+def test_a_kernel_that_beats_torchs_floor_is_credited_in_full(machine, monkeypatch):
+    swap = Swap(("",), "Linear", 1, 100e-6, 10e-6, False, ("addmm",))
+    result = Swaps((swap,), (), 100e-6, 10e-6, False)
+    monkeypatch.setattr("opcost.profiling.model_remedies.acceleration_of", lambda call, freeze: result)
+    (finding,) = machine.profile(nn.Linear(128, 128), torch.randn(256, 128)).findings  # Its floor is 84 us.
+    assert (finding.speedup, finding.saved_seconds) == approx((10, 90e-6))
+
+
+def test_each_chain_in_a_module_has_the_gain_of_its_own_kernel(machine, monkeypatch):
+    class Two(nn.Module):
+        def forward(self, x):
+            y = (x * 2).exp().sort().values
+            return (y * 3).tanh()
+
+    swaps = [
+        Swap(("",), "Two", 1, 200e-6, t, False, ("mul", op)) for op, t in (("exp", 1e-4), ("tanh", 5e-5))
+    ]
+    result = Swaps(tuple(swaps), (), 500e-6, 250e-6, False)
+    monkeypatch.setattr("opcost.profiling.model_remedies.acceleration_of", lambda call, freeze: result)
+    gains = {
+        finding.ops[-1]: finding.speedup for finding in machine.profile(Two(), torch.randn(4, 8)).findings
+    }
+    assert gains == {"aten.exp": approx(2), "aten.tanh": approx(4), "aten.sort": None}
 
 
 def test_an_accelerated_model_is_left_alone(machine, graphs):

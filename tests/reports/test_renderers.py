@@ -11,13 +11,13 @@ from opcost.costs import Cost
 from opcost.reports import units
 from opcost.reports.ranks import Collective, Rank
 from opcost.reports.report import Entry, ModuleInfo
-from opcost.reports.tables import View
+from opcost.reports.tables import TableOptions
 from opcost.reports.terminal import report_lines
 from tests.reports.helpers import AWKWARD_NAMES, accelerated, counted, named, profiled
 
 
 def shown(report, width=80, **view):
-    return "\n".join(line.plain for line in report_lines(report, View(**view), width))
+    return "\n".join(line.plain for line in report_lines(report, TableOptions(**view), width))
 
 
 def row(text, start):

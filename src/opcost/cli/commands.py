@@ -8,9 +8,9 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from opcost.cli import options as o
-from opcost.cli.job import Job
 from opcost.cli.messages import FAILED, SHAPE_WITH_SPACES, say
-from opcost.cli.output import Output, print_diff
+from opcost.cli.model_command import ModelCommand
+from opcost.cli.output import OutputOptions, print_diff
 from opcost.cli.sweep import compare
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_convention, parse_percent
@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 
 
-_Group = TypeVar("_Group", Job, Output)
+_Group = TypeVar("_Group", ModelCommand, OutputOptions)
 
 
 def _made(group: type[_Group], arguments: dict[str, Any]) -> _Group:
@@ -65,8 +65,10 @@ def demo(
     debug: o.Debug = False,
 ) -> None:
     """Profile and accelerate a small built-in model. No download."""
-    output = _made(Output, locals())
-    output.write(Job(model="demo", device=device, backward=backward).profile(threads, accelerate=True))
+    output = _made(OutputOptions, locals())
+    output.write(
+        ModelCommand(model="demo", device=device, backward=backward).profile(threads, accelerate=True)
+    )
 
 
 @app.command()
@@ -109,19 +111,21 @@ def count(
     """Count MACs, FLOPs and bytes by module and by operator."""
     if sort in (o.Sort.time, o.Sort.lost):
         raise OpcostError(f"a count has no times to sort by {sort.value}; use `opcost profile`")
-    output = _made(Output, locals())
-    job = _made(Job, locals() | {"model": models[0]})
+    output = _made(OutputOptions, locals())
+    command = _made(ModelCommand, locals() | {"model": models[0]})
     for name in models[1:]:
         if re.fullmatch(r"[\d\sxX,()\[\]]+(:\w+)?", name):
             raise OpcostError(f"{name} is no model. {SHAPE_WITH_SPACES}")
     if len(models) == 1 and sweep is None:
-        output.write(job.count())
+        output.write(command.count())
         return
     output.check_table()
-    table = compare([replace(job, model=name) for name in models], sweep, debug)
+    table = compare([replace(command, model=name) for name in models], sweep, debug)
     output.write_table(table)
-    for name, problem in table.failures.items():
-        say(f"error: {name}: {problem}")
+    from opcost.reports.comparison import distinct_failures
+
+    for names, problem in distinct_failures(table.failures):
+        say(f"error: {names}: {problem}")
     if table.failures:
         raise typer.Exit(FAILED)
 
@@ -165,8 +169,10 @@ def profile(
     debug: o.Debug = False,
 ) -> None:
     """Time each operator, and find those that waste time."""
-    output = _made(Output, locals())
-    output.write(_made(Job, locals()).profile(threads, repeats, accelerate, remedies=not no_remedies))
+    output = _made(OutputOptions, locals())
+    output.write(
+        _made(ModelCommand, locals()).profile(threads, repeats, accelerate, remedies=not no_remedies)
+    )
 
 
 @app.command()
@@ -230,7 +236,7 @@ def show(
     """Show a saved report, or save it in another format."""
     from opcost.reports import load
 
-    output, report = _made(Output, locals()), load(file)
+    output, report = _made(OutputOptions, locals()), load(file)
     output.write(report.using(parse_convention(convention)) if convention else report)
 
 

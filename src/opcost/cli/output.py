@@ -25,8 +25,8 @@ _STANDARD_OUTPUT = Path("-")
 
 
 @dataclass(frozen=True)
-class Output:
-    """The options on output. Making one checks the files, so that a slip shows before the long work."""
+class OutputOptions:
+    """A command's options on output. Making them checks the files, before the long work starts."""
 
     by: By | None
     depth: int | None
@@ -72,9 +72,9 @@ class Output:
         from opcost.cli import bounds
         from opcost.reports import comparison_formats, files, markdown, spreadsheet, terminal, trace
         from opcost.reports.comparison import table
-        from opcost.reports.tables import View
+        from opcost.reports.tables import TableOptions
 
-        view = View(self.by and self.by.value, self.depth, self.sort and self.sort.value)
+        view = TableOptions(self.by and self.by.value, self.depth, self.sort and self.sort.value)
         estimates = [report.on(device) for device in self.on or ()]
         saved = bounds.with_notes(report, estimates)
 
@@ -104,7 +104,7 @@ class Output:
             raise OpcostError("--by, --depth and --sort steer one model's tables; leave them out")
 
     def write_table(self, table: Comparison) -> None:
-        """As `write`, for a row of each model."""
+        """Save and print a table with a row for each model, as `write` does a report."""
         from opcost.reports import comparison_formats as formats
 
         table = self._bounded(table)
@@ -139,7 +139,7 @@ def print_diff(diff: Diff, title: str, depth: int | None) -> None:
 
 
 def _print(lines: Iterable[Text]) -> None:
-    """A reader that stops listening doesn't stop the command, whose exit status may still matter."""
+    """Print lines. A closed pipe doesn't stop the command, whose exit status may still matter."""
     from rich.console import Console
 
     console = Console(highlight=False, soft_wrap=True)

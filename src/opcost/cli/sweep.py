@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opcost.cli.job import Job
 from opcost.cli.messages import complain
+from opcost.cli.model_command import ModelCommand
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_image, parse_seconds
 from opcost.loaders.options import flag
@@ -19,36 +19,42 @@ if TYPE_CHECKING:
 MOST_ROWS = 1_000
 _ALIASES = {"resolution": "image", "batch_size": "batch", "seq_len": "seq"}
 _WHOLE = ("seq", "batch", "decode", "lora", "fsdp", "tp", "weight_bits")
-_NAMED = ("dtype", "autocast", "optimizer")  # `Job.check` reads these.
+_NAMED = ("dtype", "autocast", "optimizer")  # `ModelCommand.check` reads these.
 _SIZES: dict[str, Callable[[str], object]] = {"image": parse_image, "audio": parse_seconds}
 
 
-def compare(jobs: Sequence[Job], sweep: str | None, debug: bool) -> Comparison:
-    """Count each job at each value. A failure takes its own row and no other, unless debugging."""
+def compare(commands: Sequence[ModelCommand], sweep: str | None, debug: bool) -> Comparison:
+    """Count each command at each value. A failure takes its own row and no other, unless debugging."""
     from opcost.reports.comparison import Comparison, distinct
 
     key, values = parse_sweep(sweep) if sweep is not None else ("", [""])
-    if len(jobs) * len(values) > MOST_ROWS:
+    if len(commands) * len(values) > MOST_ROWS:
         raise OpcostError(
-            f"the table would have {len(jobs) * len(values):,} rows, and the limit is {MOST_ROWS:,}"
+            f"the table would have {len(commands) * len(values):,} rows, and the limit is {MOST_ROWS:,}"
         )
-    cells = [(job.model, value, _varied(job, key, value) if key else job) for job in jobs for value in values]
-    for *_, job in cells:
-        job.check()
-    one_model = key and len(jobs) == 1
+    cells = [
+        (command.model, value, _varied(command, key, value) if key else command)
+        for command in commands
+        for value in values
+    ]
+    for *_, command in cells:
+        command.check()
+    one_model = key and len(commands) == 1
     labels = (value if one_model else f"{model} {key}={value}" if key else model for model, value, _ in cells)
     names = distinct(labels)
     rows: dict[str, Report | str] = {}
-    for name, (*_, job) in zip(names, cells, strict=True):
+    for name, (*_, command) in zip(names, cells, strict=True):
         try:
-            rows[name] = job.count()
+            rows[name] = command.count()
         except Exception as error:
             if debug:
                 raise
-            rows[name] = complain(error)
+            rows[name] = problem = complain(error)
+            if len(commands) == 1 and problem.startswith("--set:"):  # No value can mend an unknown key.
+                raise
     places = {name: (model, _place(value)) for name, (model, value, _) in zip(names, cells, strict=True)}
     if one_model:
-        return Comparison(rows, key, jobs[0].model, places, key)
+        return Comparison(rows, key, commands[0].model, places, key)
     return Comparison(rows, sweep=places if key else None, sweep_key=key)
 
 
@@ -61,23 +67,23 @@ def parse_sweep(text: str) -> tuple[str, list[str]]:
     return key.removeprefix("--"), values
 
 
-def _varied(job: Job, key: str, value: str) -> Job:
-    """The job with one option changed, or else one setting."""
+def _varied(command: ModelCommand, key: str, value: str) -> ModelCommand:
+    """The command with one option changed, or else one setting."""
     spelled = key.lower().replace("-", "_")
     option = _ALIASES.get(spelled, spelled)
     if option not in (*_WHOLE, *_SIZES, *_NAMED):
-        return replace(job, settings=[*(job.settings or ()), f"{key}={value}"])
-    if getattr(job, option) is not None:
+        return replace(command, settings=[*(command.settings or ()), f"{key}={value}"])
+    if getattr(command, option) is not None:
         raise OpcostError(f"--sweep {key} and {flag(option)} set the same thing; leave one out")
     if option in _SIZES:
         _SIZES[option](value)
     if option not in _WHOLE:
-        return replace(job, **{option: value})  # type: ignore[arg-type]
+        return replace(command, **{option: value})  # type: ignore[arg-type]
     if not (value.isdecimal() and len(value) < 19 and int(value)):
         raise OpcostError(
             f"--sweep {key} takes whole numbers above 0, with commas between them, not {value!r}"
         )
-    return replace(job, **{option: int(value)})  # type: ignore[arg-type]
+    return replace(command, **{option: int(value)})  # type: ignore[arg-type]
 
 
 def _place(value: str) -> float | str:

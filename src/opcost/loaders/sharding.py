@@ -87,6 +87,8 @@ def _split_tensors(model: Any, mesh: DeviceMesh) -> str:
             getattr(getattr(module, name, None), "ndim", 0) == 3 for name in ("gate_up_proj", "down_proj")
         ):
             _split_experts(module, mesh)
+    if mesh.size() == 1:
+        return "With one tensor-parallel rank, every layer stays whole."
     return (
         f"Linear layers and experts are split {mesh.size():,} ways, by transformers' plan. The rest is whole."
     )

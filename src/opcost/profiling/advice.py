@@ -95,8 +95,10 @@ class Adviser:
             before, after = sum(s.seconds_before for s in swaps), sum(s.seconds_after for s in swaps)
             if after and before >= _LEAST_GAIN * after:
                 passes = " in the forward pass" * chains[0].trains
-                # A kernel may hold the neighbouring operators too, whose loss isn't this finding's.
-                saved = min(min(before, finding.seconds) * (1 - after / before), finding.lost_seconds)
+                # A kernel may hold neighbouring operators too. So this finding's share is kept within its
+                # loss, unless it gains more even when it is charged the kernels' whole time.
+                own = min(before, finding.seconds)
+                saved = max(min(own * (1 - after / before), finding.lost_seconds), own - after)
                 gain = _Gain(before / after, saved, passes)
                 return gain.saying(f"{remedy.change}: the kernels that take this over {{}}.")
         return None
@@ -121,7 +123,7 @@ class Adviser:
             yield gain.saying(f"Pass is_causal=True in place of the mask: {{}}. {condition}")
 
     def _by_snippet(self, finding: Finding, chains: Sequence[Chain]) -> tuple[Finding, _Gain | None]:
-        """Each snippet has a name of its own, so that pasting one can't replace another."""
+        """Try a fused function. Each gets a new name, so that pasting one can't replace another."""
         frames = chains[0].working[0].frames
         taken = {
             *self._snippet_names,
@@ -143,7 +145,7 @@ class Adviser:
         return finding, gain.saying("Use the @opcost.fuse function below: {}.")
 
     def _by_layout(self, leads: Sequence[Chain]) -> _Gain | None:
-        """The layout is changed for the whole model, so the whole must gain as well as this operator."""
+        """The operator's gain from channels last, if the whole model gains from it too."""
         remedy = self._remedies and self._remedies.layout
         if not (remedy and any(call_remedies.prefers_channels_last(lead.calls[0]) for lead in leads)):
             return None
@@ -161,19 +163,21 @@ class Adviser:
     def _of_each(
         self, leads: Sequence[Chain], time: Callable[[OperatorCall, bool, Benchmarks], Race | None]
     ) -> _Gain | None:
-        races = ((time(lead.calls[0], lead.trains, self._benchmarks), lead) for lead in leads)
-        return _overall([(race, lead) for race, lead in races if race])
+        results = ((time(lead.calls[0], lead.trains, self._benchmarks), lead) for lead in leads)
+        return _overall([(timings, lead) for timings, lead in results if timings])
 
 
 def _overall(timed: Sequence[tuple[Race, Chain]]) -> _Gain | None:
     """The gain over all the chains that were timed, the slower ones too. None unless it is clear."""
-    if not any(race.wins for race, _ in timed):
+    if not any(timings.wins for timings, _ in timed):
         return None
-    speedup = sum(race.seconds[0] for race, _ in timed) / sum(race.seconds[1] for race, _ in timed)
+    speedup = sum(timings.seconds[0] for timings, _ in timed) / sum(
+        timings.seconds[1] for timings, _ in timed
+    )
     # A benchmark can run slower than the model did, and no more can be saved than the model spent.
     saved = sum(
-        min(race.seconds[0], sum(call.seconds for call in chain.with_backward)) * (1 - 1 / race.speedup)
-        for race, chain in timed
+        min(timings.seconds[0], sum(call.seconds for call in chain.with_backward)) * (1 - 1 / timings.speedup)
+        for timings, chain in timed
     )
     passes = ", forward and backward" * timed[0][1].trains
     return _Gain(speedup, saved, passes) if speedup >= _LEAST_GAIN and saved > 0 else None

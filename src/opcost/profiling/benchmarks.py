@@ -97,22 +97,24 @@ class Benchmarks:
             for tensor, data in written:
                 copy_into(tensor, data)
 
-        race = Race(*compare(runs, self._timer, budget=_SECONDS_EACH, reset=reset))
-        if not race.wins and race.before.best > _PROMISING * race.after.best:  # Noise may be hiding a gain.
-            race = Race(*compare(runs, self._timer, budget=_SECONDS_EACH, min_rounds=25, reset=reset))
-        return race
+        timings = Race(*compare(runs, self._timer, budget=_SECONDS_EACH, reset=reset))
+        if (
+            not timings.wins and timings.before.best > _PROMISING * timings.after.best
+        ):  # Noise may be hiding a gain.
+            timings = Race(*compare(runs, self._timer, budget=_SECONDS_EACH, min_rounds=25, reset=reset))
+        return timings
 
 
 def results_agree(original: Contender, changed: Contender, gradients: bool) -> bool:
     """Whether two functions give the same results and gradients, and leave their arguments alike."""
-    (values, needs, slopes), (our_values, our_needs, our_slopes) = (
+    (values, needs, grads), (our_values, our_needs, our_grads) = (
         _results(contender, gradients) for contender in (original, changed)
     )
     narrow = is_narrow(values)
     return (
         needs == our_needs
         and agree(values, our_values, narrow=narrow)
-        and agree(slopes, our_slopes, narrow=narrow, gradients=True)
+        and agree(grads, our_grads, narrow=narrow, gradients=True)
     )
 
 
@@ -126,10 +128,8 @@ def _results(contender: Contender, gradients: bool) -> tuple[list[Tensor], list[
     roots = [result for result in results if result.requires_grad]
     needed = [tensor for tensor in tensors_in(leaves) if tensor.requires_grad]
     found = torch.autograd.grad(roots, needed, random_like(roots), allow_unused=True) if roots else ()
-    slopes = [
-        torch.zeros_like(t) if slope is None else slope for t, slope in zip(needed, found, strict=False)
-    ]
-    return [*results, *tensors_in(operands)], [result.requires_grad for result in results], list(slopes)
+    grads = [torch.zeros_like(t) if grad is None else grad for t, grad in zip(needed, found, strict=False)]
+    return [*results, *tensors_in(operands)], [result.requires_grad for result in results], list(grads)
 
 
 def _as_result(value: Any) -> Any:

@@ -76,9 +76,9 @@ def time_snippet(chain: Chain, name: str, benchmarks: Benchmarks) -> tuple[Snipp
     if snippet is None:
         return None
     plain, fused = (Contender(function, snippet.arguments) for function in (snippet.plain, snippet.fused))
-    race = benchmarks.time(snippet.text, plain, fused, chain.trains, reference=plain)
-    is_offered = race and (not race.wins or benchmarks.once(snippet.text, snippet.is_safe))
-    return (snippet, race) if race and is_offered else None
+    timings = benchmarks.time(snippet.text, plain, fused, chain.trains, reference=plain)
+    is_offered = timings and (not timings.wins or benchmarks.once(snippet.text, snippet.is_safe))
+    return (snippet, timings) if timings and is_offered else None
 
 
 def time_is_causal(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -> Race | None:

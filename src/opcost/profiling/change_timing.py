@@ -31,7 +31,7 @@ _Applied = Callable[[], AbstractContextManager[Call]]
 
 @dataclass
 class _Results:
-    """What one run gave."""
+    """The outputs, gradients and weight updates of one run."""
 
     outputs: list[Tensor] = field(default_factory=list)
     gradients: list[Tensor | None] = field(default_factory=list)

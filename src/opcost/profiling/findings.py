@@ -75,7 +75,7 @@ def _chain_losses(chains: Iterable[Chain], floors: Floors) -> Iterator[_Loss]:
 
 
 def _is_slow(chains: Sequence[Chain], floors: Floors) -> bool:
-    """Even the best run has to be slow, as other work on the machine lands mostly in long operators."""
+    """Whether some chains are far from their floor even in their best run, and weren't just disturbed."""
     calls = [call for chain in chains for call in chain.with_backward]
     timing = timing_of(calls)
     is_far = timing.best > _FAR_FROM_FLOOR * sum(map(floors.within_reach, calls))
@@ -92,7 +92,9 @@ def _chain_loss(chains: Sequence[Chain], floors: Floors, is_slow: bool) -> _Loss
         """Leave out the backward work, where a plain division's six operators would outweigh a slow call."""
         return sum(_lost(chain.working[position]) for chain in chains)
 
-    position = max(range(len(worst.working)), key=lost_at)
+    # A copy that autograd makes for itself isn't in the user's code, so it doesn't name a finding.
+    own = [at for at, call in enumerate(worst.working) if call in worst.needed]
+    position = max(own or range(len(worst.working)), key=lost_at)
     lead = worst.working[position]
     finding = Finding(
         op=lead.name,
@@ -132,7 +134,7 @@ def _floor_as_one(
 def _phase_losses(
     calls: Sequence[OperatorCall], floors: Floors, checkpoint_line: SourceLine
 ) -> Iterator[_Loss]:
-    """The optimizer's floor is that of one pass over its tensors. Recomputation is all loss."""
+    """The losses of the optimizer, whose floor is one pass over its tensors, and of recomputation."""
     if stepping := [call for call in calls if call.place.phase == "optimizer"]:
         members = set(stepping)
         inputs = {t: None for call in stepping for t in call.inputs if t.producer not in members}

@@ -65,7 +65,7 @@ class ModelRemedies:
         return [*(remedy for remedy, _ in self.accelerations), *filter(None, [self.layout])]
 
     def saved_in_all(self, saved_by_edits: float) -> float:
-        """The model's remedies overlap, so only the best counts. The optimizer's is for other work."""
+        """The best saving in the model, whose remedies overlap, plus the saving in the optimizer."""
         best = max([saved_by_edits, *(remedy.saved_seconds for remedy in self.for_model)])
         return best + (self.optimizer.saved_seconds if self.optimizer else 0.0)
 
@@ -97,7 +97,7 @@ class RemedySearch:
     accelerations: dict[bool, Swaps]  # Gains `accelerate`'s results, by ``freeze``.
 
     def run(self) -> ModelRemedies:
-        """Try them all."""
+        """Try each change that suits the run, and return the outcomes."""
         self._call, self._found = self.participants.call, ModelRemedies()
         self._deadline = self.timer.now() + _SECONDS_ALLOWED
         self._phases = {call.place.phase for call in self.calls}
@@ -142,7 +142,7 @@ class RemedySearch:
             self._found.layout = self._try(changes.channels_last(self._call))
 
     def _try_dtype(self) -> None:
-        """A processor with no unit for a dtype can be a hundred times slower, so one product goes first."""
+        """Try another dtype: on one product first, as a processor without it can be 100 times slower."""
         products = [
             c for c in self.calls if c.place.phase == "forward" and c.cost and c.cost.macs and c.inputs
         ]
@@ -158,14 +158,14 @@ class RemedySearch:
             return
         new = _OTHER_DTYPE[old]
         change = changes.other_dtype(self._call, old, new, self.device, trains)
-        race = call_remedies.time_dtype(probe, new, False, self.benchmarks)
-        if not (race and race.before.best > race.after.best):
+        timings = call_remedies.time_dtype(probe, new, False, self.benchmarks)
+        if not (timings and timings.before.best > timings.after.best):
             self._dismiss(change.name, "the costliest product is no faster in it")
         elif remedy := self._try(change, more_bytes=2 * distinct_bytes(self._call.state)):
             self._found.dtype = remedy, new
 
     def _try_accelerate(self) -> None:
-        """This is the likeliest remedy, so the time that the others have taken doesn't count against it."""
+        """Try `accelerate`, without and with ``freeze``. As the likeliest remedy, it has its own time."""
         start = self.timer.now()
         self._deadline = start + _SECONDS_ALLOWED
         self._try_acceleration(False, "accelerate", _RUNS_FOR_A_CHANGE * self.seconds)
@@ -207,12 +207,12 @@ class RemedySearch:
         def attempt() -> str:
             if (error := timer.error(change)) is None:
                 return "its results don't agree"
-            race = timer.time(change)
-            if not is_clear_gain(race) or race.speedup < _LEAST_GAIN:
+            timings = timer.time(change)
+            if not is_clear_gain(timings) or timings.speedup < _LEAST_GAIN:
                 return _NO_GAIN
             timed = [call for call in self.calls if call.place.phase == "optimizer"]
             whole = sum(call.seconds for call in timed) if change.is_in_optimizer else self.seconds
-            remedy = Remedy(change.instruction, race.speedup, whole * (1 - 1 / race.speedup))
+            remedy = Remedy(change.instruction, timings.speedup, whole * (1 - 1 / timings.speedup))
             if change.is_in_optimizer:
                 remedy = replace(remedy, timed="the optimizer's step")
             if change.changes_numbers:

@@ -133,8 +133,8 @@ def _timed(
             adviser = Adviser(benchmarks, remedies, is_function=call.called is not None)
             findings = find_losses(calls, floors, adviser, recorder.checkpoint_line)
             for one in sorted(calls, key=lambda one: -one.seconds):
-                if one.place.phase == "forward" and (race := time_kernel(one, False, benchmarks)):
-                    one.speedup = race.speedup
+                if one.place.phase == "forward" and (timings := time_kernel(one, False, benchmarks)):
+                    one.speedup = timings.speedup
     finally:
         snapshot.restore()
 
@@ -164,14 +164,14 @@ def _check_timeable(call: Call) -> None:
 
 
 def _settle_lazy_modules(call: Call) -> None:
-    """Give them their weights. The call holds a copy of such a model, so only its inputs need keeping."""
+    """Initialise lazy layers. The call holds a copy of such a model, so only its inputs need keeping."""
     if any(map(torch.nn.parameter.is_lazy, state_of(call.module))):
         with Snapshot(replace(call, model=torch.nn.Identity())).watching():
             call.forward()
 
 
 def _device(calls: Sequence[OperatorCall]) -> torch.device:
-    """Where the work is. A model on a GPU does a little on the CPU too."""
+    """The device to time. A model on a GPU does a little work on the CPU too, which is ignored."""
     devices = {
         value.device for call in calls for value in call.outputs if value.device.type not in ("cpu", "meta")
     }
@@ -184,7 +184,7 @@ def _device(calls: Sequence[OperatorCall]) -> torch.device:
 
 
 def _assign_floors(calls: Sequence[OperatorCall], device: torch.device, weight_bytes: int) -> Floors:
-    """If an operator beats its floor, the machine was busy when it was measured, so it gets one more try."""
+    """Give each call its floor. If one beats it, the ceilings were measured too low, and are redone."""
     for again in (False, True):
         log.info("measuring the machine's ceilings")
         floors = Floors(calls, cache(partial(measure_ceilings, device, again=again)), weight_bytes)

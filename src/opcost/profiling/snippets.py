@@ -104,7 +104,7 @@ def _own_calls(chain: Chain) -> list[OperatorCall]:
 
 
 def _argument_guesses(extraction: Extraction, chain: Chain) -> Iterator[tuple[Any, ...]]:
-    """No variable holds a result such as ``self.fc(x)``. It is an input of the chain, or viewed as one."""
+    """Guess which of a chain's inputs are results such as ``self.fc(x)``, which no variable holds."""
     known = {_viewed(a.value)[-1] for a in extraction.arguments if isinstance(a.value, TensorInfo)}
     unknown = [
         views for info in chain.inputs if not info.weight and (views := _viewed(info))[-1] not in known

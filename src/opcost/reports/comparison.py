@@ -128,7 +128,7 @@ class Comparison:
             note if len(names) == len(self.rows) else f"{', '.join(names)}: {note}"
             for note, names in holders.items()
         ]
-        notes += [f"{name} failed: {why}" for name, why in self.failures.items()]
+        notes += [f"{names} failed: {why}" for names, why in distinct_failures(self.failures)]
         return list(map(units.printable, notes))
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -193,3 +193,11 @@ def _passes(report: Report) -> str:
     if report.optimizer.calls:
         return "one training step, with the optimizer"
     return "one forward and backward pass" if report.backward.calls else "one forward pass"
+
+
+def distinct_failures(failures: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Each distinct error message, after the names of the rows that failed with it."""
+    rows: dict[str, list[str]] = {}
+    for name, why in failures.items():
+        rows.setdefault(why, []).append(name)
+    return [(", ".join(names), why) for why, names in rows.items()]

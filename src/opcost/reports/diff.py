@@ -31,7 +31,7 @@ class Diff:
 
     @property
     def flops_change(self) -> str:
-        """Such as "+5.21%"."""
+        """The change in FLOPs as a percentage, such as "+5.21%"."""
         return _change(self.before.flops, self._repriced.flops)
 
     def headline(self) -> list[tuple[str, str]]:
@@ -114,7 +114,7 @@ def _label(names: list[str], is_whole_family: bool) -> str:
 
 
 def _ranges(numbers: list[int]) -> str:
-    """[1, 2, 3, 7] as "1-3,7"."""
+    """Write numbers as ranges: [1, 2, 3, 7] as "1-3,7"."""
     firsts, lasts = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
     return ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
 

@@ -143,7 +143,7 @@ class Estimate:
 
 
 def estimate(report: Report, choice: HardwareLike, batch: int | None, tokens: int | None) -> Estimate:
-    """The work of `Report.on`."""
+    """Work out the least time of a report on a device, for `Report.on`."""
     for name, value in (("batch", batch), ("tokens", tokens)):
         if value is not None and (type(value) is not int or value < 1):
             raise ReportError(f"{name} must be a whole number, 1 or more, not {value!r}")

@@ -57,7 +57,7 @@ def write(path: str | os.PathLike[str], text: str) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Catch the usual slips, so that a command can do it before its long work."""
+    """Raise if a path is a folder or lies in none, so that a command can fail before its long work."""
     if path.is_dir():
         raise ReportError(f"can't write {path}: it is a folder; name a file")
     if not path.parent.is_dir():

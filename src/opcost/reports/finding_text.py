@@ -46,12 +46,13 @@ def describe_gains(report: Report) -> GainsText:
         return GainsText()
     saved, seconds = measurement.saved_seconds, measurement.seconds
     amount = f"about {units.duration(saved)} of {units.duration(seconds)} ({units.percent(saved, seconds)})"
-    if any(remedy.changes_numbers or remedy.costs_memory for remedy in measurement.remedies):
-        amount += ", apart from those that change the numbers or the checkpoints"
+    prices = ["changing the numbers"] * any(remedy.changes_numbers for remedy in measurement.remedies)
+    prices += ["giving up checkpoints"] * any(remedy.costs_memory for remedy in measurement.remedies)
     if saved:
-        total = f"In all, the measured remedies save {amount}."
-    elif measurement.remedies:
-        total = "Time is saved only by changing the numbers or the checkpoints."
+        without = f", without {' or '.join(prices)}" * bool(prices)
+        total = f"In all, the measured remedies save {amount}{without}."
+    elif prices:
+        total = f"Time is saved only by {' or '.join(prices)}."
     else:
         total = "No remedy that was tried saves time."
     dismissed = f"Not advised: {'; '.join(measurement.dismissed)}." * bool(measurement.dismissed)

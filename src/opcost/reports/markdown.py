@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 from opcost.reports import finding_text, summary, swaps
 from opcost.reports.report import Report
-from opcost.reports.tables import Table, View, tables
+from opcost.reports.tables import Table, TableOptions, tables
 
 # An underscore inside a word starts no emphasis, and module names are full of them.
 _SPECIAL = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 
 
-def to_markdown(report: Report, view: View | None = None) -> str:
+def to_markdown(report: Report, view: TableOptions | None = None) -> str:
     """The headline, findings, modules and every operator, or the tables that ``view`` asks for."""
-    view = view or View()
+    view = view or TableOptions()
     lines = [f"# {escape(summary.title(report))}", "", escape(summary.setup_line(report)), ""]
     lines += [
         f"- **{label}**: {escape(text)}" if label else f"  - {escape(text)}"
@@ -25,7 +25,12 @@ def to_markdown(report: Report, view: View | None = None) -> str:
         lines += ["", "## Findings", "", *_gains(report), *_findings(report)]
     for heading, by in (("Modules", "module"), ("Operators", "op")):
         if view.by in (None, by):
-            lines += ["", f"## {heading}", "", *table_lines(*tables(report, View(by, view.depth, view.sort)))]
+            lines += [
+                "",
+                f"## {heading}",
+                "",
+                *table_lines(*tables(report, TableOptions(by, view.depth, view.sort))),
+            ]
     if result := report.accelerated:
         lines += ["", "## Accelerated", "", swaps.headline(result)]
         lines += ["", *table_lines(swaps.table(result))] if result.swaps else []

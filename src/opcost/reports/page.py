@@ -10,7 +10,7 @@ from string import Template
 
 from opcost.reports import finding_text, plots, summary, swaps, units
 from opcost.reports.report import Report, Row
-from opcost.reports.tables import OURS, SHAPES, Table, View, columns, has_shapes, shape_cells, tables
+from opcost.reports.tables import OURS, SHAPES, Table, TableOptions, columns, has_shapes, shape_cells, tables
 
 _COUNT_COLUMNS = ("Calls", "Params", "MACs", "FLOPs", "Bytes")
 _TIME_COLUMNS = ("Time", "+-", "Floor", "Lost", "Bound", "GFLOP/s", "GB/s", "Ours")
@@ -46,7 +46,7 @@ def notebook_html(report: Report) -> str:
         f"<h3>{escape(summary.title(report))}</h3><p>{escape(summary.setup_line(report))}</p>",
         _headline(report),
         _findings(report),
-        *map(_plain_table, tables(report, View())),
+        *map(_plain_table, tables(report, TableOptions())),
         _accelerated(report),
     ]
     return f'<div class="opcost tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -12,14 +12,14 @@ from opcost.reports.memory import KINDS
 from opcost.reports.report import Entry, Report
 from opcost.reports.summary import short_op
 from opcost.reports.tables import SORT_KEYS
-from opcost.reports.tree import Node, module_tree
+from opcost.reports.tree import ModuleNode, module_tree
 
-Trace = dict[str, Any]
+PlotlyTrace = dict[str, Any]
 
 _NAMED_OPERATORS = 8  # Beyond this many, colours can't be told apart.
 
 
-def module_maps(report: Report) -> dict[str, Trace]:
+def module_maps(report: Report) -> dict[str, PlotlyTrace]:
     """A flame graph of the folded modules, for each measure that the report has."""
     root = module_tree(report)
     measures: dict[str, Callable[[float], str]] = {
@@ -34,11 +34,11 @@ def module_maps(report: Report) -> dict[str, Trace]:
     }
 
 
-def _flame(root: Node, measure: str, text: Callable[[float], str]) -> Trace:
+def _flame(root: ModuleNode, measure: str, text: Callable[[float], str]) -> PlotlyTrace:
     value = SORT_KEYS[measure]
     trace: dict[str, list[Any]] = defaultdict(list)
 
-    def add(node: Node, parent: str) -> None:
+    def add(node: ModuleNode, parent: str) -> None:
         identity, row = str(len(trace["ids"])), node.row
         trace["ids"].append(identity)
         trace["parents"].append(parent)
@@ -58,7 +58,7 @@ def _flame(root: Node, measure: str, text: Callable[[float], str]) -> Trace:
     return dict(trace)
 
 
-def memory(report: Report) -> list[Trace] | None:
+def memory(report: Report) -> list[PlotlyTrace] | None:
     """A stacked area for each kind of memory, over the allocations of the run."""
     samples = report.memory_samples
     traces = [
@@ -74,7 +74,7 @@ def memory(report: Report) -> list[Trace] | None:
     return traces if traces and len(samples) > 1 else None
 
 
-def roofline(report: Report) -> dict[str, list[Trace]] | None:
+def roofline(report: Report) -> dict[str, list[PlotlyTrace]] | None:
     """A point for each operator in each module, under the machine's ceilings. A count has none."""
     timed = [
         entry
@@ -111,8 +111,8 @@ def roofline(report: Report) -> dict[str, list[Trace]] | None:
     return {"points": points, "roofs": roofs}
 
 
-def _points(name: str, entries: list[Entry], report: Report, longest: float) -> Trace:
-    trace: Trace = {"name": _literal(name), "x": [], "y": [], "size": [], "text": []}
+def _points(name: str, entries: list[Entry], report: Report, longest: float) -> PlotlyTrace:
+    trace: PlotlyTrace = {"name": _literal(name), "x": [], "y": [], "size": [], "text": []}
     for entry in entries:
         flops, seconds = report.convention.flops(entry.cost), entry.seconds or 0.0
         trace["x"].append(flops / (entry.cost.bytes or 1))
@@ -125,10 +125,10 @@ def _points(name: str, entries: list[Entry], report: Report, longest: float) -> 
     return trace
 
 
-def _roof(name: str, left: float, right: float, low: float, high: float) -> Trace:
+def _roof(name: str, left: float, right: float, low: float, high: float) -> PlotlyTrace:
     return {"name": _literal(name), "x": [left, right], "y": [low / 1e9, high / 1e9]}
 
 
 def _literal(text: str) -> str:
-    """plotly reads tags, links among them, in its labels."""
+    """Escape a name for a plot, since plotly reads tags and links in its labels."""
     return escape(units.printable(text), quote=False)

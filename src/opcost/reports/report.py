@@ -320,7 +320,7 @@ class Report(_Totals):
 
 
 def _output(name: str) -> Any:
-    """Renderers import this module, and a count that is never shown shouldn't pay for loading them."""
+    """Import a renderer on first use, since renderers import this module and are slow to load."""
     return import_module(f"opcost.reports.{name}")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from opcost.reports.memory import KINDS
 from opcost.reports.report import PHASES, Report, Row, lineage
-from opcost.reports.tables import SORT_KEYS, View, shape_cells
+from opcost.reports.tables import SORT_KEYS, TableOptions, shape_cells
 
 _COUNTS = ("calls", "params", "macs", "flops", "bytes")
 _TIMES = ("seconds", "spread_seconds", "floor_seconds", "lost_seconds", "bound", "speedup")
@@ -25,7 +25,7 @@ _NOT_TEXT = re.compile(
 )
 
 
-def to_csv(report: Report, view: View | None = None) -> str:
+def to_csv(report: Report, view: TableOptions | None = None) -> str:
     """A module's row includes its children. The model's own has an empty name."""
     figures = (*_COUNTS, *(_TIMES if report.measurement else ()))
     phases = (f"{phase}_flops" for phase in PHASES)
@@ -46,7 +46,7 @@ def to_csv(report: Report, view: View | None = None) -> str:
         ],
     )
     writer.writeheader()
-    for kind, name, cells in _rows(report, figures, view or View()):
+    for kind, name, cells in _rows(report, figures, view or TableOptions()):
         writer.writerow(
             {"kind": kind, "name": as_text(name), **cells, "convention": as_text(str(report.convention))}
         )
@@ -58,7 +58,9 @@ def marked(text: str) -> str:
     return ("" if text.isascii() else "\N{BYTE ORDER MARK}") + text
 
 
-def _rows(report: Report, figures: tuple[str, ...], view: View) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _rows(
+    report: Report, figures: tuple[str, ...], view: TableOptions
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
     def cells(row: Row) -> dict[str, Any]:
         by_phase = {f"{phase}_flops": getattr(row, phase).flops for phase in PHASES}
         return {figure: getattr(row, figure) for figure in figures} | by_phase

@@ -17,7 +17,7 @@ _LACKING = (
 
 
 def title(report: Report) -> str:
-    """What the report is about."""
+    """The report's title: the model's name, if it has one."""
     return units.printable(report.setup.model or "opcost report")
 
 

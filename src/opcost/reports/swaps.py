@@ -64,7 +64,7 @@ class Swaps:
 
 
 def headline(result: Swaps) -> str:
-    """The gain."""
+    """Say how many kernels were swapped in, and what the whole model gained."""
     if not result.swaps:
         return "Swapped nothing"
     swapped = f"Swapped in {units.plural(len(result.swaps), 'kernel')}"
@@ -102,7 +102,7 @@ def table(result: Swaps) -> Table:
 
 
 def reasons(result: Swaps) -> Iterator[str]:
-    """Why the rest was left, a line for each reason."""
+    """Say why modules were left as they were, in a line for each reason."""
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     large: dict[str, list[str]] = defaultdict(list)
     for left in result.left:

@@ -12,7 +12,7 @@ from opcost.reports import units
 from opcost.reports.grid import Table as Table
 from opcost.reports.report import ModuleInfo, Report, Row
 from opcost.reports.summary import short_op
-from opcost.reports.tree import Node, module_tree
+from opcost.reports.tree import ModuleNode, module_tree
 
 _FEW_ROWS, _SCREEN_ROWS = 4, 32
 _SMALL_SHARE = 0.005
@@ -30,8 +30,8 @@ SORT_KEYS: dict[str, Callable[[Row], float]] = {
 
 
 @dataclass(frozen=True)
-class View:
-    """What to show. Each None leaves the choice to the report's size and kind."""
+class TableOptions:
+    """The options that steer a report's tables. None leaves the choice to the report's size and kind."""
 
     by: str | None = None  # "module" or "op".
     depth: int | None = None
@@ -81,7 +81,7 @@ def columns(report: Report, *titles: str) -> list[Column]:
 OURS = "Ours: how many times faster opcost's kernel ran on the same shapes."
 
 
-def tables(report: Report, view: View) -> list[Table]:
+def tables(report: Report, view: TableOptions) -> list[Table]:
     """The tree of modules, the operators, or both."""
     if view.sort in ("time", "lost") and report.measurement is None:
         raise ReportError(f"a count has no times to sort by {view.sort}; sort by flops, or make a profile")
@@ -89,7 +89,7 @@ def tables(report: Report, view: View) -> list[Table]:
     return [make(report, view) for by, make in makers.items() if view.by in (None, by)]
 
 
-def _modules(report: Report, view: View) -> Table:
+def _modules(report: Report, view: TableOptions) -> Table:
     root = module_tree(report)
     everything = list(_walk(root, view.sort))
     deepest = max(level for level, _ in everything)
@@ -125,13 +125,13 @@ def shape_cells(module: ModuleInfo | None, most: int | None = None) -> tuple[str
     return tuple(units.printable(", ".join((shapes or ())[:most])) for shapes in sides)
 
 
-def _fill_screen(root: Node, weight: Callable[[Row], float]) -> set[int]:
+def _fill_screen(root: ModuleNode, weight: Callable[[Row], float]) -> set[int]:
     """The identities of the nodes to open: the heaviest first, while the rows fit a screen."""
     opened, rows = {id(root)}, 1 + len(root.children)
-    closed: list[tuple[float, int, Node]] = []
+    closed: list[tuple[float, int, ModuleNode]] = []
     arrivals = count()
 
-    def offer(nodes: tuple[Node, ...]) -> None:
+    def offer(nodes: tuple[ModuleNode, ...]) -> None:
         for node in nodes:
             heapq.heappush(closed, (-weight(node.row), next(arrivals), node))
 
@@ -152,15 +152,15 @@ def _fill_screen(root: Node, weight: Callable[[Row], float]) -> set[int]:
 
 
 def _walk(
-    node: Node, sort: str | None, opened: set[int] | None = None, level: int = 0
-) -> Iterator[tuple[int, Node]]:
+    node: ModuleNode, sort: str | None, opened: set[int] | None = None, level: int = 0
+) -> Iterator[tuple[int, ModuleNode]]:
     yield level, node
     if opened is None or id(node) in opened:
         for child in sorted(node.children, key=lambda child: -SORT_KEYS[sort](child.row) if sort else 0):
             yield from _walk(child, sort, opened, level + 1)
 
 
-def _operators(report: Report, view: View) -> Table:
+def _operators(report: Report, view: TableOptions) -> Table:
     weight, whole = _weight(report)
     key = SORT_KEYS[view.sort] if view.sort else weight
     titles: tuple[str, ...] = ("Calls", "MACs", "FLOPs", "Bytes", "Share")

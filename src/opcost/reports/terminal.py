@@ -14,7 +14,7 @@ from opcost.reports import finding_text, summary, swaps
 from opcost.reports.diff import Diff
 from opcost.reports.estimate import Estimate
 from opcost.reports.report import Report
-from opcost.reports.tables import Table, View, tables
+from opcost.reports.tables import Table, TableOptions, tables
 from opcost.reports.units import printable
 
 _PIPE_WIDTH = 80
@@ -32,11 +32,11 @@ def terminal_width() -> int:
 
 def plain_text(report: Report) -> str:
     """The report without colour."""
-    return "\n".join(line.plain for line in report_lines(report, View(), terminal_width()))
+    return "\n".join(line.plain for line in report_lines(report, TableOptions(), terminal_width()))
 
 
-def report_lines(report: Report, view: View, width: int) -> Iterator[Text]:
-    """The headline, then the findings, then the tables."""
+def report_lines(report: Report, view: TableOptions, width: int) -> Iterator[Text]:
+    """A report's lines for a terminal: the headline, the findings, and the tables."""
     shown = tables(report, view)
     yield from paragraph(summary.title(report), width, style="bold")
     yield from paragraph(summary.setup_line(report), width, style="dim")
@@ -53,7 +53,7 @@ def report_lines(report: Report, view: View, width: int) -> Iterator[Text]:
 
 
 def estimate_lines(estimate: Estimate, width: int) -> Iterator[Text]:
-    """The bound on a device, then its slowest operators."""
+    """An estimate's lines for a terminal: the bound on the device, and its slowest operators."""
     yield from paragraph(estimate.title(), width, style="bold")
     yield Text()
     yield from labelled_lines(estimate.headline(), width)
@@ -74,7 +74,7 @@ def swap_lines(result: swaps.Swaps, width: int) -> Iterator[Text]:
 
 
 def diff_lines(diff: Diff, title: str, depth: int | None, width: int) -> Iterator[Text]:
-    """The change in the totals, then in each module."""
+    """A diff's lines for a terminal: the change in the totals, and in each module."""
     yield from paragraph(printable(title), width, style="bold")
     yield Text()
     yield from labelled_lines(diff.headline(), width)
@@ -91,7 +91,7 @@ def labelled_lines(lines: Iterable[tuple[str, str]], width: int) -> Iterator[Tex
 
 
 def paragraph(text: str, width: int, lead: str = "", style: str = "") -> Iterator[Text]:
-    """Wrapped text, hanging from ``lead``."""
+    """Wrap text into lines, the first after ``lead`` and the rest indented to match."""
     room = min(width, _WIDEST_PROSE)
     for line in wrap(
         text, room, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
@@ -151,7 +151,7 @@ def _cut(text: str, width: int) -> str:
 
 
 def table_lines(table: Table, width: int) -> Iterator[Text]:
-    """A table whose names give way when it is too wide."""
+    """A table's lines for a terminal. Its names are shortened if it is too wide."""
     rows = [table.header, *(("  " * depth + cells[0], *cells[1:]) for depth, cells in table.rows)]
     widths = [max(cell_len(row[index]) for row in rows) for index in range(len(table.header))]
     captions = table.caption.splitlines()
@@ -175,7 +175,7 @@ def _line(row: Sequence[str], widths: Sequence[int], gap: int) -> str:
 
 
 def _shortened(name: str, width: int) -> str:
-    """A module's type gives way first. A name keeps its end, which tells it from its neighbours."""
+    """Shorten a row's label: its type first, and then the middle of its name."""
     if cell_len(name) <= width:
         return name
     typed = re.fullmatch(r"( *\S+ )\S+?( x\d+)?", name)

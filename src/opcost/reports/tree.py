@@ -16,27 +16,27 @@ MOST_LEVELS = 100  # Deeper modules are shown as part of their ancestor at this 
 
 
 @dataclass(frozen=True)
-class Node:
+class ModuleNode:
     """One module, or several alike. The row is their sum, so children add up to their parent."""
 
     name: str  # Within its parent, such as "mlp" or "0-11".
     type: str
     repeats: int  # How many siblings are folded here.
     row: Row
-    children: tuple[Node, ...] = ()
+    children: tuple[ModuleNode, ...] = ()
     module: ModuleInfo | None = None  # The first of those folded here.
 
     @property
     def label(self) -> str:
-        """Such as "0-11 Block x12"."""
+        """The node's name, type and repeats, such as "0-11 Block x12"."""
         return " ".join(filter(None, (self.name, self.type, f"x{self.repeats}" * (self.repeats > 1))))
 
 
-def module_tree(report: Report) -> Node:
+def module_tree(report: Report) -> ModuleNode:
     """The model's node. Modules with no parameters and no work are left out."""
     rows = report.by_module()
     if "" not in rows:
-        return Node("", "model", 1, Row(report.entries, report.convention, 1, report.params))
+        return ModuleNode("", "model", 1, Row(report.entries, report.convention, 1, report.params))
     children: dict[str, list[str]] = defaultdict(list)
     levels = {"": 0}
     for name in sorted(filter(None, rows), key=lambda name: name.count(".")):  # Siblings keep their order.
@@ -53,7 +53,7 @@ def module_tree(report: Report) -> Node:
         work = row.macs or (row.forward.flops, row.forward.bytes)
         return (report.modules[name].type, work, row.params, inside)
 
-    def build(label: str, repeats: int, members: list[str]) -> Node:
+    def build(label: str, repeats: int, members: list[str]) -> ModuleNode:
         first = members[0]
         entries = tuple(entry for name in members for entry in rows[name].entries)
         row = Row(
@@ -74,12 +74,14 @@ def module_tree(report: Report) -> Node:
             params=row.params - sum(node.row.params for node in nodes),
         )
         if nodes and (own.flops or own.bytes or own.params):
-            nodes.append(Node(OWN_WORK, "", 1, own))
-        return Node(label, report.modules[first].type, repeats, row, tuple(nodes), report.modules[first])
+            nodes.append(ModuleNode(OWN_WORK, "", 1, own))
+        return ModuleNode(
+            label, report.modules[first].type, repeats, row, tuple(nodes), report.modules[first]
+        )
 
     return build("", 1, [""])
 
 
 def _span(names: list[str]) -> str:
-    """["layer0", ..., "layer11"] as "layer0-11"."""
+    """Name a run of siblings: ["layer0", ..., "layer11"] as "layer0-11"."""
     return names[0] if len(names) == 1 else f"{names[0]}-{re.sub(r'^[^0-9]*', '', names[-1])}"

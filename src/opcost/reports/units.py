@@ -12,12 +12,12 @@ def _scaled(value: float, units: tuple[str, ...], whole: bool = True) -> str:
 
 
 def digits(value: float) -> str:
-    """Three significant digits, and at most two decimals."""
+    """Format a number with three significant digits, and at most two decimals."""
     return f"{value:.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
 
 
 def quantity(value: float) -> str:
-    """4089184256 as "4.09 G"."""
+    """Format a count: 4089184256 as "4.09 G"."""
     return _scaled(value, ("", "k", "M", "G", "T", "P", "E"))
 
 
@@ -27,24 +27,24 @@ def parameters(value: float) -> str:
 
 
 def rate(value: float) -> str:
-    """Things a second, where a fraction of one matters."""
+    """Format a rate a second, keeping the fraction of a small one."""
     return quantity(value) if value >= 100 else f"{value:.3g}"
 
 
 def size(value: float) -> str:
-    """Bytes, in powers of 1000."""
+    """Format a number of bytes, in powers of 1000."""
     return _scaled(value, ("B", "kB", "MB", "GB", "TB", "PB", "EB"))
 
 
 def duration(seconds: float | None) -> str:
-    """0.00123 as "1.23 ms"."""
+    """Format a time: 0.00123 as "1.23 ms"."""
     if seconds is None:
         return ""
     return _scaled(seconds * 1e6, ("us", "ms", "s"), whole=False) if abs(seconds) >= 5e-9 else "0"
 
 
 def percent(part: float | None, whole: float | None) -> str:
-    """A share, with a decimal only where it is small."""
+    """Format a share as a percentage, with a decimal only if it is small."""
     if part is None or not whole:
         return ""
     share = 100 * part / whole
@@ -54,12 +54,12 @@ def percent(part: float | None, whole: float | None) -> str:
 
 
 def giga_rate(amount: float, seconds: float | None) -> str:
-    """Billions a second."""
+    """Format a rate in billions a second, or as nothing if it is unknown."""
     return digits(amount / seconds / 1e9) if amount and seconds else ""
 
 
 def ratio(value: float | None) -> str:
-    """2.345 as "2.35x"."""
+    """Format a speedup: 2.345 as "2.35x"."""
     return f"{digits(value)}x" if value else ""
 
 

@@ -26,7 +26,7 @@ Backward = bool | Callable[[Any], Tensor]
 
 @dataclass(frozen=True)
 class Call:
-    """One pass of a model over its inputs."""
+    """A model with its arguments, and whether a backward pass follows its forward pass."""
 
     model: Callable[..., Any]
     args: tuple[Any, ...]
@@ -99,7 +99,7 @@ class Call:
         return self.model(*self.args, **self.kwargs)
 
     def grad_mode(self) -> AbstractContextManager[Any]:
-        """The caller's own, unless a backward pass needs gradients on."""
+        """The gradient mode to run in: the caller's own, unless a backward pass needs gradients on."""
         if self.backward and torch.is_inference_mode_enabled():
             raise CountError("backward needs gradients, which inference_mode forbids; call this outside it")
         return torch.enable_grad() if self.backward else nullcontext()
@@ -162,7 +162,7 @@ def is_offloaded(module: nn.Module | None, inputs: list[Tensor]) -> bool:
 
 
 def _copy_of_lazy(model: nn.Module) -> nn.Module:
-    """A twin whose lazy layers can be initialised, and stay so for repeated runs."""
+    """Copy a model, so that its lazy layers can be initialised once for all of our runs."""
     attributes = (value for module in model.modules() for value in vars(module).values())
     with unobserved():
         # deepcopy refuses a computed tensor, such as a pruned weight, which the next call computes again.

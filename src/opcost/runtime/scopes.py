@@ -28,7 +28,7 @@ from opcost.torch_private.module_state import after_every_module, class_name, ow
 
 
 class Place(NamedTuple):
-    """Where an operator runs."""
+    """The phase and the module that an operator call belongs to."""
 
     phase: Phase
     module: str
@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
 
 class _Origin(NamedTuple):
-    """Where an autograd node was made."""
+    """The module whose forward pass made an autograd node."""
 
     module: str
     checkpointer: str  # The module that called the checkpoint around it; else the same as `module`.
@@ -146,7 +146,7 @@ class Scopes:
             self._claim_new_nodes(self._stack.pop().origin)
 
     def enter_range(self, name: str) -> None:
-        """torch wraps each optimizer's step in a named range, which it closes after an error too."""
+        """Note the start of a named range. torch puts each optimizer's step in one."""
         self._ranges.append(name.startswith("Optimizer.step#"))
 
     def leave_range(self) -> None:

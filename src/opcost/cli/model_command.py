@@ -30,7 +30,7 @@ def _working() -> Iterator[None]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(ModelOptions):
+class ModelCommand(ModelOptions):
     """A model's name and options, as the user typed them."""
 
     model: str
@@ -95,7 +95,7 @@ class Job(ModelOptions):
         backward: bool,
         **options: Any,
     ) -> Report:
-        """A profile that has tried `accelerate` as a remedy shows that very result, so that the two agree."""
+        """Profile a built model. If that tries `accelerate` as a remedy, the same result is shown."""
         from opcost.profiling.model_remedies import acceleration_of
         from opcost.profiling.profiler import profile_call
         from opcost.runtime.call import Call
