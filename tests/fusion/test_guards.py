@@ -156,3 +156,43 @@ def test_a_number_taken_from_a_member_is_taken_each_time():
     for scale in (2.0, 2.0, 3.0):
         module.scale.fill_(scale)
         assert_close(module(X), X * scale**2)
+
+
+def momentum_step(weight, gradient, velocity):
+    velocity.mul_(0.9).add_(gradient)
+    weight.sub_(velocity / velocity.abs().mean())
+
+
+def test_several_kernels_and_work_in_place_are_repeated_without_python():
+    fused, ours, theirs = opcost.fuse(momentum_step), *([X.clone(), X.cos(), X.sin()] for _ in range(2))
+    assert fused(*ours) is None
+    assert momentum_step.__code__ not in python_calls(fused, *ours)
+    fused(ours[0], ours[2][:], ours[2])  # two arguments that share memory
+    momentum_step(*theirs), momentum_step(*theirs), momentum_step(theirs[0], theirs[2][:], theirs[2])
+    assert_close(ours, theirs)
+
+
+class Decaying(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(40))
+
+    def returning(self, x):
+        return x * self.scale, self.scale * 2
+
+    def halving(self, x):
+        return (x * 1).mul_(self.scale.mul_(0.5))
+
+    def augmenting(self, x):
+        scale = self.scale
+        scale *= 0.5
+        return x * scale
+
+
+@pytest.mark.parametrize("method", [Decaying.returning, Decaying.halving, Decaying.augmenting])
+def test_work_on_a_member_alone_is_done_each_time(method):
+    fused, ours, theirs = opcost.fuse(method), Decaying(), Decaying()
+    for _ in range(3):
+        assert_close(fused(ours, X), method(theirs, X))
+        ours.scale += 1
+        theirs.scale += 1

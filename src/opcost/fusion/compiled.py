@@ -97,10 +97,17 @@ class CompiledTrace:
             self._strides = [[spec_of(node).strides for node in group.inputs] for group in self._groups]
 
     @cached_property
-    def function(self) -> Function:
+    def _function(self) -> Function:
         """The generated function that runs all the steps, for a trace that is more than one `kernel`."""
         writer = Writer(self._graph, self._steps, native=False)
         return writer.function(inputs_of(self._graph), outputs_of(self._graph), self._plain)
+
+    def run(self, tensors: Tensors) -> Tensors:
+        """Run the kernels on the function's tensors, and give those in its result."""
+        if self.kernel is None:
+            results: Tensors = self._function(*tensors)
+            return results
+        return self.kernel([*map(tensors.__getitem__, self.positions)])
 
     def run_symbolically(self, tensors: Tensors) -> Tensors | None:
         """Run `kernel`, if there is one, with the tensors' symbols in place of the sizes that were traced."""

@@ -21,7 +21,7 @@ import torch
 from opcost.fusion.traced import TracedCall
 from opcost.graph.autograd import Tensors
 from opcost.graph.kernel import PLAIN_TYPES, CacheEntry
-from opcost.torch_private.kernels import plain_grad_mode
+from opcost.torch_private.kernels import matcher, plain_grad_mode, transforms_active
 
 _MAX_SHAPES = 64
 _MISSING = object()  # an attribute that a module lacks; it also ends the keywords among the guarded values
@@ -45,12 +45,12 @@ class _NamesRead(NamedTuple):
     """The attributes of a method's own module."""
     attributes: frozenset[str]
     """The attributes of anything else."""
-    branches: bool
-    """Whether the code tests the truth of any value."""
+    branches_or_mutates: bool
+    """Whether the code tests the truth of any value, or may change a tensor in place."""
 
 
 class _GuardedCall(NamedTuple):
-    """An earlier call, with what a later one must match in order to run the same kernel."""
+    """An earlier call, with what a later one must match in order to run the same kernels."""
 
     tensor_arguments: int
     """How many of the first arguments are tensors, besides a method's module."""
@@ -89,13 +89,33 @@ def _names_read(code: CodeType, is_method: bool) -> _NamesRead | None:
     named = [step for step in instructions if step.opcode in dis.hasname and step not in members]
     if not all(step.opname.startswith("LOAD_") for step in named):
         return None
-    opnames = [step.opname for step in instructions]
+    attributes = frozenset(step.argval for step in named if step.opname != "LOAD_GLOBAL")
     return _NamesRead(
         tuple({step.argval for step in named if step.opname == "LOAD_GLOBAL"}),
         tuple({step.argval for step in members}),
-        frozenset(step.argval for step in named if step.opname != "LOAD_GLOBAL"),
-        any(word in name and "NONE" not in name for name in opnames for word in _TRUTH_TESTS),
+        attributes,
+        any(map(_branches_or_mutates, instructions)) or any(name.endswith("_") for name in attributes),
     )
+
+
+def _branches_or_mutates(step: dis.Instruction) -> bool:
+    name = step.opname
+    is_test = "NONE" not in name and any(word in name for word in _TRUTH_TESTS)
+    is_augmented = name.startswith("INPLACE") or (name == "BINARY_OP" and step.argrepr.endswith("="))
+    return (
+        is_test or is_augmented or name.endswith(("STORE_SUBSCR", "STORE_SLICE")) or "inplace" in step.argrepr
+    )
+
+
+def _cache_entry(traced: TracedCall) -> CacheEntry | None:
+    """The fast path that runs a trace's kernels on tensors like this call's, if there can be one."""
+    compiled, tensors = traced.compiled, traced.tracer.tensors
+    if compiled.kernel and compiled.positions == tuple(range(len(tensors))):
+        return compiled.kernel.cache_entry(tensors)
+    grad_enabled = plain_grad_mode()
+    if grad_enabled is None or transforms_active() or not PLAIN_TYPES.issuperset(map(type, tensors)):
+        return None
+    return CacheEntry(grad_enabled, matcher(tensors), compiled.run)
 
 
 def _contents(cell: CellType) -> Any:
@@ -122,7 +142,7 @@ class GuardedCache:
         self._calls: dict[Any, _GuardedCall] = {}
 
     def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[_GuardedCall, Tensors] | None:
-        """Give the earlier call that this one repeats, and the tensors for its kernel, or None."""
+        """Give the earlier call that this one repeats, and the tensors for its kernels, or None."""
         if not self._calls:
             return None
         module, args = _split_module(args)
@@ -157,8 +177,8 @@ class GuardedCache:
     def _names_only_harmless(self, names: _NamesRead, traced: TracedCall, has_tensor_members: bool) -> bool:
         """Whether each name in the code is a constant, a traced operation, or has no effect and no state."""
         function = self._function
-        # A member is a real tensor, whose value a branch or a call such as `float` could read.
-        if has_tensor_members and names.branches:
+        # A member is a real tensor, so a branch, a write or a call such as `float` on it isn't traced.
+        if has_tensor_members and names.branches_or_mutates:
             return False
         allowed = _NAMESPACES if has_tensor_members else (*_NAMESPACES, *_ARITHMETIC)
         values = [function.__globals__.get(name, getattr(builtins, name, _MISSING)) for name in names.globals]
@@ -172,11 +192,11 @@ class GuardedCache:
         return is_fixed and names.attributes <= attributes
 
     def add(self, args: Sequence[Any], kwargs: dict[str, Any], traced: TracedCall) -> None:
-        """Keep a traced call, if it is one kernel and its Python can be skipped next time."""
-        function, kernel, tensors = self._function, traced.compiled.kernel, traced.tracer.tensors
+        """Keep a traced call, if its Python can be skipped next time."""
+        function, tensors = self._function, traced.tracer.tensors
         module, args = _split_module(args)
         names = type(function) is FunctionType and _names_read(function.__code__, module is not None)
-        if not (kernel and names) or any(hasattr(type(module), name) for name in names.members):
+        if not names or any(hasattr(type(module), name) for name in names.members):
             return
         values = {name: getattr(module, name, _MISSING) for name in names.members}
         constant = tuple(name for name, value in values.items() if _is_constant(value))
@@ -184,14 +204,14 @@ class GuardedCache:
         count = len(tensors) - (len(values) - len(constant))
         if not (
             0 < count <= len(args)
-            and traced.compiled.positions == tuple(range(len(tensors)))
+            and _is_constant(traced.other_results)
             and all(map(is_, args, tensors[:count]))
             and all(id(tensor) in by_id and tensor.is_floating_point() for tensor in tensors[count:])
             and _is_constant(
                 (*args[count:], *kwargs.values(), function.__defaults__, function.__kwdefaults__)
             )
             and self._names_only_harmless(names, traced, bool(by_id))
-            and (entry := kernel.cache_entry(tensors))
+            and (entry := _cache_entry(traced))
         ):
             return
         if len(self._calls) >= _MAX_SHAPES:

@@ -34,13 +34,12 @@ class TracedCall:
     tracer: Tracer
     assemble: Callable[[Tensors], Any]
     """Makes the function's result from the tensors in it."""
+    other_results: tuple[Any, ...]
+    """The items of the result that no kernel computes."""
 
     def finish(self) -> Any:
         """Run the kernels, and give the function's result."""
-        compiled, tensors = self.compiled, self.tracer.tensors
-        if compiled.kernel is None:
-            return self.assemble(compiled.function(*tensors))
-        return self.assemble(compiled.kernel([*map(tensors.__getitem__, compiled.positions)]))
+        return self.assemble(self.compiled.run(self.tracer.tensors))
 
 
 def trace(
@@ -53,7 +52,7 @@ def trace(
     tracer, outer = Tracer(tree), current.tracer
     current.tracer = tracer
     try:
-        returned, assemble = _flatten_result(_call(tracer, function, args, kwargs))
+        returned, assemble, other_results = _flatten_result(_call(tracer, function, args, kwargs))
     except FuseError as error:
         tracer.refusal = tracer.refusal or copy.copy(error)
     finally:
@@ -77,7 +76,7 @@ def trace(
         if any(tensor.is_complex() for tensor in tracer.tensors):
             raise UnsupportedTensor from None
         raise
-    return TracedCall(compiled, tracer, assemble)
+    return TracedCall(compiled, tracer, assemble, other_results)
 
 
 def _call(tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -105,12 +104,12 @@ def _call(tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwa
     return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
 
-def _flatten_result(result: Any) -> tuple[tuple[Ref, ...], Callable[[Tensors], Any]]:
-    """Give the tensors in a function's result, and a function that rebuilds the result from real ones."""
+def _flatten_result(result: Any) -> tuple[tuple[Ref, ...], Callable[[Tensors], Any], tuple[Any, ...]]:
+    """Give the proxies in a result, a function that rebuilds it from real tensors, and its other items."""
     if type(result) is Proxy:
-        return (result.ref,), _ONLY
+        return (result.ref,), _ONLY, ()
     if type(result) is tuple and all(type(item) is Proxy for item in result):
-        return tuple([item.ref for item in result]), tuple
+        return tuple([item.ref for item in result]), tuple, ()
     leaves, structure = flatten(result)
     for leaf in leaves:
         attributes = [*getattr(leaf, "__dict__", {}).values(), *gc.get_referents(leaf)]
@@ -124,4 +123,5 @@ def _flatten_result(result: Any) -> tuple[tuple[Ref, ...], Callable[[Tensors], A
         pending = iter(tensors)
         return unflatten([next(pending) if leaf is _PENDING else leaf for leaf in others], structure)
 
-    return tuple([leaf.ref for leaf in leaves if type(leaf) is Proxy]), assemble
+    refs = tuple([leaf.ref for leaf in leaves if type(leaf) is Proxy])
+    return refs, assemble, tuple([leaf for leaf in others if leaf is not _PENDING])

@@ -33,6 +33,7 @@ from opcost.torch_private.kernels import (
     intercepted,
     matcher,
     undisturbed,
+    without_function_modes,
 )
 from opcost.torch_private.tensor_state import has_storage, version_of
 
@@ -154,9 +155,10 @@ class Tracer:
         if self.mutation_mode is None:
             self.mutation_mode = _MutatedTensorMode(self)
             self.mutation_mode.__enter__()  # type: ignore[no-untyped-call]
-        with undisturbed():
-            tensors = (self.tensors[position] for position in written)
-            self.mutation_mode.memory.update(id(t.untyped_storage()) for t in tensors if has_storage(t))
+        with without_function_modes():
+            for tensor in map(self.tensors.__getitem__, written):
+                if has_storage(tensor):
+                    self.mutation_mode.memory.add(id(tensor.untyped_storage()))
 
     def _key(self, value: Any) -> Any:
         """An argument as part of a node's key. A real tensor that is new here is added to `tensors`."""

@@ -28,6 +28,7 @@ forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 empty_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 empty_cpu = _C._dynamo.guards._empty_strided_cpu
 """Allocate as `torch.empty_strided` does, without going through the dispatcher."""
+without_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 _dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._is_torch_function_mode_enabled
