@@ -69,8 +69,8 @@ def test_the_reference_back_end_agrees_with_the_kernels(name):
         torch.autograd.grad(opcost.fuse(EACH[name])(x), x, torch.ones_like(EACH[name](x.detach())))
     assert len(kernels.seen) >= 2
     with torch.no_grad():
-        for inputs, sizes, numbers, program, recipe in kernels.seen:
-            expected = torch.ops.opcost.fused(inputs, sizes, numbers, program, recipe)
+        for inputs, sizes, numbers, program, source_ops in kernels.seen:
+            expected = torch.ops.opcost.fused(inputs, sizes, numbers, program, source_ops)
             torch.testing.assert_close(reference.run(parse(program), sizes, numbers, inputs), expected)
 
 

@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from opcost.capture.backend import CompiledGraph
 from opcost.graph.freezing import FrozenValues, PackedWeights
 from opcost.graph.observed import watch
-from opcost.graph.runner import Function
+from opcost.graph.runner import GraphFunction
 from opcost.runtime.scopes import Scopes
 from opcost.torch_private.dispatch import Args, Kwargs, any_active_mode
 from opcost.torch_private.dynamo_frames import CapturedFunction, allow_any_thread_count, frames_left_alone
@@ -80,8 +80,8 @@ class ModelGraphs:
         finally:
             self._thread.counters = None
 
-    def _backend(self) -> Function:
-        def opcost(module: GraphModule, inputs: Sequence[Any]) -> Function:
+    def _backend(self) -> GraphFunction:
+        def opcost(module: GraphModule, inputs: Sequence[Any]) -> GraphFunction:
             allow_any_thread_count()
             self.compiled.append(CompiledGraph(module, self.packed))
             return self.compiled[-1].__call__

@@ -12,8 +12,8 @@ from opcost.acceleration.forwards import why_not_replaceable
 from opcost.acceleration.timing import RegionTimes
 from opcost.capture.backend import CompiledGraph
 from opcost.graph.listing import operators_of
-from opcost.graph.nodes import origin_of, viewed
-from opcost.graph.observed import owner_of
+from opcost.graph.nodes import origin_of, view_parent
+from opcost.graph.observed import module_id_of
 from opcost.graph.regions import Region
 from opcost.graph.support import NO_KERNEL
 from opcost.reports.swaps import RUNS, Left, Swap
@@ -31,14 +31,14 @@ def swaps_of(times: RegionTimes, names: Mapping[nn.Module, str]) -> Iterator[Swa
         for region in (
             step for step in graph.steps if isinstance(step, Region) and seconds.get((root, step))
         ):
-            modules = dict.fromkeys(by_id.get(origin_of(node).owner, root) for node in region.nodes)
+            modules = dict.fromkeys(by_id.get(origin_of(node).module_id, root) for node in region.nodes)
             yield Swap(
                 modules=tuple(names[module] for module in modules),
                 kind=" + ".join(dict.fromkeys(type(module).__name__ for module in modules)),
                 calls=calls,
                 seconds_before=sum(seconds.get((root, (graph, s)), 0.0) / shares[s] for s in sources[region]),
                 seconds_after=seconds[root, region],
-                trains=region.trains,
+                trains=region.needs_grad,
                 ops=tuple(operators_of(region)),
             )
 
@@ -81,10 +81,10 @@ def unswapped_modules(
         captured |= owners
         reasons |= dict.fromkeys(owners if graph.reason else (), graph.reason)
         for step in graph.steps:
-            if not isinstance(step, Region) and viewed(step.node) is None and step.inputs:
+            if not isinstance(step, Region) and view_parent(step.node) is None and step.inputs:
                 name = operators_of(step)[0]
                 reason = RUNS + name if step.reason == NO_KERNEL else step.reason.replace("it", name, 1)
-                reasons.setdefault(by_id.get(owner_of(step), root), reason)
+                reasons.setdefault(by_id.get(module_id_of(step), root), reason)
     for module in structure.called.keys() - captured:
         if next(module.parameters(recurse=False), None) is not None or (
             not captured and module in structure.roots

@@ -15,7 +15,7 @@ from opcost.acceleration.checking import CheckedCall
 from opcost.acceleration.forwards import GraphForward
 from opcost.capture.backend import CompiledGraph
 from opcost.graph.observed import Watcher
-from opcost.graph.runner import Function
+from opcost.graph.runner import GraphFunction
 from opcost.measure.timers import HostTimer, Race, Timer, Timing, compare, take_turns
 
 _REGION_SECONDS, _MOST_REGION_ROUNDS = 0.5, 4
@@ -47,7 +47,7 @@ class RegionTimes(Watcher):
         finally:  # A checkpoint ends its recomputation by raising.
             self._root = outer
 
-    def run_graph(self, graph: Any, stepwise: Function, inputs: Sequence[Any]) -> Any:
+    def run_graph(self, graph: Any, stepwise: GraphFunction, inputs: Sequence[Any]) -> Any:
         self.runs[self._root, graph] += 1
         return _TimedInterpreter(graph, self.around).run(*inputs) if self._original else stepwise(*inputs)
 

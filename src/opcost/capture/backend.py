@@ -16,10 +16,10 @@ from opcost.capture.tracing import Untraceable, trace
 from opcost.errors import OpcostError
 from opcost.graph.freezing import FrozenValues, PackedWeights, freeze_weights
 from opcost.graph.listing import describe
-from opcost.graph.observed import ObservedWriter, watch
+from opcost.graph.observed import ObservedCodegen, watch
 from opcost.graph.partition import partition
-from opcost.graph.regions import Step
-from opcost.graph.runner import Function, Writer, inputs_of, outputs_of
+from opcost.graph.regions import GraphStep
+from opcost.graph.runner import GraphFunction, WrapperCodegen, inputs_of, outputs_of
 from opcost.graph.support import Policy
 from opcost.lowering.recording import MetadataChanged
 from opcost.progress import shown_on_terminal
@@ -41,11 +41,11 @@ class CompiledGraph:
 
     def __init__(self, module: GraphModule, packed: PackedWeights | None) -> None:
         """Compile the graph. If `packed` is given, the weights are frozen and their copies are kept there."""
-        self.module, self.steps, self.reason = module, list[Step](), ""
+        self.module, self.steps, self.reason = module, list[GraphStep](), ""
         self.inner = list(_compile_checkpoints(module))
         """The compiled bodies of the graph's activation checkpoints."""
         self.frozen: FrozenValues | None = None
-        self._run: Function = module.forward
+        self._run: GraphFunction = module.forward
         try:
             with shown_on_terminal():
                 self._compile(packed)
@@ -68,9 +68,9 @@ class CompiledGraph:
         self.steps = self._to_run = partition(graph, Policy())
         if packed:
             self._to_run, self.frozen = freeze_weights(graph, self.steps, packed)
-        self._run = self._generate(Writer)
+        self._run = self._generate(WrapperCodegen)
 
-    def _generate(self, writer: type[Writer]) -> Function:
+    def _generate(self, writer: type[WrapperCodegen]) -> GraphFunction:
         """Generate the Python function that runs the partitioned graph."""
         graph = self._graph
         return writer(graph, self._to_run, native=True).function(
@@ -78,9 +78,9 @@ class CompiledGraph:
         )
 
     @cached_property
-    def _observed(self) -> Function:
+    def _observed(self) -> GraphFunction:
         """The variant of the generated function that reports each step to a watcher, such as the profiler."""
-        return self._generate(ObservedWriter) if self.steps else self.module.forward
+        return self._generate(ObservedCodegen) if self.steps else self.module.forward
 
     def reject(self) -> None:
         """Discard the compiled code, and run Dynamo's graph unchanged from now on."""
@@ -125,7 +125,7 @@ def _compile_checkpoints(module: GraphModule) -> list[CompiledGraph]:
     return bodies
 
 
-def _checkpointed(body: CompiledGraph, options: dict[str, Any]) -> Function:
+def _checkpointed(body: CompiledGraph, options: dict[str, Any]) -> GraphFunction:
     """Wrap a compiled body in `torch.utils.checkpoint`, as a named function that fx can call."""
     run = partial(checkpoint, body, **options)
 
@@ -140,7 +140,7 @@ def backend(
     inputs: Sequence[Any],
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
-) -> Function:
+) -> GraphFunction:
     """Compile one of Dynamo's graphs. `torch.compile` finds this function through an entry point.
 
     Args:

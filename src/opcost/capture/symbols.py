@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opcost.lowering.fragment import Spec
+from opcost.lowering.fragment import StridedSpec
 from opcost.lowering.sizes import Symbolic, product
 from opcost.torch_private import dynamo_graphs
 from opcost.torch_private.dynamo_graphs import SYMBOLIC_TYPES
@@ -57,7 +57,7 @@ class SymbolTable:
             )
         return self._converted[key]
 
-    def spec(self, tensor: Any, is_input: bool = False) -> Spec | None:
+    def spec(self, tensor: Any, is_input: bool = False) -> StridedSpec | None:
         """Describe a fake tensor's shape, strides, dtype and device in terms of the bound symbols.
 
         The result is None for anything but a plain tensor, or if a size or a stride can't be computed from
@@ -70,7 +70,7 @@ class SymbolTable:
             return None
         # A new dense tensor's strides are derived from its shape, to avoid factoring torch's polynomials.
         keeps_strides = is_input or is_view(tensor) or all(type(stride) is int for stride in tensor.stride())
-        if not keeps_strides and (hinted := Spec.of(tensor)).is_dense:
+        if not keeps_strides and (hinted := StridedSpec.of(tensor)).is_dense:
             return hinted._replace(shape=shape).dense()
         strides = tuple(map(self.number, tensor.stride()))
-        return None if None in strides else Spec(shape, strides, tensor.dtype, tensor.device)
+        return None if None in strides else StridedSpec(shape, strides, tensor.dtype, tensor.device)

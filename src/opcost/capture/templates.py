@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from opcost.capture.symbols import SymbolTable
-from opcost.lowering.fragment import Entry, Ref, leaves, mapped
+from opcost.lowering.fragment import AtenCall, TensorRef, leaves, map_leaves
 from opcost.lowering.operators import name_of, supports
-from opcost.lowering.products import ACCUMULATING
+from opcost.lowering.products import PRODUCTS
 from opcost.lowering.recording import MetadataChanged, Recording
 from opcost.torch_private.dispatch import Args, Kwargs, schema_of
 
@@ -28,11 +28,11 @@ log = logging.getLogger("opcost")
 class CallTemplate(NamedTuple):
     """The ATen operators of one call, with references to the call's tensor operands and to its result.
 
-    `entries` is None if the call can't be decomposed, and so must run as it was written.
+    `calls` is None if the call can't be decomposed, and so must run as it was written.
     """
 
-    entries: Sequence[Entry] | None = None
-    operands: Sequence[Ref] = ()
+    calls: Sequence[AtenCall] | None = None
+    operands: Sequence[TensorRef] = ()
     result: Any = None
     is_pure: bool = False
     """Whether a call that isn't decomposed only computes new tensors, with no side effects."""
@@ -47,7 +47,7 @@ def record_template(
     operand's shape or strides in place.
     """
     recording = Recording(symbols.spec, symbols.number)
-    refs = [recording.give(tensor) for tensor in operands]
+    refs = [recording.add_input(tensor) for tensor in operands]
     try:
         with recording.pushed():
             result = function(*args, **kwargs)
@@ -58,24 +58,22 @@ def record_template(
         return CallTemplate()
     tensors = [value for value in leaves(result) if isinstance(value, Tensor)]
     results = [ref for tensor in tensors if (ref := recording.ref(tensor))]
-    entries = recording.needed(results)
+    calls = recording.live_calls(results)
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
-    if not needs_gradient and any(t.requires_grad and not recording.is_given_memory(t) for t in tensors):
+    if not needs_gradient and any(t.requires_grad and not recording.is_input_memory(t) for t in tensors):
         return CallTemplate()  # The call creates a leaf tensor, which no ATen operator records.
     # A call that turns gradients off inside is an autograd.Function or similar, with a backward of its own.
-    has_own_backward = needs_gradient and any(entry.detached for entry in entries)
+    has_own_backward = needs_gradient and any(call.detached for call in calls)
     describable = all(value is None or isinstance(value, Tensor) for value in leaves(result))
-    whole = CallTemplate(is_pure=recording.is_pure and not any(map(recording.is_given_memory, tensors)))
+    whole = CallTemplate(is_pure=recording.is_pure and not any(map(recording.is_input_memory, tensors)))
     if has_own_backward or not (recording.is_complete and describable and len(results) == len(tensors)):
         return whole
-    if whole.is_pure and sum(not _is_kept_apart(entry.op) for entry in entries) > 1:
+    if whole.is_pure and sum(not _is_kept_apart(call.op) for call in calls) > 1:
         return whole  # The tracer's decomposition, as of `interpolate`, is slower than torch's own kernel.
-    return CallTemplate(entries, refs, mapped(result, lambda t: None if t is None else recording.ref(t)))
+    return CallTemplate(calls, refs, map_leaves(result, lambda t: None if t is None else recording.ref(t)))
 
 
 def _is_kept_apart(op: Any) -> bool:
     """Whether an operator is worth a node of its own: a kernel takes it, or it is a view or is listed."""
     name = name_of(op)
-    return (
-        supports(op) or name in ACCUMULATING or schema_of(op).is_view or any(w in name for w in _KEPT_APART)
-    )
+    return supports(op) or name in PRODUCTS or schema_of(op).is_view or any(w in name for w in _KEPT_APART)

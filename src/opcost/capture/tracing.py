@@ -20,9 +20,10 @@ from opcost.capture.templates import CallTemplate, record_template
 from opcost.fusion import opaque
 from opcost.fusion.registry import LIBRARY_KERNELS
 from opcost.fusion.tracer import autocast_state
-from opcost.graph.nodes import Builder, Origin, aten_name, first, is_tensor, origin_of, spec_of, written_by
-from opcost.lowering.decompositions import rewritten
-from opcost.lowering.fragment import Ref, Spec, key_of, leaves, mapped
+from opcost.graph.builder import GraphBuilder
+from opcost.graph.nodes import NodeOrigin, aten_name, first_arg, is_tensor, origin_of, spec_of, written_by
+from opcost.lowering.decompositions import replacement_for
+from opcost.lowering.fragment import StridedSpec, TensorRef, hashable_key, leaves, map_leaves
 from opcost.lowering.operators import name_of
 from opcost.torch_private import dynamo_graphs
 from opcost.torch_private.dispatch import operator_name
@@ -49,7 +50,7 @@ class _AtenTracer:
 
     def __init__(self, module: GraphModule, state: AmbientState) -> None:
         self.module, self.state = module, state
-        self.builder, self.symbols = Builder(), SymbolTable()
+        self.builder, self.symbols = GraphBuilder(), SymbolTable()
         self.values: dict[Node, Any] = {}
         """What each of Dynamo's nodes became: an ATen node, a number, or a tuple of those."""
         self.templates: dict[Any, CallTemplate] = {}
@@ -141,14 +142,14 @@ class _AtenTracer:
             return self._opaque(node, target, args, kwargs, reason)
         fakes = self._fakes(node, operands)
         template = self._template(node, target, (args, kwargs), fakes)
-        if template.entries is None or (works_in_place and not template.entries):
+        if template.calls is None or (works_in_place and not template.calls):
             pure = template.is_pure and not works_in_place
             return self._opaque(node, target, args, kwargs, "", barrier=not pure, pure=pure)
-        nodes: dict[Ref, Any] = dict(zip(template.operands, operands, strict=True))
-        if "dropout" in _name_of(node) and [name_of(e.op) for e in template.entries] == ["clone"]:
+        nodes: dict[TensorRef, Any] = dict(zip(template.operands, operands, strict=True))
+        if "dropout" in _name_of(node) and [name_of(e.op) for e in template.calls] == ["clone"]:
             return operands[0]  # In eval mode, eager dropout returns its input rather than a copy.
-        self.builder.replay(template.entries, nodes, self._origin(node))
-        return mapped(template.result, lambda ref: None if ref is None else nodes[ref])
+        self.builder.replay(template.calls, nodes, self._origin(node))
+        return map_leaves(template.result, lambda ref: None if ref is None else nodes[ref])
 
     def _fakes(self, node: Node, operands: list[Node]) -> dict[Node, Any]:
         """Map each ATen operand of a call to the fake tensor that Dynamo holds for it."""
@@ -172,7 +173,7 @@ class _AtenTracer:
         numbers = {operand: at for at, operand in enumerate(fakes)}
         key = (
             target,
-            key_of(arguments, lambda v: (Node, numbers[v]) if isinstance(v, Node) else _hashable(v)),
+            hashable_key(arguments, lambda v: (Node, numbers[v]) if isinstance(v, Node) else _hashable(v)),
             *((spec_of(operand), fake.requires_grad) for operand, fake in fakes.items()),
             torch.is_grad_enabled(),
             autocast_state(),
@@ -187,18 +188,18 @@ class _AtenTracer:
             args, kwargs = map_arg((node.args, node.kwargs), fake)
             args = (node.target, *args) if node.op == "call_method" else args
             function: Callable[..., Any] = (
-                _inline_library_kernel if target is opaque.call else rewritten(target)
+                _inline_library_kernel if target is opaque.call else replacement_for(target)
             )
             torch.clear_autocast_cache()  # A cast that autocast had cached wouldn't be recorded.
             self.templates[key] = record_template(function, args, kwargs, list(fakes.values()), self.symbols)
         return self.templates[key]
 
-    def _origin(self, node: Node) -> Origin:
+    def _origin(self, node: Node) -> NodeOrigin:
         """Describe where a call comes from: its name, its module, and its gradient and autocast state."""
         examples = leaves([example_of(operand) for operand in node.all_input_nodes])
         trains = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in examples)
         name = node.args[0] if node.target is opaque.call else _name_of(node)
-        return Origin(str(name), *dynamo_graphs.module_of(node), node.name, trains, any_autocast())
+        return NodeOrigin(str(name), *dynamo_graphs.module_of(node), node.name, trains, any_autocast())
 
     def _opaque(self, node: Node, target: Any, args: Any, kwargs: Any, reason: str, **effects: bool) -> Node:
         """Add a node that makes the original call, with no kernel. `explain` shows the `reason`."""
@@ -229,7 +230,7 @@ def _hashable(value: Any) -> Any:
     return value if getattr(value, "__hash__", None) else id(value)
 
 
-def _has_same_rank_and_dtype(spec: Spec, fake: Any) -> bool:
+def _has_same_rank_and_dtype(spec: StridedSpec, fake: Any) -> bool:
     """Whether a fake tensor still matches the spec that was recorded for it.
 
     Dynamo keeps one fake tensor for a tensor's whole life, so after an in-place reshape it shows only the
@@ -243,10 +244,10 @@ def _is_detached_input_given_gradient(node: Node) -> bool:
 
     Its gradient would then differ from that of the input, whose memory it shares.
     """
-    if aten_name(node) != "detach" or first(node).op != "placeholder":
+    if aten_name(node) != "detach" or first_arg(node).op != "placeholder":
         return False
     writes = [user for user in node.users if node in written_by(user)]
-    return len(writes) < len(node.users) and any(origin_of(write).trains for write in writes)
+    return len(writes) < len(node.users) and any(origin_of(write).needs_grad for write in writes)
 
 
 def trace(module: GraphModule) -> Graph:

@@ -12,8 +12,8 @@ from opcost.compiler.work import tally
 from opcost.costs import Cost
 from opcost.counting.pricing import price
 from opcost.counting.registry import formula
-from opcost.graph.observed import OPERATORS
-from opcost.lowering.recipe import read
+from opcost.graph.observed import REGION_OPERATORS
+from opcost.lowering.source_ops import parse_source_ops
 
 
 @formula("opcost.require", "A check, which does no arithmetic.")
@@ -22,7 +22,7 @@ def _(holds: Any) -> Cost:
 
 
 @formula(
-    " ".join(f"opcost.{name.partition('.')[0]}" for name in OPERATORS.values()),
+    " ".join(f"opcost.{name.partition('.')[0]}" for name in REGION_OPERATORS.values()),
     "Forward, the work of the operators that the kernel replaces. Backward, that of its gradient's graph.",
 )
 def _(inputs: Any, sizes: Sequence[int], numbers: Any, program: str, recipe: str) -> Cost | None:
@@ -30,7 +30,7 @@ def _(inputs: Any, sizes: Sequence[int], numbers: Any, program: str, recipe: str
         work = tally(parse(program).results, lambda axes: math.prod(sizes[axis] for axis in axes))
         return Cost(ops=work.pop("ops", 0), special=work)
     parts = []
-    for step in read(recipe, sizes):
+    for step in parse_source_ops(recipe, sizes):
         cost = price(step.op, step.args, step.kwargs, step.out)
         if cost is None:
             return None

@@ -18,26 +18,27 @@ from opcost.fusion.recorder import CallSite
 from opcost.fusion.trace_tree import TraceNode
 from opcost.graph.aliasing import Aliasing
 from opcost.graph.autograd import Tensors
+from opcost.graph.builder import GraphBuilder
 from opcost.graph.kernel import Kernel, kernel_for
 from opcost.graph.listing import operators_of
-from opcost.graph.nodes import Builder, Origin, aten_name, origin_of, spec_of, viewed
+from opcost.graph.nodes import NodeOrigin, aten_name, origin_of, spec_of, view_parent
 from opcost.graph.partition import partition
-from opcost.graph.regions import Group, Region
-from opcost.graph.runner import Function, Writer, inputs_of, outputs_of, plain_function
+from opcost.graph.regions import FusionGroup, Region
+from opcost.graph.runner import GraphFunction, WrapperCodegen, inputs_of, outputs_of, unfused_function
 from opcost.graph.support import Policy
-from opcost.lowering.fragment import Ref
+from opcost.lowering.fragment import TensorRef
 from opcost.torch_private.kernels import undisturbed
 
 EMITS = ("graph", "llvm", "asm", "triton", "ptx")
 
 
-def _graph_of(last: TraceNode, returned: Sequence[Ref]) -> Graph:
+def _graph_of(last: TraceNode, returned: Sequence[TensorRef]) -> Graph:
     """Build the FX graph of the path that ends at `last`."""
-    builder, path = Builder(), last.path()
-    nodes: dict[Ref, Any] = {ref: builder.input(ref.spec) for step in path for ref in step.given}
+    builder, path = GraphBuilder(), last.path()
+    nodes: dict[TensorRef, Any] = {ref: builder.input(ref.spec) for step in path for ref in step.given}
     for step in path:
         if step.site:
-            builder.replay(step.entries, nodes, Origin(step.site.operation, source=step.site))
+            builder.replay(step.entries, nodes, NodeOrigin(step.site.operation, source=step.site))
     if not all(ref in nodes for ref in returned):
         raise escaped_proxy_error(CallSite.of("return"))
     return builder.output([nodes[ref] for ref in returned])
@@ -51,31 +52,31 @@ def _copy_view_results(graph: Graph) -> None:
     aliasing, output = Aliasing(graph), graph.output_node()
     for result in output.all_input_nodes:
         chain = aliasing.aliases[base := aliasing.base(result)]
-        if viewed(result) is None or base.op == "placeholder" or aliasing.is_written(base):
+        if view_parent(result) is None or base.op == "placeholder" or aliasing.is_written(base):
             continue
         alone = all(len(node.users) == 1 for node in chain) and "detach" not in map(aten_name, chain)
         # A kernel would round 64-bit integers that torch has moved exactly.
         is_exact = spec_of(result).dtype != torch.int64 or aten_name(base) not in BETWEEN_KERNELS
         if alone and is_exact and spec_of(result).is_dense:
             with graph.inserting_before(output):
-                copy = Builder(graph).apply(
+                copy = GraphBuilder(graph).apply(
                     torch.ops.aten.clone.default, spec_of(result), origin_of(result), result
                 )
             output.replace_input_with(result, copy)
 
 
-def _kernel_of(group: Group) -> Kernel:
+def _kernel_of(group: FusionGroup) -> Kernel:
     found: Any = group.translation
-    return kernel_for(found.program, found.sizes, found.numbers, found.recipe)
+    return kernel_for(found.program, found.sizes, found.numbers, found.source_ops)
 
 
 class CompiledTrace:
     """The kernels for one path. The constructor raises `FuseError` if the path has work that none can do."""
 
-    def __init__(self, last: TraceNode, returned: Sequence[Ref]) -> None:
+    def __init__(self, last: TraceNode, returned: Sequence[TensorRef]) -> None:
         with undisturbed():
             self._graph = graph = _graph_of(last, returned)
-            self._plain = plain_function(graph) if Aliasing(graph).written_inputs else None
+            self._plain = unfused_function(graph) if Aliasing(graph).written_inputs else None
             _copy_view_results(graph)
             self._steps = partition(graph, Policy(whole_model=False))
         if obstacles := obstacles_in(self._steps):
@@ -97,9 +98,9 @@ class CompiledTrace:
             self._strides = [[spec_of(node).strides for node in group.inputs] for group in self._groups]
 
     @cached_property
-    def _function(self) -> Function:
+    def _function(self) -> GraphFunction:
         """The generated function that runs all the steps, for a trace that is more than one `kernel`."""
-        writer = Writer(self._graph, self._steps, native=False)
+        writer = WrapperCodegen(self._graph, self._steps, native=False)
         return writer.function(inputs_of(self._graph), outputs_of(self._graph), self._plain)
 
     def run(self, tensors: Tensors) -> Tensors:
@@ -118,7 +119,7 @@ class CompiledTrace:
             for dim, size in zip(slot.dims, tensor.shape, strict=True):
                 if dim and not isinstance(size, int):
                     sizes[dim[0]] = size // math.prod(kernel.sizes[axis] for axis in dim[1:])
-        return kernel_for(kernel.program, sizes, kernel.numbers, kernel.recipe)(operands)
+        return kernel_for(kernel.program, sizes, kernel.numbers, kernel.source_ops)(operands)
 
     def code(self, emit: str, cpu: str | None = None) -> str:
         """List each kernel's graph or its generated code, and each call that is left to torch."""

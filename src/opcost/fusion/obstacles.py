@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from torch.fx import Node
 
 from opcost.errors import FuseError
-from opcost.graph.nodes import aten_name, is_aten, is_tensor, origin_of, spec_of, values_of, viewed
-from opcost.graph.regions import Step, TorchCall
+from opcost.graph.nodes import aten_name, is_aten, is_tensor, origin_of, results_of, spec_of, view_parent
+from opcost.graph.regions import GraphStep, TorchCall
 from opcost.graph.support import NO_KERNEL
 from opcost.lowering.fragment import leaves
 from opcost.lowering.indexing import INDEXING
@@ -29,11 +29,11 @@ def _is_allowed(call: Node) -> bool:
     """Whether torch may run this call inside a fused function: a view, a new tensor, a check or a move."""
     if not is_aten(call):
         return schema_of(call.target).name == "opcost.require"
-    is_view = any(viewed(value) is not None for value in values_of(call))
+    is_view = any(view_parent(value) is not None for value in results_of(call))
     return is_view or not call.all_input_nodes or aten_name(call) in BETWEEN_KERNELS
 
 
-def obstacles_in(steps: Iterable[Step]) -> list[str]:
+def obstacles_in(steps: Iterable[GraphStep]) -> list[str]:
     """One message for each call in the user's code that holds work which no kernel can do."""
     found: dict[object, str] = {}
     for step in steps:

@@ -12,7 +12,7 @@ import torch
 from opcost.errors import FuseError
 from opcost.fusion.random_ops import RANDOM_OPS
 from opcost.fusion.recorder import CallSite
-from opcost.lowering.fragment import Ref
+from opcost.lowering.fragment import TensorRef
 from opcost.torch_private.kernels import undisturbed, without_data
 
 
@@ -40,7 +40,7 @@ def is_tracing() -> bool:
 class Proxy(torch.Tensor):
     """A tensor of a traced function. Every torch function that is called on it goes to the current tracer."""
 
-    ref: Ref
+    ref: TensorRef
     pool: ProxyPool
 
     @classmethod
@@ -113,7 +113,7 @@ for _name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
     setattr(Proxy, _name, _factory(_name))
 
 
-def make_proxy(ref: Ref) -> Proxy:
+def make_proxy(ref: TensorRef) -> Proxy:
     """Make a proxy with the shape, strides, dtype and device that `ref` describes."""
     tensor = without_data(Proxy, *ref.spec)  # type: ignore[arg-type]
     tensor.ref = ref
@@ -125,7 +125,7 @@ class ProxyPool(list[Proxy]):
 
     __slots__ = ("ref",)
 
-    def __init__(self, ref: Ref) -> None:
+    def __init__(self, ref: TensorRef) -> None:
         self.ref = ref
 
     def acquire(self) -> Proxy:
@@ -152,4 +152,4 @@ def release(tensors: list[Proxy]) -> None:
         if references == _UNSHARED:
             tensor.pool.append(tensor)
         else:
-            tensor.ref = Ref(tensor.ref.spec)
+            tensor.ref = TensorRef(tensor.ref.spec)

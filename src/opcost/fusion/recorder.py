@@ -17,7 +17,7 @@ from opcost.errors import FuseError
 from opcost.fusion.shape_inference import infer_results, needs_values
 from opcost.lowering.checks import require
 from opcost.lowering.decompositions import decomposition_of
-from opcost.lowering.fragment import Entry, Ref, leaves, mapped
+from opcost.lowering.fragment import AtenCall, TensorRef, leaves, map_leaves
 from opcost.lowering.operators import name_of
 from opcost.source_lines import calling_line
 from opcost.torch_private.dispatch import Args, Kwargs, Mode, decomposition, schema_of
@@ -71,11 +71,11 @@ class OpRecorder(Mode):
 
     site: CallSite
     detached: bool
-    make_proxy: Callable[[Ref], torch.Tensor]
+    make_proxy: Callable[[TensorRef], torch.Tensor]
 
     def __post_init__(self) -> None:
         Mode.__init__(self)  # type: ignore[no-untyped-call]
-        self.entries: list[Entry] = []
+        self.entries: list[AtenCall] = []
 
     def _ref_of(self, value: Any) -> Any:
         """Replace a proxy by its `Ref`. A real tensor, which the torch function itself made, is refused."""
@@ -102,8 +102,8 @@ class OpRecorder(Mode):
                     args[0], ValueError, f"a value or a parameter is outside the support of {distribution}"
                 )
             return True
-        refs, named_refs = mapped((tuple(args), kwargs), self._ref_of)
-        operands = [ref for ref in leaves((refs, tuple(named_refs.values()))) if isinstance(ref, Ref)]
+        refs, named_refs = map_leaves((tuple(args), kwargs), self._ref_of)
+        operands = [ref for ref in leaves((refs, tuple(named_refs.values()))) if isinstance(ref, TensorRef)]
         if needs_values(op, [ref.spec for ref in operands]):
             raise self.site.error(_NEEDS_VALUES)
         if schema.writes and (schema.is_view or not schema.parameters[0].written):
@@ -112,8 +112,8 @@ class OpRecorder(Mode):
             )
         device = self._device(operands, kwargs.get("device"))
         specs = [spec._replace(device=device) for spec in infer_results(op, args, kwargs)]
-        results = refs[:1] if schema.writes else tuple(map(Ref, specs))
-        self.entries.append(Entry(op, refs, named_refs, results, self.detached))
+        results = refs[:1] if schema.writes else tuple(map(TensorRef, specs))
+        self.entries.append(AtenCall(op, refs, named_refs, results, self.detached))
         if schema.writes or not results:
             return args[0] if results else None
         tensors = [self.make_proxy(ref) for ref in results]
@@ -121,7 +121,7 @@ class OpRecorder(Mode):
             return tensors
         return tuple(tensors) if tensors[1:] else tensors[0]
 
-    def _device(self, operands: Sequence[Ref], asked: torch.device | None) -> torch.device:
+    def _device(self, operands: Sequence[TensorRef], asked: torch.device | None) -> torch.device:
         """The device of an operator's results, from its operands and its `device` argument."""
         specs = [ref.spec for ref in operands]
         # As in torch, a CPU tensor with no dimensions goes with any device.

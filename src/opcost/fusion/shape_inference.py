@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from opcost.lowering.fragment import Spec, leaves, mapped
+from opcost.lowering.fragment import StridedSpec, leaves, map_leaves
 from opcost.lowering.operators import name_of, supports
-from opcost.lowering.views import ARRANGING, CUTS, VIEWS
+from opcost.lowering.views import DATA_MOVEMENT, SLICES, VIEWS
 from opcost.torch_private.dispatch import Args, Kwargs, schema_of
 
 _SMALL = 2**22  # elements, up to which an operator is asked on real tensors of the true shapes
 Resize = Callable[[Any], int]
 
 
-def _resized(spec: Spec, resize: Resize) -> Spec:
+def _resized(spec: StridedSpec, resize: Resize) -> StridedSpec:
     """A dense spec with other sizes, in the same memory order and broadcast along the same dimensions."""
     shape, strides, step = tuple(map(resize, spec.shape)), [0] * len(spec.shape), 1
     for at in reversed(spec.order):
@@ -32,11 +32,13 @@ def _resized(spec: Spec, resize: Resize) -> Spec:
     return spec._replace(shape=shape, strides=tuple(strides))
 
 
-def _run(op: Any, args: Args, kwargs: Kwargs, make: Callable[[torch.Tensor], torch.Tensor]) -> list[Spec]:
+def _run(
+    op: Any, args: Args, kwargs: Kwargs, make: Callable[[torch.Tensor], torch.Tensor]
+) -> list[StridedSpec]:
     """Run an operator with `make(tensor)` in place of each tensor, and describe its results."""
-    args, kwargs = mapped((args, kwargs), lambda v: make(v) if isinstance(v, torch.Tensor) else v)
+    args, kwargs = map_leaves((args, kwargs), lambda v: make(v) if isinstance(v, torch.Tensor) else v)
     result = op(*args, **kwargs)
-    return [Spec.of(tensor) for tensor in leaves(result) if tensor is not None]
+    return [StridedSpec.of(tensor) for tensor in leaves(result) if tensor is not None]
 
 
 def _filled(spec: Any, value: int = 1) -> torch.Tensor:
@@ -45,7 +47,7 @@ def _filled(spec: Any, value: int = 1) -> torch.Tensor:
     return torch.full((count,), value, dtype=spec.dtype).as_strided(spec.shape, spec.strides)
 
 
-def _in_miniature(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
+def _in_miniature(op: Any, args: Args, kwargs: Kwargs) -> list[StridedSpec]:
     """Run an operator on tensors whose sizes are shrunk to 0, 1, 2..., and scale its results' sizes back.
 
     Equal sizes stay equal and others stay apart, so whatever broadcasts or fails at full size still does.
@@ -64,7 +66,7 @@ def _in_miniature(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
         return [spec._replace(dtype=torch.float32) for spec in _in_miniature(op, [*args[:2], False], kwargs)]
     if kwargs.get("correction"):
         kwargs = {**kwargs, "correction": 0}
-    results = _run(op, args, kwargs, lambda tensor: _filled(_resized(Spec.of(tensor), small)))
+    results = _run(op, args, kwargs, lambda tensor: _filled(_resized(StridedSpec.of(tensor), small)))
     specs = [_resized(spec, sizes.__getitem__) for spec in results]
     if name == "native_group_norm":
         specs[1:] = [
@@ -77,19 +79,19 @@ def _meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def needs_values(op: Any, operands: Sequence[Spec]) -> bool:
+def needs_values(op: Any, operands: Sequence[StridedSpec]) -> bool:
     """Whether an operator's result, or its shape, depends on its operands' values."""
     if name_of(op) == "index":
         return any(spec.dtype in (torch.bool, torch.uint8) for spec in operands[1:])
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
-def infer_results(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
+def infer_results(op: Any, args: Args, kwargs: Kwargs) -> list[StridedSpec]:
     """Describe an operator's results. Arguments that torch refuses raise torch's own error."""
     kwargs = {name: value for name, value in kwargs.items() if name != "device"}
     name = name_of(op)
     tensors = [value for value in leaves((args, tuple(kwargs.values()))) if isinstance(value, torch.Tensor)]
-    if name in VIEWS or name in CUTS or name in ARRANGING or not supports(op):
+    if name in VIEWS or name in SLICES or name in DATA_MOVEMENT or not supports(op):
         small = 0 < sum(tensor.numel() for tensor in tensors) <= _SMALL and not schema_of(op).is_view
         if (
             small
@@ -98,12 +100,12 @@ def infer_results(op: Any, args: Args, kwargs: Kwargs) -> list[Spec]:
         ):
             # Zeros are good indices. An operator that these values don't suit is asked on the meta device.
             with suppress(RuntimeError, IndexError):
-                return _run(op, args, kwargs, lambda tensor: _filled(Spec.of(tensor), 0))
+                return _run(op, args, kwargs, lambda tensor: _filled(StridedSpec.of(tensor), 0))
         on_meta = {"device": "meta"} if any(p.name == "device" for p in schema_of(op).parameters) else {}
         return _run(op, args, kwargs | on_meta, _meta)
     try:
         specs = _in_miniature(op, args, kwargs)
     except (RuntimeError, IndexError, ValueError):
         # Again at full size, for a message that has the caller's own shapes.
-        specs = _run(op, args, kwargs, lambda tensor: _filled(Spec.of(tensor)))
-    return [Spec.of(args[0])] if schema_of(op).writes else specs
+        specs = _run(op, args, kwargs, lambda tensor: _filled(StridedSpec.of(tensor)))
+    return [StridedSpec.of(args[0])] if schema_of(op).writes else specs

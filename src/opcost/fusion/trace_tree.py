@@ -15,7 +15,7 @@ import torch
 from opcost.backends.cpu.buffers import return_free_memory
 from opcost.fusion.proxy import ProxyPool
 from opcost.fusion.recorder import CallSite
-from opcost.lowering.fragment import Entry, Ref
+from opcost.lowering.fragment import AtenCall, TensorRef
 from opcost.torch_private.dispatch import schema_of
 
 MAX_TRACES = 256  # a function whose shapes or numbers never repeat starts its tree again here
@@ -27,8 +27,8 @@ class TraceNode:
 
     parent: TraceNode | None = None
     site: CallSite | None = None
-    entries: Sequence[Entry] = ()
-    given: Sequence[Ref] = ()
+    entries: Sequence[AtenCall] = ()
+    given: Sequence[TensorRef] = ()
     """The real tensors that appear here for the first time."""
     pools: Sequence[ProxyPool] = ()
     """One pool for each tensor that this call hands to the function for the first time."""
@@ -81,11 +81,11 @@ class PathIndex:
     """Tables of the tensors along one path. They are built only when a new node has to be recorded."""
 
     def __init__(self, last: TraceNode) -> None:
-        self.given: list[Ref] = []
+        self.given: list[TensorRef] = []
         """The real tensors, in the order that they were met."""
-        self.places: dict[Ref, int] = {}
+        self.places: dict[TensorRef, int] = {}
         """Each proxy's position among those that the function has been handed."""
-        self._bases: dict[Ref, Ref] = {}
+        self._bases: dict[TensorRef, TensorRef] = {}
         self.last, self.length = last, 0
         for node in last.path():
             self.add(node)
@@ -100,6 +100,6 @@ class PathIndex:
             if schema_of(entry.op).is_view:
                 self._bases |= dict.fromkeys(entry.results, self.base(entry.args[0]))
 
-    def base(self, ref: Ref) -> Ref:
+    def base(self, ref: TensorRef) -> TensorRef:
         """The tensor that owns the memory of a view. Any other tensor is its own base."""
         return self._bases.get(ref, ref)

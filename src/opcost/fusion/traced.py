@@ -18,7 +18,7 @@ from opcost.fusion.proxy import Proxy, current, release
 from opcost.fusion.trace_tree import TraceTree
 from opcost.fusion.tracer import Tracer, UnsupportedTensor
 from opcost.graph.autograd import Tensors
-from opcost.lowering.fragment import Ref
+from opcost.lowering.fragment import TensorRef
 from opcost.torch_private.function_modes import remove_function_mode
 from opcost.torch_private.kernels import flatten, unflatten
 
@@ -104,7 +104,7 @@ def _call(tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwa
     return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
 
-def _flatten_result(result: Any) -> tuple[tuple[Ref, ...], Callable[[Tensors], Any], tuple[Any, ...]]:
+def _flatten_result(result: Any) -> tuple[tuple[TensorRef, ...], Callable[[Tensors], Any], tuple[Any, ...]]:
     """Give the proxies in a result, a function that rebuilds it from real tensors, and its other items."""
     if type(result) is Proxy:
         return (result.ref,), _ONLY, ()

@@ -23,8 +23,8 @@ from opcost.fusion.proxy import Proxy, ProxyPool, escaped_proxy_error, make_prox
 from opcost.fusion.recorder import CallSite, OpRecorder
 from opcost.fusion.trace_tree import EntryGuard, PathIndex, TraceNode, TraceTree
 from opcost.graph.kernel import KNOWN_TYPES, PLAIN_TYPES
-from opcost.lowering.decompositions import rewritten
-from opcost.lowering.fragment import Ref, Spec
+from opcost.lowering.decompositions import replacement_for
+from opcost.lowering.fragment import StridedSpec, TensorRef
 from opcost.lowering.values import dtype_name
 from opcost.torch_private.dispatch import schema_of
 from opcost.torch_private.kernels import (
@@ -182,7 +182,7 @@ class Tracer:
         if kind in PLAIN_TYPES and not self._under_mode:
             return position, value.shape, value.stride(), value.dtype, value.device
         self.symbolic |= not all(type(size) is int for size in value.shape)
-        return position, kind, Spec.of(value)
+        return position, kind, StridedSpec.of(value)
 
     def _position(self, tensor: Tensor) -> int:
         """A real tensor's position in `tensors`, or the next free one."""
@@ -224,7 +224,7 @@ class Tracer:
         new = self.tensors[len(index.given) :]
         if not all(map(_has_kernels, new)):
             raise UnsupportedTensor
-        fresh = [Ref(Spec.of(tensor)) for tensor in new]
+        fresh = [TensorRef(StridedSpec.of(tensor)) for tensor in new]
         given = [*index.given, *fresh]
         replace = partial(self._with_new_proxies, site, given, index.places)
         recorder = OpRecorder(site, detached, make_proxy)
@@ -236,7 +236,7 @@ class Tracer:
                     dict(zip(kwargs, map(replace, kwargs.values()), strict=True)),
                 )
                 with recorder.pushed():
-                    result = rewritten(func)(*args, **kwargs)
+                    result = replacement_for(func)(*args, **kwargs)
         finally:
             self.is_recording = False
         if any(schema_of(entry.op).name == "aten._conj" for entry in recorder.entries):
@@ -248,7 +248,7 @@ class Tracer:
         return node
 
     def _with_new_proxies(
-        self, site: CallSite, given: Sequence[Ref], live: Container[Ref], value: Any
+        self, site: CallSite, given: Sequence[TensorRef], live: Container[TensorRef], value: Any
     ) -> Any:
         """Replace each tensor in an argument by a proxy from no pool, since torch may hold on to it."""
         if type(value) in (tuple, list):
@@ -268,7 +268,7 @@ def _arguments(default_dtype: torch.dtype, *tensors: Tensor) -> Sequence[Tensor]
 _arguments.__name__ = "the call"
 
 
-def _with_result(node: TraceNode, result: Any, places: dict[Ref, int]) -> TraceNode:
+def _with_result(node: TraceNode, result: Any, places: dict[TensorRef, int]) -> TraceNode:
     """Store in a node how to rebuild this result from a later call's proxies."""
     several = isinstance(result, tuple | list) and any(isinstance(item, Tensor) for item in result)
     if not (several or isinstance(result, Tensor)):
@@ -299,7 +299,7 @@ def autocast_state() -> tuple[Any, ...]:
 def _has_kernels(tensor: Tensor) -> bool:
     """Whether kernels take a tensor of this class, dtype, shape and device."""
     has_dtype = dtype_name(tensor.dtype.to_real()) in COMPUTE_DTYPES and not tensor.is_conj()
-    known = type(tensor) in KNOWN_TYPES and has_dtype and 0 not in Spec.of(tensor).shape
+    known = type(tensor) in KNOWN_TYPES and has_dtype and 0 not in StridedSpec.of(tensor).shape
     # A CPU number may stand beside CUDA tensors, and shouldn't load the CPU's back end.
     is_number = tensor.is_cpu and not tensor.dim()
     return known and (tensor.is_meta or is_number or backend_for(tensor.device) is not None)

@@ -12,11 +12,11 @@ from torch.fx import Graph, Node
 from opcost.graph.nodes import (
     is_aten,
     is_barrier,
-    is_item,
+    is_getitem,
     is_opaque,
     is_tensor,
     producer,
-    viewed,
+    view_parent,
     written_by,
 )
 
@@ -33,7 +33,7 @@ class Aliasing:
         self.exposed: set[Node] = set()
         """The bases that code which we can't see has had, or has made. It may keep them, or change them."""
         for node in graph.nodes:
-            parent = viewed(node)
+            parent = view_parent(node)
             base = self._bases[node] = node if parent is None else self._bases[parent]
             self.aliases[base].append(node)
             for target in written_by(node):
@@ -77,4 +77,4 @@ class Aliasing:
 
 def _is_foreign(call: Node) -> bool:
     """Whether it is another library's operator."""
-    return not (is_aten(call) or is_opaque(call) or is_item(call))
+    return not (is_aten(call) or is_opaque(call) or is_getitem(call))

@@ -8,29 +8,32 @@ import torch
 from torch.fx import Graph, Node
 
 from opcost.graph.aliasing import Aliasing
-from opcost.graph.nodes import Builder, aten_name, first, is_tensor, origin_of, spec_of, viewed
-from opcost.lowering.fragment import Spec
-from opcost.lowering.strides import WINDOWS
+from opcost.graph.builder import GraphBuilder
+from opcost.graph.nodes import aten_name, first_arg, is_tensor, origin_of, spec_of, view_parent
+from opcost.lowering.fragment import StridedSpec
+from opcost.lowering.strides import VIEW_LAYOUTS
 
 aten = torch.ops.aten
 
 
-def _is_plain(x: Any) -> bool:
+def _is_unconjugated(x: Any) -> bool:
     """Whether it is a complex tensor that no view has conjugated."""
     if not (isinstance(x, Node) and is_tensor(x) and spec_of(x).dtype.is_complex):
         return False
-    parent = viewed(x)
+    parent = view_parent(x)
     return (
-        parent is None or aten_name(x) == "view_as_complex" or (aten_name(x) in WINDOWS and _is_plain(parent))
+        parent is None
+        or aten_name(x) == "view_as_complex"
+        or (aten_name(x) in VIEW_LAYOUTS and _is_unconjugated(parent))
     )
 
 
-def _parts(builder: Builder, x: Node) -> list[Node]:
+def _real_and_imaginary(builder: GraphBuilder, x: Node) -> list[Node]:
     """The real part and the imaginary one."""
     shape, strides, dtype, device = spec_of(x)
-    part = Spec(shape, tuple(2 * stride for stride in strides), dtype.to_real(), device)
+    part = StridedSpec(shape, tuple(2 * stride for stride in strides), dtype.to_real(), device)
     if aten_name(x) == "view_as_complex":
-        pairs = first(x)
+        pairs = first_arg(x)
     else:
         spec = part._replace(shape=(*shape, 2), strides=(*part.strides, 1))
         pairs = builder.apply(aten.view_as_real.default, spec, origin_of(x), x)
@@ -38,11 +41,11 @@ def _parts(builder: Builder, x: Node) -> list[Node]:
 
 
 def expand_complex_products(graph: Graph) -> None:
-    builder, aliasing = Builder(graph), Aliasing(graph)
+    builder, aliasing = GraphBuilder(graph), Aliasing(graph)
     for node in list(graph.nodes):
-        if aten_name(node) != "view_as_real" or aten_name(product := first(node)) != "mul":
+        if aten_name(node) != "view_as_real" or aten_name(product := first_arg(node)) != "mul":
             continue
-        if not (len(product.users) == 1 and is_tensor(node) and all(map(_is_plain, product.args))):
+        if not (len(product.users) == 1 and is_tensor(node) and all(map(_is_unconjugated, product.args))):
             continue
         if aliasing.is_written(node) or any(
             spec_of(x).dtype != spec_of(product).dtype for x in product.all_input_nodes
@@ -51,7 +54,7 @@ def expand_complex_products(graph: Graph) -> None:
         origin, spec = origin_of(product), spec_of(product)._replace(dtype=spec_of(node).dtype)
         column = spec._replace(shape=(*spec.shape, 1), strides=(*spec.strides, 1))
         with graph.inserting_before(product):
-            (a, b), (c, d) = (_parts(builder, x) for x in product.args)  # type: ignore[arg-type]
+            (a, b), (c, d) = (_real_and_imaginary(builder, x) for x in product.args)  # type: ignore[arg-type]
             parts = []
             for op, pairs in ((aten.sub.Tensor, ((a, c), (b, d))), (aten.add.Tensor, ((a, d), (b, c)))):
                 terms = [builder.apply(aten.mul.Tensor, spec, origin, *pair) for pair in pairs]

@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from opcost.compiler.program import Dims, TensorSpec
 from opcost.graph.nodes import aten_name, spec_of
-from opcost.graph.regions import Group, factors_of
+from opcost.graph.regions import FusionGroup, factors_of
 from opcost.lowering.sizes import Size
-from opcost.lowering.sources import Source
+from opcost.lowering.sources import InputSource
 from opcost.lowering.strides import merged_stride
 
 Strides = tuple[Size, ...]
@@ -25,7 +25,7 @@ def may_share_input(products: Sequence[Node]) -> bool:
     return matrices and x is other_x and spec_of(weight).shape == spec_of(other_weight).shape
 
 
-def epilogue_strides(group: Group) -> list[Strides] | None:
+def epilogue_strides(group: FusionGroup) -> list[Strides] | None:
     """For each tensor that an epilogue reads and then writes, its strides along the product's dimensions.
 
     None if the group is no epilogue: it reduces, it moves elements, it has other loops than the product's, or
@@ -44,7 +44,9 @@ def epilogue_strides(group: Group) -> list[Strides] | None:
         return None
     if any(not loops <= slot.axes for slot in (sums, *program.outputs)):
         return None
-    inputs = [group.given[s.position] for s in sources if isinstance(s, Source) and not s.views]
+    inputs = [
+        group.fragment_inputs[s.position] for s in sources if isinstance(s, InputSource) and not s.views
+    ]
     if len(inputs) < len(sources):
         return None
     found = []

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from opcost.graph.aliasing import Aliasing
-from opcost.graph.nodes import Builder, arguments_of, is_tensor, locate, origin_of, spec_of
-from opcost.graph.passes import is_repeatable
-from opcost.graph.regions import Region, Step, TorchCall, factors_of
-from opcost.graph.runner import Function, Writer
+from opcost.graph.builder import GraphBuilder
+from opcost.graph.nodes import arguments_of, base_and_offset, is_tensor, origin_of, spec_of
+from opcost.graph.passes import is_deterministic
+from opcost.graph.regions import GraphStep, Region, TorchCall, factors_of
+from opcost.graph.runner import GraphFunction, WrapperCodegen
 from opcost.lowering.fragment import leaves
 from opcost.lowering.sizes import Symbolic
 from opcost.torch_private.dispatch import unobserved
@@ -26,7 +27,7 @@ class PackedWeights:
     """A parameter is packed once for all the graphs that share one of these."""
 
     def __init__(self) -> None:
-        self._known: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+        self._cache: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
     def pack(self, weight: Tensor, groups: int | None, unit_steps: bool) -> Tensor:
         """`groups` is None for a matrix."""
@@ -35,18 +36,18 @@ class PackedWeights:
         owner = base_of(weight)
         layout = weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
         key = id(owner), version_of(owner), layout, groups, unit_steps
-        if not isinstance(owner, nn.Parameter) or (found := self._known.get(key)) is None:
+        if not isinstance(owner, nn.Parameter) or (found := self._cache.get(key)) is None:
             if groups is None:
                 found = pack_matmul_weight(weight)
             else:
                 image = weight if weight.dim() == 4 else weight.unsqueeze(2)
                 found = pack_convolution_weight(image, groups, unit_steps=unit_steps)
             if isinstance(owner, nn.Parameter):
-                self._known[key] = found
+                self._cache[key] = found
         return found
 
 
-class _Frozen(NamedTuple):
+class _FrozenEntry(NamedTuple):
     state: tuple[int, ...]
     values: Sequence[Tensor]
     kept: list[Any]
@@ -56,27 +57,27 @@ class _Frozen(NamedTuple):
 class FrozenValues:
     """What a graph computes from weights alone, for each model that shares the graph and is still alive."""
 
-    def __init__(self, compute: Function) -> None:
+    def __init__(self, compute: GraphFunction) -> None:
         self._compute = compute
-        self._known: dict[tuple[int, ...], _Frozen] = {}
+        self._cache: dict[tuple[int, ...], _FrozenEntry] = {}
 
     def __call__(self, *weights: Tensor) -> Sequence[Tensor]:
         key, state = tuple(map(id, weights)), (total_version(weights), *map(Tensor.data_ptr, weights))
-        if (known := self._known.get(key)) is None or known.state != state:
-            self._known.pop(key, None)
+        if (known := self._cache.get(key)) is None or known.state != state:
+            self._cache.pop(key, None)
             with unobserved(), without_autocast(), torch.inference_mode(False), torch.no_grad():
                 values = self._compute(*weights)
-            watchers = [weakref.ref(weight, lambda _: self._known.pop(key, None)) for weight in weights]
+            watchers = [weakref.ref(weight, lambda _: self._cache.pop(key, None)) for weight in weights]
             storages = [weight.untyped_storage() for weight in weights]
-            known = self._known[key] = _Frozen(state, values, [*watchers, *storages])
+            known = self._cache[key] = _FrozenEntry(state, values, [*watchers, *storages])
         return known.values
 
     def tensors(self) -> list[Tensor]:
-        return [tensor for known in list(self._known.values()) for tensor in known.values]
+        return [tensor for known in list(self._cache.values()) for tensor in known.values]
 
     def clear(self) -> None:
         """Free the values. A later call computes them again."""
-        self._known.clear()
+        self._cache.clear()
 
 
 def _frozen_nodes(graph: Graph, aliasing: Aliasing) -> set[Node]:
@@ -89,7 +90,7 @@ def _frozen_nodes(graph: Graph, aliasing: Aliasing) -> set[Node]:
             )
         else:
             arguments = leaves((node.args, tuple(node.kwargs.values())))
-            fixed = node.op == "get_attr" or (is_repeatable(node) and not origin_of(node).trains)
+            fixed = node.op == "get_attr" or (is_deterministic(node) and not origin_of(node).needs_grad)
             fixed = fixed and frozen.issuperset(node.all_input_nodes) and Symbolic not in map(type, arguments)
             fixed = fixed and (aliasing.is_private(node) or aliasing.base(node) is not node)
         if fixed:
@@ -97,9 +98,11 @@ def _frozen_nodes(graph: Graph, aliasing: Aliasing) -> set[Node]:
     return frozen
 
 
-def _packing(region: Region, frozen: set[Node], builder: Builder, packed: PackedWeights) -> list[Step]:
+def _pack_weights(
+    region: Region, frozen: set[Node], builder: GraphBuilder, packed: PackedWeights
+) -> list[GraphStep]:
     """The calls that pack a region's weights, which it reads from then on."""
-    steps: list[Step] = []
+    steps: list[GraphStep] = []
     for group in region.groups:
         weights = [factors_of(call)[1] for call in group.products]
         ranks = {len(spec_of(weight).shape) for weight in weights}
@@ -125,28 +128,28 @@ def _packing(region: Region, frozen: set[Node], builder: Builder, packed: Packed
 
 
 def freeze_weights(
-    graph: Graph, steps: Sequence[Step], packed: PackedWeights
-) -> tuple[list[Step], FrozenValues | None]:
+    graph: Graph, steps: Sequence[GraphStep], packed: PackedWeights
+) -> tuple[list[GraphStep], FrozenValues | None]:
     """The steps that are left to run at each call, and what the others have made."""
-    builder, frozen = Builder(graph), _frozen_nodes(graph, Aliasing(graph))
-    once: list[Step] = []
-    always: list[Step] = []
+    builder, frozen = GraphBuilder(graph), _frozen_nodes(graph, Aliasing(graph))
+    once: list[GraphStep] = []
+    always: list[GraphStep] = []
     for step in steps:
         if frozen.issuperset((*step.nodes, *step.outputs)) and all(map(is_tensor, step.outputs)):
             once.append(step)
             continue
         if isinstance(step, Region) and step.kind in ("product", "convolution"):
-            once += _packing(step, frozen, builder, packed)
+            once += _pack_weights(step, frozen, builder, packed)
         always.append(step)
     if not once:
         return always, None
-    needed = {locate(node)[0] for step in always for node in step.inputs}
+    needed = {base_and_offset(node)[0] for step in always for node in step.inputs}
     kept = [node for step in once for node in step.outputs if node in needed]
-    bases = dict.fromkeys(locate(node)[0] for step in once for node in step.inputs)
+    bases = dict.fromkeys(base_and_offset(node)[0] for step in once for node in step.inputs)
     weights = [node for node in bases if node.op == "placeholder"]
-    values = FrozenValues(Writer(graph, once, native=True, kept=kept).function(weights, kept))
+    values = FrozenValues(WrapperCodegen(graph, once, native=True, kept=kept).function(weights, kept))
     with graph.inserting_before(graph.output_node()):
         origin = origin_of(once[0].nodes[0])._replace(operation="frozen weights")
         call = builder.opaque(values, weights, {}, None, origin, barrier=False)
-    call.meta["gives"] = kept
+    call.meta["frozen_values"] = kept
     return [TorchCall(call, ""), *always], values

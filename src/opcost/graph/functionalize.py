@@ -9,8 +9,9 @@ import torch
 from torch.fx import Graph, Node
 
 from opcost.graph.aliasing import Aliasing
-from opcost.graph.nodes import Builder, aten_name, first, is_aten, is_tensor, origin_of, spec_of, written_by
-from opcost.lowering.operators import COMPUTING, name_of
+from opcost.graph.builder import GraphBuilder
+from opcost.graph.nodes import aten_name, first_arg, is_aten, is_tensor, origin_of, spec_of, written_by
+from opcost.lowering.operators import COMPUTE_OPS, name_of
 from opcost.torch_private.dispatch import overloads_of, schema_of
 
 aten = torch.ops.aten
@@ -20,21 +21,23 @@ THROUGH_DATA = "data"
 
 
 @cache
-def twin_of(op: Any) -> Any:
+def functional_variant(op: Any) -> Any:
     """The operator that gives the result of this in-place one as a new tensor, if kernels take it."""
     schema = schema_of(op)
-    if name_of(op) not in COMPUTING or not schema.name.endswith("_"):
+    if name_of(op) not in COMPUTE_OPS or not schema.name.endswith("_"):
         return None
     signature = [(p.type, p.keyword_only) for p in schema.parameters]
-    twins = [twin for twin in overloads_of(schema.name[:-1]) if not schema_of(twin).writes]
-    alike = (t for t in twins if [(p.type, p.keyword_only) for p in schema_of(t).parameters] == signature)
+    variants = [variant for variant in overloads_of(schema.name[:-1]) if not schema_of(variant).writes]
+    alike = (t for t in variants if [(p.type, p.keyword_only) for p in schema_of(t).parameters] == signature)
     return next(alike, None)
 
 
-def _has_twin(write: Node) -> bool:
-    if not (is_aten(write) and twin_of(write.target) and all(map(is_tensor, write.all_input_nodes))):
+def _has_functional_form(write: Node) -> bool:
+    if not (
+        is_aten(write) and functional_variant(write.target) and all(map(is_tensor, write.all_input_nodes))
+    ):
         return False
-    own, name = spec_of(first(write)).dtype, aten_name(write)
+    own, name = spec_of(first_arg(write)).dtype, aten_name(write)
     dtypes = [spec_of(node).dtype for node in write.all_input_nodes]
     if name == "copy" or (name in _PROMOTING and all(dtype.is_floating_point for dtype in dtypes)):
         return True
@@ -43,7 +46,7 @@ def _has_twin(write: Node) -> bool:
     return all(torch.promote_types(dtype, own) == own for dtype in dtypes)
 
 
-def _twin_dtype(write: Node) -> torch.dtype:
+def _functional_dtype(write: Node) -> torch.dtype:
     """Arithmetic in place with a wider operand is done in the wider dtype, and then rounded."""
     specs = [spec_of(node) for node in write.all_input_nodes]
     if aten_name(write) not in _PROMOTING or len(specs) == 1:
@@ -53,7 +56,7 @@ def _twin_dtype(write: Node) -> torch.dtype:
 
 class _Functionalizer:
     def __init__(self, graph: Graph) -> None:
-        self.builder, self.aliasing = Builder(graph), Aliasing(graph)
+        self.builder, self.aliasing = GraphBuilder(graph), Aliasing(graph)
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self.fences = [node for node in graph.nodes if self.aliasing.is_fence(node)]
         writes = {write for found in self.aliasing.writes.values() for write in found}
@@ -64,9 +67,9 @@ class _Functionalizer:
 
     def _may_replace(self, write: Node) -> bool:
         """No other view of the tensor is used later, so only this one has to see the new values."""
-        if not _has_twin(write):
+        if not _has_functional_form(write):
             return False
-        target, now = first(write), self.position[write]
+        target, now = first_arg(write), self.position[write]
         base = self.aliasing.base(target)
         if base in self.aliasing.exposed or self.aliasing.has_unknown_aliases(base):
             return False
@@ -75,7 +78,9 @@ class _Functionalizer:
         if not (spec_of(target).is_dense or is_alone):
             return False
         # A change under no_grad keeps the tensor's history, which a new tensor would lack.
-        hidden = write.meta.get("detached") or (origin_of(base).trains and not origin_of(write).trains)
+        hidden = write.meta.get("detached") or (
+            origin_of(base).needs_grad and not origin_of(write).needs_grad
+        )
         if hidden and base.op != "placeholder" and not target.meta.get("detached"):
             return False
         older = (alias for alias in self.aliasing.aliases[base] if self.position[alias] < now)
@@ -87,7 +92,7 @@ class _Functionalizer:
         """Whether an input can take its new values later, in one copy."""
         writes, views = self.aliasing.writes[base], self.aliasing.aliases[base][1:]
         returned = any(user.op == "output" for view in views for user in view.users)
-        plain = all(write in self.replaced and first(write) is base for write in writes)
+        plain = all(write in self.replaced and first_arg(write) is base for write in writes)
         alike = len({write.meta.get("detached") for write in writes}) == 1
         return plain and alike and not (views and (returned or self.fences))
 
@@ -101,28 +106,28 @@ class _Functionalizer:
                     for target, write in pending.items():
                         self._write_back(target, latest.pop(target), write)
                     pending.clear()
-                target = first(node) if node in self.replaced else node
+                target = first_arg(node) if node in self.replaced else node
                 for operand in node.all_input_nodes:
                     if operand in latest:
                         node.replace_input_with(operand, latest[operand])
                 if node in self.replaced:
-                    latest[target] = self._twin(node, target)
+                    latest[target] = self._add_functional_call(node, target)
                     if target.op == "placeholder":
                         pending[target] = node
         for write in self.replaced:
             graph.erase_node(write)
 
-    def _twin(self, write: Node, target: Node) -> Node:
+    def _add_functional_call(self, write: Node, target: Node) -> Node:
         spec, origin, (x, *rest) = spec_of(target), origin_of(write), write.args
         if write.meta.get("detached"):
             x = self.builder.apply(aten.detach.default, spec, origin, x)
         spec = spec if spec.is_dense else spec.dense()
-        wide = spec._replace(dtype=_twin_dtype(write))
-        twin = self.builder.apply(twin_of(write.target), wide, origin, x, *rest, **write.kwargs)
-        twin.meta["twin"] = True
+        wide = spec._replace(dtype=_functional_dtype(write))
+        variant = self.builder.apply(functional_variant(write.target), wide, origin, x, *rest, **write.kwargs)
+        variant.meta["functionalized"] = True
         if wide.dtype == spec.dtype:
-            return twin
-        return self.builder.apply(aten._to_copy.default, spec, origin, twin, dtype=spec.dtype)
+            return variant
+        return self.builder.apply(aten._to_copy.default, spec, origin, variant, dtype=spec.dtype)
 
     def _write_back(self, target: Node, value: Node, write: Node) -> None:
         self.builder.call(aten.copy_.default, (target, value), {}, [], origin_of(write))
@@ -133,7 +138,7 @@ class _Functionalizer:
 def _write_through_detach(graph: Graph) -> None:
     """Make a write to `x.data` or `x.detach()` of an input a write to x that is hidden from autograd."""
     for alias in list(graph.nodes):
-        if aten_name(alias) != "detach" or (x := first(alias)).op != "placeholder":
+        if aten_name(alias) != "detach" or (x := first_arg(alias)).op != "placeholder":
             continue
         if any(written_by(user) == [alias] for user in alias.users):
             for user in list(alias.users):
@@ -142,7 +147,7 @@ def _write_through_detach(graph: Graph) -> None:
                     user.meta["detached"] = THROUGH_DATA if "data" in origin_of(alias).operation else True
                 else:
                     with graph.inserting_before(user):
-                        fresh = Builder(graph).apply(alias.target, spec_of(x), origin_of(alias), x)
+                        fresh = GraphBuilder(graph).apply(alias.target, spec_of(x), origin_of(alias), x)
                     user.replace_input_with(alias, fresh)
 
 

@@ -22,7 +22,7 @@ from opcost.compiler.graph import cast
 from opcost.compiler.program import COMPUTE_DTYPES, Program, dense_spec
 from opcost.graph.epilogues import epilogue_strides
 from opcost.graph.nodes import arguments_of, aten_name, spec_of
-from opcost.graph.regions import Group, Region, factors_of
+from opcost.graph.regions import FusionGroup, Region, factors_of
 from opcost.lowering.sizes import Size, Symbolic, hint, product
 from opcost.lowering.strides import merged_stride
 from opcost.lowering.values import dtype_name
@@ -40,7 +40,7 @@ def _strides(node: Node) -> tuple[Any, ...]:
     return spec_of(node).strides
 
 
-def _matrix(node: Node, strides: Sequence[Any] | None = None) -> StridedOperand:
+def _operand(node: Node, strides: Sequence[Any] | None = None) -> StridedOperand:
     return StridedOperand(
         dtype_name(spec_of(node).dtype), tuple(_strides(node) if strides is None else strides)
     )
@@ -58,13 +58,13 @@ def _kernel(region: Region) -> list[JobCall]:
     return [JobCall(kernel_job, arguments, [*group.inputs, *group.outputs])]
 
 
-def _tail(group: Group, rank: int, at: int) -> BoundEpilogue:
+def _bound_epilogue(group: FusionGroup, rank: int, at: int) -> BoundEpilogue:
     found: Any = group.translation
     strides = tuple(_padded(steps, rank, 0, at) for steps in epilogue_strides(group) or ())
     return BoundEpilogue(Epilogue(found.program, len(group.products)), found.numbers, strides)
 
 
-def _weights(group: Group) -> list[Node]:
+def _weights(group: FusionGroup) -> list[Node]:
     return group.packed or [factors_of(call)[1] for call in group.products]
 
 
@@ -73,15 +73,17 @@ def _product(region: Region) -> list[JobCall]:
     groups, operands = [], [x]
     for group in region.groups:
         weights = [factors_of(call)[1] for call in group.products]
-        matrices = tuple(_matrix(weight, _padded(_strides(weight), 3, 0)) for weight in weights)
+        matrices = tuple(_operand(weight, _padded(_strides(weight), 3, 0)) for weight in weights)
         columns: Any = spec_of(weights[0]).shape[-1]
-        groups.append(products.WeightGroup(columns, matrices, bool(group.packed), _tail(group, 3, 0)))
+        groups.append(
+            products.WeightGroup(columns, matrices, bool(group.packed), _bound_epilogue(group, 3, 0))
+        )
         operands += [*_weights(group), *group.inputs, *group.outputs]
-    arguments = *_padded(spec_of(x).shape, 3, 1), _matrix(x, _padded(_strides(x), 3, 0)), tuple(groups)
+    arguments = *_padded(spec_of(x).shape, 3, 1), _operand(x, _padded(_strides(x), 3, 0)), tuple(groups)
     return [JobCall(products.matmul_job, arguments, operands)]
 
 
-def _window(
+def _convolution_shape(
     x: Node, channels: Any, groups: int, kernel: Sequence[Any], given: dict[str, Any]
 ) -> ConvolutionShape:
     batch, in_channels, *size = spec_of(x).shape
@@ -98,9 +100,9 @@ def _convolution(region: Region) -> list[JobCall]:
     [group] = region.groups
     given, (x, weight) = arguments_of(group.products[0]), factors_of(group.products[0])
     channels, _, *kernel = spec_of(weight).shape
-    matrices = (_matrix(node, _padded(_strides(node), 4, 0, 2)) for node in (x, weight))
-    shape = _window(x, channels, given["groups"], kernel, given)
-    arguments = shape, *matrices, bool(group.packed), _tail(group, 4, 2)
+    matrices = (_operand(node, _padded(_strides(node), 4, 0, 2)) for node in (x, weight))
+    shape = _convolution_shape(x, channels, given["groups"], kernel, given)
+    arguments = shape, *matrices, bool(group.packed), _bound_epilogue(group, 4, 2)
     return [
         JobCall(products.convolution_job, arguments, [x, *_weights(group), *group.inputs, *group.outputs])
     ]
@@ -110,9 +112,9 @@ def _pooling(region: Region) -> list[JobCall]:
     given, [out] = arguments_of(region.nodes[0]), region.outputs
     x, channels = given["self"], spec_of(out).shape[1]
     kind = "avg" if aten_name(region.nodes[0]) == "avg_pool2d" else "max"
-    shape = _window(x, channels, channels, given["kernel_size"], given)  # type: ignore[arg-type]
+    shape = _convolution_shape(x, channels, channels, given["kernel_size"], given)  # type: ignore[arg-type]
     arguments = kind, shape, spec_of(out).shape[2:], given.get("count_include_pad", True)
-    return [JobCall(products.pool_job, (*arguments, _matrix(x), _matrix(out)), [x, out])]
+    return [JobCall(products.pool_job, (*arguments, _operand(x), _operand(out)), [x, out])]
 
 
 def _attention(region: Region) -> list[JobCall]:
@@ -124,8 +126,8 @@ def _attention(region: Region) -> list[JobCall]:
         scale = 1 / math.sqrt(hint(width))
         scale = Symbolic.of(f"1 / math.sqrt({width})", scale) if isinstance(width, Symbolic) else scale
     sizes: Any = batch, heads, kv_heads, queries, keys, width, value_width, scale, given["is_causal"]
-    matrices = [_matrix(node, _broadcast_strides(node)) for node in (q, k, v, out)]
-    masking = None if mask is None else _matrix(mask, _broadcast_strides(mask))
+    matrices = [_operand(node, _broadcast_strides(node)) for node in (q, k, v, out)]
+    masking = None if mask is None else _operand(mask, _broadcast_strides(mask))
     operands = [q, k, v, *[mask] * (mask is not None), out]
     return [JobCall(products.attention_job, (AttentionShape(*sizes), *matrices, masking), operands)]
 
@@ -140,9 +142,9 @@ def _lookup(region: Region) -> list[JobCall]:
     table, indices = given["weight"], given["indices"]
     rows, width = spec_of(table).shape
     matrices = (
-        _matrix(table),
-        _matrix(indices, [merged_stride(*spec_of(indices)[:2])]),
-        _matrix(out, (width, 1)),
+        _operand(table),
+        _operand(indices, [merged_stride(*spec_of(indices)[:2])]),
+        _operand(out, (width, 1)),
     )
     arguments = product(spec_of(indices).shape), rows, width, *matrices
     return [JobCall(products.lookup_job, arguments, [table, indices, out])]

@@ -44,8 +44,15 @@ class CacheEntry(NamedTuple):
 class Kernel:
     """A program with the sizes of its axes and its numbers. Calling it on the inputs gives the outputs."""
 
-    def __init__(self, program: Program, sizes: Sequence[int], numbers: Sequence[float], recipe: str) -> None:
-        self.program, self.sizes, self.numbers, self.recipe = program, tuple(sizes), tuple(numbers), recipe
+    def __init__(
+        self, program: Program, sizes: Sequence[int], numbers: Sequence[float], source_ops: str
+    ) -> None:
+        self.program, self.sizes, self.numbers, self.source_ops = (
+            program,
+            tuple(sizes),
+            tuple(numbers),
+            source_ops,
+        )
         self._launches: dict[Any, Launch | None] = {}
         self._autograd_kernels: dict[tuple[bool, ...], AutogradKernel] = {}
         self._cache: tuple[CacheEntry, ...] = ()
@@ -85,7 +92,7 @@ class Kernel:
     def dispatch(self, tensors: Tensors) -> Tensors:
         """Call the kernel through torch's dispatcher, as the operator `opcost::fused`."""
         outputs: Tensors = torch.ops.opcost.fused.default(
-            tensors, self.sizes, self.numbers, self.program.text, self.recipe
+            tensors, self.sizes, self.numbers, self.program.text, self.source_ops
         )
         return outputs
 
@@ -98,7 +105,7 @@ class Kernel:
 
     def with_program(self, program: Program, is_gradient: bool) -> Kernel:
         """A kernel with the same sizes and numbers. A gradient's is counted from its own program."""
-        return Kernel(program, self.sizes, self.numbers, "" if is_gradient else self.recipe)
+        return Kernel(program, self.sizes, self.numbers, "" if is_gradient else self.source_ops)
 
     def launch_for(self, tensors: Tensors) -> Launch | None:
         """The back end's code for tensors laid out like these, if there is any."""
@@ -141,19 +148,21 @@ class Kernel:
             if index is not None and marked[index] and not marked[at]:  # A gather varies with its indices.
                 marked[at], moved[at] = True, moved[at].expand(size, *moved[at].shape)
         program = self.program.batched(len(self.sizes), marked)
-        return kernel_for(program, (*self.sizes, size), self.numbers, self.recipe)(moved)
+        return kernel_for(program, (*self.sizes, size), self.numbers, self.source_ops)(moved)
 
 
 _cached = lru_cache(maxsize=1024)(
-    lambda program, sizes, numbers, recipe, _: Kernel(program, sizes, numbers, recipe)
+    lambda program, sizes, numbers, source_ops, _: Kernel(program, sizes, numbers, source_ops)
 )
 
 
-def kernel_for(program: Program, sizes: Sequence[int], numbers: Sequence[float], recipe: str) -> Kernel:
+def kernel_for(program: Program, sizes: Sequence[int], numbers: Sequence[float], source_ops: str) -> Kernel:
     """The kernel for a program, shared with other callers so that its launches are planned once."""
     if not all(isinstance(size, int) for size in sizes):  # symbolic sizes have no hash
-        return Kernel(program, sizes, numbers, recipe)
-    kernel: Kernel = _cached(program, tuple(sizes), tuple(numbers), recipe, repr(numbers))  # -0.0 isn't 0.0
+        return Kernel(program, sizes, numbers, source_ops)
+    kernel: Kernel = _cached(
+        program, tuple(sizes), tuple(numbers), source_ops, repr(numbers)
+    )  # -0.0 isn't 0.0
     return kernel
 
 
@@ -176,8 +185,8 @@ def _needs_input_grad(tensors: Tensors) -> tuple[bool, ...]:
     return needs if True in needs else ()
 
 
-def _from_operator(sizes: Sequence[int], numbers: Sequence[float], program: str, recipe: str) -> Kernel:
-    return kernel_for(parse(program), sizes, numbers, recipe)
+def _from_operator(sizes: Sequence[int], numbers: Sequence[float], program: str, source_ops: str) -> Kernel:
+    return kernel_for(parse(program), sizes, numbers, source_ops)
 
 
 def _with_autograd(tensors: Tensors, *description: Any) -> list[torch.Tensor]:
@@ -190,7 +199,7 @@ def _with_autograd(tensors: Tensors, *description: Any) -> list[torch.Tensor]:
 
 
 def _shapes(
-    tensors: Tensors, sizes: Sequence[int], numbers: Any, program: str, recipe: str
+    tensors: Tensors, sizes: Sequence[int], numbers: Any, program: str, source_ops: str
 ) -> list[torch.Tensor]:
     """The operator's fake kernel: empty outputs with the right layouts."""
     like = _on_kernel_device(tensors)

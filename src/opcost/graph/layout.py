@@ -9,94 +9,94 @@ import torch
 from torch.fx import Graph, Node
 
 from opcost.graph.aliasing import Aliasing
+from opcost.graph.builder import GraphBuilder
 from opcost.graph.nodes import (
-    Builder,
     aten_name,
-    first,
+    first_arg,
     is_tensor,
     origin_of,
     producer,
+    results_of,
     spec_of,
-    values_of,
-    viewed,
-    window_of,
+    view_layout_of,
+    view_parent,
 )
-from opcost.lowering.fragment import Spec
-from opcost.lowering.operators import COMPUTING
-from opcost.lowering.products import ACCUMULATING, ATTENTION
+from opcost.lowering.fragment import StridedSpec
+from opcost.lowering.operators import COMPUTE_OPS
+from opcost.lowering.products import ATTENTION, PRODUCTS
 
 aten = torch.ops.aten
 # Besides those of kernels, the operators whose results keep the layout of a channels-last image.
-_FOLLOWING = frozenset(
+_LAYOUT_PRESERVING = frozenset(
     {"max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "constant_pad_nd", "reflection_pad2d"}
     | {"upsample_nearest2d", "upsample_bilinear2d"}
 )
 _ANY_LAYOUT = frozenset(
-    {*ACCUMULATING, ATTENTION, "embedding", "cumsum", "index_select", "roll", "flip", "stack"}
+    {*PRODUCTS, ATTENTION, "embedding", "cumsum", "index_select", "roll", "flip", "stack"}
 )
 
 
-def _order(spec: Spec) -> list[int]:
+def _order(spec: StridedSpec) -> list[int]:
     return [dim for dim in spec.order if spec.shape[dim] != 1]
 
 
-class _Layouts:
+class _LayoutPlanner:
     def __init__(self, graph: Graph) -> None:
-        self.builder, self.aliasing = Builder(graph), Aliasing(graph)
-        self.eager: dict[Node, Spec] = {}
+        self.builder, self.aliasing = GraphBuilder(graph), Aliasing(graph)
+        self.eager: dict[Node, StridedSpec] = {}
         """What each tensor with a new layout had before."""
-        self.copies: dict[tuple[Node, Spec], Node] = {}
+        self.copies: dict[tuple[Node, StridedSpec], Node] = {}
 
     def visit(self, node: Node) -> None:
         if node.op != "call_function" or producer(node) is not node:
             return
         name, moved = aten_name(node), [n for n in node.all_input_nodes if n in self.eager]
-        if viewed(node) is not None:
+        if view_parent(node) is not None:
             if moved:
-                self._follow_view(node)
-        elif name == "clone" and self._is_needless(node):
-            self._drop(node)
+                self._propagate_to_view(node)
+        elif name == "clone" and self._is_redundant_copy(node):
+            self._drop_copy(node)
         elif name == "convolution.default" and spec_of(node).device.type == "cpu":
             self._convolution(node)
-        elif name in COMPUTING or name in _FOLLOWING:
-            for value in values_of(node):
-                self._follow(value, moved)
+        elif name in COMPUTE_OPS or name in _LAYOUT_PRESERVING:
+            for value in results_of(node):
+                self._propagate(value, moved)
         elif name not in _ANY_LAYOUT:
             # Random numbers are drawn in memory order, and some operators trust their callers' `contiguous`.
             for operand in moved:
-                self._copy(node, operand, self.eager[operand].dense())
+                self._read_from_copy(node, operand, self.eager[operand].dense())
 
-    def _move(self, value: Node, spec: Spec) -> None:
-        if not spec.lies_like(spec_of(value)):
-            self.eager[value] = value.meta["eager"] = spec_of(value)
+    def _set_layout(self, value: Node, spec: StridedSpec) -> None:
+        if not spec.same_layout(spec_of(value)):
+            self.eager[value] = value.meta["eager_spec"] = spec_of(value)
         value.meta["val"] = spec
 
-    def _copy(self, user: Node, operand: Node, spec: Spec) -> None:
+    def _read_from_copy(self, user: Node, operand: Node, spec: StridedSpec) -> None:
         if (operand, spec) not in self.copies:
             with self.builder.graph.inserting_before(user):
                 copy = self.builder.apply(aten.clone.default, spec, origin_of(user), operand)
             self.copies[operand, spec] = copy
         user.replace_input_with(operand, self.copies[operand, spec])
 
-    def _follow_view(self, call: Node) -> None:
-        views, parent = values_of(call), first(call)
-        if not all(map(window_of, views)):
-            self._copy(call, parent, self.eager[parent].dense())
+    def _propagate_to_view(self, call: Node) -> None:
+        views, parent = results_of(call), first_arg(call)
+        if not all(map(view_layout_of, views)):
+            self._read_from_copy(call, parent, self.eager[parent].dense())
         for view in views:
-            if window := window_of(view):
-                self._move(view, spec_of(view)._replace(strides=window.strides))
+            if window := view_layout_of(view):
+                self._set_layout(view, spec_of(view)._replace(strides=window.strides))
 
     def _convolution(self, node: Node) -> None:
-        x, rank = first(node), len(spec_of(node).shape)
-        trains = origin_of(node).trains
-        if rank not in ((4,) if trains else (3, 4)) or not is_tensor(x):
+        x, rank = first_arg(node), len(spec_of(node).shape)
+        needs_grad = origin_of(node).needs_grad
+        if rank not in ((4,) if needs_grad else (3, 4)) or not is_tensor(x):
             return
         channels_last = (0, *range(2, rank), 1)
         if self.aliasing.is_private(node) and all(map(self._takes_any_layout, self._views_of(node))):
-            self._move(node, spec_of(node).dense(channels_last))
+            self._set_layout(node, spec_of(node).dense(channels_last))
             # torch's convolution gives the layout that it is given.
-            if trains and not spec_of(x).lies_like(wanted := spec_of(x).dense(channels_last)):
-                self._copy(node, x, wanted)
+            if needs_grad and not spec_of(x).same_layout(wanted := spec_of(x).dense(channels_last)):
+                self._read_from_copy(node, x, wanted)
 
     def _views_of(self, node: Node) -> list[Node]:
         return self.aliasing.aliases[node][1:]
@@ -106,7 +106,7 @@ class _Layouts:
         """False for a view such as `as_strided`, which reaches beyond the tensor that it is taken of."""
         return not is_tensor(view) or aten_name(view) != "as_strided"
 
-    def _follow(self, value: Node, moved: list[Node]) -> None:
+    def _propagate(self, value: Node, moved: list[Node]) -> None:
         if not (is_tensor(value) and self.aliasing.is_private(value)):
             return
         spec = spec_of(value)
@@ -118,34 +118,34 @@ class _Layouts:
             and set(_order(spec_of(operand))) >= set(_order(spec))
         ]
         if alike and all(map(self._takes_any_layout, self._views_of(value))):
-            self._move(value, spec.dense(spec_of(alike[0]).order))
+            self._set_layout(value, spec.dense(spec_of(alike[0]).order))
 
-    def _is_needless(self, copy: Node) -> bool:
+    def _is_redundant_copy(self, copy: Node) -> bool:
         """Whether its readers can as well read the original, whose fastest dimension is the same."""
-        x = first(copy)
+        x = first_arg(copy)
         if not (is_tensor(x) and is_tensor(copy) and self.aliasing.is_private(copy)):
             return False
         if self.aliasing.is_written(x) or self.aliasing.has_unknown_aliases(x):
             return False
-        if origin_of(copy).trains != origin_of(x).trains or (
-            origin_of(copy).trains and self.aliasing.escapes(x)
+        if origin_of(copy).needs_grad != origin_of(x).needs_grad or (
+            origin_of(copy).needs_grad and self.aliasing.escapes(x)
         ):
             return False  # Autograd may save the copy, and the caller may then change the original.
-        if spec_of(x).lies_like(spec_of(copy)):
+        if spec_of(x).same_layout(spec_of(copy)):
             return all(map(self._takes_any_layout, self._views_of(copy)))
-        if any(viewed(user) is not None for user in copy.users) or 0 in spec_of(x).strides:
+        if any(view_parent(user) is not None for user in copy.users) or 0 in spec_of(x).strides:
             return False
         into_convolutions = all(aten_name(user) == "convolution.default" for user in copy.users)
         return _order(spec_of(x))[-1:] in (_order(spec_of(copy))[-1:], [1] * into_convolutions)
 
-    def _drop(self, copy: Node) -> None:
+    def _drop_copy(self, copy: Node) -> None:
         with self.builder.graph.inserting_before(copy):
-            alias = self.builder.apply(aten.alias.default, spec_of(copy), origin_of(copy), first(copy))
-        self._move(alias, spec_of(first(copy)))
+            alias = self.builder.apply(aten.alias.default, spec_of(copy), origin_of(copy), first_arg(copy))
+        self._set_layout(alias, spec_of(first_arg(copy)))
         copy.replace_all_uses_with(alias)
 
 
 def choose_layouts(graph: Graph) -> None:
-    layouts = _Layouts(graph)
+    layouts = _LayoutPlanner(graph)
     for node in list(graph.nodes):
         layouts.visit(node)

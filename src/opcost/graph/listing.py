@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opcost.graph.nodes import is_opaque, is_tensor, origin_of, spec_of
-from opcost.graph.regions import Region, Step
+from opcost.graph.regions import GraphStep, Region
 from opcost.lowering.sizes import hint
 from opcost.torch_private.dispatch import schema_of
 
 
-def operators_of(step: Step) -> list[str]:
+def operators_of(step: GraphStep) -> list[str]:
     return [
         origin_of(node).operation if is_opaque(node) else schema_of(node.target).name.removeprefix("aten.")
         for node in step.nodes
     ]
 
 
-def _line(step: Step) -> str:
+def _line(step: GraphStep) -> str:
     kind, reason = (step.kind, "") if isinstance(step, Region) else ("torch", f": {step.reason}")
     shapes = [
         "x".join(str(hint(size)) for size in spec_of(v).shape) or "scalar"
@@ -29,7 +29,7 @@ def _line(step: Step) -> str:
     return f"{kind:<13} {', '.join(operators_of(step))}{results}{f' in {modules}' if modules else ''}{reason}"
 
 
-def describe(steps: Sequence[Step]) -> str:
+def describe(steps: Sequence[GraphStep]) -> str:
     """A line for each step, in the order that they run, with the sizes of the call that was traced."""
     regions = sum(isinstance(step, Region) for step in steps)
     heading = f"Regions: {regions}. Calls left to torch: {len(steps) - regions}."

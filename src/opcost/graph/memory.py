@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from opcost.graph.aliasing import Aliasing
-from opcost.graph.nodes import is_aten, locate, spec_of, values_of, viewed
-from opcost.graph.regions import Step, TorchCall
+from opcost.graph.nodes import base_and_offset, is_aten, results_of, spec_of, view_parent
+from opcost.graph.regions import GraphStep, TorchCall
 from opcost.lowering.sizes import Size, hint, product
 
 
@@ -26,12 +26,14 @@ class MemoryPlan:
     slot_of: dict[Node, int] = field(default_factory=dict)
 
 
-def plan_memory(steps: Sequence[Step], aliasing: Aliasing, is_native: Callable[[Step], bool]) -> MemoryPlan:
+def plan_memory(
+    steps: Sequence[GraphStep], aliasing: Aliasing, is_native: Callable[[GraphStep], bool]
+) -> MemoryPlan:
     """Slots are chosen by the traced sizes. At other sizes each just grows to its largest tensor."""
     last_use: dict[Node, int] = {}
     shared: set[Node] = set()
     for index, step in enumerate(steps):
-        bases = [locate(node)[0] for node in step.inputs]
+        bases = [base_and_offset(node)[0] for node in step.inputs]
         last_use |= dict.fromkeys(bases, index)
         if not (is_native(step) or _only_reads(step)):
             shared.update(bases)
@@ -46,11 +48,11 @@ def plan_memory(steps: Sequence[Step], aliasing: Aliasing, is_native: Callable[[
     return plan
 
 
-def _only_reads(step: Step) -> bool:
+def _only_reads(step: GraphStep) -> bool:
     """Whether a call is sure to keep nothing of its operands."""
-    if not isinstance(step, TorchCall) or not is_aten(step.node) or step.trains:
+    if not isinstance(step, TorchCall) or not is_aten(step.node) or step.needs_grad:
         return False
-    return not any(viewed(value) is not None for value in values_of(step.node))
+    return not any(view_parent(value) is not None for value in results_of(step.node))
 
 
 def _take_slot(slots: list[list[Size]], free: list[int], size: Size) -> int:

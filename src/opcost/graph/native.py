@@ -14,17 +14,17 @@ from opcost.backends.cpu.buffers import Allocate, allocator
 from opcost.backends.cpu.job import LINE, Job, whole_lines
 from opcost.graph.jobs import JobCall, jobs_of
 from opcost.graph.memory import MemoryPlan
-from opcost.graph.nodes import is_tensor, locate, spec_of
+from opcost.graph.namespace import Namespace
+from opcost.graph.nodes import base_and_offset, is_tensor, spec_of
 from opcost.graph.regions import Region
-from opcost.graph.source import Namespace
-from opcost.lowering.fragment import key_of
+from opcost.lowering.fragment import hashable_key
 from opcost.lowering.sizes import Size, Symbolic
 
-MOST_PLANS = 64  # sets of sizes whose plans a graph keeps
+MAX_PLANS = 64  # sets of sizes whose plans a graph keeps
 _STAGGER = 5 * LINE  # between slots, so that tensors of one size don't fall on the same cache sets
 
 
-class Plan(NamedTuple):
+class NativePlan(NamedTuple):
     """All that depends on the symbols' values."""
 
     address: int
@@ -69,7 +69,7 @@ class NativeRuns:
         for call in (call for region in regions for call in jobs_of(region)):
             words += self._job_index(call), len(call.operands) + 1
             for at, node in enumerate(call.operands, 1):
-                base, offset = locate(node)
+                base, offset = base_and_offset(node)
                 offset = offset + call.shift if at == len(call.operands) else offset
                 place = (0, self.slot_index(base)) if base in self._memory.slot_of else (tensors[base], zero)
                 words += *place, self._values["offset", offset and offset * spec_of(base).dtype.itemsize]
@@ -92,7 +92,7 @@ class NativeRuns:
 
         pattern = (
             call.planner,
-            key_of(
+            hashable_key(
                 call.arguments, lambda v: re.sub(r"\w+", number, repr(v)) if isinstance(v, Symbolic) else v
             ),
         )
@@ -103,7 +103,7 @@ class NativeRuns:
         self._jobs[index] = self._planners[pattern], [self._symbols.index(symbol) for symbol in used]
         return index
 
-    def planner(self) -> Callable[..., Plan | None]:
+    def planner(self) -> Callable[..., NativePlan | None]:
         """A function from the symbols' values to the plan, or to None if a tensor is then empty."""
         numbering, jobs, steps = self._values, list(self._jobs.items()), self._steps
         offsets = [key[1] if key[0] == "offset" else 0 for key in numbering]
@@ -114,8 +114,8 @@ class NativeRuns:
             self._symbols, (list(self._sizes), offsets, slots, list(self._allocations))
         )
 
-        @lru_cache(maxsize=MOST_PLANS)
-        def plan(*given: Any) -> Plan | None:
+        @lru_cache(maxsize=MAX_PLANS)
+        def plan(*given: Any) -> NativePlan | None:
             sizes, numbers, slots, allocations = evaluate(*given)
             if sizes and min(sizes) < 1:
                 return None
@@ -127,7 +127,9 @@ class NativeRuns:
                 numbers[index] = job.address
             numbers[scratch], end = end, end + max([job.scratch_bytes for job in planned])
             values = array("q", numbers)
-            return Plan(values.buffer_info()[0], end, [allocator(*a) for a in allocations], values, planned)
+            return NativePlan(
+                values.buffer_info()[0], end, [allocator(*a) for a in allocations], values, planned
+            )
 
         plan.steps = steps  # type: ignore[attr-defined]  # Generated code has only their addresses.
         return plan

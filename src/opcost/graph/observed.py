@@ -16,27 +16,27 @@ from torch.fx import Graph, Node
 
 from opcost.graph.memory import MemoryPlan
 from opcost.graph.nodes import is_tensor, origin_of, spec_of
-from opcost.graph.regions import Kind, Region, Step
-from opcost.graph.runner import Function, Writer
-from opcost.lowering import recipe
-from opcost.lowering.fragment import Entry, Ref, Spec, mapped
+from opcost.graph.regions import GraphStep, Region, RegionKind
+from opcost.graph.runner import GraphFunction, WrapperCodegen
+from opcost.lowering.fragment import AtenCall, StridedSpec, TensorRef, map_leaves
 from opcost.lowering.sizes import Size
+from opcost.lowering.source_ops import serialize_source_ops
 from opcost.torch_private.dispatch import any_active_mode, unobserved
 
-OPERATORS = {kind: "fused.native" if kind == "kernel" else kind for kind in get_args(Kind)}
+REGION_OPERATORS = {kind: "fused.native" if kind == "kernel" else kind for kind in get_args(RegionKind)}
 
 
 class Watcher:
     """While one is set, this thread's graphs run step by step."""
 
-    def run_graph(self, graph: Any, stepwise: Function, inputs: Sequence[Any]) -> Any:
+    def run_graph(self, graph: Any, stepwise: GraphFunction, inputs: Sequence[Any]) -> Any:
         return stepwise(*inputs)
 
     def calling(self, module: Any) -> AbstractContextManager[Any]:
         """Surrounds each call of a module whose forward is a graph."""
         return nullcontext()
 
-    def around(self, step: Step) -> AbstractContextManager[Any]:
+    def around(self, step: GraphStep) -> AbstractContextManager[Any]:
         return nullcontext()
 
     @contextmanager
@@ -48,28 +48,28 @@ class Watcher:
             watch.watcher = before
 
 
-class _Watch(threading.local):
+class _WatchState(threading.local):
     watcher: Watcher | None = None
     launch: Callable[[], list[torch.Tensor]] | None = None
     """What the region's operator that is being dispatched has to run."""
 
 
-watch = _Watch()
+watch = _WatchState()
 
 
-def owner_of(step: Step) -> int:
+def module_id_of(step: GraphStep) -> int:
     """The id of the module that a step's work is put down to."""
-    return origin_of(step.nodes[0]).owner
+    return origin_of(step.nodes[0]).module_id
 
 
-def _around(step: Step) -> AbstractContextManager[Any]:
+def _around(step: GraphStep) -> AbstractContextManager[Any]:
     return watch.watcher.around(step) if watch.watcher else nullcontext()
 
 
-def _launch(kind: Kind, operands: Any, sizes: Any, text: str, launch: Callable[[], Any]) -> Any:
+def _launch(kind: RegionKind, operands: Any, sizes: Any, text: str, launch: Callable[[], Any]) -> Any:
     if not any_active_mode():
         return launch()
-    name, _, overload = OPERATORS[kind].partition(".")
+    name, _, overload = REGION_OPERATORS[kind].partition(".")
     watch.launch = launch
     try:
         return getattr(getattr(torch.ops.opcost, name), overload or "default")(operands, sizes, [], "", text)
@@ -77,33 +77,33 @@ def _launch(kind: Kind, operands: Any, sizes: Any, text: str, launch: Callable[[
         watch.launch = None
 
 
-def _recipe(region: Region) -> tuple[list[Size], str]:
+def _source_ops_of(region: Region) -> tuple[list[Size], str]:
     """The region's operators as text, over one axis for each distinct size."""
     axes: dict[Size, int] = {}
-    dims: dict[Ref, Any] = {}
+    dims: dict[TensorRef, Any] = {}
 
-    def described(spec: Spec) -> Ref:
-        dims[ref := Ref(spec)] = [[axes.setdefault(size, len(axes))] for size in spec.shape]
+    def described(spec: StridedSpec) -> TensorRef:
+        dims[ref := TensorRef(spec)] = [[axes.setdefault(size, len(axes))] for size in spec.shape]
         return ref
 
-    entries = []
+    calls = []
     for node in region.nodes:
-        args, kwargs = mapped(
+        args, kwargs = map_leaves(
             (node.args, node.kwargs), lambda v: described(spec_of(v)) if isinstance(v, Node) else v
         )
         specs = [spec_of(node)] if is_tensor(node) else node.meta["val"]
-        entries.append(Entry(node.target, args, kwargs, tuple(map(described, specs))))
-    return list(axes), recipe.write(entries, dims, len(axes))
+        calls.append(AtenCall(node.target, args, kwargs, tuple(map(described, specs))))
+    return list(axes), serialize_source_ops(calls, dims, len(axes))
 
 
-class ObservedWriter(Writer):
-    def __init__(self, graph: Graph, steps: Sequence[Step], native: bool) -> None:
+class ObservedCodegen(WrapperCodegen):
+    def __init__(self, graph: Graph, steps: Sequence[GraphStep], native: bool) -> None:
         super().__init__(graph, steps, native)
         self.memory = MemoryPlan()
 
     def native_run(self, regions: Sequence[Region]) -> None:
         for region in regions:
-            operands, (sizes, text) = self.literal(list(dict.fromkeys(region.inputs))), _recipe(region)
+            operands, (sizes, text) = self.literal(list(dict.fromkeys(region.inputs))), _source_ops_of(region)
             for node in region.outputs:
                 self.lines.append(
                     f"with {self.call(unobserved)}: {self.define(node)} = {self.allocation(node)}"
@@ -115,7 +115,7 @@ class ObservedWriter(Writer):
             self.assign(region.outputs, f"{self.name(_launch)}({arguments})")
             self.lines[-1] = f"with {self.call(_around, region)}: {self.lines[-1]}"
 
-    def step(self, step: Step, index: int) -> None:
+    def step(self, step: GraphStep, index: int) -> None:
         start = len(self.lines)
         super().step(step, index)
         body = "".join(f"\n        {line}" for line in self.lines[start:])
@@ -123,7 +123,7 @@ class ObservedWriter(Writer):
 
 
 _library = torch.library.Library("opcost", "FRAGMENT")
-for _name in OPERATORS.values():
+for _name in REGION_OPERATORS.values():
     _library.define(
         f"{_name}(Tensor[] inputs, SymInt[] sizes, float[] numbers, str program, str recipe) -> Tensor[]"
     )

@@ -8,32 +8,32 @@ import torch
 from torch.fx import Graph, Node
 
 from opcost.graph.aliasing import Aliasing
+from opcost.graph.builder import GraphBuilder
 from opcost.graph.complex_products import expand_complex_products
 from opcost.graph.functionalize import functionalize
 from opcost.graph.layout import choose_layouts
 from opcost.graph.nodes import (
-    Builder,
     arguments_of,
     aten_name,
-    first,
+    first_arg,
+    inline_view,
     is_aten,
-    is_item,
+    is_getitem,
     is_pure,
     is_tensor,
     origin_of,
     producer,
-    settle_view,
     spec_of,
-    viewed,
+    view_parent,
     written_by,
 )
-from opcost.lowering.fragment import key_of, leaves, mapped
+from opcost.lowering.fragment import hashable_key, leaves, map_leaves
 from opcost.lowering.products import ATTENTION
 from opcost.lowering.sizes import Symbolic
 from opcost.torch_private.kernels import undisturbed, without_autocast
 
 aten = torch.ops.aten
-LARGEST_CONSTANT = 2**20  # elements
+MAX_CONSTANT_ELEMENTS = 2**20  # elements
 
 
 def simplify(graph: Graph, whole_model: bool) -> None:
@@ -42,19 +42,19 @@ def simplify(graph: Graph, whole_model: bool) -> None:
     expand_complex_products(graph)
     remove_dead_nodes(graph)
     if whole_model:
-        _drop_empty_parts(graph)
-        _merge_repeats(graph)
-        _group_queries(graph)
+        _drop_empty_cat_inputs(graph)
+        _eliminate_common_subexpressions(graph)
+        _use_grouped_query_attention(graph)
         remove_dead_nodes(graph)
         choose_layouts(graph)
         _fold_constants(graph)
         remove_dead_nodes(graph)
     else:
-        _keep_positions(graph)
-    _settle_views(graph)
+        _use_cached_aranges(graph)
+    _inline_views(graph)
 
 
-def _keep_positions(graph: Graph) -> None:
+def _use_cached_aranges(graph: Graph) -> None:
     """Take an `arange` from the tensors that the runner keeps, where no constant may be made."""
     found = [node for node in graph.nodes if node.target is aten.arange.default]
     for node in filter(Aliasing(graph).is_private, found) if found else ():
@@ -68,12 +68,12 @@ def remove_dead_nodes(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def is_repeatable(node: Node) -> bool:
+def is_deterministic(node: Node) -> bool:
     """Whether a second call on the same values gives the same values."""
     return is_pure(node) and node.op == "call_function" and "empty" not in aten_name(node)
 
 
-def _drop_empty_parts(graph: Graph) -> None:
+def _drop_empty_cat_inputs(graph: Graph) -> None:
     """An empty key-value cache is a tensor of no elements, which `cat` ignores."""
     for node in graph.nodes:
         if aten_name(node) == "cat" and is_tensor(node):
@@ -87,20 +87,24 @@ def _drop_empty_parts(graph: Graph) -> None:
                     node.target, node.args, node.kwargs = aten.clone.default, (parts[0],), {}
 
 
-def _merge_repeats(graph: Graph) -> None:
+def _eliminate_common_subexpressions(graph: Graph) -> None:
     aliasing = Aliasing(graph)
     known: dict[Any, Node] = {}
     for node in graph.nodes:
         if aliasing.is_fence(node):
             known.clear()
-        if not (is_repeatable(node) and (is_aten(node) or is_item(node))):
+        if not (is_deterministic(node) and (is_aten(node) or is_getitem(node))):
             continue
-        tensors = [node, *(user for user in node.users if is_item(user))]
+        tensors = [node, *(user for user in node.users if is_getitem(user))]
         if any(map(aliasing.is_written, node.all_input_nodes)):
             continue
-        if not all(aliasing.is_private(t) or (viewed(t) and _is_only_read(t)) for t in tensors):
+        if not all(aliasing.is_private(t) or (view_parent(t) and _is_only_read(t)) for t in tensors):
             continue
-        key = node.target, key_of((node.args, node.kwargs), lambda value: value), origin_of(node).trains
+        key = (
+            node.target,
+            hashable_key((node.args, node.kwargs), lambda value: value),
+            origin_of(node).needs_grad,
+        )
         if (earlier := known.setdefault(key, node)) is not node:
             node.replace_all_uses_with(earlier)
             graph.erase_node(node)
@@ -110,11 +114,11 @@ def _is_only_read(view: Node) -> bool:
     return all(is_aten(user) and not written_by(user) for user in view.users)
 
 
-def _group_queries(graph: Graph) -> None:
+def _use_grouped_query_attention(graph: Graph) -> None:
     """Attention reads each key and value head for a group of queries itself, so they need no repeating."""
     aliasing = Aliasing(graph)
     for node in graph.nodes:
-        if aten_name(node) == ATTENTION and not origin_of(node).trains:
+        if aten_name(node) == ATTENTION and not origin_of(node).needs_grad:
             key, value = (_before_repeating(part) for part in node.args[1:3])
             plain = key and value and not (aliasing.is_written(key) or aliasing.is_written(value))
             if key and value and plain and spec_of(key).shape[1] == spec_of(value).shape[1]:
@@ -125,27 +129,29 @@ def _before_repeating(heads: Any) -> Node | None:
     """x, if `heads` is x[:, :, None].expand(...).reshape(...) or x.repeat_interleave(n, 1)."""
     node = heads
     for name in ("view.default", "clone", "expand", "unsqueeze"):
-        while aten_name(node) in ("slice", "alias") and spec_of(node).shape == spec_of(first(node)).shape:
-            node = first(node)
+        while aten_name(node) in ("slice", "alias") and spec_of(node).shape == spec_of(first_arg(node)).shape:
+            node = first_arg(node)
         if aten_name(node) != name or (name == "unsqueeze" and node.args[1] != 2):
             return None
-        node = first(node)
+        node = first_arg(node)
     before, after = spec_of(node).shape, spec_of(heads).shape
     return node if len(before) == 4 and (before[0], *before[2:]) == (after[0], *after[2:]) else None
 
 
 def _fold_constants(graph: Graph) -> None:
-    aliasing, builder = Aliasing(graph), Builder(graph)
+    aliasing, builder = Aliasing(graph), GraphBuilder(graph)
     values: dict[Node, Any] = {}
     for node in list(graph.nodes):
-        if not (is_repeatable(node) and is_tensor(node) and all(n in values for n in node.all_input_nodes)):
+        if not (
+            is_deterministic(node) and is_tensor(node) and all(n in values for n in node.all_input_nodes)
+        ):
             continue
         spec, arguments = spec_of(node), (node.args, tuple(node.kwargs.values()))
         if any(isinstance(leaf, Symbolic) for leaf in leaves((arguments, spec.shape))):
             continue
-        if spec.elements > LARGEST_CONSTANT or not aliasing.is_private(node):
+        if spec.elements > MAX_CONSTANT_ELEMENTS or not aliasing.is_private(node):
             continue
-        args, kwargs = mapped((node.args, node.kwargs), lambda v: values[v] if isinstance(v, Node) else v)
+        args, kwargs = map_leaves((node.args, node.kwargs), lambda v: values[v] if isinstance(v, Node) else v)
         with undisturbed(), without_autocast(), torch.no_grad():
             value = node.target(*args, **kwargs)
         if (tuple(value.shape), value.stride(), value.dtype) == spec[:3]:
@@ -155,19 +161,19 @@ def _fold_constants(graph: Graph) -> None:
             node.replace_all_uses_with(constant)
 
 
-def _settle_views(graph: Graph) -> None:
+def _inline_views(graph: Graph) -> None:
     """Make views transparent, but for those that autograd would treat otherwise if they were made later."""
     aliasing, epochs, epoch = Aliasing(graph), {}, 0
     for node in graph.nodes:
         epochs[node], epoch = epoch, epoch + aliasing.is_fence(node)
-    trains = epoch and any(origin_of(node).trains for node in graph.nodes)
+    needs_grad = epoch and any(origin_of(node).needs_grad for node in graph.nodes)
     for node in graph.nodes:
-        if viewed(node) is None or is_item(node):
+        if view_parent(node) is None or is_getitem(node):
             continue
-        views = [user for user in node.users if is_item(user)] or [node]
-        crosses = trains and any(epochs[user] != epochs[node] for view in views for user in view.users)
+        views = [user for user in node.users if is_getitem(user)] or [node]
+        crosses = needs_grad and any(epochs[user] != epochs[node] for view in views for user in view.users)
         specs = [view.meta["val"] for view in views]
-        if crosses or not all(map(settle_view, views)):
+        if crosses or not all(map(inline_view, views)):
             for view, spec in zip(views, specs, strict=True):
                 view.meta["val"] = spec
                 view.meta.pop("offset", None)

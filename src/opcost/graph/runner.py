@@ -14,28 +14,35 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import Graph, Node
 
-from opcost.graph import calls
 from opcost.graph.aliasing import Aliasing
 from opcost.graph.functionalize import THROUGH_DATA
 from opcost.graph.kernel import kernel_for
 from opcost.graph.memory import MemoryPlan, plan_memory
+from opcost.graph.namespace import Namespace
 from opcost.graph.nodes import (
     aten_name,
-    first,
+    base_and_offset,
+    first_arg,
     is_barrier,
-    is_item,
+    is_getitem,
+    is_inlined_view,
     is_opaque,
     is_tensor,
-    is_transparent,
-    locate,
     origin_of,
     producer,
+    results_of,
     spec_of,
-    values_of,
     written_by,
 )
-from opcost.graph.regions import Region, Step, TorchCall
-from opcost.graph.source import Namespace
+from opcost.graph.regions import GraphStep, Region, TorchCall
+from opcost.graph.runtime_helpers import (
+    cached_arange,
+    clone_overwritten,
+    may_overlap,
+    require_spec,
+    require_strides,
+    run_in_place,
+)
 from opcost.lowering.products import ATTENTION
 from opcost.lowering.sizes import Symbolic
 from opcost.torch_private.kernels import without_autocast
@@ -43,13 +50,13 @@ from opcost.torch_private.kernels import without_autocast
 if TYPE_CHECKING:
     from opcost.graph.native import NativeRuns
 
-Function = Callable[..., Any]
+GraphFunction = Callable[..., Any]
 _NEED_EAGER_LAYOUT = ("native_group_norm", ATTENTION)  # Our kernels take any layout, and torch's don't.
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
-def can_run_natively(step: Step) -> bool:
-    if not isinstance(step, Region) or step.trains or step.in_place:
+def can_run_natively(step: GraphStep) -> bool:
+    if not isinstance(step, Region) or step.needs_grad or step.in_place:
         return False
     return all(
         spec_of(node).device.type == "cpu" for node in (*step.inputs, *step.outputs) if is_tensor(node)
@@ -62,10 +69,12 @@ def symbols_of(graph: Graph) -> dict[str, tuple[Node, str]]:
     return {name: (node, code) for node in inputs for name, code in node.meta.get("symbols", {}).items()}
 
 
-class Writer:
+class WrapperCodegen:
     """Writes a function from some of a graph's values to others."""
 
-    def __init__(self, graph: Graph, steps: Sequence[Step], native: bool, kept: Sequence[Node] = ()) -> None:
+    def __init__(
+        self, graph: Graph, steps: Sequence[GraphStep], native: bool, kept: Sequence[Node] = ()
+    ) -> None:
         """`kept` are values that outlive the call, though the graph doesn't return them."""
         self.steps, self.aliasing, self.symbols = steps, Aliasing(graph), symbols_of(graph)
         self.aliasing.returned.update(kept)
@@ -74,7 +83,7 @@ class Writer:
         self._count = 0
         self._is_native = can_run_natively if native else lambda step: False
         self._natives = [step for step in steps if self._is_native(step)]
-        self._read_natively = {locate(node)[0] for step in self._natives for node in step.inputs}
+        self._read_natively = {base_and_offset(node)[0] for step in self._natives for node in step.inputs}
         self.memory = plan_memory(steps, self.aliasing, self._is_native) if self._natives else MemoryPlan()
         self._last_write = {
             self.aliasing.base(target): index
@@ -84,7 +93,9 @@ class Writer:
         }
         self._runs: NativeRuns
 
-    def function(self, inputs: Sequence[Node], outputs: Any, plain: Function | None = None) -> Function:
+    def function(
+        self, inputs: Sequence[Node], outputs: Any, fallback: GraphFunction | None = None
+    ) -> GraphFunction:
         """`plain` runs the graph's own operators, for inputs that overlap or turn out to be empty."""
         parameters = [self.define(node) for node in inputs]
         if self._natives:
@@ -101,15 +112,15 @@ class Writer:
             self.step(step, index)
         self.native_run(run)
         ending = [f"result = {self.literal(outputs)}"]
-        opening = self._opening(inputs, f"return {self.name(plain)}({', '.join(parameters)})")
+        prologue = self._prologue(inputs, f"return {self.name(fallback)}({', '.join(parameters)})")
         if self._natives:
             from opcost.backends.cpu.arena import release
 
             ending.append(f"{self.name(release)}(arena)")
         body = _with_deletions([*self.lines, *ending], parameters)
-        return self.namespace.function(parameters, [*opening, *body, "return result"])
+        return self.namespace.function(parameters, [*prologue, *body, "return result"])
 
-    def _opening(self, inputs: Sequence[Node], give_up: str) -> list[str]:
+    def _prologue(self, inputs: Sequence[Node], give_up: str) -> list[str]:
         known = {name: pair for name, pair in self.symbols.items() if pair[0] in self._variables}
         lines = [f"{name} = {self._variables[node]}{code}" for name, (node, code) in known.items()]
         written = [node for node in self.aliasing.written_inputs if node in inputs]
@@ -117,12 +128,10 @@ class Writer:
             node
         ) in inputs:  # Dynamo passes a random number unguarded, in another dtype than it was traced in.
             if node.meta.get("unguarded") and is_tensor(node):
-                lines.append(
-                    f"{self._variables[node]} = {self.call(calls.checked, node, *spec_of(node)[:3])}"
-                )
+                lines.append(f"{self._variables[node]} = {self.call(require_spec, node, *spec_of(node)[:3])}")
         others = [node for node in inputs if is_tensor(node) and node not in written]
         if written and len(written) + len(others) > 1:
-            lines.append(f"if {self.call(calls.overlap, written, others)}: {give_up}")
+            lines.append(f"if {self.call(may_overlap, written, others)}: {give_up}")
         if self._natives:
             from opcost.backends.cpu.arena import acquire
 
@@ -158,7 +167,7 @@ class Writer:
             return self._variables[node]
         if node.op == "get_attr":
             return self.name(node.meta["constant"])
-        base, offset = locate(node)
+        base, offset = base_and_offset(node)
         if base in self.memory.slot_of:
             shape, strides, dtype, _ = spec_of(node)
             place = f"plan.values[{self._runs.slot_index(base)}] + {offset * dtype.itemsize}"
@@ -166,16 +175,18 @@ class Writer:
                 f"arena.tensor({self.name(dtype)}, {self.literal(shape)}, {self.literal(strides)}, {place})"
             )
         elif node.meta.get("on_demand"):
-            code = self.call(calls.positions, *node.args, **node.kwargs)
+            code = self.call(cached_arange, *node.args, **node.kwargs)
         else:
-            assert is_transparent(node), f"{node} is used before the step that makes it"
+            assert is_inlined_view(node), f"{node} is used before the step that makes it"
             code = (
-                f"{self.variable(first(node))}[{node.args[1]}]" if is_item(node) else self._invocation(node)
+                f"{self.variable(first_arg(node))}[{node.args[1]}]"
+                if is_getitem(node)
+                else self._call_code(node)
             )
         self.lines.append(f"{self.define(node)} = {code}")
         return self._variables[node]
 
-    def _invocation(self, node: Node) -> str:
+    def _call_code(self, node: Node) -> str:
         return self.call(node.target, *node.args, **node.kwargs)
 
     def native_run(self, regions: Sequence[Region]) -> None:
@@ -195,7 +206,7 @@ class Writer:
         operands = ", ".join(["arena.memory", *map(self.variable, tensors)])
         return f"{self.name(sequence_runner())}({steps}, plan.address, {operands})"
 
-    def step(self, step: Step, index: int) -> None:
+    def step(self, step: GraphStep, index: int) -> None:
         if isinstance(step, TorchCall):
             self.torch_call(step.node, index)
         else:
@@ -208,37 +219,37 @@ class Writer:
         return [at for at, last in enumerate(later) if last >= index]
 
     def torch_call(self, node: Node, index: int) -> None:
-        if "gives" in node.meta:
-            self.assign(node.meta["gives"], self._invocation(node))
+        if "frozen_values" in node.meta:
+            self.assign(node.meta["frozen_values"], self._call_code(node))
             return
-        if node.meta.get("twin") and (overwritten := self._overwritten(node.args, index)):
-            operands = self.call(calls.preserved, list(node.args), overwritten)
+        if node.meta.get("functionalized") and (overwritten := self._overwritten(node.args, index)):
+            operands = self.call(clone_overwritten, list(node.args), overwritten)
             code = f"{self.name(node.target)}(*{operands}, **{self.literal(node.kwargs)})"
         elif node.meta.get("detached") == THROUGH_DATA:
             target, *rest = map(self.literal, node.args)
             arguments = ", ".join([f"{target}.data", *rest])
             code = f"{self.name(node.target)}({arguments}, **{self.literal(node.kwargs)})"
         elif aten_name(node) in _NEED_EAGER_LAYOUT:
-            arguments = ", ".join(map(self._as_in_eager, node.args))
+            arguments = ", ".join(map(self._with_eager_layout, node.args))
             code = f"{self.name(node.target)}({arguments}, **{self.literal(node.kwargs)})"
         else:
-            code = self._invocation(node)
+            code = self._call_code(node)
         # Autocast's casts are nodes already, and must not be made a second time.
-        guards = [without_autocast] * (origin_of(node).autocast and not is_opaque(node))
-        guards += [torch.no_grad] * bool(node.meta.get("detached"))
-        opening = f"with {', '.join(map(self.call, guards))}: " if guards else ""
-        self.lines.append(f"{opening}{self.define(node)} = {code}")
-        for value in values_of(node):
+        contexts = [without_autocast] * (origin_of(node).autocast and not is_opaque(node))
+        contexts += [torch.no_grad] * bool(node.meta.get("detached"))
+        prefix = f"with {', '.join(map(self.call, contexts))}: " if contexts else ""
+        self.lines.append(f"{prefix}{self.define(node)} = {code}")
+        for value in results_of(node):
             code = self._variables[node] + (f"[{value.args[1]}]" if value is not node else "")
             if value in self._read_natively or (is_tensor(value) and value.users and not is_barrier(node)):
-                conform = calls.checked if value in self._read_natively else calls.conformed
+                conform = require_spec if value in self._read_natively else require_strides
                 code = f"{self.name(conform)}({code}, *{self.literal(spec_of(value)[:3])})"
             if code != self._variables.get(value):
                 self.lines.append(f"{self.define(value)} = {code}")
 
-    def _as_in_eager(self, argument: Any) -> str:
-        if isinstance(argument, Node) and "eager" in argument.meta:
-            return self.call(calls.conformed, argument, *argument.meta["eager"].dense()[:3])
+    def _with_eager_layout(self, argument: Any) -> str:
+        if isinstance(argument, Node) and "eager_spec" in argument.meta:
+            return self.call(require_strides, argument, *argument.meta["eager_spec"].dense()[:3])
         return self.literal(argument)
 
     def _kernel_call(self, region: Region, index: int) -> None:
@@ -248,7 +259,7 @@ class Writer:
 
         @lru_cache(maxsize=16)
         def kernel_at(sizes: Any, numbers: Any) -> Any:
-            return kernel_for(found.program, sizes, tuple(map(float, numbers)), found.recipe)
+            return kernel_for(found.program, sizes, tuple(map(float, numbers)), found.source_ops)
 
         if any(isinstance(size, Symbolic) for size in (*found.sizes, *found.numbers)):
             kernel = self.call(kernel_at, found.sizes, found.numbers)
@@ -256,17 +267,17 @@ class Writer:
             kernel = self.name(kernel_at(found.sizes, found.numbers))
         if region.in_place:
             targets = [
-                (group.outputs.index(copy.all_input_nodes[1]), first(copy), copy.meta["detached"])
+                (group.outputs.index(copy.all_input_nodes[1]), first_arg(copy), copy.meta["detached"])
                 for copy in region.in_place
             ]
             rest = ", ".join(map(self.literal, (overwritten, targets, self._is_elementwise(region))))
-            code = f"{self.name(calls.run_in_place)}({kernel}, {operands}, {rest})"
+            code = f"{self.name(run_in_place)}({kernel}, {operands}, {rest})"
         elif overwritten:
-            code = f"{kernel}({self.name(calls.preserved)}({operands}, {overwritten}))"
+            code = f"{kernel}({self.name(clone_overwritten)}({operands}, {overwritten}))"
         else:
             code = f"{kernel}({operands})"
         if changed := self._overwritten(group.outputs, index):  # A kernel may save an output too.
-            code = f"{self.name(calls.preserved)}(list({code}), {changed})"
+            code = f"{self.name(clone_overwritten)}(list({code}), {changed})"
         self.assign(group.outputs, code)
 
     def _is_elementwise(self, region: Region) -> bool:
@@ -276,9 +287,9 @@ class Writer:
         for copy in region.in_place:
             written = program.outputs[group.outputs.index(copy.all_input_nodes[1])]
             for slot, node in zip(program.inputs, group.inputs, strict=True):
-                if self.aliasing.base(node) is not first(copy):
+                if self.aliasing.base(node) is not first_arg(copy):
                     continue
-                is_whole = spec_of(node) == spec_of(first(copy)) and not locate(node)[1]
+                is_whole = spec_of(node) == spec_of(first_arg(copy)) and not base_and_offset(node)[1]
                 if slot.dims != written.dims or not is_whole:
                     return False
             if written.axes != program.axes:
@@ -305,11 +316,11 @@ def outputs_of(graph: Graph) -> Any:
     return graph.output_node().args[0]
 
 
-def plain_function(graph: Graph) -> Function:
+def unfused_function(graph: Graph) -> GraphFunction:
     """A function that runs a graph's own operators. Call this before any pass has changed the graph."""
     steps = [
         TorchCall(node, "") for node in graph.nodes if node.op == "call_function" and producer(node) is node
     ]
-    writer = Writer(graph, steps, native=False)
+    writer = WrapperCodegen(graph, steps, native=False)
     writer.aliasing.writes.clear()
     return writer.function(inputs_of(graph), outputs_of(graph))

@@ -17,15 +17,15 @@ from opcost.graph.nodes import (
     is_random,
     is_tensor,
     origin_of,
+    results_of,
     spec_of,
-    values_of,
-    viewed,
+    view_parent,
     written_by,
 )
-from opcost.graph.regions import Kind, factors_of
-from opcost.lowering.fragment import Spec
-from opcost.lowering.operators import COMPUTING
-from opcost.lowering.products import ACCUMULATING, ATTENTION
+from opcost.graph.regions import RegionKind, factors_of
+from opcost.lowering.fragment import StridedSpec
+from opcost.lowering.operators import COMPUTE_OPS
+from opcost.lowering.products import ATTENTION, PRODUCTS
 from opcost.lowering.strides import merged_stride
 from opcost.lowering.values import dtype_name
 from opcost.torch_private.dispatch import schema_of
@@ -33,14 +33,14 @@ from opcost.torch_private.dispatch import schema_of
 NO_KERNEL = "no kernel has it"
 _SEEN_IN_PLACE = "it changes a tensor in place, and another view or autograd has to see that"
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_NATIVE: dict[str, Kind] = {
-    **dict.fromkeys(ACCUMULATING, "product"),
+_DEDICATED_KERNELS: dict[str, RegionKind] = {
+    **dict.fromkeys(PRODUCTS, "product"),
     "convolution.default": "convolution",
     ATTENTION: "attention",
     **dict.fromkeys(("max_pool2d_with_indices", "avg_pool2d"), "pooling"),
     "embedding": "lookup",
 }
-_NAMES = {"product": "a matrix product", "convolution": "a convolution", "lookup": "a lookup"}
+_KIND_IN_WORDS = {"product": "a matrix product", "convolution": "a convolution", "lookup": "a lookup"}
 
 
 @dataclass(frozen=True)
@@ -52,44 +52,44 @@ class Policy:
     beyond 2^53. Its graph serves calls with and without gradients."""
 
 
-class Refusal(str):
+class FallbackReason(str):
     """Why a node is left to torch."""
 
 
-def kind_for(node: Node, policy: Policy) -> Kind | Refusal:
+def region_kind_for(node: Node, policy: Policy) -> RegionKind | FallbackReason:
     name = aten_name(node)
     if is_opaque(node):
-        return Refusal(node.meta.get("reason") or "it isn't made of operators that opcost can see")
+        return FallbackReason(node.meta.get("reason") or "it isn't made of operators that opcost can see")
     if not is_aten(node):
         name = schema_of(node.target).name
         ours = "it checks that values are in range" if name == "opcost.require" else "it is opcost's already"
-        return Refusal(ours if name.startswith("opcost.") else "it is another library's operator")
+        return FallbackReason(ours if name.startswith("opcost.") else "it is another library's operator")
     if written_by(node):
-        return Refusal(_SEEN_IN_PLACE if name in COMPUTING else _unknown(node))
-    if viewed(node) is not None:
-        return Refusal("it is a view that torch has to make")
-    if name not in COMPUTING and name not in _NATIVE:
-        return Refusal(_unknown(node))
-    tensors = [*node.all_input_nodes, *values_of(node)]
+        return FallbackReason(_SEEN_IN_PLACE if name in COMPUTE_OPS else _no_kernel_reason(node))
+    if view_parent(node) is not None:
+        return FallbackReason("it is a view that torch has to make")
+    if name not in COMPUTE_OPS and name not in _DEDICATED_KERNELS:
+        return FallbackReason(_no_kernel_reason(node))
+    tensors = [*node.all_input_nodes, *results_of(node)]
     if not all(map(is_tensor, tensors)):
-        return Refusal("it has a size or a number that is known only when it runs")
+        return FallbackReason("it has a size or a number that is known only when it runs")
     specs = [spec_of(tensor) for tensor in tensors]
-    if reason := _unfit_tensors(specs):
-        return Refusal(reason)
-    if name in _NATIVE:
-        reason = _unfit_for_native(node, _NATIVE[name], policy)
-        if not (reason and name in COMPUTING):
-            return Refusal(reason) if reason else _NATIVE[name]
+    if reason := _check_tensors(specs):
+        return FallbackReason(reason)
+    if name in _DEDICATED_KERNELS:
+        reason = _check_dedicated_kernel(node, _DEDICATED_KERNELS[name], policy)
+        if not (reason and name in COMPUTE_OPS):
+            return FallbackReason(reason) if reason else _DEDICATED_KERNELS[name]
     if policy.whole_model and _may_round_integers(node, specs):
-        return Refusal("it works on 64-bit integers")
-    return Refusal("it asks for pinned memory") if node.kwargs.get("pin_memory") else "kernel"
+        return FallbackReason("it works on 64-bit integers")
+    return FallbackReason("it asks for pinned memory") if node.kwargs.get("pin_memory") else "kernel"
 
 
-def _unknown(node: Node) -> str:
+def _no_kernel_reason(node: Node) -> str:
     return "it draws random numbers" if is_random(node) else NO_KERNEL
 
 
-def _unfit_tensors(specs: list[Spec]) -> str:
+def _check_tensors(specs: list[StridedSpec]) -> str:
     if unknown := [spec.dtype for spec in specs if dtype_name(spec.dtype) not in COMPUTE_DTYPES]:
         return f"no kernel takes {dtype_name(unknown[0])}"
     if any(0 in spec.shape for spec in specs):
@@ -101,20 +101,20 @@ def _unfit_tensors(specs: list[Spec]) -> str:
     return "" if device.type == "meta" or backend_for(device) else f"no kernel runs on {device.type}"
 
 
-def _may_round_integers(node: Node, specs: list[Spec]) -> bool:
+def _may_round_integers(node: Node, specs: list[StridedSpec]) -> bool:
     """Kernels hold integers as float64. That is harmless only on the way to a float."""
     return any(spec.dtype == torch.int64 for spec in specs) and not all(
-        spec_of(value).dtype.is_floating_point for value in values_of(node)
+        spec_of(value).dtype.is_floating_point for value in results_of(node)
     )
 
 
-def _unfit_for_native(node: Node, kind: Kind, policy: Policy) -> str:
-    what, spec = _NAMES.get(kind, kind), spec_of(values_of(node)[0])
+def _check_dedicated_kernel(node: Node, kind: RegionKind, policy: Policy) -> str:
+    what, spec = _KIND_IN_WORDS.get(kind, kind), spec_of(results_of(node)[0])
     if not policy.whole_model:
         return f"it is {what}"
     if spec.device.type != "cpu":
         return f"it is {what} on {spec.device.type}"
-    if origin_of(node).trains:
+    if origin_of(node).needs_grad:
         return f"it is {what} that needs a gradient"
     from opcost.backends.cpu.products import prefers_torch
 
@@ -124,7 +124,7 @@ def _unfit_for_native(node: Node, kind: Kind, policy: Policy) -> str:
         return f"it is {what} in {dtype_name(spec.dtype)}"
     if kind in ("product", "convolution") and any(spec_of(x).dtype != spec.dtype for x in factors_of(node)):
         return "its operands differ in dtype"
-    if [value.args[1] for value in values_of(node) if value is not node] not in ([], [0]):
+    if [value.args[1] for value in results_of(node) if value is not node] not in ([], [0]):
         return "its second result is used"
     given = arguments_of(node)
     if given.get("transposed") or given.get("divisor_override") or given.get("dropout_p"):

@@ -18,7 +18,7 @@ Dim = tuple[int, ...]
 class AxisSolver:
     def __init__(self) -> None:
         self.sizes: list[Size] = []
-        self._became: dict[int, Dim] = {}
+        self._replacements: dict[int, Dim] = {}
 
     def new(self, size: Size) -> int:
         self.sizes.append(size)
@@ -31,9 +31,11 @@ class AxisSolver:
         """These axes, as they are known now."""
         found: list[int] = []
         for axis in dim:
-            if axis in self._became:
-                self._became[axis] = self.resolve(self._became[axis])  # The next look-up takes one step.
-                found += self._became[axis]
+            if axis in self._replacements:
+                self._replacements[axis] = self.resolve(
+                    self._replacements[axis]
+                )  # The next look-up takes one step.
+                found += self._replacements[axis]
             else:
                 found.append(axis)
         return tuple(found)
@@ -41,11 +43,11 @@ class AxisSolver:
     def size(self, dim: Iterable[int]) -> Size:
         return product(self.sizes[axis] for axis in dim)
 
-    def _cut(self, axis: int, outer: Size) -> Dim:
+    def _split(self, axis: int, outer: Size) -> Dim:
         if (inner := quotient(self.sizes[axis], outer)) is None:
             raise FuseError("it regroups elements in a way that no loop nest follows")
-        self._became[axis] = (self.new(outer), self.new(inner))
-        return self._became[axis]
+        self._replacements[axis] = (self.new(outer), self.new(inner))
+        return self._replacements[axis]
 
     def _unify(self, first: Dim, second: Dim) -> None:
         """Two dimensions of one size."""
@@ -53,15 +55,15 @@ class AxisSolver:
             a, b = first[0], second[0]
             if self.sizes[a] == self.sizes[b]:
                 if a != b:
-                    self._became[max(a, b)] = (min(a, b),)
+                    self._replacements[max(a, b)] = (min(a, b),)
                 first, second = first[1:], second[1:]
             else:
                 small, large = sorted((a, b), key=lambda axis: hint(self.sizes[axis]))
-                self._cut(large, self.sizes[small])
+                self._split(large, self.sizes[small])
 
     def _drop(self, dim: Dim) -> None:
         """Nothing varies along a dimension of size 1."""
-        self._became |= dict.fromkeys(self.resolve(dim), ())
+        self._replacements |= dict.fromkeys(self.resolve(dim), ())
 
     def broadcast(self, *shapes: Dims) -> Dims:
         result: list[Dim] = []
@@ -89,7 +91,7 @@ class AxisSolver:
                 if not left or (missing := quotient(size, self.size(dim))) is None:
                     raise FuseError("it regroups elements in a way that no loop nest follows")
                 if hint(self.sizes[left[0]]) > hint(missing):
-                    left[:1] = self._cut(left[0], missing)
+                    left[:1] = self._split(left[0], missing)
                 dim += (left.pop(0),)
             result.append(dim)
         return tuple(result)

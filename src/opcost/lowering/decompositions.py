@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from opcost.lowering.losses import LOSSES, one_hot
-from opcost.lowering.views import MOST_PARTS
+from opcost.lowering.views import MAX_SELECTED_PARTS
 from opcost.torch_private.dispatch import schema_of
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def _batch_norm(
     return y, mean, scale
 
 
-def _batch_norm_spelling(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+def _as_native_batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
     """One of the compiler's names for `native_batch_norm`, with or without running statistics."""
     return aten.native_batch_norm.default(x, weight, bias, *(None, None, *rest)[-5:])
 
@@ -88,7 +88,7 @@ def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
 
 
 def _stack(parts: Sequence[Tensor], dim: int = 0) -> Any:
-    if len(parts) > MOST_PARTS or any(part.shape != parts[0].shape for part in parts):
+    if len(parts) > MAX_SELECTED_PARTS or any(part.shape != parts[0].shape for part in parts):
         return NotImplemented
     return aten.cat.default([aten.unsqueeze.default(part, dim) for part in parts], dim)
 
@@ -160,19 +160,19 @@ def _encoder_layer(
     return x
 
 
-_TABLE: dict[str, Callable[..., Any]] = {
+_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **LOSSES,
     "aten.glu": _glu,
     "aten.stack": _stack,
     "aten.roll": _roll,
     "aten.native_batch_norm": _batch_norm,
-    "aten._native_batch_norm_legit": _batch_norm_spelling,
-    "aten._native_batch_norm_legit_no_training": lambda *args: _batch_norm_spelling(
+    "aten._native_batch_norm_legit": _as_native_batch_norm,
+    "aten._native_batch_norm_legit_no_training": lambda *args: _as_native_batch_norm(
         *args[:5], False, *args[5:]
     ),
     # CUDA's spelling has a workspace as one more result.
     "aten.cudnn_batch_norm": lambda x, *rest: (
-        *_batch_norm_spelling(x, *rest),
+        *_as_native_batch_norm(x, *rest),
         aten.empty.memory_format([0]),
     ),
     "aten.native_dropout": _dropout,
@@ -184,7 +184,7 @@ _TABLE: dict[str, Callable[..., Any]] = {
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     schema = schema_of(op)
-    return None if "out" in schema.overload else _TABLE.get(schema.name)
+    return None if "out" in schema.overload else _DECOMPOSITIONS.get(schema.name)
 
 
 def _global_average(input: Tensor, output_size: Any) -> Any:
@@ -226,7 +226,7 @@ def _or_else(ours: Callable[..., Any], torchs: Callable[..., Any], /, *args: Any
     return torchs(*args, **kwargs) if result is NotImplemented else result
 
 
-_REWRITTEN = (
+_REPLACEMENTS = (
     (functional.one_hot, one_hot),
     (functional.adaptive_avg_pool2d, _global_average),
     (functional.pad, _circular_pad),
@@ -235,9 +235,9 @@ _REWRITTEN = (
 )
 
 
-def rewritten(function: Any) -> Any:
+def replacement_for(function: Any) -> Any:
     """One of torch's functions, or our version of it where its own operators wouldn't serve."""
-    for torchs, ours in _REWRITTEN:
+    for torchs, ours in _REPLACEMENTS:
         if function is torchs:
             return partial(_or_else, ours, torchs)
     return function

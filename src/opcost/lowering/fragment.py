@@ -14,7 +14,7 @@ from opcost.torch_private.dispatch import Kwargs
 from opcost.torch_private.kernels import example_value
 
 
-class Spec(NamedTuple):
+class StridedSpec(NamedTuple):
     """All of a dense or strided tensor but its values and its place in memory."""
 
     shape: tuple[Size, ...]
@@ -23,10 +23,10 @@ class Spec(NamedTuple):
     device: torch.device
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Spec:
+    def of(tensor: torch.Tensor) -> StridedSpec:
         """With each of torch's symbolic sizes at the value that it is being traced with."""
         shape, strides = (tuple(map(example_value, sizes)) for sizes in (tensor.shape, tensor.stride()))
-        return Spec(shape, strides, tensor.dtype, tensor.device)
+        return StridedSpec(shape, strides, tensor.dtype, tensor.device)
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -42,9 +42,9 @@ class Spec(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether its elements fill a stretch of memory, each once."""
-        return self.lies_like(self.dense())
+        return self.same_layout(self.dense())
 
-    def dense(self, order: Sequence[int] | None = None) -> Spec:
+    def dense(self, order: Sequence[int] | None = None) -> StridedSpec:
         """As a new tensor would be, with its dimensions in this order or in their own."""
         strides: list[Size] = [0] * len(self.shape)
         step: Size = 1
@@ -52,50 +52,52 @@ class Spec(NamedTuple):
             strides[at], step = step, step * (self.shape[at] or 1)
         return self._replace(strides=tuple(strides))
 
-    def lies_like(self, other: Spec) -> bool:
+    def same_layout(self, other: StridedSpec) -> bool:
         """Whether both have each element at the same offset. The stride of a size of 1 leads nowhere."""
         steps = zip(self.shape, self.strides, other.strides, strict=False)
         return self.shape == other.shape and all(size == 1 or a == b for size, a, b in steps)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Ref:
+class TensorRef:
     """One tensor of a fragment."""
 
-    spec: Spec
+    spec: StridedSpec
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Entry:
+class AtenCall:
     """One call of an ATen operator, with a `Ref` in place of each tensor."""
 
     op: Any
     args: tuple[Any, ...]
     kwargs: Kwargs
-    results: tuple[Ref, ...]
+    results: tuple[TensorRef, ...]
     detached: bool = False
     """Whether gradients were off for this call alone."""
-    several: bool = False
+    returns_many: bool = False
     """Whether its results come in a list or a tuple."""
 
     @property
-    def operands(self) -> list[Ref]:
-        return [leaf for leaf in leaves((self.args, tuple(self.kwargs.values()))) if isinstance(leaf, Ref)]
+    def operands(self) -> list[TensorRef]:
+        return [
+            leaf for leaf in leaves((self.args, tuple(self.kwargs.values()))) if isinstance(leaf, TensorRef)
+        ]
 
 
 class Fragment(NamedTuple):
-    given: Sequence[Ref]
-    entries: Sequence[Entry]
-    returned: Sequence[Ref]
+    inputs: Sequence[TensorRef]
+    calls: Sequence[AtenCall]
+    outputs: Sequence[TensorRef]
 
 
-def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """An operator's argument with a function applied to each item of its lists, tuples and dicts."""
     if isinstance(value, list | tuple):
-        items = [mapped(item, function) for item in value]
+        items = [map_leaves(item, function) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
-        return {name: mapped(item, function) for name, item in value.items()}
+        return {name: map_leaves(item, function) for name, item in value.items()}
     return function(value)
 
 
@@ -107,7 +109,7 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def key_of(value: Any, function: Callable[[Any], Any]) -> Any:
+def hashable_key(value: Any, function: Callable[[Any], Any]) -> Any:
     """An operator's argument in a form that hashes, and keeps 1, 1.0 and True apart, and 0.0 and -0.0."""
     kind = type(value)
     if kind is int or value is None:
@@ -115,9 +117,9 @@ def key_of(value: Any, function: Callable[[Any], Any]) -> Any:
     if kind is float or kind is bool or kind is complex:
         return kind, repr(value)
     if isinstance(value, list | tuple):
-        return tuple, *[key_of(item, function) for item in value]
+        return tuple, *[hashable_key(item, function) for item in value]
     if isinstance(value, dict):
-        return dict, *[(name, key_of(item, function)) for name, item in value.items()]
+        return dict, *[(name, hashable_key(item, function)) for name, item in value.items()]
     if kind is slice:
-        return slice, key_of((value.start, value.stop, value.step), function)
+        return slice, hashable_key((value.start, value.stop, value.step), function)
     return function(value)

@@ -10,44 +10,44 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opcost.compiler.graph import Node, equal, substitute, walk, where
-from opcost.lowering.fragment import Entry
+from opcost.lowering.fragment import AtenCall
+from opcost.lowering.inputs import InputTable
 from opcost.lowering.operators import name_of
-from opcost.lowering.reading import Reader
-from opcost.lowering.values import Value
+from opcost.lowering.values import TensorExpr
 from opcost.torch_private.dispatch import schema_of
 
 
 class Half(NamedTuple):
     """The first or the second half of a tensor along a dimension, or its even or its odd elements."""
 
-    part: Value
-    whole: Value
+    part: TensorExpr
+    whole: TensorExpr
     dim: int
     number: int
     """0 or 1."""
     interleaved: bool
 
 
-def as_half(part: Value, whole: Value, entry: Entry, index: int) -> list[Half]:
+def as_half(part: TensorExpr, whole: TensorExpr, call: AtenCall, index: int) -> list[Half]:
     """One result of a slice or a split as a `Half`, or nothing if it is some other part."""
-    given, name = schema_of(entry.op).bind(entry.args, entry.kwargs), name_of(entry.op)
+    given, name = schema_of(call.op).bind(call.args, call.kwargs), name_of(call.op)
     if name not in ("slice", "split", "split_with_sizes"):
         return []
     dim = given["dim"] % len(whole.dims)
-    length, size = entry.args[0].spec.shape[dim], entry.results[index].spec.shape[dim]
+    length, size = call.args[0].spec.shape[dim], call.results[index].spec.shape[dim]
     if size * 2 != length:
         return []
     if name != "slice":
-        return [Half(part, whole, dim, index, False)] if len(entry.results) == 2 else []
+        return [Half(part, whole, dim, index, False)] if len(call.results) == 2 else []
     starts = {1: (0, size), 2: (0, 1)}.get(given["step"], ())
     start = given["start"] or 0
     start = start + length if isinstance(start, int) and start < 0 else start
     return [Half(part, whole, dim, starts.index(start), given["step"] == 2)] if start in starts else []
 
 
-def read_from_wholes(results: Sequence[Node], halves: Sequence[Half], reader: Reader) -> Sequence[Node]:
+def read_from_wholes(results: Sequence[Node], halves: Sequence[Half], table: InputTable) -> Sequence[Node]:
     """The results, with each half that lines up with its whole tensor taken from that."""
-    used, axes, swaps = set(walk(results)) if halves else (), reader.axes, {}
+    used, axes, swaps = set(walk(results)) if halves else (), table.axes, {}
     for part, whole, dim, number, interleaved in halves:
         own, dims = (list(map(axes.resolve, value.dims)) for value in (part, whole))
         if not (part.node in used and whole.node in used and dims[dim]):
@@ -56,5 +56,5 @@ def read_from_wholes(results: Sequence[Node], halves: Sequence[Half], reader: Re
         own[dim] = own[dim] + pair if interleaved else pair + own[dim]
         if own == dims:
             opposite = Node("mirror", (whole.node,), whole.node.compute_dtype, frozenset(pair))
-            swaps[part.node] = where(equal(reader.positions(pair), number), whole.node, opposite)
+            swaps[part.node] = where(equal(table.positions(pair), number), whole.node, opposite)
     return substitute(results, swaps) if swaps else results

@@ -17,24 +17,26 @@ from opcost.compiler.graph import Node, at_least, at_most, cast, round_to
 from opcost.compiler.indexing import Boundary, DimMap, IndexMap, IndexMode
 from opcost.compiler.program import Dims
 from opcost.errors import FuseError
-from opcost.lowering.pointwise import HALVES, convert
+from opcost.lowering.pointwise import HALF_DTYPES, convert
 from opcost.lowering.sizes import Size, quotient
-from opcost.lowering.values import Context, Number, Value, dtype_name
+from opcost.lowering.values import Number, OpContext, TensorExpr, dtype_name
 
-MOST_LOADS = 27  # for each element of a result: a 5x5 or a 3x3x3 window
-MOST_JOINED = 8  # tensors in a `cat`
+MAX_LOADS = 27  # for each element of a result: a 5x5 or a 3x3x3 window
+MAX_PADDED_PARTS = 8  # tensors in a `cat`
 
 
-def _along(c: Context, x: Value, dim: int, mapping: IndexMode, shift: Size = 0, *window: int) -> DimMap:
+def _dim_map(
+    c: OpContext, x: TensorExpr, dim: int, mapping: IndexMode, shift: Size = 0, *window: int
+) -> DimMap:
     length = c.scope.axes.size(x.dims[dim])
     return DimMap(
         dim % len(x.dims) - len(x.dims), mapping, c.number(length).attr, c.number(shift).attr, *window
     )
 
 
-def _read(c: Context, x: Value, dims: Sequence[DimMap], fill: Number | None = None) -> Value:
-    if math.prod(along.piece_count for along in dims) > MOST_LOADS:
-        raise FuseError(f"it reads more than {MOST_LOADS} elements for each one that it gives")
+def _read(c: OpContext, x: TensorExpr, dims: Sequence[DimMap], fill: Number | None = None) -> TensorExpr:
+    if math.prod(along.piece_count for along in dims) > MAX_LOADS:
+        raise FuseError(f"it reads more than {MAX_LOADS} elements for each one that it gives")
     if not dims:
         return x
     return c.scope.read_mapped(
@@ -43,47 +45,49 @@ def _read(c: Context, x: Value, dims: Sequence[DimMap], fill: Number | None = No
 
 
 def _pad(
-    mapping: Boundary, c: Context, x: Value, pad: Sequence[Size], value: Number = 0
+    mapping: Boundary, c: OpContext, x: TensorExpr, pad: Sequence[Size], value: Number = 0
 ) -> tuple[Node, Dims]:
     if mapping != "constant" and not all(isinstance(size, int) and size >= 0 for size in pad):
         raise FuseError("it both crops and pads")
     sides = enumerate(zip(pad[::2], pad[1::2], strict=True), 1)
-    dims = [_along(c, x, -back, mapping, front) for back, (front, end) in sides if (front, end) != (0, 0)]
+    dims = [_dim_map(c, x, -back, mapping, front) for back, (front, end) in sides if (front, end) != (0, 0)]
     padded = _read(c, x, dims, value if mapping == "constant" else None)
-    rounds = c.dtype in HALVES and value != 0
+    rounds = c.dtype in HALF_DTYPES and value != 0
     return round_to(padded.node, dtype_name(c.dtype)) if rounds else padded.node, padded.dims
 
 
-def _roll(c: Context, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()) -> tuple[Node, Dims]:
+def _roll(c: OpContext, x: TensorExpr, shifts: Sequence[Size], dims: Sequence[int] = ()) -> tuple[Node, Dims]:
     if not dims or len({dim % len(x.dims) for dim in dims}) < len(dims):
         raise FuseError("it rolls along no dimension, or along one twice")
-    return _read(c, x, [_along(c, x, dim, "roll", shift) for shift, dim in zip(shifts, dims, strict=True)])[
+    return _read(c, x, [_dim_map(c, x, dim, "roll", shift) for shift, dim in zip(shifts, dims, strict=True)])[
         :2
     ]
 
 
-def _flip(c: Context, x: Value, dims: Sequence[int]) -> tuple[Node, Dims]:
+def _flip(c: OpContext, x: TensorExpr, dims: Sequence[int]) -> tuple[Node, Dims]:
     """Unlike the others, a flip takes a computed tensor: the kernel reads its inputs from the other end."""
     axes = frozenset(axis for dim in dims if x.dims for axis in x.dims[dim])
     return Node("mirror", (x.node,), x.node.compute_dtype, axes), x.dims
 
 
-def _gather(c: Context, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> tuple[Node, Dims]:
+def _gather(
+    c: OpContext, x: TensorExpr, dim: int, index: TensorExpr, sparse_grad: bool = False
+) -> tuple[Node, Dims]:
     """An index that is out of range reads nothing. The operator's decomposition makes it raise."""
     others = [at for at in range(len(x.dims)) if at != dim % len(x.dims)]
     if sparse_grad or not x.dims or any(c.scope.axes.size(x.dims[at]) != c.shape[at] for at in others):
         raise FuseError("its indices don't cover the tensor's other dimensions")
-    return c.scope.read_mapped(c, x, IndexMap((_along(c, x, dim, "gather"),)), index)[:2]
+    return c.scope.read_mapped(c, x, IndexMap((_dim_map(c, x, dim, "gather"),)), index)[:2]
 
 
-def join_unequal(c: Context, parts: Sequence[Value], dim: int) -> tuple[Node, Dims]:
+def cat_by_padding(c: OpContext, parts: Sequence[TensorExpr], dim: int) -> tuple[Node, Dims]:
     """`cat` as the sum of its parts, each padded to the whole with -0, which leaves any addend as it is."""
-    if len(parts) > MOST_JOINED or c.dtype == torch.int64:
+    if len(parts) > MAX_PADDED_PARTS or c.dtype == torch.int64:
         raise FuseError("it joins many tensors, or 64-bit integers")
     start: Size = 0
     padded = []
     for part in parts:
-        padded.append(_read(c, part, [_along(c, part, dim, "constant", start)], -0.0))
+        padded.append(_read(c, part, [_dim_map(c, part, dim, "constant", start)], -0.0))
         start = start + c.scope.axes.size(part.dims[dim])
     node = reduce(
         operator.or_ if c.dtype == torch.bool else operator.add, (convert(c, part) for part in padded)
@@ -93,8 +97,8 @@ def join_unequal(c: Context, parts: Sequence[Value], dim: int) -> tuple[Node, Di
 
 def _average_pool(
     rank: int,
-    c: Context,
-    x: Value,
+    c: OpContext,
+    x: TensorExpr,
     kernel_size: Sequence[int],
     stride: Sequence[int] = (),
     padding: Sequence[int] = (0,),
@@ -109,7 +113,7 @@ def _average_pool(
     if not all(isinstance(size, int) for window in windows for size in window):
         raise FuseError("its window varies from call to call")
     maps = [
-        _along(c, x, dim, "padded_window" if pad or ceil_mode else "window", pad, step, width)
+        _dim_map(c, x, dim, "padded_window" if pad or ceil_mode else "window", pad, step, width)
         for dim, width, step, pad in windows
     ]
     sums, divisor = _read(c, x, maps), c(1)
@@ -125,7 +129,7 @@ def _average_pool(
     return sums.node / (divisor if divisor_override is None else c(divisor_override)), sums.dims
 
 
-def _adaptive_average_pool(c: Context, x: Value, output_size: Sequence[Size]) -> tuple[Node, Dims]:
+def _adaptive_average_pool(c: OpContext, x: TensorExpr, output_size: Sequence[Size]) -> tuple[Node, Dims]:
     lengths = map(c.scope.axes.size, x.dims[-len(output_size) :])
     widths = [width for width in map(quotient, lengths, output_size) if isinstance(width, int)]
     if len(widths) < len(output_size):

@@ -22,7 +22,7 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
 
 
-def _chosen(index: Tensor, length: int, dim: int) -> Tensor:
+def _one_hot_mask(index: Tensor, length: int, dim: int) -> Tensor:
     """Where an index, which has size 1 along a dimension, equals the position along it."""
     dtype = torch.float32 if isinstance(length, int) and length <= 2**24 else torch.float64
     positions = torch.arange(length, dtype=dtype, device=index.device)
@@ -44,7 +44,7 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, 
     require(
         _in_range(label, classes) | ~counted, IndexError, f"a target is out of bounds for {classes} classes"
     )
-    chosen = _chosen(label, classes, dim) & counted
+    chosen = _one_hot_mask(label, classes, dim) & counted
     if weight is not None:
         weight = weight.detach().view(-1, *[1] * (x.dim() - 1 - dim))
     losses = -(x if weight is None else x * weight).masked_fill(~chosen, 0).sum(dim)
@@ -70,7 +70,7 @@ def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> An
     label = index.double()
     require(_in_range(label, x.shape[dim]), RuntimeError, f"an index is out of bounds for dimension {dim}")
     if index.shape[dim] == 1:
-        return x.masked_fill(~_chosen(label, x.shape[dim], dim), 0).sum(dim, keepdim=True)
+        return x.masked_fill(~_one_hot_mask(label, x.shape[dim], dim), 0).sum(dim, keepdim=True)
     setattr(index := torch.ops.aten.alias.default(index), _CHECKED, True)
     return torch.ops.aten.gather.default(x, dim, index)
 
@@ -81,22 +81,22 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
         return NotImplemented
     label = tensor.unsqueeze(-1).double()
     require(_in_range(label, num_classes), RuntimeError, f"class values must be from 0 to {num_classes - 1}")
-    return _chosen(label, num_classes, tensor.dim()).long()
+    return _one_hot_mask(label, num_classes, tensor.dim()).long()
 
 
-def _alike(x: Tensor, target: Tensor) -> bool:
+def _same_float_dtype(x: Tensor, target: Tensor) -> bool:
     return x.is_floating_point() and x.dtype == target.dtype and bool(x.numel())
 
 
 def _squared_error(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Any:
-    if not _alike(x, target):
+    if not _same_float_dtype(x, target):
         return NotImplemented
     error = x - target
     return _reduced(error * error, reduction)
 
 
 def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0, scale: float = 1.0) -> Any:
-    if not _alike(x, target) or delta <= 0:
+    if not _same_float_dtype(x, target) or delta <= 0:
         return NotImplemented
     error = x - target
     size = error.abs()
@@ -110,7 +110,7 @@ def _smooth_l1(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 
 
 def _binary_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN) -> Any:
     """The operator's plainest form is a rule of the kernels. An alias marks inputs that are checked."""
-    if not _alike(x, target) or x.shape != target.shape or _CHECKED in vars(x):
+    if not _same_float_dtype(x, target) or x.shape != target.shape or _CHECKED in vars(x):
         return NotImplemented
     inside = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
     require(inside, RuntimeError, "all elements of input and target should be between 0 and 1")
@@ -126,7 +126,9 @@ def _binary_entropy_of_logits(
     pos_weight: Tensor | None = None,
     reduction: int = _MEAN,
 ) -> Any:
-    if not (_alike(x, target) and all(t is None or t.dtype == x.dtype for t in (weight, pos_weight))):
+    if not (
+        _same_float_dtype(x, target) and all(t is None or t.dtype == x.dtype for t in (weight, pos_weight))
+    ):
         return NotImplemented
     positive, negative = (torch.ops.aten.log_sigmoid_forward.default(logits)[0] for logits in (x, -x))
     losses = (target - 1) * negative - (

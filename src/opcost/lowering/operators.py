@@ -6,13 +6,13 @@ from functools import cache
 from typing import Any
 
 from opcost.lowering.pointwise import POINTWISE
-from opcost.lowering.products import ACCUMULATING
-from opcost.lowering.reductions import REDUCING
-from opcost.lowering.views import ARRANGING, CUTS, VIEWS
+from opcost.lowering.products import PRODUCTS
+from opcost.lowering.reductions import REDUCTIONS
+from opcost.lowering.views import DATA_MOVEMENT, SLICES, VIEWS
 from opcost.torch_private.dispatch import schema_of
 
-COMPUTING = frozenset((*POINTWISE, *REDUCING, *ARRANGING))
-_NAMES = COMPUTING | {*VIEWS, *CUTS, *ACCUMULATING}
+COMPUTE_OPS = frozenset((*POINTWISE, *REDUCTIONS, *DATA_MOVEMENT))
+_NAMES = COMPUTE_OPS | {*VIEWS, *SLICES, *PRODUCTS}
 
 
 @cache
@@ -28,5 +28,5 @@ def name_of(op: Any) -> str:
 def supports(op: Any) -> bool:
     """Whether an ATen overload can be part of an elementwise or reducing kernel."""
     name = name_of(op)
-    known = name in COMPUTING or name in VIEWS or name in CUTS
+    known = name in COMPUTE_OPS or name in VIEWS or name in SLICES
     return known and not any(p.written and p.keyword_only for p in schema_of(op).parameters)

@@ -35,19 +35,19 @@ from opcost.compiler.special import truncated
 from opcost.compiler.trigonometry import cos, sin, tan
 from opcost.errors import FuseError
 from opcost.lowering.sizes import hint
-from opcost.lowering.values import Context, Value, dtype_name
+from opcost.lowering.values import OpContext, TensorExpr, dtype_name
 
-Argument = Value | float
-Rule = Callable[..., Node]
-HALVES = (torch.float16, torch.bfloat16)
+TensorOrNumber = TensorExpr | float
+PointwiseRule = Callable[..., Node]
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
 
-def _unary(formula: Callable[[Node], Node]) -> Rule:
+def _unary(formula: Callable[[Node], Node]) -> PointwiseRule:
     return lambda c, x: formula(c(x))
 
 
-def _scaled(c: Context, x: Argument, alpha: float) -> Node:
+def _scaled(c: OpContext, x: TensorOrNumber, alpha: float) -> Node:
     return c(x) if alpha == 1 else c(x) * c(alpha)
 
 
@@ -69,13 +69,13 @@ def _multiply(a: Node, b: Node) -> Node:
     return a * b
 
 
-def _divisor(c: Context, y: Argument) -> Node:
-    if not c.dtype.is_floating_point and (isinstance(y, Value) or y == 0):
+def _divisor(c: OpContext, y: TensorOrNumber) -> Node:
+    if not c.dtype.is_floating_point and (isinstance(y, TensorExpr) or y == 0):
         raise FuseError("it divides integers by a tensor or by zero, which raises for a zero (divide floats)")
     return c(y)
 
 
-def _divide(c: Context, x: Argument, y: Argument, rounding_mode: str | None = None) -> Node:
+def _divide(c: OpContext, x: TensorOrNumber, y: TensorOrNumber, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "floor":
         return special.floor_divide(c(x), _divisor(c, y))
     if rounding_mode is None:
@@ -85,14 +85,14 @@ def _divide(c: Context, x: Argument, y: Argument, rounding_mode: str | None = No
 
 
 def _binary_entropy(
-    c: Context, x: Value, target: Value, weight: Value | None = None, reduction: int = 1
+    c: OpContext, x: TensorExpr, target: TensorExpr, weight: TensorExpr | None = None, reduction: int = 1
 ) -> Node:
     if weight is not None or reduction:
         raise FuseError("its operands differ in shape or dtype")
     return special.binary_entropy(c(x), c(target))
 
 
-def _logit(c: Context, x: Value, eps: float | None = None) -> Node:
+def _logit(c: OpContext, x: TensorExpr, eps: float | None = None) -> Node:
     if eps is None or eps < 0:
         return special.logit(c(x))
     low, high = c(eps), 1 - c(eps)
@@ -110,30 +110,30 @@ _POWERS: dict[float, Callable[[Node], Node]] = {
 }
 
 
-def power(c: Context, x: Node, y: Argument) -> Node:
+def power(c: OpContext, x: Node, y: TensorOrNumber) -> Node:
     """The exponents that torch treats specially are part of the code."""
     return (
         _POWERS[y](x)
-        if not isinstance(y, Value) and y in _POWERS
+        if not isinstance(y, TensorExpr) and y in _POWERS
         else elementary.pow(x, c(y, x.compute_dtype))
     )
 
 
-def _holds(dtype: torch.dtype, x: Argument) -> bool:
+def _fits_in(dtype: torch.dtype, x: TensorOrNumber) -> bool:
     """Whether an integer dtype is sure to hold an argument's values."""
-    if isinstance(x, Value):
+    if isinstance(x, TensorExpr):
         return torch.promote_types(x.dtype, dtype) == dtype
     return isinstance(x, int) and torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max
 
 
-def _comparison(compare: Callable[[Node, Node], Node]) -> Rule:
-    def rule(c: Context, x: Value, y: Argument) -> Node:
+def _comparison(compare: Callable[[Node, Node], Node]) -> PointwiseRule:
+    def rule(c: OpContext, x: TensorExpr, y: TensorOrNumber) -> Node:
         like: list[Any] = [
-            torch.empty([1] * len(v.dims), dtype=v.dtype) if isinstance(v, Value) else hint(v)  # type: ignore[arg-type]
+            torch.empty([1] * len(v.dims), dtype=v.dtype) if isinstance(v, TensorExpr) else hint(v)  # type: ignore[arg-type]
             for v in (x, y)
         ]
         dtype = torch.result_type(*like)
-        if dtype in _NARROW_INTEGERS and not all(map(partial(_holds, dtype), (x, y))):
+        if dtype in _NARROW_INTEGERS and not all(map(partial(_fits_in, dtype), (x, y))):
             if not isinstance(y, int):
                 raise FuseError(f"it wraps integers round to {dtype}")
             limits = torch.iinfo(dtype)  # As in torch, 255 and -1 are the same uint8.
@@ -142,7 +142,7 @@ def _comparison(compare: Callable[[Node, Node], Node]) -> Rule:
         # Both sides meet in one dtype: in bfloat16, 0.1 equals the nearest value to it.
         a, b = (
             round_to(c(v, kind), dtype_name(dtype))
-            if dtype in HALVES and getattr(v, "dtype", None) != dtype
+            if dtype in HALF_DTYPES and getattr(v, "dtype", None) != dtype
             else c(v, kind)
             for v in (x, y)
         )
@@ -151,11 +151,16 @@ def _comparison(compare: Callable[[Node, Node], Node]) -> Rule:
     return rule
 
 
-_LOGIC: dict[str, Rule] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.inv}
+_LOGIC: dict[str, PointwiseRule] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.inv,
+}
 
 
-def _logical(combine: Callable[..., Node], bitwise: bool = False) -> Rule:
-    def rule(c: Context, *args: Argument) -> Node:
+def _logical(combine: Callable[..., Node], bitwise: bool = False) -> PointwiseRule:
+    def rule(c: OpContext, *args: TensorOrNumber) -> Node:
         if bitwise and c.dtype != torch.bool:
             raise FuseError("it works on the bits of integers")
         return combine(*(c(x, "bool") for x in args))
@@ -175,12 +180,14 @@ def _clamp_passes_ties() -> bool:
         return fresh.submit(ask).result()
 
 
-def _clamp(c: Context, x: Value, min: Argument | None = None, max: Argument | None = None) -> Node:
+def _clamp(
+    c: OpContext, x: TensorExpr, min: TensorOrNumber | None = None, max: TensorOrNumber | None = None
+) -> Node:
     value = c(x)
     for bound, upper in ((min, False), (max, True)):
         if bound is None:
             continue
-        limit, may_be_nan = c(bound), isinstance(bound, Value) or math.isnan(bound)
+        limit, may_be_nan = c(bound), isinstance(bound, TensorExpr) or math.isnan(bound)
         if _clamp_passes_ties():
             value = (at_most if upper else at_least)(value, limit)
             value = where(unequal(limit, limit), limit, value) if may_be_nan else value
@@ -196,29 +203,29 @@ def _open_clamp(x: Node, low: Node | float, high: Node | float) -> Node:
     return where(x <= low, low, where(x >= high, high, x))
 
 
-def _elu(c: Context, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
+def _elu(c: OpContext, x: TensorExpr, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
     negative = expm1(at_most(c(x), 0) * c(input_scale)) * c(alpha * scale)
     return where(c(x) > 0, _scaled(c, x, scale), negative)
 
 
-def _softplus(c: Context, x: Value, beta: float = 1, threshold: float = 20) -> Node:
+def _softplus(c: OpContext, x: TensorExpr, beta: float = 1, threshold: float = 20) -> Node:
     if beta == 1:
         return where(c(x) > c(threshold), c(x), activations.softplus(c(x)))
     high, low = _high_and_low(c(beta))
     return where(c(x) * high > c(threshold), c(x), activations.scaled_softplus(c(x), high, low))
 
 
-def _softshrink(c: Context, x: Value, lambd: float = 0.5) -> Node:
+def _softshrink(c: OpContext, x: TensorExpr, lambd: float = 0.5) -> Node:
     limit = c(lambd)
     return where(abs(c(x)) <= limit, 0, c(x) - sign(c(x)) * limit)
 
 
-def _lerp(c: Context, start: Value, end: Value, weight: Argument) -> Node:
+def _lerp(c: OpContext, start: TensorExpr, end: TensorExpr, weight: TensorOrNumber) -> Node:
     w, step = c(weight), c(end) - c(start)
     return where(abs(w) < 0.5, c(start) + w * step, c(end) - step * (1 - w))
 
 
-def _logaddexp(c: Context, x: Value, y: Value) -> Node:
+def _logaddexp(c: OpContext, x: TensorExpr, y: TensorExpr) -> Node:
     larger = c(x) > c(y)
     high, low = where(larger, c(x), c(y)), where(larger, c(y), c(x))
     both_infinite = equal(high, low) & equal(abs(high), math.inf)
@@ -226,7 +233,11 @@ def _logaddexp(c: Context, x: Value, y: Value) -> Node:
 
 
 def _nan_to_num(
-    c: Context, x: Value, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+    c: OpContext,
+    x: TensorExpr,
+    nan: float | None = None,
+    posinf: float | None = None,
+    neginf: float | None = None,
 ) -> Node:
     if not c.dtype.is_floating_point:
         return c(x)
@@ -244,22 +255,22 @@ def _as_integer(x: Node, dtype: torch.dtype) -> Node:
     return whole if limits.bits >= 32 else whole - floor((whole - limits.min) / span) * span
 
 
-def convert(c: Context, x: Value, **_: Any) -> Node:
+def convert(c: OpContext, x: TensorExpr, **_: Any) -> Node:
     """An explicit cast, which rounds."""
     if c.dtype == torch.bool:
         return c(x, "bool")
-    if not c.dtype.is_floating_point and not _holds(c.dtype, x):
+    if not c.dtype.is_floating_point and not _fits_in(c.dtype, x):
         return _as_integer(detach(c(x)), c.dtype)
-    return round_to(c(x), dtype_name(c.dtype)) if c.dtype in HALVES and x.dtype != c.dtype else c(x)
+    return round_to(c(x), dtype_name(c.dtype)) if c.dtype in HALF_DTYPES and x.dtype != c.dtype else c(x)
 
 
-def _fill(c: Context, value: Argument) -> Node:
-    if not isinstance(value, Value):
-        value = Value(c.number(value if c.dtype.is_floating_point else int(value)), (), torch.int64)
+def _fill(c: OpContext, value: TensorOrNumber) -> Node:
+    if not isinstance(value, TensorExpr):
+        value = TensorExpr(c.number(value if c.dtype.is_floating_point else int(value)), (), torch.int64)
     return convert(c, value)
 
 
-POINTWISE: dict[str, Rule] = {
+POINTWISE: dict[str, PointwiseRule] = {
     "add": lambda c, x, y, alpha=1: c(x) + _scaled(c, y, alpha),
     "sub": lambda c, x, y, alpha=1: c(x) - _scaled(c, y, alpha),
     "rsub": lambda c, x, y, alpha=1: c(y) - _scaled(c, x, alpha),

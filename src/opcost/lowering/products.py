@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from opcost.compiler.graph import Node
-from opcost.lowering.values import Context, Value
+from opcost.lowering.values import OpContext, TensorExpr
 
 
 def _add_bias(
-    c: Context, sums: Value, bias: Value, a: Any, b: Any, beta: float = 1, alpha: float = 1
+    c: OpContext, sums: TensorExpr, bias: TensorExpr, a: Any, b: Any, beta: float = 1, alpha: float = 1
 ) -> Node:
     scaled = c(sums) if alpha == 1 else c(sums) * c(alpha)
     if beta == 0:  # Then even a NaN in the bias is ignored.
@@ -19,18 +19,20 @@ def _add_bias(
     return scaled + (c(bias) if beta == 1 else c(bias) * c(beta))
 
 
-def _convolution(c: Context, sums: Value, x: Any, weight: Any, bias: Value | None, *_: Any) -> Node:
+def _convolution(
+    c: OpContext, sums: TensorExpr, x: Any, weight: Any, bias: TensorExpr | None, *_: Any
+) -> Node:
     if bias is None:
         return c(sums)
     c.scope.axes.broadcast(sums.dims[1:2], bias.dims)
     return c(sums) + c(bias)
 
 
-ACCUMULATING: dict[str, Callable[..., Node]] = {
+PRODUCTS: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(("mm.default", "bmm.default"), lambda c, sums, a, b: c(sums)),
     **dict.fromkeys(("addmm.default", "baddbmm.default"), _add_bias),
     "convolution.default": _convolution,
 }
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-FACTORS = {name: (1, 2) if "add" in name else (0, 1) for name in ACCUMULATING}
+FACTOR_POSITIONS = {name: (1, 2) if "add" in name else (0, 1) for name in PRODUCTS}
 """The positions of the two arguments that are multiplied. A fragment has None there."""

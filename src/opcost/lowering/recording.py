@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opcost.lowering.decompositions import decomposition_of
-from opcost.lowering.fragment import Entry, Ref, Spec, leaves, mapped
+from opcost.lowering.fragment import AtenCall, StridedSpec, TensorRef, leaves, map_leaves
 from opcost.torch_private.dispatch import Args, Kwargs, Mode, is_operator, schema_of
 
 
@@ -20,33 +20,35 @@ class MetadataChanged(Exception):
 class Recording(Mode):
     """`describe` gives a tensor's spec, or None if it has none; `convert` turns any other argument."""
 
-    def __init__(self, describe: Callable[[Tensor], Spec | None], convert: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, describe: Callable[[Tensor], StridedSpec | None], convert: Callable[[Any], Any]
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._describe, self._convert = describe, convert
-        self._refs: dict[int, tuple[Ref, Tensor]] = {}
-        self._given: set[int] = set()
+        self._refs: dict[int, tuple[TensorRef, Tensor]] = {}
+        self._input_storages: set[int] = set()
         self._grad_enabled = torch.is_grad_enabled()
-        self.entries: list[Entry] = []
+        self.calls: list[AtenCall] = []
         self.is_complete = True
         """False if the entries don't tell all, as a tensor or a number has no description."""
         self.is_pure = True
         """False if an operator writes to a given tensor, draws random numbers or isn't torch's own."""
 
-    def give(self, tensor: Tensor) -> Ref:
+    def add_input(self, tensor: Tensor) -> TensorRef:
         """Name a tensor that exists before the call."""
-        self._given.add(id(tensor.untyped_storage()))
+        self._input_storages.add(id(tensor.untyped_storage()))
         return self.ref(tensor) or self._new(tensor)
 
-    def ref(self, tensor: Tensor) -> Ref | None:
+    def ref(self, tensor: Tensor) -> TensorRef | None:
         return self._refs[id(tensor)][0] if id(tensor) in self._refs else None
 
-    def is_given_memory(self, tensor: Tensor) -> bool:
-        return tensor.layout is torch.strided and id(tensor.untyped_storage()) in self._given
+    def is_input_memory(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and id(tensor.untyped_storage()) in self._input_storages
 
-    def _new(self, tensor: Tensor) -> Ref:
+    def _new(self, tensor: Tensor) -> TensorRef:
         spec = self._describe(tensor)
         self.is_complete &= spec is not None
-        self._refs[id(tensor)] = Ref(spec), tensor  # type: ignore[arg-type]
+        self._refs[id(tensor)] = TensorRef(spec), tensor  # type: ignore[arg-type]
         return self._refs[id(tensor)][0]
 
     def _argument(self, value: Any) -> Any:
@@ -65,21 +67,21 @@ class Recording(Mode):
                     return result
         bound = schema.bind(args, kwargs)
         written = leaves([bound[parameter.name] for parameter in schema.parameters if parameter.written])
-        writes_given = any(isinstance(t, Tensor) and self.is_given_memory(t) for t in written)
+        writes_input = any(isinstance(t, Tensor) and self.is_input_memory(t) for t in written)
         if schema.writes and (schema.is_view or any(p.written and p.keyword_only for p in schema.parameters)):
-            if writes_given:
+            if writes_input:
                 raise MetadataChanged(schema.name)
             self.is_complete = False
         random = is_operator(op) and torch.Tag.nondeterministic_seeded in op.tags
-        self.is_pure &= schema.name.startswith("aten.") and not (writes_given or random)
-        named_args, named_kwargs = mapped((tuple(args), kwargs), self._argument)
+        self.is_pure &= schema.name.startswith("aten.") and not (writes_input or random)
+        named_args, named_kwargs = map_leaves((tuple(args), kwargs), self._argument)
         result = op(*args, **kwargs)
         self._add(op, named_args, named_kwargs, result, list(leaves((args, tuple(kwargs.values())))))
         return result
 
     def _add(self, op: Any, args: Any, kwargs: Any, result: Any, operands: list[Any]) -> None:
-        schema, several = schema_of(op), isinstance(result, tuple | list)
-        results = list(result) if several else [] if result is None else [result]
+        schema, returns_many = schema_of(op), isinstance(result, tuple | list)
+        results = list(result) if returns_many else [] if result is None else [result]
         while results and results[-1] is None:
             results.pop()
         if not (is_operator(op) and all(isinstance(tensor, Tensor) for tensor in results)):
@@ -93,13 +95,13 @@ class Recording(Mode):
             )
         refs = tuple(self.ref(tensor) or self._new(tensor) for tensor in results)
         detached = self._grad_enabled and not torch.is_grad_enabled()
-        self.entries.append(Entry(op, args, kwargs, refs, detached, several))
+        self.calls.append(AtenCall(op, args, kwargs, refs, detached, returns_many))
 
-    def needed(self, results: list[Ref]) -> list[Entry]:
+    def live_calls(self, results: list[TensorRef]) -> list[AtenCall]:
         """The entries without those that nothing uses, such as autograd's saving of a result."""
         live, kept = set(results), []
-        for entry in reversed(self.entries):
-            if not (schema_of(entry.op).is_view and live.isdisjoint(entry.results)):
-                live.update(entry.operands)
-                kept.append(entry)
+        for call in reversed(self.calls):
+            if not (schema_of(call.op).is_view and live.isdisjoint(call.results)):
+                live.update(call.operands)
+                kept.append(call)
         return kept[::-1]

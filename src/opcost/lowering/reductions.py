@@ -29,14 +29,14 @@ from opcost.compiler.program import Dims
 from opcost.compiler.statistics import mean, row_max, row_sum, variance, wide_root
 from opcost.lowering.pointwise import convert, power
 from opcost.lowering.sizes import hint
-from opcost.lowering.values import Context, Value
+from opcost.lowering.values import OpContext, TensorExpr
 
-Result = tuple[Node, Dims]
-Rule = Callable[..., Sequence[Result]]
-Chosen = Sequence[int] | int | None
+NodeAndDims = tuple[Node, Dims]
+ReductionRule = Callable[..., Sequence[NodeAndDims]]
+DimArgument = Sequence[int] | int | None
 
 
-def _over(c: Context, dims: Dims, chosen: Chosen, keepdim: bool = False) -> tuple[Axes, Dims]:
+def _reduce_over(c: OpContext, dims: Dims, chosen: DimArgument, keepdim: bool = False) -> tuple[Axes, Dims]:
     """The axes to reduce, and the dimensions that are left. No choice means all of them."""
     chosen = [chosen] if isinstance(chosen, int) else chosen or range(len(dims))
     positions = {position % len(dims) for position in chosen} if dims else set()
@@ -48,11 +48,11 @@ def _over(c: Context, dims: Dims, chosen: Chosen, keepdim: bool = False) -> tupl
     return c.reduced, left
 
 
-def _reduction(formula: Callable[[Node, Axes], Node]) -> Rule:
+def _reduction(formula: Callable[[Node, Axes], Node]) -> ReductionRule:
     def rule(
-        c: Context, x: Value, dim: Chosen = None, keepdim: bool = False, dtype: object = None
-    ) -> list[Result]:
-        axes, dims = _over(c, x.dims, dim, keepdim)
+        c: OpContext, x: TensorExpr, dim: DimArgument = None, keepdim: bool = False, dtype: object = None
+    ) -> list[NodeAndDims]:
+        axes, dims = _reduce_over(c, x.dims, dim, keepdim)
         return [(formula(cast(convert(c, x), c.compute_dtype), axes), dims)]
 
     return rule
@@ -72,11 +72,11 @@ def with_gradient_of(value: Node, twin: Node) -> Node:
     return value
 
 
-def _first_extreme(extreme: Callable[[Node, Axes], Node]) -> Rule:
+def _extreme_with_index(extreme: Callable[[Node, Axes], Node]) -> ReductionRule:
     """Values and indices. Unlike `amax`, this gives the whole gradient to the first of a tie."""
 
-    def rule(c: Context, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Result]:
-        axes, dims = _over(c, x.dims, dim, keepdim)
+    def rule(c: OpContext, x: TensorExpr, dim: int | None = None, keepdim: bool = False) -> list[NodeAndDims]:
+        axes, dims = _reduce_over(c, x.dims, dim, keepdim)
         along = sum(x.dims, ()) if dim is None or not x.dims else x.dims[dim]
         value, places = (
             c(x, "f32" if x.node.compute_dtype == "bool" else x.node.compute_dtype),
@@ -90,8 +90,8 @@ def _first_extreme(extreme: Callable[[Node, Axes], Node]) -> Rule:
     return rule
 
 
-def _position_of(extreme: Callable[[Node, Axes], Node]) -> Rule:
-    return lambda *args, **kwargs: _first_extreme(extreme)(*args, **kwargs)[1:]
+def _index_of_extreme(extreme: Callable[[Node, Axes], Node]) -> ReductionRule:
+    return lambda *args, **kwargs: _extreme_with_index(extreme)(*args, **kwargs)[1:]
 
 
 def _product(x: Node, axes: Axes) -> Node:
@@ -108,23 +108,29 @@ def _product(x: Node, axes: Axes) -> Node:
     return narrow(size * sign * factor, x.compute_dtype)
 
 
-def _cumsum(c: Context, x: Value, dim: int, dtype: object = None) -> list[Result]:
+def _cumsum(c: OpContext, x: TensorExpr, dim: int, dtype: object = None) -> list[NodeAndDims]:
     terms = cast(convert(c, x), c.compute_dtype)
     if not x.dims or c.scope.axes.size(x.dims[dim]) == 1:
         return [(terms, x.dims)]
-    return [(Node("scan", (terms,), c.compute_dtype, _over(c, x.dims, dim)[0]), x.dims)]
+    return [(Node("scan", (terms,), c.compute_dtype, _reduce_over(c, x.dims, dim)[0]), x.dims)]
 
 
-def _both_extremes(c: Context, x: Value, dim: Chosen = None, keepdim: bool = False) -> list[Result]:
-    axes, dims = _over(c, x.dims, dim, keepdim)
+def _aminmax(
+    c: OpContext, x: TensorExpr, dim: DimArgument = None, keepdim: bool = False
+) -> list[NodeAndDims]:
+    axes, dims = _reduce_over(c, x.dims, dim, keepdim)
     return [(_row_min(c(x), axes), dims), (row_max(c(x), axes), dims)]
 
 
-def _spread(root: bool, with_mean: bool) -> Rule:
+def _variance_rule(root: bool, with_mean: bool) -> ReductionRule:
     def rule(
-        c: Context, x: Value, dim: Chosen = None, correction: float | None = None, keepdim: bool = False
-    ) -> list[Result]:
-        axes, dims = _over(c, x.dims, dim, keepdim)
+        c: OpContext,
+        x: TensorExpr,
+        dim: DimArgument = None,
+        correction: float | None = None,
+        keepdim: bool = False,
+    ) -> list[NodeAndDims]:
+        axes, dims = _reduce_over(c, x.dims, dim, keepdim)
         correction = 1 if correction is None else correction
         if (count := hint(c.scope.axes.size(axes))) <= correction:
             name = ("std" if root else "var") + "_mean" * with_mean
@@ -138,9 +144,14 @@ def _spread(root: bool, with_mean: bool) -> Rule:
 
 
 def _vector_norm(
-    c: Context, x: Value, ord: float = 2, dim: Chosen = None, keepdim: bool = False, dtype: object = None
-) -> list[Result]:
-    axes, dims = _over(c, x.dims, dim, keepdim)
+    c: OpContext,
+    x: TensorExpr,
+    ord: float = 2,
+    dim: DimArgument = None,
+    keepdim: bool = False,
+    dtype: object = None,
+) -> list[NodeAndDims]:
+    axes, dims = _reduce_over(c, x.dims, dim, keepdim)
     value = c(x)
     if ord == 2:
         norm = wide_root(row_sum(value * value, axes))
@@ -155,12 +166,12 @@ def _vector_norm(
     return [(norm, dims)]
 
 
-def _along(formula: Callable[[Node, Axes], Node]) -> Rule:
-    return lambda c, x, dim, half_to_float=False: [(formula(c(x), _over(c, x.dims, dim)[0]), x.dims)]
+def _softmax_rule(formula: Callable[[Node, Axes], Node]) -> ReductionRule:
+    return lambda c, x, dim, half_to_float=False: [(formula(c(x), _reduce_over(c, x.dims, dim)[0]), x.dims)]
 
 
 def _affine(
-    c: Context, normal: Node, dims: Dims, weight: Value | None, bias: Value | None, pad: int = 0
+    c: OpContext, normal: Node, dims: Dims, weight: TensorExpr | None, bias: TensorExpr | None, pad: int = 0
 ) -> Node:
     """`pad` is how many dimensions follow those of the weight and the bias."""
     for parameter in (weight, bias):
@@ -170,42 +181,47 @@ def _affine(
     return scaled if bias is None else scaled + c(bias)
 
 
-def _standardise(c: Context, x: Value, axes: Axes, eps: float) -> tuple[Node, Node, Node]:
+def _standardise(c: OpContext, x: TensorExpr, axes: Axes, eps: float) -> tuple[Node, Node, Node]:
     centre, scale = mean(c(x), axes), rsqrt(variance(c(x), axes, 0) + c(eps))
     return (c(x) - centre) * scale, centre, scale
 
 
 def _layer_norm(
-    c: Context, x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float
-) -> list[Result]:
-    axes, left = _over(c, x.dims, range(-len(shape), 0), keepdim=True)
+    c: OpContext,
+    x: TensorExpr,
+    shape: Sequence[int],
+    weight: TensorExpr | None,
+    bias: TensorExpr | None,
+    eps: float,
+) -> list[NodeAndDims]:
+    axes, left = _reduce_over(c, x.dims, range(-len(shape), 0), keepdim=True)
     normal, centre, scale = _standardise(c, x, axes, eps)
     return [(_affine(c, normal, x.dims, weight, bias), x.dims), (detach(centre), left), (detach(scale), left)]
 
 
 def _rms_norm(
-    c: Context, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None
-) -> list[Result]:
-    axes, left = _over(c, x.dims, range(-len(shape), 0), keepdim=True)
+    c: OpContext, x: TensorExpr, shape: Sequence[int], weight: TensorExpr | None, eps: float | None
+) -> list[NodeAndDims]:
+    axes, left = _reduce_over(c, x.dims, range(-len(shape), 0), keepdim=True)
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
     scale = rsqrt(narrow(cast(row_sum(c(x) * c(x), axes), "f64") / size(axes), c.compute_dtype) + c(eps))
     return [(_affine(c, c(x) * scale, x.dims, weight, None), x.dims), (scale, left)]
 
 
 def _group_norm(
-    c: Context,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
+    c: OpContext,
+    x: TensorExpr,
+    weight: TensorExpr | None,
+    bias: TensorExpr | None,
     n: int,
     channels: int,
     area: int,
     groups: int,
     eps: float,
-) -> list[Result]:
+) -> list[NodeAndDims]:
     grouped = c.scope.axes.regroup(x.dims[1:2], (groups, channels // groups))
     dims = (x.dims[0], *grouped, *x.dims[2:])
-    axes, left = _over(c, dims, range(2, len(dims)))
+    axes, left = _reduce_over(c, dims, range(2, len(dims)))
     normal, centre, scale = _standardise(c, x, axes, eps)
     return [
         (_affine(c, normal, x.dims, weight, bias, len(x.dims) - 2), x.dims),
@@ -215,20 +231,20 @@ def _group_norm(
 
 
 def _batch_norm(
-    c: Context,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    running_mean: Value | None,
-    running_var: Value | None,
+    c: OpContext,
+    x: TensorExpr,
+    weight: TensorExpr | None,
+    bias: TensorExpr | None,
+    running_mean: TensorExpr | None,
+    running_var: TensorExpr | None,
     training: bool,
     momentum: float,
     eps: float,
-) -> list[Result]:
+) -> list[NodeAndDims]:
     """Training with running statistics is decomposed, and never gets here."""
     pad = len(x.dims) - 2
     if running_mean is None or running_var is None:
-        axes, _ = _over(c, x.dims, [0, *range(2, len(x.dims))])
+        axes, _ = _reduce_over(c, x.dims, [0, *range(2, len(x.dims))])
         normal, _, _ = _standardise(c, x, axes, eps)
         return [(_affine(c, normal, x.dims, weight, bias, pad), x.dims)]
     c.scope.axes.broadcast(x.dims[1:2], running_mean.dims, running_var.dims)
@@ -236,7 +252,7 @@ def _batch_norm(
     return [(_affine(c, (c(x) - c(running_mean)) * scale, x.dims, None, bias, pad), x.dims)]
 
 
-REDUCING: dict[str, Rule] = {
+REDUCTIONS: dict[str, ReductionRule] = {
     "sum": _reduction(row_sum),
     "mean": _reduction(mean),
     "cumsum": _cumsum,
@@ -246,21 +262,21 @@ REDUCING: dict[str, Rule] = {
     "min.default": _reduction(_row_min),
     **dict.fromkeys(("any.default", "any.dim"), _reduction(row_max)),
     **dict.fromkeys(("all.default", "all.dim"), _reduction(_row_min)),
-    "max.dim": _first_extreme(row_max),
-    "min.dim": _first_extreme(_row_min),
-    "argmax": _position_of(row_max),
-    "argmin": _position_of(_row_min),
+    "max.dim": _extreme_with_index(row_max),
+    "min.dim": _extreme_with_index(_row_min),
+    "argmax": _index_of_extreme(row_max),
+    "argmin": _index_of_extreme(_row_min),
     "prod": _reduction(_product),
     "_is_all_true": _reduction(_row_min),
-    "aminmax": _both_extremes,
+    "aminmax": _aminmax,
     "logsumexp": _reduction(statistics.log_sum_exp),
-    "var": _spread(root=False, with_mean=False),
-    "std": _spread(root=True, with_mean=False),
-    "var_mean": _spread(root=False, with_mean=True),
-    "std_mean": _spread(root=True, with_mean=True),
+    "var": _variance_rule(root=False, with_mean=False),
+    "std": _variance_rule(root=True, with_mean=False),
+    "var_mean": _variance_rule(root=False, with_mean=True),
+    "std_mean": _variance_rule(root=True, with_mean=True),
     "linalg_vector_norm": _vector_norm,
-    "_softmax": _along(statistics.softmax),
-    "_log_softmax": _along(statistics.log_softmax),
+    "_softmax": _softmax_rule(statistics.softmax),
+    "_log_softmax": _softmax_rule(statistics.log_softmax),
     "native_layer_norm": _layer_norm,
     "_fused_rms_norm": _rms_norm,
     "native_group_norm": _group_norm,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opcost.lowering.sizes import Size
 
 
-class View(NamedTuple):
+class ViewOp(NamedTuple):
     """An ATen operator that takes a tensor first, with its other arguments and the result that is meant."""
 
     op: Any
@@ -17,12 +17,12 @@ class View(NamedTuple):
     """Those of all its results."""
 
 
-class Source(NamedTuple):
+class InputSource(NamedTuple):
     position: int
-    views: tuple[View, ...] = ()
+    views: tuple[ViewOp, ...] = ()
 
-    def then(self, view: View) -> Source:
-        return Source(self.position, (*self.views, view))
+    def then(self, view: ViewOp) -> InputSource:
+        return InputSource(self.position, (*self.views, view))
 
 
 class Positions(NamedTuple):
@@ -34,4 +34,4 @@ class Positions(NamedTuple):
 class Accumulator(NamedTuple):
     """The sums of a matrix product or a convolution, which never reach memory."""
 
-    entry: int
+    call_index: int

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from opcost.lowering.fragment import Spec
+from opcost.lowering.fragment import StridedSpec
 from opcost.lowering.sizes import Size, Symbolic, hint, product, quotient
 
 Sizes = Sequence[Size]
 
 
-class Window(NamedTuple):
+class ViewLayout(NamedTuple):
     strides: tuple[Size, ...]
     offset: Size = 0
     """In elements."""
 
 
-def _reshape(x: Spec, shape: Sizes, index: int, *_: Any) -> Window | None:
+def _reshape(x: StridedSpec, shape: Sizes, index: int, *_: Any) -> ViewLayout | None:
     """Each run of dimensions that step evenly into each other may be cut up anew."""
     runs: list[tuple[Size, Size]] = []  # length and stride, the fastest first
     for size, stride in zip(reversed(x.shape), reversed(x.strides), strict=True):
@@ -35,26 +35,26 @@ def _reshape(x: Spec, shape: Sizes, index: int, *_: Any) -> Window | None:
         if left is None or (left := quotient(left, size)) is None:
             return None
         step = step * size
-    return Window(tuple(reversed(strides))) if left == 1 and not runs else None
+    return ViewLayout(tuple(reversed(strides))) if left == 1 and not runs else None
 
 
-def _permute(x: Spec, shape: Sizes, index: int, order: Sequence[int]) -> Window:
-    return Window(tuple(x.strides[at] for at in order))
+def _permute(x: StridedSpec, shape: Sizes, index: int, order: Sequence[int]) -> ViewLayout:
+    return ViewLayout(tuple(x.strides[at] for at in order))
 
 
-def _transpose(x: Spec, shape: Sizes, index: int, first: int = 0, second: int = -1) -> Window:
+def _transpose(x: StridedSpec, shape: Sizes, index: int, first: int = 0, second: int = -1) -> ViewLayout:
     strides = list(x.strides)
     if strides:
         strides[first], strides[second] = strides[second], strides[first]
-    return Window(tuple(strides))
+    return ViewLayout(tuple(strides))
 
 
-def _expand(x: Spec, shape: Sizes, index: int, *_: Any, **__: Any) -> Window | None:
+def _expand(x: StridedSpec, shape: Sizes, index: int, *_: Any, **__: Any) -> ViewLayout | None:
     new = len(shape) - len(x.shape)
     kept = list(zip(x.shape, shape[new:], x.strides, strict=True))
     if any(size not in (1, wanted) for size, wanted, _ in kept):
         return None
-    return Window((*[0] * new, *(stride if size == wanted else 0 for size, wanted, stride in kept)))
+    return ViewLayout((*[0] * new, *(stride if size == wanted else 0 for size, wanted, stride in kept)))
 
 
 def _position(index: Size | None, size: Size) -> Size:
@@ -68,33 +68,33 @@ def _position(index: Size | None, size: Size) -> Size:
 
 
 def _slice(
-    x: Spec,
+    x: StridedSpec,
     shape: Sizes,
     index: int,
     dim: int = 0,
     start: Size | None = None,
     end: Any = None,
     step: Size = 1,
-) -> Window:
+) -> ViewLayout:
     strides = list(x.strides)
     strides[dim] = strides[dim] * step
-    return Window(tuple(strides), _position(start, x.shape[dim]) * x.strides[dim])
+    return ViewLayout(tuple(strides), _position(start, x.shape[dim]) * x.strides[dim])
 
 
-def _select(x: Spec, shape: Sizes, index: int, dim: int, at: Size) -> Window:
+def _select(x: StridedSpec, shape: Sizes, index: int, dim: int, at: Size) -> ViewLayout:
     strides = list(x.strides)
     offset = _position(at, x.shape[dim]) * strides.pop(dim)
-    return Window(tuple(strides), offset)
+    return ViewLayout(tuple(strides), offset)
 
 
-def _split(x: Spec, shape: Sizes, index: int, sizes: Size | Sizes, dim: int = 0) -> Window:
+def _split(x: StridedSpec, shape: Sizes, index: int, sizes: Size | Sizes, dim: int = 0) -> ViewLayout:
     start = sum(sizes[:index], 0) if isinstance(sizes, Sequence) else sizes * index
-    return Window(x.strides, start * x.strides[dim])
+    return ViewLayout(x.strides, start * x.strides[dim])
 
 
-WINDOWS: dict[str, Callable[..., Window | None]] = {
+VIEW_LAYOUTS: dict[str, Callable[..., ViewLayout | None]] = {
     **dict.fromkeys(("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"), _reshape),
-    **dict.fromkeys(("alias", "detach"), lambda x, shape, index: Window(x.strides)),
+    **dict.fromkeys(("alias", "detach"), lambda x, shape, index: ViewLayout(x.strides)),
     "permute": _permute,
     "transpose": _transpose,
     "t": _transpose,
@@ -110,5 +110,5 @@ WINDOWS: dict[str, Callable[..., Window | None]] = {
 
 def merged_stride(sizes: Sizes, strides: Sizes) -> Size | None:
     """The one stride that steps through these dimensions in order, if there is one."""
-    flat = _reshape(Spec(tuple(sizes), tuple(strides), None, None), [product(sizes)], 0)  # type: ignore[arg-type]
+    flat = _reshape(StridedSpec(tuple(sizes), tuple(strides), None, None), [product(sizes)], 0)  # type: ignore[arg-type]
     return flat and flat.strides[0]

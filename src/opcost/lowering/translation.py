@@ -12,19 +12,19 @@ from opcost.compiler.graph import NO_AXES, SCANS, Axes, Node, cast, detach, mirr
 from opcost.compiler.indexing import IndexMap
 from opcost.compiler.program import COMPUTE_DTYPES, Dims, Program, TensorSpec
 from opcost.errors import FuseError
-from opcost.lowering import recipe
 from opcost.lowering.axes import AxisSolver
-from opcost.lowering.fragment import Entry, Fragment, Ref, mapped
+from opcost.lowering.fragment import AtenCall, Fragment, TensorRef, map_leaves
 from opcost.lowering.halves import Half, as_half, read_from_wholes
+from opcost.lowering.inputs import InputTable, KernelInput
 from opcost.lowering.operators import name_of
 from opcost.lowering.pointwise import POINTWISE
-from opcost.lowering.products import ACCUMULATING
-from opcost.lowering.reading import Leaf, Reader
-from opcost.lowering.reductions import REDUCING
+from opcost.lowering.products import PRODUCTS
+from opcost.lowering.reductions import REDUCTIONS
 from opcost.lowering.sizes import Size, hint
-from opcost.lowering.sources import Accumulator, Positions, Source, View
-from opcost.lowering.values import Context, Number, Scope, Value, dtype_name
-from opcost.lowering.views import ARRANGING, CUTS, VIEWS
+from opcost.lowering.source_ops import serialize_source_ops
+from opcost.lowering.sources import Accumulator, InputSource, Positions, ViewOp
+from opcost.lowering.values import KernelScope, Number, OpContext, TensorExpr, dtype_name
+from opcost.lowering.views import DATA_MOVEMENT, SLICES, VIEWS
 from opcost.torch_private.dispatch import schema_of
 
 # Integers are held as float64, which is exact for these as long as they stay under 2^53.
@@ -43,47 +43,49 @@ class Translation:
     program: Program
     sizes: tuple[Size, ...]
     numbers: tuple[Number, ...]
-    sources: tuple[Source | Positions | Accumulator, ...]
+    sources: tuple[InputSource | Positions | Accumulator, ...]
     """Where each of the program's inputs comes from. Accumulators come first."""
-    recipe: str
+    source_ops: str
 
 
 class _Translator:
-    def __init__(self, given: Sequence[Ref]) -> None:
+    def __init__(self, given: Sequence[TensorRef]) -> None:
         self.axes = AxisSolver()
-        self.reader = Reader(self.axes)
-        self.scope = Scope(self.axes, self.reader.positions, self._read_mapped)
-        self.values: dict[Ref, Value] = {}
-        self.sources = {ref: Source(position) for position, ref in enumerate(given)}
+        self.table = InputTable(self.axes)
+        self.scope = KernelScope(self.axes, self.table.positions, self._read_mapped)
+        self.values: dict[TensorRef, TensorExpr] = {}
+        self.sources = {ref: InputSource(position) for position, ref in enumerate(given)}
         self.reductions: list[Axes] = []
         self.halves: list[Half] = []
         for ref in given:
             self._read(ref, self.sources[ref], ref.spec.dtype)
 
-    def _read(self, ref: Ref, source: Source | Accumulator, dtype: torch.dtype) -> Value:
-        leaf = Leaf(source, self.axes.fresh(ref.spec.shape), dtype, ref.spec.order)
-        self.values[ref] = self.reader.read(leaf)
+    def _read(self, ref: TensorRef, source: InputSource | Accumulator, dtype: torch.dtype) -> TensorExpr:
+        leaf = KernelInput(source, self.axes.fresh(ref.spec.shape), dtype, ref.spec.order)
+        self.values[ref] = self.table.read(leaf)
         return self.values[ref]
 
-    def _read_mapped(self, c: Context, x: Value, index_map: IndexMap, index: Value | None) -> Value:
+    def _read_mapped(
+        self, c: OpContext, x: TensorExpr, index_map: IndexMap, index: TensorExpr | None
+    ) -> TensorExpr:
         dims = self.axes.fresh(c.shape)
         if index is not None:
-            indices = self.reader.read(Leaf(self._source_of(index), dims, index.dtype, c.order))
+            indices = self.table.read(KernelInput(self._input_source(index), dims, index.dtype, c.order))
             index_map = index_map._replace(indices=indices.node.attr)
-        return self.reader.read(Leaf(self._source_of(x), dims, x.dtype, c.order, index_map))
+        return self.table.read(KernelInput(self._input_source(x), dims, x.dtype, c.order, index_map))
 
-    def _source_of(self, x: Value) -> Source:
+    def _input_source(self, x: TensorExpr) -> InputSource:
         for ref, source in self.sources.items():
             if self.values[ref] is x:
                 return source
         raise FuseError("it moves the elements of a tensor that is never in memory")
 
-    def add(self, position: int, entry: Entry) -> None:
-        name, spec = name_of(entry.op), entry.results[0].spec
-        args, kwargs = mapped((entry.args, entry.kwargs), self._value)
-        c = Context(self.scope, spec.dtype, spec.shape, spec.order)
-        if name in VIEWS or name in CUTS:
-            self._view(entry, name, c, args, kwargs)
+    def add(self, position: int, call: AtenCall) -> None:
+        name, spec = name_of(call.op), call.results[0].spec
+        args, kwargs = map_leaves((call.args, call.kwargs), self._value)
+        c = OpContext(self.scope, spec.dtype, spec.shape, spec.order)
+        if name in VIEWS or name in SLICES:
+            self._view(call, name, c, args, kwargs)
             return
         if not (
             spec.dtype.is_floating_point
@@ -94,36 +96,38 @@ class _Translator:
             raise FuseError(f"it computes in {spec.dtype}")
         results: Sequence[tuple[Node, Dims]]
         if name in POINTWISE:
-            dims = self.axes.broadcast(*(v.dims for v in (*args, *kwargs.values()) if isinstance(v, Value)))
+            dims = self.axes.broadcast(
+                *(v.dims for v in (*args, *kwargs.values()) if isinstance(v, TensorExpr))
+            )
             results = [(POINTWISE[name](c, *args, **kwargs), dims)]
-        elif name in ACCUMULATING:
-            sums = self._read(entry.results[0], Accumulator(position), torch.float32)
-            results = [(ACCUMULATING[name](c, sums, *args, **kwargs), sums.dims)]
-        elif name in ARRANGING:
-            results = [ARRANGING[name](c, *args, **kwargs)]
+        elif name in PRODUCTS:
+            sums = self._read(call.results[0], Accumulator(position), torch.float32)
+            results = [(PRODUCTS[name](c, sums, *args, **kwargs), sums.dims)]
+        elif name in DATA_MOVEMENT:
+            results = [DATA_MOVEMENT[name](c, *args, **kwargs)]
         else:
-            results = REDUCING[name](c, *args, **kwargs)
+            results = REDUCTIONS[name](c, *args, **kwargs)
         if c.reduced is not None:
             self.reductions.append(c.reduced)
-        for ref, (node, dims) in zip(entry.results, results, strict=False):
+        for ref, (node, dims) in zip(call.results, results, strict=False):
             node = cast(node, COMPUTE_DTYPES[dtype_name(ref.spec.dtype)])
-            self.values[ref] = Value(node, dims, ref.spec.dtype)
+            self.values[ref] = TensorExpr(node, dims, ref.spec.dtype)
 
     def _value(self, argument: Any) -> Any:
         if isinstance(argument, complex):
             raise FuseError("it has a complex number")
-        if isinstance(argument, Ref) and argument not in self.values:
+        if isinstance(argument, TensorRef) and argument not in self.values:
             raise FuseError("it needs a result that kernels don't compute")
-        return self.values[argument] if isinstance(argument, Ref) else argument
+        return self.values[argument] if isinstance(argument, TensorRef) else argument
 
-    def _view(self, entry: Entry, name: str, c: Context, args: list[Any], kwargs: dict[str, Any]) -> None:
-        base, x = entry.args[0], args[0]
+    def _view(self, call: AtenCall, name: str, c: OpContext, args: list[Any], kwargs: dict[str, Any]) -> None:
+        base, x = call.args[0], args[0]
         detached = name == "detach"
-        arguments = tuple(schema_of(entry.op).bind(entry.args, entry.kwargs).values())[1:]
-        shapes = tuple(ref.spec.shape for ref in entry.results)
-        for index, ref in enumerate(entry.results):
+        arguments = tuple(schema_of(call.op).bind(call.args, call.kwargs).values())[1:]
+        shapes = tuple(ref.spec.shape for ref in call.results)
+        for index, ref in enumerate(call.results):
             if base in self.sources and not detached:
-                view = View(entry.op, arguments[:1] if name == "expand" else arguments, index, shapes)
+                view = ViewOp(call.op, arguments[:1] if name == "expand" else arguments, index, shapes)
                 self.sources[ref] = self.sources[base].then(view)
             if name in VIEWS:
                 value = x._replace(dims=VIEWS[name](c, *args, **kwargs))
@@ -131,9 +135,9 @@ class _Translator:
                 value = x
             elif ref in self.sources:
                 value = self._read(ref, self.sources[ref], ref.spec.dtype)
-                self.halves += as_half(value, x, entry, index)
+                self.halves += as_half(value, x, call, index)
             else:
-                value = self.reader.cut(x, entry, index)
+                value = self.table.slice(x, call, index)
             self.values[ref] = value._replace(node=detach(value.node)) if detached else value
 
     def check_distinct(self) -> None:
@@ -176,16 +180,16 @@ class _Translator:
 
 def translate(fragment: Fragment) -> Translation:
     """Raises `FuseError`, with a reason that starts with "it"."""
-    given, entries, returned = fragment
+    given, calls, returned = fragment
     t = _Translator(given)
-    for position, entry in enumerate(entries):
-        t.add(position, entry)
+    for position, call in enumerate(calls):
+        t.add(position, call)
     if not all(ref in t.values for ref in returned):
         raise FuseError("it gives a result that kernels don't compute")
-    results = read_from_wholes([t.values[ref].node for ref in returned], t.halves, t.reader)
+    results = read_from_wholes([t.values[ref].node for ref in returned], t.halves, t.table)
     nodes = walk(results)
     t.keep_reductions_in(nodes)
-    leaves = t.reader.leaves
+    leaves = t.table.inputs
     found = {node.attr for node in nodes if node.op == "input"}
     found |= {m.indices for m in (leaves[index].index_map for index in found) if m and m.indices is not None}
     used = sorted(found, key=lambda index: (not isinstance(leaves[index].source, Accumulator), index))
@@ -233,5 +237,5 @@ def translate(fragment: Fragment) -> Translation:
         tuple(t.axes.sizes[axis] for axis in number),
         tuple(t.scope.numbers),
         tuple(leaf.source for leaf in read),
-        recipe.write(entries, dims, len(number)),
+        serialize_source_ops(calls, dims, len(number)),
     )

@@ -17,7 +17,7 @@ from opcost.lowering.sizes import Size, Symbolic
 Number = float | Symbolic
 
 
-class Value(NamedTuple):
+class TensorExpr(NamedTuple):
     """A tensor of the traced function."""
 
     node: Node
@@ -30,22 +30,22 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 @dataclass
-class Scope:
+class KernelScope:
     """What the operators of one function share."""
 
     axes: AxisSolver
     positions: Callable[[Dim], Node]
     """Gives 0, 1, 2... along a dimension."""
-    read_mapped: Callable[[Context, Value, IndexMap, Value | None], Value]
+    read_mapped: Callable[[OpContext, TensorExpr, IndexMap, TensorExpr | None], TensorExpr]
     """Reads a tensor through an index map, as the operator's result. The last is a gather's indices."""
     numbers: list[Number] = field(default_factory=list)
 
 
 @dataclass
-class Context:
+class OpContext:
     """One operator's view of the scope. Calling it turns an argument into a node."""
 
-    scope: Scope
+    scope: KernelScope
     dtype: torch.dtype
     """That of the operator's first result."""
     shape: tuple[Size, ...]
@@ -63,8 +63,8 @@ class Context:
         self.scope.numbers.append(value if isinstance(value, Symbolic) else float(value))
         return scalar(len(self.scope.numbers) - 1)
 
-    def __call__(self, argument: Value | Number, compute_dtype: ComputeDtype | None = None) -> Node:
+    def __call__(self, argument: TensorExpr | Number, compute_dtype: ComputeDtype | None = None) -> Node:
         return cast(
-            argument.node if isinstance(argument, Value) else self.number(argument),
+            argument.node if isinstance(argument, TensorExpr) else self.number(argument),
             compute_dtype or self.compute_dtype,
         )

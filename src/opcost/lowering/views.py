@@ -8,49 +8,49 @@ from typing import Any
 
 from opcost.compiler.graph import Node, cast, equal, where
 from opcost.compiler.program import Dims
-from opcost.lowering.indexing import INDEXING, join_unequal
+from opcost.lowering.indexing import INDEXING, cat_by_padding
 from opcost.lowering.pointwise import convert
-from opcost.lowering.values import Context, Value
+from opcost.lowering.values import OpContext, TensorExpr
 
-MOST_PARTS = 4  # of a `cat` in a kernel, which computes every part at each element
-CUTS = frozenset(("slice", "select", "split", "split_with_sizes", "unbind"))
+MAX_SELECTED_PARTS = 4  # of a `cat` in a kernel, which computes every part at each element
+SLICES = frozenset(("slice", "select", "split", "split_with_sizes", "unbind"))
 """Views of part of a tensor. torch takes these of an argument, and the kernel reads the part."""
 
 
-def _reshape(c: Context, x: Value, *_: Any) -> Dims:
+def _reshape(c: OpContext, x: TensorExpr, *_: Any) -> Dims:
     return c.scope.axes.regroup(x.dims, c.shape)
 
 
-def _permute(c: Context, x: Value, order: Sequence[int]) -> Dims:
+def _permute(c: OpContext, x: TensorExpr, order: Sequence[int]) -> Dims:
     return tuple(x.dims[position] for position in order)
 
 
-def _transpose(c: Context, x: Value, first: int = 0, second: int = -1) -> Dims:
+def _transpose(c: OpContext, x: TensorExpr, first: int = 0, second: int = -1) -> Dims:
     dims = list(x.dims)
     if dims:
         dims[first], dims[second] = dims[second], dims[first]
     return tuple(dims)
 
 
-def _unsqueeze(c: Context, x: Value, position: int) -> Dims:
+def _unsqueeze(c: OpContext, x: TensorExpr, position: int) -> Dims:
     position %= len(x.dims) + 1
     return (*x.dims[:position], (), *x.dims[position:])
 
 
-def _expand(c: Context, x: Value, *_: Any, **__: Any) -> Dims:
+def _expand(c: OpContext, x: TensorExpr, *_: Any, **__: Any) -> Dims:
     return c.scope.axes.broadcast(x.dims, c.scope.axes.fresh(c.shape))
 
 
-def _repeat(c: Context, x: Value, counts: Sequence[int]) -> tuple[Node, Dims]:
+def _repeat(c: OpContext, x: TensorExpr, counts: Sequence[int]) -> tuple[Node, Dims]:
     dims = zip(counts, ((),) * (len(counts) - len(x.dims)) + x.dims, strict=True)
     return x.node, tuple(dim if n == 1 else (c.scope.axes.new(n), *dim) for n, dim in dims)
 
 
-def _cat(c: Context, parts: Sequence[Value], dim: int = 0) -> tuple[Node, Dims]:
+def _cat(c: OpContext, parts: Sequence[TensorExpr], dim: int = 0) -> tuple[Node, Dims]:
     """Parts of one shape lie along one more axis, whose position chooses among them."""
     axes = c.scope.axes
-    if len({tuple(map(axes.size, part.dims)) for part in parts}) > 1 or len(parts) > MOST_PARTS:
-        return join_unequal(c, parts, dim)
+    if len({tuple(map(axes.size, part.dims)) for part in parts}) > 1 or len(parts) > MAX_SELECTED_PARTS:
+        return cat_by_padding(c, parts, dim)
     dims, choice = list(axes.broadcast(*(part.dims for part in parts))), axes.new(len(parts))
     dims[dim] = (choice, *dims[dim])
     position, (*others, node) = (
@@ -63,7 +63,7 @@ def _cat(c: Context, parts: Sequence[Value], dim: int = 0) -> tuple[Node, Dims]:
 
 
 def _triangle(keep: Callable[[Node, Node], Node]) -> Callable[..., tuple[Node, Dims]]:
-    def rule(c: Context, x: Value, diagonal: int = 0) -> tuple[Node, Dims]:
+    def rule(c: OpContext, x: TensorExpr, diagonal: int = 0) -> tuple[Node, Dims]:
         row, column = map(c.scope.positions, x.dims[-2:])
         kept = keep(column - row, c(diagonal, "f64"))
         return (x.node & kept if x.node.compute_dtype == "bool" else where(kept, x.node, 0)), x.dims
@@ -71,7 +71,7 @@ def _triangle(keep: Callable[[Node, Node], Node]) -> Callable[..., tuple[Node, D
     return rule
 
 
-def _same(c: Context, x: Value, *_: object) -> Dims:
+def _same(c: OpContext, x: TensorExpr, *_: object) -> Dims:
     return x.dims
 
 
@@ -88,7 +88,7 @@ VIEWS: dict[str, Callable[..., Dims]] = {
     "alias": _same,
     "detach": _same,
 }
-ARRANGING: dict[str, Callable[..., tuple[Node, Dims]]] = {
+DATA_MOVEMENT: dict[str, Callable[..., tuple[Node, Dims]]] = {
     **INDEXING,
     "repeat": _repeat,
     "cat": _cat,

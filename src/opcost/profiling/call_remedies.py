@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import opcost
-from opcost.lowering.fragment import mapped
+from opcost.lowering.fragment import map_leaves
 from opcost.measure.timers import Race
 from opcost.profiling.benchmarks import Benchmarks, Contender
 from opcost.profiling.chains import Chain
@@ -128,7 +128,7 @@ def _time_on(
     check: bool,
 ) -> Race | None:
     inputs, replay = list(dict.fromkeys(call.inputs)), _replay(call, True, 1)
-    settings = repr(mapped((call.args, call.kwargs), lambda v: None if isinstance(v, TensorInfo) else v))
+    settings = repr(map_leaves((call.args, call.kwargs), lambda v: None if isinstance(v, TensorInfo) else v))
     sides = Contender(replay, inputs), Contender(replay, list(map(change, inputs)))
     with without_autocast():
         return benchmarks.time((call.name, settings), *sides, backward, sides[0] if check else None)

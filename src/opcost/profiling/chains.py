@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from opcost.graph.nodes import Builder, Origin, origin_of
+from opcost.graph.builder import GraphBuilder
+from opcost.graph.nodes import NodeOrigin, origin_of
 from opcost.graph.partition import partition
 from opcost.graph.regions import Region
 from opcost.graph.support import Policy
 from opcost.lowering.decompositions import decomposition_of
-from opcost.lowering.fragment import Entry, Ref, Spec, leaves, mapped
+from opcost.lowering.fragment import AtenCall, StridedSpec, TensorRef, leaves, map_leaves
 from opcost.lowering.operators import supports
 from opcost.lowering.recording import Recording
 from opcost.profiling.records import OperatorCall, TensorInfo
@@ -76,15 +77,15 @@ def _is_needed(call: OperatorCall) -> bool:
     return not saving or any(value.consumers or value.returned for value in call.outputs)
 
 
-def _spec(value: TensorInfo) -> Spec | None:
-    return None if value.stride is None else Spec(value.shape, value.stride, value.dtype, value.device)
+def _spec(value: TensorInfo) -> StridedSpec | None:
+    return None if value.stride is None else StridedSpec(value.shape, value.stride, value.dtype, value.device)
 
 
 class _RunGraph:
     """Builds the graph of a recorded forward pass, for the partitioner."""
 
     def __init__(self, backward: bool) -> None:
-        self.builder, self.backward = Builder(), backward
+        self.builder, self.backward = GraphBuilder(), backward
         self.nodes: dict[TensorInfo, Node] = {}
 
     def node(self, value: TensorInfo) -> Node:
@@ -95,7 +96,10 @@ class _RunGraph:
 
     def add(self, call: OperatorCall) -> None:
         trains = self.backward and call.grad_enabled and any(value.requires_grad for value in call.inputs)
-        origin, schema = Origin(call.name, call.place.module, source=call, trains=trains), schema_of(call.op)
+        origin, schema = (
+            NodeOrigin(call.name, call.place.module, source=call, needs_grad=trains),
+            schema_of(call.op),
+        )
         operands = [self.node(value) for value in call.inputs]
         is_plain = all(map(_spec, (*call.inputs, *call.outputs))) and is_operator(call.op)
         # Dynamo ends a graph where Python needs a tensor's values.
@@ -104,9 +108,9 @@ class _RunGraph:
             for value in call.outputs:
                 self.nodes[value] = self.builder.opaque(next, [node], {}, _spec(value), origin)
             return
-        refs = {value: Ref(_spec(value)) for value in call.inputs}  # type: ignore[arg-type]
+        refs = {value: TensorRef(_spec(value)) for value in call.inputs}  # type: ignore[arg-type]
         entries, results = _entries(call, refs)
-        nodes: dict[Ref, Any] = {ref: self.nodes[value] for value, ref in refs.items()}
+        nodes: dict[TensorRef, Any] = {ref: self.nodes[value] for value, ref in refs.items()}
         self.builder.replay(entries, nodes, origin)
         self.nodes |= {value: nodes[ref] for value, ref in zip(call.outputs, results, strict=True)}
 
@@ -118,30 +122,34 @@ class _RunGraph:
         return self.builder.output([self.nodes[value] for value in kept])
 
 
-def _entries(call: OperatorCall, refs: dict[TensorInfo, Ref]) -> tuple[Sequence[Entry], Sequence[Ref]]:
+def _entries(
+    call: OperatorCall, refs: dict[TensorInfo, TensorRef]
+) -> tuple[Sequence[AtenCall], Sequence[TensorRef]]:
     """A call as a captured graph would have it, and the tensors that stand for its results."""
     if decomposition_of(call.op):
         device = call.inputs[0].device
-        recording = Recording(lambda tensor: Spec.of(tensor)._replace(device=device), lambda value: value)
+        recording = Recording(
+            lambda tensor: StridedSpec.of(tensor)._replace(device=device), lambda value: value
+        )
         metas = {v: torch.empty_strided(v.shape, v.stride or (), dtype=v.dtype, device="meta") for v in refs}
-        refs |= {value: recording.give(tensor) for value, tensor in metas.items()}
-        args, kwargs = mapped(
+        refs |= {value: recording.add_input(tensor) for value, tensor in metas.items()}
+        args, kwargs = map_leaves(
             (call.args, call.kwargs), lambda v: metas[v] if isinstance(v, TensorInfo) else v
         )
         with recording.pushed():
             results = [recording.ref(t) for t in leaves(call.op(*args, **kwargs)) if t is not None]
         if recording.is_complete and len(results) == len(call.outputs):
-            return recording.entries, results  # type: ignore[return-value]
+            return recording.calls, results  # type: ignore[return-value]
     schema = schema_of(call.op)
-    args, kwargs = mapped(
+    args, kwargs = map_leaves(
         (tuple(call.args), call.kwargs), lambda v: refs[v] if isinstance(v, TensorInfo) else v
     )
     bound = schema.bind(args, kwargs)
     written = [ref for ref in leaves([bound[p.name] for p in schema.parameters if p.written]) if ref]
-    outputs = [Ref(_spec(value)) for value in call.outputs]  # type: ignore[arg-type]
+    outputs = [TensorRef(_spec(value)) for value in call.outputs]  # type: ignore[arg-type]
     outputs = written if len(written) == len(outputs) else outputs
     return [
-        Entry(call.op, args, kwargs, tuple(outputs), several=call.returns_many and bool(outputs))
+        AtenCall(call.op, args, kwargs, tuple(outputs), returns_many=call.returns_many and bool(outputs))
     ], outputs
 
 

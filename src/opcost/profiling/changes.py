@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from opcost.lowering.fragment import mapped
+from opcost.lowering.fragment import map_leaves
 from opcost.runtime.call import Call
 from opcost.torch_private.checkpointing import checkpoints_skipped
 
@@ -103,7 +103,9 @@ def _converted(call: Call, convert: Callable[[Tensor], Tensor]) -> Iterator[Call
     """Convert the weights as `Module.to` does. Converting the inputs is part of each run, and is timed."""
 
     def forward(call: Call) -> Any:
-        args, kwargs = mapped((call.args, call.kwargs), lambda v: convert(v) if isinstance(v, Tensor) else v)
+        args, kwargs = map_leaves(
+            (call.args, call.kwargs), lambda v: convert(v) if isinstance(v, Tensor) else v
+        )
         return Call.forward(replace(call, args=args, kwargs=kwargs))
 
     originals = [(tensor, tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in call.state]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opcost.counting.pricing import Pricer
-from opcost.graph.observed import Watcher, owner_of
+from opcost.graph.observed import Watcher, module_id_of
 from opcost.measure.timers import Timer
 from opcost.profiling.frames import FrameRecorder, checkpoint_line
 from opcost.profiling.masks import has_causal_mask
@@ -35,7 +35,7 @@ class _RegionWatcher(Watcher):
         self._scopes = scopes
 
     def around(self, step: Any) -> AbstractContextManager[Any]:
-        return self._scopes.inside(owner_of(step))
+        return self._scopes.inside(module_id_of(step))
 
 
 class _KernelObserver(Observer):

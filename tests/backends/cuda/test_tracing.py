@@ -65,9 +65,9 @@ def test_a_cpu_number_reaches_the_back_end_on_the_device(monkeypatch):
     """The meta device stands for any that isn't the CPU."""
     with Kernels() as kernels:
         opcost.fuse(lambda scale, x: x * scale.exp() + 11)(torch.tensor(0.5), torch.empty(3, device="meta"))
-    [(inputs, sizes, numbers, text, recipe)] = kernels.seen
+    [(inputs, sizes, numbers, text, source_ops)] = kernels.seen
     launched = []
     monkeypatch.setitem(backends.BACKENDS, "meta", lambda device: lambda *call: launched.extend)
     monkeypatch.setattr(reference, "run", None)
-    Kernel(parse(text), sizes, numbers, recipe).run(inputs)
+    Kernel(parse(text), sizes, numbers, source_ops).run(inputs)
     assert sorted((x.device.type, x.dim()) for x in launched) == [("meta", 0), ("meta", 1)]

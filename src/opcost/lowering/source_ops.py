@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from opcost.compiler.program import Dims
-from opcost.lowering.fragment import Entry, Ref, mapped
+from opcost.lowering.fragment import AtenCall, TensorRef, map_leaves
 from opcost.lowering.sizes import Symbolic, hint
 from opcost.lowering.values import dtype_name
 from opcost.torch_private.dispatch import Kwargs, overloads_of, schema_of
 
 
-class Step(NamedTuple):
+class SourceOp(NamedTuple):
     """One operator, on meta tensors. `repeats` is the batch that vmap has added."""
 
     op: Any
@@ -27,9 +27,9 @@ class Step(NamedTuple):
     repeats: int
 
 
-def write(entries: Sequence[Entry], dims: dict[Ref, Dims], axes: int) -> str:
+def serialize_source_ops(calls: Sequence[AtenCall], dims: dict[TensorRef, Dims], axes: int) -> str:
     def plain(value: Any) -> Any:
-        if isinstance(value, Ref):
+        if isinstance(value, TensorRef):
             return {"dtype": dtype_name(value.spec.dtype), "dims": dims.get(value, [])}
         if isinstance(value, Symbolic):
             return hint(value)
@@ -37,12 +37,12 @@ def write(entries: Sequence[Entry], dims: dict[Ref, Dims], axes: int) -> str:
 
     steps = [
         [
-            f"{schema_of(entry.op).name}.{schema_of(entry.op).overload}",
-            *mapped((entry.args, entry.kwargs), plain),
-            [plain(ref) for ref in entry.results],
+            f"{schema_of(call.op).name}.{schema_of(call.op).overload}",
+            *map_leaves((call.args, call.kwargs), plain),
+            [plain(ref) for ref in call.results],
         ]
-        for entry in entries
-        if not schema_of(entry.op).is_view
+        for call in calls
+        if not schema_of(call.op).is_view
     ]
     # Devices, layouts and memory formats don't change a count.
     return json.dumps([axes, steps], separators=(",", ":"), default=lambda _: None)
@@ -51,7 +51,7 @@ def write(entries: Sequence[Entry], dims: dict[Ref, Dims], axes: int) -> str:
 _parse = lru_cache(maxsize=1024)(json.loads)
 
 
-def read(text: str, sizes: Sequence[int]) -> Iterator[Step]:
+def parse_source_ops(text: str, sizes: Sequence[int]) -> Iterator[SourceOp]:
     def made(value: Any) -> Any:
         if not isinstance(value, dict):
             return list(map(made, value)) if isinstance(value, list) else value
@@ -66,7 +66,7 @@ def read(text: str, sizes: Sequence[int]) -> Iterator[Step]:
     for name, args, kwargs, results in steps:
         out = tuple(map(made, results))
         keywords = {key: made(value) for key, value in kwargs.items()}
-        yield Step(
+        yield SourceOp(
             overloads_of(name)[0],
             list(map(made, args)),
             keywords,

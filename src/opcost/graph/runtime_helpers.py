@@ -15,10 +15,10 @@ from opcost.graph.functionalize import THROUGH_DATA
 from opcost.graph.kernel import PLAIN_TYPES, Kernel
 from opcost.torch_private.kernels import has_plain_memory, intercepted
 
-_MOST_KEPT_POSITIONS = 2**18
+_MAX_CACHED_ARANGE = 2**18
 
 
-def conformed(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+def require_strides(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
     """An operator's result with the strides that it was traced with, which its real kernel may not give."""
     if not isinstance(tensor, Tensor) or tensor.stride() == strides or tensor.shape != shape:
         return tensor
@@ -30,35 +30,35 @@ def conformed(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dty
     return result
 
 
-def checked(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+def require_spec(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
     """As `conformed`, for a result that a kernel will read with no check of its own."""
     if tensor.shape != shape:
         raise OpcostError(f"an operator gave shape {tuple(tensor.shape)}, where its fake kernel gave {shape}")
     if tensor.dtype is not dtype or not has_plain_memory(tensor):
         tensor = tensor.to(dtype, copy=True)
-    return conformed(tensor, shape, strides, dtype)
+    return require_strides(tensor, shape, strides, dtype)
 
 
-def positions(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def cached_arange(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """0, 1, 2..."""
-    if intercepted() or length > _MOST_KEPT_POSITIONS:
+    if intercepted() or length > _MAX_CACHED_ARANGE:
         return torch.arange(length, dtype=dtype, device=device)
-    return _kept_positions(length, dtype, device)
+    return _shared_arange(length, dtype, device)
 
 
 @lru_cache(maxsize=16)
-def _kept_positions(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _shared_arange(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.arange(length, dtype=dtype, device=device)
 
 
-def _records(tensors: Tensors) -> bool:
+def _autograd_records(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def preserved(operands: list[Any], overwritten: Sequence[int]) -> list[Any]:
+def clone_overwritten(operands: list[Any], overwritten: Sequence[int]) -> list[Any]:
     """With copies of the tensors that are overwritten later, if autograd may save them."""
-    if _records([operand for operand in operands if isinstance(operand, Tensor)]):
+    if _autograd_records([operand for operand in operands if isinstance(operand, Tensor)]):
         for at in overwritten:
             operands[at] = operands[at].clone()
     return operands
@@ -80,7 +80,7 @@ def run_in_place(
     hidden = len(targets) == len(kernel.program.outputs) and all(detached for _, _, detached in targets)
     in_place = (
         elementwise
-        and (hidden or not _records([*operands, *written.values()]))
+        and (hidden or not _autograd_records([*operands, *written.values()]))
         and not intercepted()
         and all(map(_is_writable, written.values()))
         and all(map(_is_in_memory, operands))
@@ -96,7 +96,7 @@ def run_in_place(
         ]
         torch.autograd.graph.increment_version(list(written.values()))
         return launch(operands, outputs)
-    results = kernel(preserved(operands, overwritten))
+    results = kernel(clone_overwritten(operands, overwritten))
     for position, _, detached in targets:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not detached):
             written[position].copy_(results[position])
@@ -111,7 +111,7 @@ def _is_writable(tensor: Tensor) -> bool:
     return _is_in_memory(tensor) and (torch.is_inference_mode_enabled() or not tensor.is_inference())
 
 
-def overlap(written: Tensors, others: Tensors) -> bool:
+def may_overlap(written: Tensors, others: Tensors) -> bool:
     """Whether a tensor that is written to may share memory with any other."""
     spans = []
     for is_written, tensors in ((True, written), (False, others)):

@@ -11,14 +11,14 @@ from opcost.compiler.indexing import IndexMap
 from opcost.compiler.program import COMPUTE_DTYPES, Dims
 from opcost.errors import FuseError
 from opcost.lowering.axes import AxisSolver, Dim
-from opcost.lowering.fragment import Entry
-from opcost.lowering.sources import Accumulator, Positions, Source, View
-from opcost.lowering.values import Value, dtype_name
+from opcost.lowering.fragment import AtenCall
+from opcost.lowering.sources import Accumulator, InputSource, Positions, ViewOp
+from opcost.lowering.values import TensorExpr, dtype_name
 from opcost.torch_private.dispatch import schema_of
 
 
-class Leaf(NamedTuple):
-    source: Source | Positions | Accumulator
+class KernelInput(NamedTuple):
+    source: InputSource | Positions | Accumulator
     dims: Dims
     dtype: torch.dtype
     order: tuple[int, ...]
@@ -31,26 +31,26 @@ def positions_dtype(length: object) -> torch.dtype:
     return torch.float32 if isinstance(length, int) and length <= 2**24 else torch.float64
 
 
-class Reader:
+class InputTable:
     def __init__(self, axes: AxisSolver) -> None:
         self.axes = axes
-        self.leaves: list[Leaf] = []
+        self.inputs: list[KernelInput] = []
 
-    def read(self, leaf: Leaf) -> Value:
-        axes = (axis for dim in leaf.dims for axis in dim)
-        node = tensor(len(self.leaves), COMPUTE_DTYPES[dtype_name(leaf.dtype)], axes)
-        self.leaves.append(leaf)
-        return Value(node, leaf.dims, leaf.dtype)
+    def read(self, kernel_input: KernelInput) -> TensorExpr:
+        axes = (axis for dim in kernel_input.dims for axis in dim)
+        node = tensor(len(self.inputs), COMPUTE_DTYPES[dtype_name(kernel_input.dtype)], axes)
+        self.inputs.append(kernel_input)
+        return TensorExpr(node, kernel_input.dims, kernel_input.dtype)
 
     def positions(self, dim: Dim) -> Node:
         """0, 1, 2... along a dimension."""
         length = self.axes.size(dim)
-        return self.read(Leaf(Positions(length), (dim,), positions_dtype(length), (0,))).node
+        return self.read(KernelInput(Positions(length), (dim,), positions_dtype(length), (0,))).node
 
-    def cut(self, x: Value, entry: Entry, index: int) -> Value:
+    def slice(self, x: TensorExpr, call: AtenCall, index: int) -> TensorExpr:
         """One result of a slice, a split or a selection: the same formula, on those parts of its leaves."""
-        shape = entry.results[index].spec.shape
-        at = schema_of(entry.op).bind(entry.args, entry.kwargs)["dim"] % len(x.dims)
+        shape = call.results[index].spec.shape
+        at = schema_of(call.op).bind(call.args, call.kwargs)["dim"] % len(x.dims)
         along = self.axes.resolve(x.dims[at])
         left: Dims = ((self.axes.new(shape[at]),),) if len(shape) == len(x.dims) else ()
         parts = {}
@@ -58,12 +58,14 @@ class Reader:
             if isinstance(node.attr, frozenset) and set(self.axes.resolve(node.attr)) & set(along):
                 raise FuseError("it cuts a dimension that was reduced or flipped")
             if node.op == "input" and set(self.axes.resolve(node.axes)) & set(along):
-                parts[node] = self.read(self._part(node.attr, along, left, entry, at, index)).node
-        return Value(substitute([x.node], parts)[0], (*x.dims[:at], *left, *x.dims[at + 1 :]), x.dtype)
+                parts[node] = self.read(self._sliced_input(node.attr, along, left, call, at, index)).node
+        return TensorExpr(substitute([x.node], parts)[0], (*x.dims[:at], *left, *x.dims[at + 1 :]), x.dtype)
 
-    def _part(self, number: int, along: Dim, left: Dims, entry: Entry, cut_dim: int, index: int) -> Leaf:
-        source, dims, dtype, order, index_map = self.leaves[number]
-        if index_map or not isinstance(source, Source):
+    def _sliced_input(
+        self, number: int, along: Dim, left: Dims, call: AtenCall, sliced_dim: int, index: int
+    ) -> KernelInput:
+        source, dims, dtype, order, index_map = self.inputs[number]
+        if index_map or not isinstance(source, InputSource):
             raise FuseError("it cuts a tensor that is never in memory")
         at, before, after = self._find(dims, along)
         outer, inner = ((axes,) if axes else () for axes in (before, after))
@@ -72,17 +74,17 @@ class Reader:
         )
         if outer or inner:
             unfolded = (*head, self.axes.size(along), *tail)
-            source = source.then(View(torch.ops.aten.view.default, (unfolded,), 0, (unfolded,)))
-        arguments = schema_of(entry.op).bind(entry.args, entry.kwargs) | {"dim": len(head)}
-        shapes = tuple((*head, *ref.spec.shape[cut_dim:][: len(left)], *tail) for ref in entry.results)
-        source = source.then(View(entry.op, tuple(arguments.values())[1:], index, shapes))
+            source = source.then(ViewOp(torch.ops.aten.view.default, (unfolded,), 0, (unfolded,)))
+        arguments = schema_of(call.op).bind(call.args, call.kwargs) | {"dim": len(head)}
+        shapes = tuple((*head, *ref.spec.shape[sliced_dim:][: len(left)], *tail) for ref in call.results)
+        source = source.then(ViewOp(call.op, tuple(arguments.values())[1:], index, shapes))
         pieces = (*outer, *left, *inner)
         places = [
             range(at, at + len(pieces)) if dim == at else [dim + (len(pieces) - 1) * (dim > at)]
             for dim in order
         ]
         new_order = tuple(place for group in places for place in group)
-        return Leaf(source, (*dims[:at], *pieces, *dims[at + 1 :]), dtype, new_order)
+        return KernelInput(source, (*dims[:at], *pieces, *dims[at + 1 :]), dtype, new_order)
 
     def _find(self, dims: Dims, along: Dim) -> tuple[int, Dim, Dim]:
         """The dimension that holds these axes, and its axes before and after them."""

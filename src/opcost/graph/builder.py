@@ -1,0 +1,107 @@
+"""Add nodes to a graph of ATen operators, with the `meta` entries that the passes expect."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from opcost.graph.nodes import NodeOrigin
+from opcost.lowering.fragment import AtenCall, StridedSpec, TensorRef, map_leaves
+from opcost.lowering.operators import name_of
+from opcost.torch_private.dispatch import schema_of
+
+aten = torch.ops.aten
+ResultSpecs = StridedSpec | tuple[StridedSpec | None, ...] | None
+_MULTI_OUTPUT_VIEWS = ("split", "split_with_sizes", "unbind")
+
+
+class GraphBuilder:
+    """Adds nodes to a graph, at its insertion point."""
+
+    def __init__(self, graph: Graph | None = None) -> None:
+        self.graph = graph or Graph()
+
+    def _add(self, op: str, target: Any, args: Any, kwargs: Any, name: str, **meta: Any) -> Node:
+        node = self.graph.create_node(op, target, tuple(args), dict(kwargs), name)
+        node.meta.update(meta)
+        return node
+
+    def input(self, spec: StridedSpec | None, name: str = "input") -> Node:
+        return self._add("placeholder", name, (), {}, name, val=spec, origin=NodeOrigin())
+
+    def constant(self, value: Any) -> Node:
+        spec = StridedSpec.of(value) if isinstance(value, torch.Tensor) else None
+        return self._add(
+            "get_attr", "constant", (), {}, "constant", val=spec, origin=NodeOrigin(), constant=value
+        )
+
+    def opaque(
+        self,
+        target: Any,
+        args: Any,
+        kwargs: Any,
+        spec: StridedSpec | None,
+        origin: NodeOrigin,
+        **effects: bool,
+    ) -> Node:
+        """`effects` may deny that it is a `barrier`, and say that it is `pure`."""
+        meta = {"val": spec, "origin": origin, "barrier": True, "pure": False, **effects}
+        return self._add("call_function", target, args, kwargs, origin.operation or "call", **meta)
+
+    def call(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: Any,
+        specs: Sequence[StridedSpec],
+        origin: NodeOrigin,
+        returns_many: bool = False,
+    ) -> list[Node]:
+        """An operator's call. Gives a node for each result."""
+        schema = schema_of(op)
+        returns_many = returns_many or len(specs) > 1 or name_of(op) in _MULTI_OUTPUT_VIEWS
+        results: ResultSpecs = tuple(specs) if returns_many else specs[0] if specs else None
+        namespace, _, name = schema.name.partition(".")
+        meta = {"val": results, "origin": origin, "aten": namespace == "aten"}
+        call = self._add("call_function", op, args, kwargs, name, **meta)
+        if not returns_many:
+            return [call] * len(specs)
+        return [
+            self._add("call_function", operator.getitem, (call, index), {}, name, val=spec, origin=origin)
+            for index, spec in enumerate(specs)
+        ]
+
+    def apply(self, op: Any, spec: StridedSpec, origin: NodeOrigin, *args: Any, **kwargs: Any) -> Node:
+        """The call of an operator that has one result."""
+        return self.call(op, args, kwargs, [spec], origin)[0]
+
+    def replay(self, calls: Sequence[AtenCall], nodes: dict[TensorRef, Any], origin: NodeOrigin) -> None:
+        """Add recorded calls. `nodes` has their operands, and gains their results."""
+        for call in calls:
+            op = aten.view.default if call.op is aten._unsafe_view.default else call.op
+            kept = call.args[:1] if schema_of(op).writes else ()
+
+            def operand(value: Any, detached: bool = call.detached, kept: Any = kept) -> Any:
+                if not isinstance(value, TensorRef):
+                    return value
+                if detached and not any(value is target for target in kept):
+                    return self.apply(aten.detach.default, value.spec, origin, nodes[value])
+                return nodes[value]
+
+            args, kwargs = map_leaves((call.args, call.kwargs), operand)
+            new = [ref for ref in call.results if ref not in nodes]
+            specs = [ref.spec for ref in call.results] if new else []
+            results = self.call(op, args, kwargs, specs, origin, call.returns_many and bool(new))
+            if call.detached:
+                for node in results or [next(iter(reversed(self.graph.nodes)))]:
+                    node.meta["detached"] = True
+            for ref, node in zip(call.results, results, strict=False):
+                nodes.setdefault(ref, node)
+
+    def output(self, values: Sequence[Any]) -> Graph:
+        self.graph.output(tuple(values)).meta["origin"] = NodeOrigin()
+        return self.graph

@@ -1,0 +1,204 @@
+"""Turn a set of graph nodes into a `FusionGroup`, or find the reason why no one kernel can hold them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from opcost.errors import FuseError
+from opcost.graph.builder import GraphBuilder
+from opcost.graph.nodes import (
+    aten_name,
+    base_and_offset,
+    first_arg,
+    inline_view,
+    is_getitem,
+    is_inlined_view,
+    origin_of,
+    producer,
+    readers,
+    results_of,
+    spec_of,
+)
+from opcost.graph.regions import FusionGroup
+from opcost.lowering.fragment import (
+    AtenCall,
+    Fragment,
+    StridedSpec,
+    TensorRef,
+    hashable_key,
+    leaves,
+    map_leaves,
+)
+from opcost.lowering.inputs import positions_dtype
+from opcost.lowering.products import FACTOR_POSITIONS
+from opcost.lowering.sources import Accumulator, InputSource, Positions, ViewOp
+from opcost.lowering.translation import Translation, translate
+from opcost.lowering.views import SLICES
+
+log = logging.getLogger("opcost")
+
+
+class _FragmentExtractor:
+    """Some calls as a fragment, with a key that equal fragments share."""
+
+    def __init__(self, calls: Sequence[Node], members: Collection[Node], share_views: bool) -> None:
+        self._members, self._share_views = members, share_views
+        self._refs: dict[Node, tuple[int, TensorRef]] = {}
+        self._count = 0
+        self.fragment_inputs: list[Node] = []
+        self.calls: list[AtenCall] = []
+        self.nodes: list[Node] = []
+        self.key: list[Any] = []
+        for call in calls:
+            self._add(call)
+        self.outputs = [
+            value
+            for call in calls
+            for value in results_of(call)
+            if any(reader not in members for reader in readers(value))
+        ]
+        # In the graph's own order, so that a small function can be just its kernel.
+        if all(node.op == "placeholder" for node in self.fragment_inputs):
+            self.fragment_inputs.sort()
+        if all(any(user.op == "output" for user in value.users) for value in self.outputs):
+            self.outputs.sort(key=list(leaves(calls[0].graph.output_node().args)).index)
+        self.key += [self._refs[value][0] for value in (*self.fragment_inputs, *self.outputs)]
+
+    @property
+    def fragment(self) -> Fragment:
+        fragment_inputs, outputs = (
+            [self._refs[node][1] for node in nodes] for nodes in (self.fragment_inputs, self.outputs)
+        )
+        return Fragment(fragment_inputs, self.calls, outputs)
+
+    def _new(self, spec: StridedSpec) -> tuple[int, TensorRef]:
+        self._count += 1
+        self.key.append(spec)
+        return self._count, TensorRef(spec)
+
+    def _is_inside(self, view: Node) -> bool:
+        """A view of a tensor from outside is an input of its own, unless views are shared."""
+        if not is_inlined_view(view) or view.meta.get("grad_observable"):
+            return False
+        if producer(base_and_offset(view)[0]) in self._members:
+            return True
+        if not self._share_views or aten_name(producer(view)) not in SLICES:
+            return self._share_views
+        # Halves of a tensor that is also read whole can be read from that, as in a rotary embedding.
+        whole = first_arg(producer(view))
+        is_half = 2 * spec_of(view).elements == spec_of(whole).elements
+        return is_half and any(user in self._members for user in whole.users)
+
+    def _ref(self, node: Node) -> tuple[int, TensorRef]:
+        if node not in self._refs:
+            if self._is_inside(node):
+                self._add(producer(node))
+            else:
+                self.fragment_inputs.append(node)
+                self._refs[node] = self._new(spec_of(node))
+        return self._refs[node]
+
+    def _add(self, call: Node) -> None:
+        factors = FACTOR_POSITIONS.get(aten_name(call), ())
+        arguments = tuple(None if at in factors else arg for at, arg in enumerate(call.args)), call.kwargs
+        key = hashable_key(arguments, lambda v: (Node, self._ref(v)[0]) if isinstance(v, Node) else v)
+        self.key += call.target, key
+        args, kwargs = map_leaves(arguments, lambda v: self._ref(v)[1] if isinstance(v, Node) else v)
+        specs = call.meta["val"]
+        values = {value.args[1] if is_getitem(value) else 0: value for value in results_of(call)}
+        results = [
+            self._new(spec_of(values[index]) if index in values else spec)
+            for index, spec in enumerate([specs] if isinstance(specs, StridedSpec) else specs)
+        ]
+        self._refs |= {value: results[index] for index, value in values.items()}  # type: ignore[index]
+        self.calls.append(AtenCall(call.target, args, kwargs, tuple(ref for _, ref in results)))
+        self.nodes.append(call)
+
+
+class GroupBuilder:
+    """Translates sets of a graph's calls. Layers repeat, so each distinct set is translated once."""
+
+    def __init__(self, graph: Graph, share_views: bool) -> None:
+        """With `share_views`, a tensor's views are one input, so that one kernel gives its whole gradient."""
+        self._builder = GraphBuilder(graph)
+        self._sharing_choices = (True, False) if share_views else (False,)
+        self._translations: dict[Any, Translation | str] = {}
+        self._added_nodes: dict[Any, list[Node]] = {}
+
+    def group(self, calls: Sequence[Node]) -> FusionGroup | str:
+        """The calls, which are in the graph's order, as one program; or why they can't be."""
+        members = set(calls)
+        if any(
+            _bypasses_observable_grad(operand, members) for call in calls for operand in call.all_input_nodes
+        ):
+            return "the caller may hook or ask for the gradient of a tensor inside it"
+        for share_views in self._sharing_choices:
+            found = _FragmentExtractor(calls, members, share_views)
+            if (key := tuple(found.key)) not in self._translations:
+                self._translations[key] = _try_translate(found.fragment)
+            if not isinstance(translation := self._translations[key], str):
+                products = [
+                    found.nodes[s.call_index] for s in translation.sources if isinstance(s, Accumulator)
+                ]
+                return FusionGroup(list(calls), translation, found.fragment_inputs, found.outputs, products)
+            reason = translation
+        return reason
+
+    def add_inputs(self, group: FusionGroup) -> None:
+        """Add the views and constants that a group's program reads to the graph."""
+        with self._builder.graph.inserting_before(group.nodes[-1]):
+            sources = (s for s in group.translation.sources if not isinstance(s, Accumulator))
+            group.inputs = [self._input(source, group) for source in sources]
+
+    def _input(self, source: InputSource | Positions, group: FusionGroup) -> Node:
+        if isinstance(source, InputSource):
+            node = group.fragment_inputs[source.position]
+            for view in source.views:
+                node = self._view(node, view)
+            return node
+        device, dtype = spec_of(group.outputs[0]).device, positions_dtype(source.length)
+        if (key := (source, device)) not in self._added_nodes:
+            spec, origin = StridedSpec((source.length,), (1,), dtype, device), origin_of(group.nodes[0])
+            arange, options = torch.ops.aten.arange.default, {"dtype": dtype, "device": device}
+            node = self._builder.apply(
+                arange, spec, origin._replace(needs_grad=False), source.length, **options
+            )
+            node.meta["on_demand"] = True
+            self._added_nodes[key] = [node]
+        return self._added_nodes[key][0]
+
+    def _view(self, x: Node, view: ViewOp) -> Node:
+        """The parts of one split come from one call, so that backward joins their gradients in one step."""
+        if (key := (x, view.op, hashable_key(view.args, lambda value: value))) not in self._added_nodes:
+            specs = [spec_of(x)._replace(shape=shape) for shape in view.shapes]
+            self._added_nodes[key] = self._builder.call(view.op, (x, *view.args), {}, specs, origin_of(x))
+            if not all(map(inline_view, self._added_nodes[key])):
+                raise FuseError(
+                    f"a kernel's view of {first_arg(producer(self._added_nodes[key][0]))} has no strides"
+                )
+        return self._added_nodes[key][view.result]
+
+
+def _bypasses_observable_grad(operand: Node, members: Collection[Node]) -> bool:
+    """Whether reading this inside a kernel would bypass a tensor whose gradient the caller can observe."""
+    is_observable = operand.meta.get("grad_observable", False)
+    while is_inlined_view(operand):
+        operand = first_arg(producer(operand))
+        is_observable |= operand.meta.get("grad_observable", False)
+    return bool(is_observable) and producer(operand) in members
+
+
+def _try_translate(fragment: Fragment) -> Translation | str:
+    try:
+        return translate(fragment)
+    except FuseError as error:
+        return str(error)
+    except (TypeError, AttributeError, KeyError) as error:
+        # An overload with other arguments than its rule's, or a symbol where the rule needs a number.
+        log.debug("no kernel for %s", [call.op for call in fragment.calls], exc_info=error)
+        return "it has arguments that kernels don't take"
