@@ -41,7 +41,8 @@ def test_accelerate_is_advised_for_what_it_really_swaps(machine, graphs):
 
 
 @pytest.mark.parametrize(
-    ("time", "reason"), [(1.2, "it swaps nothing"), (0.99, "no faster beyond the noise")]
+    ("time", "reason"),
+    [(1.25, "the graph isn't faster: it runs at 0.80 times the speed"), (0.99, "no faster beyond the noise")],
 )
 def test_accelerate_is_not_advised_where_it_gains_nothing(machine, graphs, time, reason):
     graphs.with_graph = lambda: time

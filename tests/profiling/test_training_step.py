@@ -202,3 +202,10 @@ def test_accelerate_is_tried_on_the_step_itself(machine, graphs):
     (norm,) = (finding for finding in report.findings if finding.op == "aten.var_mean")
     assert norm.module == "1" and norm.advice.startswith("Call opcost.accelerate(function, args):")
     assert "forward" not in vars(model) and not optimizer.state
+
+
+def test_a_function_that_calls_a_lazy_module_is_refused_and_it_stays_lazy(machine):
+    layer = nn.LazyLinear(4)
+    with pytest.raises(opcost.OpcostError, match="LazyLinear with no weights yet; run it once"):
+        machine.profile(lambda x: layer(x), torch.ones(2, 3))
+    assert layer.has_uninitialized_params()

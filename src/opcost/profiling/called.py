@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from opcost.errors import OpcostError
 from opcost.runtime.call import Call
 from opcost.runtime.observer import compiled_code_running_eagerly
 from opcost.runtime.snapshot import Snapshot
@@ -84,6 +85,10 @@ def find_participants(call: Call) -> Participants:
 
     def note_module(module: nn.Module, args: Any) -> None:
         if threading.get_ident() == thread:
+            if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+                raise OpcostError(
+                    f"the function calls a {class_name(module)} with no weights yet; run it once"
+                )
             called[id(module)] = weakref.ref(module)
 
     def note_optimizer(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

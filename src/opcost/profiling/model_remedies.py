@@ -13,6 +13,7 @@ from opcost.acceleration import accelerate
 from opcost.acceleration.forwards import installed_on
 from opcost.acceleration.timing import is_clear_gain
 from opcost.counting import count
+from opcost.errors import OpcostError
 from opcost.hardware import memory_bytes
 from opcost.measure.timers import Timer
 from opcost.profiling import call_remedies, changes
@@ -24,7 +25,7 @@ from opcost.profiling.frames import is_plain_tensor
 from opcost.profiling.records import OperatorCall
 from opcost.reports import units
 from opcost.reports.measurement import Remedy
-from opcost.reports.swaps import Swaps
+from opcost.reports.swaps import RUNS, Swaps
 from opcost.runtime.call import Call
 from opcost.runtime.snapshot import Snapshot
 from opcost.runtime.tensors import distinct_bytes, has_values
@@ -182,7 +183,8 @@ class RemedySearch:
         def attempt() -> str:
             result = self.accelerations[freeze] = acceleration_of(call, freeze)
             if not result.swaps or result.speedup is None:
-                return "it swaps nothing"
+                reasons = {left.reason for left in result.left if not left.reason.startswith(RUNS)}
+                return reasons.pop() if len(reasons) == 1 else "it swaps nothing"
             if result.within_noise or result.speedup < _LEAST_GAIN:
                 return _NO_GAIN
             if any(result.speedup < _LEAST_GAIN * plain.speedup for plain, _ in self._found.accelerations):
@@ -237,7 +239,8 @@ class RemedySearch:
                 reason = attempt()
             except Exception as error:
                 log.debug("the call fails with %s", name, exc_info=error)
-                reason = f"it raises {type(error).__name__}"
+                is_ours = isinstance(error, OpcostError)
+                reason = str(error).partition(". ")[0] if is_ours else f"it raises {type(error).__name__}"
             finally:
                 self.snapshot.restore()
         if reason:
