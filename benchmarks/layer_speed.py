@@ -1,4 +1,4 @@
-"""Losses, training norms and optimisers against eager torch and torch.compile. Run it on an idle machine.
+"""Fused layers, losses and optimisers against eager torch and torch.compile. Run it on an idle machine.
 
 python benchmarks/layer_speed.py [WORD ...]
 """
@@ -73,7 +73,39 @@ def adamw_step():
     return forward, opcost.fuse(step), step, (*state, torch.tensor(1e-3), torch.tensor(0.9))
 
 
-LAYERS = cross_entropy, batch_norm_relu, rotary_embedding, rotary_as_llama_writes_it, adamw_step
+def _fused_with_backward(function, *operands):
+    return with_backward, opcost.fuse(function), function, operands
+
+
+def token_shift():
+    return _fused_with_backward(
+        lambda x, mix: F.pad(x, (0, 0, 1, -1)).lerp(x, mix), leaf(8, 512, 768), leaf(768)
+    )
+
+
+def pooling_mixer():
+    return _fused_with_backward(
+        lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False) - x, leaf(8, 64, 56, 56)
+    )
+
+
+def running_sum():
+    return _fused_with_backward(lambda x: x.sigmoid().cumsum(1), leaf(8, 512, 768))
+
+
+def reflection_pad():
+    return _fused_with_backward(lambda x: F.pad(x, (1, 1, 1, 1), "reflect") * 2, leaf(8, 64, 56, 56))
+
+
+def gather():
+    index = torch.randint(768, (8, 512, 256))
+    return _fused_with_backward(lambda x, index: x.gather(-1, index) * 2, leaf(8, 512, 768), index)
+
+
+LAYERS = (
+    *(cross_entropy, batch_norm_relu, rotary_embedding, rotary_as_llama_writes_it, adamw_step),
+    *(token_shift, pooling_mixer, running_sum, reflection_pad, gather),
+)
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

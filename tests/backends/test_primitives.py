@@ -31,3 +31,10 @@ def test_16_bit_values_widen_and_round_as_in_torch(dtype):
     torch.testing.assert_close(rounded, -x.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
     normal = ~(x.abs() < torch.finfo(torch.float32).smallest_normal)  # a store may flush the others
     torch.testing.assert_close(stored[normal], -x.to(dtype)[normal], rtol=0, atol=0, equal_nan=True)
+
+
+def test_64_bit_integers_convert_as_in_torch():
+    edges = [sign * 2**power + step for sign in (1, -1) for power in range(63) for step in (-1, 0, 1)]
+    drawn = torch.randint(-(2**63), 2**63 - 1, (1000,), generator=torch.Generator().manual_seed(0))
+    x = torch.cat([torch.tensor([*edges, -(2**63), 2**63 - 1]), drawn])
+    assert torch.equal(opcost.fuse(lambda x: -x.double())(x), -x.double())

@@ -17,8 +17,6 @@ from opcost.backends.cpu.builder import (
     IRValue,
     constant,
     indices,
-    vector,
-    width_of,
     word,
 )
 from opcost.backends.cpu.memory import Memory, Span, Stream
@@ -87,7 +85,7 @@ class Expressions:
             return self.memory.inside(stream, span, b.fptosi(self.scalars[node.args[0]], I64))
         if self.uniform.issuperset(node.args) and all(arg in self.scalars for arg in node.args):
             args = [self.scalars[arg] for arg in node.args]
-        offsets = [b.fptosi(offset, vector(I64, width_of(offset))) for offset in args[1:]]
+        offsets = map(self.primitives.whole_number, args[1:])
         return self.primitives.decode(self.memory.load_where(stream, span, args[0], *offsets), dtype)
 
     def scalar(self, root: Node, streams: Streams) -> IRValue:

@@ -25,6 +25,7 @@ from opcost.backends.cpu.table import ALL_STAGES, COUNTERS, HeaderWord
 from opcost.backends.cpu.variant import CpuVariant
 from opcost.compiler.graph import Node, walk
 from opcost.compiler.layout import Layout, Loop, ceil_div
+from opcost.compiler.operands import POSITION
 from opcost.compiler.schedule import Schedule, along_row
 
 TILE = 512  # A tile has at most this many rows, so that their running sums stay in the L1 cache.
@@ -100,6 +101,8 @@ class CpuPlan:
         self.outer_size = math.prod(loop.size for loop in self.outer)
         tiled = not self.lanes.reduced
         accesses = [_ACCESS_BY_STRIDE.get(step, "strided") for step in self.lanes.strides]
+        segmented = self._positions_along_lanes(accesses)
+        accesses = ["broadcast" if index in segmented else access for index, access in enumerate(accesses)]
         contiguous = [index for index, access in enumerate(accesses) if access == "contiguous"]
         prefetched = tuple(
             index
@@ -111,7 +114,7 @@ class CpuPlan:
             float32_totals = ()
         outer = tiled or bool(self.outer)
         self.variant = CpuVariant(
-            schedule, tuple(accesses), tiled, self.fold > 1, outer, prefetched, float32_totals
+            schedule, tuple(accesses), tiled, self.fold > 1, outer, prefetched, float32_totals, segmented
         )
         self.itemsizes = [bits(STORAGE[self.variant.dtype(index)]) // 8 for index in range(len(accesses))]
 
@@ -125,6 +128,14 @@ class CpuPlan:
         """`private` says whether each thread keeps the stashes in memory that it reuses for every task."""
         self.block_tasks = ceil_div(self.tasks, max(self._most_blocks(), 1))
         self.blocks = ceil_div(self.tasks, self.block_tasks)
+
+    def _positions_along_lanes(self, accesses: Sequence[Access]) -> tuple[int, ...]:
+        """Return the position operands that count along the lanes, if the kernel has no rows."""
+        operands = self.schedule.operands
+        if self.schedule.passes or self.lanes.reduced or any(operand.varies for operand in operands):
+            return ()
+        positions = (index for index, operand in enumerate(operands) if operand.dtype == POSITION)
+        return tuple(index for index in positions if accesses[index] == "contiguous")
 
     def _most_blocks(self) -> int:
         """Return the most blocks to use. Each has its own partial totals, which should stay small."""
@@ -163,7 +174,7 @@ class CpuPlan:
             for index in stores
             for step in (piece, *(loop.strides[index] for loop in self.kept + self.outer))
         )
-        if self.schedule.stashes and not self.private:
+        if self.variant.segmented or (self.schedule.stashes and not self.private):
             return False
         return aligned and sum(self.itemsizes[index] for index in stores) * self.elements >= STREAMING_BYTES
 

@@ -105,6 +105,8 @@ class Primitives:
         b = self.b
         if dtype == "bool":
             return b.icmp_unsigned("!=", raw, _filled(raw, 0))
+        if dtype == "int64" and width_of(raw) and self.target.x86 and self.target.lanes < 16:
+            return self._decode_int64(raw)
         if "int" in dtype:
             return (b.uitofp if dtype == "uint8" else b.sitofp)(raw, _like(raw, F64))
         if dtype == "bfloat16":
@@ -154,6 +156,21 @@ class Primitives:
             name, pairs = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", zip(halves[1::2], halves[::2], strict=True)
             pieces = [b.intrinsic(name, vector(BF16, 32), *pair) for pair in pairs]
         return b.joined([b.bitcast(piece, _like(piece, I16)) for piece in pieces])
+
+    def _decode_int64(self, raw: IRValue) -> IRValue:
+        """Convert to float64 with one rounding. Before AVX-512, x86 has no vector instruction for that.
+
+        Each 32-bit half is put into the last bits of a power of two, and those powers are subtracted again.
+        """
+        b, wide = self.b, _like(raw, F64)
+        low = b.bitcast(b.or_(b.and_(raw, _filled(raw, 2**32 - 1)), _filled(raw, 0x433 << 52)), wide)
+        high = b.bitcast(b.xor(b.lshr(raw, _filled(raw, 32)), _filled(raw, 0x453 << 52 | 2**31)), wide)
+        return b.fadd(b.fsub(high, _filled(high, 2.0**84 + 2.0**63 + 2.0**52)), low)
+
+    def whole_number(self, x: IRValue) -> IRValue:
+        """Convert a float64 that holds a whole number under 2^51 in size to an integer, by its bits."""
+        b, bits = self.b, self.b.bitcast(self.b.fadd(x, _filled(x, 1.5 * 2.0**52)), _like(x, I64))
+        return b.sub(bits, _filled(bits, 0x4338 << 48))
 
     def _decode_half(self, raw: IRValue) -> IRValue:
         """Convert float16 bits to float32 on a CPU with no instruction for it.

@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from opcost.backends.cpu.builder import F64, I8, SCALAR, TYPES, IRValue, constant, word
+from opcost.backends.cpu.builder import F64, I8, I64, SCALAR, TYPES, IRValue, constant, word
+from opcost.backends.cpu.expressions import Streams
 from opcost.backends.cpu.loop_nest import LoopNest, Task
 from opcost.backends.cpu.memory import Span, Stream
 from opcost.backends.cpu.outputs import OutputWriter, ScanStep
 from opcost.backends.cpu.passes import PassEmitter
 from opcost.backends.cpu.plan import TILE
 from opcost.backends.cpu.table import HeaderWord
-from opcost.compiler.graph import Node, reduction_identity
+from opcost.compiler.graph import Node, reduction_identity, walk
 from opcost.compiler.schedule import Writes
 
 
@@ -141,5 +142,32 @@ class TileEmitter(PassEmitter):
 
     def write_rows(self, task: Task, writes: Writes) -> None:
         """Write the results that have one value for each row, in a vector loop over the tile's rows."""
-        streams = self.nest.streams(task.pointers)
-        self.writer.write_loop(self._rows(task), writes, streams, self.results, unroll=not self.reductions)
+        with self._segments(self.nest.streams(task.pointers), self._rows(task), writes) as (streams, length):
+            self.writer.write_loop(length, writes, streams, self.results, unroll=not self.reductions)
+
+    @contextmanager
+    def _segments(
+        self, streams: Streams, lanes: IRValue, writes: Writes
+    ) -> Iterator[tuple[Streams, IRValue]]:
+        """Cut the lanes where a padded or joined input's pieces begin and end, and visit each segment.
+
+        This gives the streams from the segment's first lane, and its length.
+        """
+        b, segmented = self.b, self.variant.segmented
+        if not segmented:
+            yield streams, lanes
+            return
+        masks = [n for n in walk(node for _, node in writes) if n.op == "load" and n.attr in segmented]
+        position = b.variable(word(0))
+        with b.advance(position, lanes) as start, self.code.region():
+            moved = {
+                index: stream._replace(pointer=b.at(stream.pointer, b.mul(start, stream.stride)))
+                for index, stream in streams.items()
+            }
+            length = b.sub(lanes, start)
+            for mask in masks:
+                first, size = b.ptrtoint(moved[mask.attr].pointer, I64), self.code.scalars[mask.args[0]]
+                for distance in (b.neg(first), b.sub(b.fptosi(size, I64), first)):
+                    length = b.select(b.less(0, distance), b.least(distance, length), length)
+            yield moved, length
+            b.store(b.add(start, length), position)

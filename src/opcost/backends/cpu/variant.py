@@ -31,6 +31,11 @@ class CpuVariant:
     """
     float32_totals: tuple[int, ...]
     """`float32_totals` lists the totals whose partial sums are float32, and not float64."""
+    segmented: tuple[int, ...] = ()
+    """`segmented` lists the position operands at whose pieces' ends an elementwise kernel cuts its lanes.
+
+    Within a segment, such an operand's mask is the same in every lane, so its access is "broadcast".
+    """
 
     def dtype(self, index: int) -> str:
         """Return the dtype that the operand with this index has in memory."""
