@@ -39,12 +39,13 @@ def surroundings():
 
 
 def accelerate_until(training, place, visits):
-    """Press Ctrl-C at a visit to one of opcost's functions, given as (code, number). Counts the visits."""
+    """Count the visits to opcost's functions, and press Ctrl-C at the one that `place` names."""
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename.startswith(OURS):
-            visits[frame.f_code] += 1
-            if (frame.f_code, visits[frame.f_code]) == place:
+        code = frame.f_code  # Dynamo makes new code objects in each run.
+        if code.co_filename.startswith(OURS):
+            visits[function := (code.co_filename, code.co_firstlineno)] += 1
+            if (function, visits[function]) == place:
                 signal.raise_signal(signal.SIGINT)
 
     previous = sys.gettrace()
@@ -62,7 +63,7 @@ def test_ctrl_c_in_any_function_leaves_no_trace(ctrl_c, every):
     accelerate_until(training, None, Counter()).undo()  # The first run fills caches.
     accelerate_until(training, None, visits).undo()
     folders = tuple(str(Path(OURS, name)) for name in ("acceleration", "capture", "measure"))
-    places = [(code, (n + 1) // 2) for code, n in visits.items() if code.co_filename.startswith(folders)]
+    places = [(function, (n + 1) // 2) for function, n in visits.items() if function[0].startswith(folders)]
 
     def facts():
         return training.state(), attribute_names(training.model), surroundings()
