@@ -1,6 +1,7 @@
-"""Which of a graph's tensors share memory, and who can reach or change it.
+"""Alias analysis: which of a graph's tensors share memory, and who can reach or change that memory.
 
-Inputs are taken not to overlap. Where that matters, as one of them is written to, the runner checks it.
+The analysis assumes that inputs don't overlap. If an input is written to, the generated function checks that
+at each call.
 """
 
 from __future__ import annotations
@@ -22,16 +23,20 @@ from opcost.graph.nodes import (
 
 
 class Aliasing:
-    """A base is the value that owns some memory. It describes the graph as it was when this was made."""
+    """The aliases in a graph at one moment. Nodes that are added later count as their own bases.
+
+    A *base* is a value that owns its memory, as opposed to a view. The sets and dicts here hold bases.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._bases: dict[Node, Node] = {}
         self.aliases: dict[Node, list[Node]] = defaultdict(list)
-        """For each base, itself and its views."""
+        """For each base, the base itself and then its views."""
         self.writes: dict[Node, list[Node]] = defaultdict(list)
+        """For each base, the calls that write to it or to one of its views."""
         self.returned: set[Node] = set()
         self.exposed: set[Node] = set()
-        """The bases that code which we can't see has had, or has made. It may keep them, or change them."""
+        """The bases that a barrier or another library's operator takes or makes, and so may keep."""
         for node in graph.nodes:
             parent = view_parent(node)
             base = self._bases[node] = node if parent is None else self._bases[parent]
@@ -51,22 +56,24 @@ class Aliasing:
         return self._bases.get(node, node)
 
     def escapes(self, node: Node) -> bool:
-        """Whether anything outside the graph can reach a value's memory."""
+        """Return whether anything outside the graph can reach a value's memory."""
         base = self.base(node)
         return base.op == "placeholder" or base in self.returned or base in self.exposed
 
     def is_written(self, node: Node) -> bool:
+        """Return whether any operator of the graph writes to a value's memory."""
         return self.base(node) in self.writes
 
     def is_private(self, node: Node) -> bool:
-        """Whether a value is made here, never changes and never leaves, so that only its elements matter."""
+        """Return whether a value neither escapes nor changes, so passes may choose its memory."""
         return not (self.escapes(node) or self.is_written(node))
 
     def is_fence(self, node: Node) -> bool:
-        """Whether no work may move across a node: a barrier, or a write that may reach unknown aliases."""
+        """Return whether no work may move across a node: a barrier, or a write with unknown aliases."""
         return is_barrier(node) or any(map(self.has_unknown_aliases, written_by(node)))
 
     def has_unknown_aliases(self, node: Node) -> bool:
+        """Return whether some barrier's result may be a view of this value."""
         base = self.base(node)
         return self._has_unknown_aliases and (base.op == "placeholder" or base in self.exposed)
 
@@ -76,5 +83,5 @@ class Aliasing:
 
 
 def _is_foreign(call: Node) -> bool:
-    """Whether it is another library's operator."""
+    """Return whether a call is of an operator from outside ATen, such as a custom one."""
     return not (is_aten(call) or is_opaque(call) or is_getitem(call))

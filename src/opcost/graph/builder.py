@@ -20,7 +20,7 @@ _MULTI_OUTPUT_VIEWS = ("split", "split_with_sizes", "unbind")
 
 
 class GraphBuilder:
-    """Adds nodes to a graph, at its insertion point."""
+    """Adds nodes to a graph at its insertion point. `opcost.graph.nodes` lists their `meta` keys."""
 
     def __init__(self, graph: Graph | None = None) -> None:
         self.graph = graph or Graph()
@@ -48,7 +48,7 @@ class GraphBuilder:
         origin: NodeOrigin,
         **effects: bool,
     ) -> Node:
-        """`effects` may deny that it is a `barrier`, and say that it is `pure`."""
+        """Add a call that isn't decomposed. `effects` may say `barrier=False` and `pure=True`."""
         meta = {"val": spec, "origin": origin, "barrier": True, "pure": False, **effects}
         return self._add("call_function", target, args, kwargs, origin.operation or "call", **meta)
 
@@ -61,7 +61,7 @@ class GraphBuilder:
         origin: NodeOrigin,
         returns_many: bool = False,
     ) -> list[Node]:
-        """An operator's call. Gives a node for each result."""
+        """Add an operator call whose results have these specs, and return a node for each result."""
         schema = schema_of(op)
         returns_many = returns_many or len(specs) > 1 or name_of(op) in _MULTI_OUTPUT_VIEWS
         results: ResultSpecs = tuple(specs) if returns_many else specs[0] if specs else None
@@ -76,11 +76,15 @@ class GraphBuilder:
         ]
 
     def apply(self, op: Any, spec: StridedSpec, origin: NodeOrigin, *args: Any, **kwargs: Any) -> Node:
-        """The call of an operator that has one result."""
+        """Add a call of an operator that has one result, and return its node."""
         return self.call(op, args, kwargs, [spec], origin)[0]
 
     def replay(self, calls: Sequence[AtenCall], nodes: dict[TensorRef, Any], origin: NodeOrigin) -> None:
-        """Add recorded calls. `nodes` has their operands, and gains their results."""
+        """Add recorded calls to the graph.
+
+        `nodes` maps the calls' operands to their nodes, and gains the results. A call that ran with gradients
+        off reads its operands through `detach`.
+        """
         for call in calls:
             op = aten.view.default if call.op is aten._unsafe_view.default else call.op
             kept = call.args[:1] if schema_of(op).writes else ()
@@ -103,5 +107,6 @@ class GraphBuilder:
                 nodes.setdefault(ref, node)
 
     def output(self, values: Sequence[Any]) -> Graph:
+        """Add the output node, and return the finished graph."""
         self.graph.output(tuple(values)).meta["origin"] = NodeOrigin()
         return self.graph

@@ -1,4 +1,7 @@
-"""Real arithmetic for a complex product that is viewed as real at once, as in a rotary embedding."""
+"""Rewrite `view_as_real(a * b)` on complex tensors as real arithmetic, which kernels can fuse.
+
+Rotary embeddings are often written this way.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ aten = torch.ops.aten
 
 
 def _is_unconjugated(x: Any) -> bool:
-    """Whether it is a complex tensor that no view has conjugated."""
+    """Return whether `x` is a complex tensor that no view has conjugated."""
     if not (isinstance(x, Node) and is_tensor(x) and spec_of(x).dtype.is_complex):
         return False
     parent = view_parent(x)
@@ -29,7 +32,7 @@ def _is_unconjugated(x: Any) -> bool:
 
 
 def _real_and_imaginary(builder: GraphBuilder, x: Node) -> list[Node]:
-    """The real part and the imaginary one."""
+    """Add the views that take a complex tensor's real and imaginary parts, and return them."""
     shape, strides, dtype, device = spec_of(x)
     part = StridedSpec(shape, tuple(2 * stride for stride in strides), dtype.to_real(), device)
     if aten_name(x) == "view_as_complex":
@@ -41,6 +44,7 @@ def _real_and_imaginary(builder: GraphBuilder, x: Node) -> list[Node]:
 
 
 def expand_complex_products(graph: Graph) -> None:
+    """Replace each complex product that is only viewed as real with (ac - bd, ad + bc)."""
     builder, aliasing = GraphBuilder(graph), Aliasing(graph)
     for node in list(graph.nodes):
         if aten_name(node) != "view_as_real" or aten_name(product := first_arg(node)) != "mul":

@@ -1,4 +1,4 @@
-"""When elementwise work can run on a product's sums before they reach memory."""
+"""Decide whether elementwise work can be an epilogue, which runs on a product's sums before the store."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ Strides = tuple[Size, ...]
 
 
 def may_share_input(products: Sequence[Node]) -> bool:
-    """Whether one epilogue can take these products: one alone, or a gated pair on the same input."""
+    """Return whether these products fit one epilogue: at most one, or two alike on one input.
+
+    A pair must be matrix products with weights of one shape, as the gate and the value of a SwiGLU are.
+    """
     if len(products) != 2:
         return len(products) < 2
     (x, weight), (other_x, other_weight) = map(factors_of, products)
@@ -26,10 +29,10 @@ def may_share_input(products: Sequence[Node]) -> bool:
 
 
 def epilogue_strides(group: FusionGroup) -> list[Strides] | None:
-    """For each tensor that an epilogue reads and then writes, its strides along the product's dimensions.
+    """Return the strides of an epilogue's inputs and then its outputs along the product's result.
 
-    None if the group is no epilogue: it reduces, it moves elements, it has other loops than the product's, or
-    a tensor doesn't step evenly along one of the product's dimensions.
+    Returns None if the group can't be an epilogue: it reduces, it moves elements, it has other loops than the
+    product's, or one of its tensors has no single stride along a dimension of the result.
     """
     program, sizes, count = group.translation.program, group.translation.sizes, len(group.products)
     sums, sources = program.inputs[0], group.translation.sources[count:]

@@ -1,4 +1,4 @@
-"""Do once the work that depends on weights alone, and keep products' weights packed as kernels read them."""
+"""Freeze weights: do once the work that depends only on them, and pack them for the product kernels."""
 
 from __future__ import annotations
 
@@ -24,13 +24,17 @@ from opcost.torch_private.tensor_state import base_of, total_version, version_of
 
 
 class PackedWeights:
-    """A parameter is packed once for all the graphs that share one of these."""
+    """A cache that packs each parameter once for all graphs. An entry lives while a graph uses it."""
 
     def __init__(self) -> None:
         self._cache: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
     def pack(self, weight: Tensor, groups: int | None, unit_steps: bool) -> Tensor:
-        """`groups` is None for a matrix."""
+        """Return a weight in the layout that the product kernels read.
+
+        `groups` is a convolution's number of groups, or None for a matrix. `unit_steps` says that the
+        convolution's strides and dilations are all 1.
+        """
         from opcost.backends.cpu.products import pack_convolution_weight, pack_matmul_weight
 
         owner = base_of(weight)
@@ -48,14 +52,20 @@ class PackedWeights:
 
 
 class _FrozenEntry(NamedTuple):
+    """The values that were computed from one model's weights."""
+
     state: tuple[int, ...]
+    """The sum of the weights' versions, and their addresses. A change makes the entry stale."""
     values: Sequence[Tensor]
     kept: list[Any]
-    """Watchers of the weights' lives, and their storages, so that no later weight gets the same address."""
+    """Weak references that evict the entry, and the storages, so that no address is reused."""
 
 
 class FrozenValues:
-    """What a graph computes from weights alone, for each model that shares the graph and is still alive."""
+    """A cache of what a graph computes from weights alone, with an entry for each live model.
+
+    Calling it on the weights returns the values, which are computed again if a weight has changed.
+    """
 
     def __init__(self, compute: GraphFunction) -> None:
         self._compute = compute
@@ -73,6 +83,7 @@ class FrozenValues:
         return known.values
 
     def tensors(self) -> list[Tensor]:
+        """Return every tensor in the cache."""
         return [tensor for known in list(self._cache.values()) for tensor in known.values]
 
     def clear(self) -> None:
@@ -81,6 +92,7 @@ class FrozenValues:
 
 
 def _frozen_nodes(graph: Graph, aliasing: Aliasing) -> set[Node]:
+    """Return the nodes whose values depend only on constants and on weights that never change."""
     frozen: set[Node] = set()
     for node in graph.nodes:
         if node.op == "placeholder":
@@ -101,7 +113,7 @@ def _frozen_nodes(graph: Graph, aliasing: Aliasing) -> set[Node]:
 def _pack_weights(
     region: Region, frozen: set[Node], builder: GraphBuilder, packed: PackedWeights
 ) -> list[GraphStep]:
-    """The calls that pack a region's weights, which it reads from then on."""
+    """Make a region read packed copies of its frozen weights, and return the steps that pack them."""
     steps: list[GraphStep] = []
     for group in region.groups:
         weights = [factors_of(call)[1] for call in group.products]
@@ -130,7 +142,11 @@ def _pack_weights(
 def freeze_weights(
     graph: Graph, steps: Sequence[GraphStep], packed: PackedWeights
 ) -> tuple[list[GraphStep], FrozenValues | None]:
-    """The steps that are left to run at each call, and what the others have made."""
+    """Move the steps that depend only on weights into a `FrozenValues`.
+
+    Returns the steps that are left for each call, the first of which fetches the frozen values, and that
+    cache. The cache is None if nothing could be frozen.
+    """
     builder, frozen = GraphBuilder(graph), _frozen_nodes(graph, Aliasing(graph))
     once: list[GraphStep] = []
     always: list[GraphStep] = []

@@ -1,4 +1,4 @@
-"""Replace work in place by work that makes new tensors, wherever nobody can tell the difference."""
+"""Replace in-place operators with functional ones, wherever the difference can't be observed."""
 
 from __future__ import annotations
 
@@ -15,14 +15,15 @@ from opcost.lowering.operators import COMPUTE_OPS, name_of
 from opcost.torch_private.dispatch import overloads_of, schema_of
 
 aten = torch.ops.aten
+# In place, these operators compute in the wider of their operands' dtypes.
 _PROMOTING = ("add", "sub", "mul", "div")
 THROUGH_DATA = "data"
-"""In place of True for a write that is hidden from autograd, if it leaves the version as it is too."""
+"""The value of `meta["detached"]` for a write to `x.data`, which leaves x's version as it is."""
 
 
 @cache
 def functional_variant(op: Any) -> Any:
-    """The operator that gives the result of this in-place one as a new tensor, if kernels take it."""
+    """Return an in-place operator's functional form, as `add` for `add_`, if kernels take it."""
     schema = schema_of(op)
     if name_of(op) not in COMPUTE_OPS or not schema.name.endswith("_"):
         return None
@@ -33,6 +34,7 @@ def functional_variant(op: Any) -> Any:
 
 
 def _has_functional_form(write: Node) -> bool:
+    """Return whether an in-place call's functional form gives the same values and errors."""
     if not (
         is_aten(write) and functional_variant(write.target) and all(map(is_tensor, write.all_input_nodes))
     ):
@@ -47,7 +49,7 @@ def _has_functional_form(write: Node) -> bool:
 
 
 def _functional_dtype(write: Node) -> torch.dtype:
-    """Arithmetic in place with a wider operand is done in the wider dtype, and then rounded."""
+    """Return the dtype in which an in-place call computes, before it rounds to its target's."""
     specs = [spec_of(node) for node in write.all_input_nodes]
     if aten_name(write) not in _PROMOTING or len(specs) == 1:
         return specs[0].dtype
@@ -55,6 +57,8 @@ def _functional_dtype(write: Node) -> torch.dtype:
 
 
 class _Functionalizer:
+    """Chooses the writes of a graph that can be made functional, and rewrites them in `run`."""
+
     def __init__(self, graph: Graph) -> None:
         self.builder, self.aliasing = GraphBuilder(graph), Aliasing(graph)
         self.position = {node: index for index, node in enumerate(graph.nodes)}
@@ -66,7 +70,7 @@ class _Functionalizer:
                 self.replaced.difference_update(self.aliasing.writes[base])
 
     def _may_replace(self, write: Node) -> bool:
-        """No other view of the tensor is used later, so only this one has to see the new values."""
+        """Return whether a write can make a new tensor, as no older alias is used after it."""
         if not _has_functional_form(write):
             return False
         target, now = first_arg(write), self.position[write]
@@ -89,7 +93,7 @@ class _Functionalizer:
         )
 
     def _may_defer(self, base: Node) -> bool:
-        """Whether an input can take its new values later, in one copy."""
+        """Return whether all the writes to an input can become one later copy."""
         writes, views = self.aliasing.writes[base], self.aliasing.aliases[base][1:]
         returned = any(user.op == "output" for view in views for user in view.users)
         plain = all(write in self.replaced and first_arg(write) is base for write in writes)
@@ -97,9 +101,10 @@ class _Functionalizer:
         return plain and alike and not (views and (returned or self.fences))
 
     def run(self) -> None:
+        """Replace the chosen writes, and point each later use of a target at its newest value."""
         graph = self.builder.graph
         latest: dict[Node, Node] = {}
-        pending: dict[Node, Node] = {}  # The inputs that are out of date, each with its last write.
+        pending: dict[Node, Node] = {}  # This maps each input that is out of date to its last write.
         for node in self.position:
             with graph.inserting_before(node):
                 if node.op == "output" or self.aliasing.is_fence(node):
@@ -118,6 +123,7 @@ class _Functionalizer:
             graph.erase_node(write)
 
     def _add_functional_call(self, write: Node, target: Node) -> Node:
+        """Add the call that replaces a write, and return the target's new value."""
         spec, origin, (x, *rest) = spec_of(target), origin_of(write), write.args
         if write.meta.get("detached"):
             x = self.builder.apply(aten.detach.default, spec, origin, x)
@@ -130,13 +136,14 @@ class _Functionalizer:
         return self.builder.apply(aten._to_copy.default, spec, origin, variant, dtype=spec.dtype)
 
     def _write_back(self, target: Node, value: Node, write: Node) -> None:
+        """Add the `copy_` that gives a changed input its new value."""
         self.builder.call(aten.copy_.default, (target, value), {}, [], origin_of(write))
         [copy] = (user for user in value.users if written_by(user) == [target] and user not in self.position)
         copy.meta |= {"write_back": True, "detached": write.meta.get("detached", False)}
 
 
 def _write_through_detach(graph: Graph) -> None:
-    """Make a write to `x.data` or `x.detach()` of an input a write to x that is hidden from autograd."""
+    """Turn each write to an input's `.data` or `.detach()` into a detached write to the input."""
     for alias in list(graph.nodes):
         if aten_name(alias) != "detach" or (x := first_arg(alias)).op != "placeholder":
             continue
@@ -152,7 +159,11 @@ def _write_through_detach(graph: Graph) -> None:
 
 
 def functionalize(graph: Graph) -> None:
-    """An input that is changed gets its last value by a copy, before the next barrier or the end."""
+    """Replace a graph's in-place operators with functional ones where possible.
+
+    An input that is changed gets its last value by one `copy_`, before the next fence or the end of the
+    graph.
+    """
     if any(map(written_by, graph.nodes)):
         _write_through_detach(graph)
         _Functionalizer(graph).run()

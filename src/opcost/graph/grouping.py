@@ -44,7 +44,7 @@ log = logging.getLogger("opcost")
 
 
 class _FragmentExtractor:
-    """Some calls as a fragment, with a key that equal fragments share."""
+    """Copies some of a graph's calls into a `Fragment`, with a `key` that equal fragments share."""
 
     def __init__(self, calls: Sequence[Node], members: Collection[Node], share_views: bool) -> None:
         self._members, self._share_views = members, share_views
@@ -53,6 +53,7 @@ class _FragmentExtractor:
         self.fragment_inputs: list[Node] = []
         self.calls: list[AtenCall] = []
         self.nodes: list[Node] = []
+        """The node behind each of `calls`. These include the views that were taken inside."""
         self.key: list[Any] = []
         for call in calls:
             self._add(call)
@@ -77,12 +78,13 @@ class _FragmentExtractor:
         return Fragment(fragment_inputs, self.calls, outputs)
 
     def _new(self, spec: StridedSpec) -> tuple[int, TensorRef]:
+        """Return the number and the reference of a new tensor of the fragment."""
         self._count += 1
         self.key.append(spec)
         return self._count, TensorRef(spec)
 
     def _is_inside(self, view: Node) -> bool:
-        """A view of a tensor from outside is an input of its own, unless views are shared."""
+        """Return whether a view becomes a call of the fragment rather than an input of it."""
         if not is_inlined_view(view) or view.meta.get("grad_observable"):
             return False
         if producer(base_and_offset(view)[0]) in self._members:
@@ -95,6 +97,7 @@ class _FragmentExtractor:
         return is_half and any(user in self._members for user in whole.users)
 
     def _ref(self, node: Node) -> tuple[int, TensorRef]:
+        """Return a value's number and reference, adding it as a view or an input when it is new."""
         if node not in self._refs:
             if self._is_inside(node):
                 self._add(producer(node))
@@ -104,6 +107,7 @@ class _FragmentExtractor:
         return self._refs[node]
 
     def _add(self, call: Node) -> None:
+        """Copy one call into the fragment. A product's factors become None, as only its sums are read."""
         factors = FACTOR_POSITIONS.get(aten_name(call), ())
         arguments = tuple(None if at in factors else arg for at, arg in enumerate(call.args)), call.kwargs
         key = hashable_key(arguments, lambda v: (Node, self._ref(v)[0]) if isinstance(v, Node) else v)
@@ -121,17 +125,17 @@ class _FragmentExtractor:
 
 
 class GroupBuilder:
-    """Translates sets of a graph's calls. Layers repeat, so each distinct set is translated once."""
+    """Makes the fusion groups of one graph. Layers repeat, so each distinct fragment is translated once."""
 
     def __init__(self, graph: Graph, share_views: bool) -> None:
-        """With `share_views`, a tensor's views are one input, so that one kernel gives its whole gradient."""
+        """With `share_views`, a tensor's views are one input, so one kernel gives its whole gradient."""
         self._builder = GraphBuilder(graph)
         self._sharing_choices = (True, False) if share_views else (False,)
         self._translations: dict[Any, Translation | str] = {}
         self._added_nodes: dict[Any, list[Node]] = {}
 
     def group(self, calls: Sequence[Node]) -> FusionGroup | str:
-        """The calls, which are in the graph's order, as one program; or why they can't be."""
+        """Return calls, given in the graph's order, as one group, or the reason why they can't be one."""
         members = set(calls)
         if any(
             _bypasses_observable_grad(operand, members) for call in calls for operand in call.all_input_nodes
@@ -150,12 +154,13 @@ class GroupBuilder:
         return reason
 
     def add_inputs(self, group: FusionGroup) -> None:
-        """Add the views and constants that a group's program reads to the graph."""
+        """Add the views and `arange`s that a group reads to the graph, and set its `inputs`."""
         with self._builder.graph.inserting_before(group.nodes[-1]):
             sources = (s for s in group.translation.sources if not isinstance(s, Accumulator))
             group.inputs = [self._input(source, group) for source in sources]
 
     def _input(self, source: InputSource | Positions, group: FusionGroup) -> Node:
+        """Return the node for one input of a group's program, adding it to the graph if needed."""
         if isinstance(source, InputSource):
             node = group.fragment_inputs[source.position]
             for view in source.views:
@@ -173,7 +178,7 @@ class GroupBuilder:
         return self._added_nodes[key][0]
 
     def _view(self, x: Node, view: ViewOp) -> Node:
-        """The parts of one split come from one call, so that backward joins their gradients in one step."""
+        """Return an inlined view of `x`. A split's parts share one call, so backward joins them at once."""
         if (key := (x, view.op, hashable_key(view.args, lambda value: value))) not in self._added_nodes:
             specs = [spec_of(x)._replace(shape=shape) for shape in view.shapes]
             self._added_nodes[key] = self._builder.call(view.op, (x, *view.args), {}, specs, origin_of(x))
@@ -185,7 +190,11 @@ class GroupBuilder:
 
 
 def _bypasses_observable_grad(operand: Node, members: Collection[Node]) -> bool:
-    """Whether reading this inside a kernel would bypass a tensor whose gradient the caller can observe."""
+    """Return whether fusing an operand with its user would hide a gradient from the caller.
+
+    If the caller holds a tensor, its hooks must see the gradient from all its users, those in this kernel
+    too.
+    """
     is_observable = operand.meta.get("grad_observable", False)
     while is_inlined_view(operand):
         operand = first_arg(producer(operand))
@@ -194,6 +203,7 @@ def _bypasses_observable_grad(operand: Node, members: Collection[Node]) -> bool:
 
 
 def _try_translate(fragment: Fragment) -> Translation | str:
+    """Return a fragment's translation, or the reason why it has none."""
     try:
         return translate(fragment)
     except FuseError as error:

@@ -1,4 +1,7 @@
-"""A region as jobs of the CPU back end, with sizes that may still be symbolic."""
+"""Describe a region as jobs of the CPU back end, with sizes that may still be symbolic.
+
+A job is a compiled kernel together with its plan for one set of sizes.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +32,14 @@ from opcost.lowering.values import dtype_name
 
 
 class JobCall(NamedTuple):
+    """A job that is yet to be planned. `planner(*arguments)` makes it, once the sizes are known."""
+
     planner: Callable[..., Job]
     arguments: tuple[Any, ...]
     operands: Sequence[Node]
+    """The tensors that the job reads and then those that it writes."""
     shift: Size = 0
-    """How many elements into the last operand the job's own starts."""
+    """An offset in elements into the last operand, by which the parts of a `cat` find their places."""
 
 
 def _strides(node: Node) -> tuple[Any, ...]:
@@ -41,13 +47,14 @@ def _strides(node: Node) -> tuple[Any, ...]:
 
 
 def _operand(node: Node, strides: Sequence[Any] | None = None) -> StridedOperand:
+    """Describe a tensor to a product kernel, with its own strides unless others are given."""
     return StridedOperand(
         dtype_name(spec_of(node).dtype), tuple(_strides(node) if strides is None else strides)
     )
 
 
 def _padded(values: Sequence[Any], rank: int, filler: Any, at: int = 0) -> tuple[Any, ...]:
-    """With dimensions of size 1 put in at a position, up to a rank."""
+    """Lengthen sizes or strides to `rank` items, by inserting `filler` at position `at`."""
     return (*values[:at], *[filler] * (rank - len(values)), *values[at:])
 
 
@@ -59,12 +66,14 @@ def _kernel(region: Region) -> list[JobCall]:
 
 
 def _bound_epilogue(group: FusionGroup, rank: int, at: int) -> BoundEpilogue:
+    """Describe a group's epilogue, with its strides padded as `_padded` does."""
     found: Any = group.translation
     strides = tuple(_padded(steps, rank, 0, at) for steps in epilogue_strides(group) or ())
     return BoundEpilogue(Epilogue(found.program, len(group.products)), found.numbers, strides)
 
 
 def _weights(group: FusionGroup) -> list[Node]:
+    """Return the weights that a group's products read: the packed copies, if there are any."""
     return group.packed or [factors_of(call)[1] for call in group.products]
 
 
@@ -86,6 +95,7 @@ def _product(region: Region) -> list[JobCall]:
 def _convolution_shape(
     x: Node, channels: Any, groups: int, kernel: Sequence[Any], given: dict[str, Any]
 ) -> ConvolutionShape:
+    """Describe a convolution or a pool as two-dimensional. `given` has the call's arguments."""
     batch, in_channels, *size = spec_of(x).shape
 
     def pair(values: Sequence[Any], filler: int) -> Any:
@@ -133,6 +143,7 @@ def _attention(region: Region) -> list[JobCall]:
 
 
 def _broadcast_strides(node: Node) -> tuple[Any, ...]:
+    """Return a tensor's strides in four dimensions, with 0 wherever it is broadcast."""
     steps = [0 if size == 1 else step for size, step in zip(spec_of(node).shape, _strides(node), strict=True)]
     return _padded(steps, 4, 0)
 
@@ -151,7 +162,7 @@ def _lookup(region: Region) -> list[JobCall]:
 
 
 def _concatenation(region: Region) -> list[JobCall]:
-    """One copy for each part."""
+    """Describe a `cat` as one copying job for each part."""
     given, [out] = arguments_of(region.nodes[0]), region.outputs
     axes, calls = range(len(_strides(out))), []
     target = dense_spec(dtype_name(spec_of(out).dtype), axes)
@@ -177,4 +188,5 @@ _BY_KIND: dict[str, Callable[[Region], list[JobCall]]] = {
 
 
 def jobs_of(region: Region) -> list[JobCall]:
+    """Return the jobs that run a region, in order."""
     return _BY_KIND[region.kind](region)

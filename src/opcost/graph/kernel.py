@@ -47,6 +47,7 @@ class Kernel:
     def __init__(
         self, program: Program, sizes: Sequence[int], numbers: Sequence[float], source_ops: str
     ) -> None:
+        """`source_ops` is the serialized list of the ATen operators that the kernel replaces, or ""."""
         self.program, self.sizes, self.numbers, self.source_ops = (
             program,
             tuple(sizes),
@@ -186,6 +187,7 @@ def _needs_input_grad(tensors: Tensors) -> tuple[bool, ...]:
 
 
 def _from_operator(sizes: Sequence[int], numbers: Sequence[float], program: str, source_ops: str) -> Kernel:
+    """Return the kernel that the arguments of `opcost::fused` describe."""
     return kernel_for(parse(program), sizes, numbers, source_ops)
 
 

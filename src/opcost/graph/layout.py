@@ -26,28 +26,33 @@ from opcost.lowering.operators import COMPUTE_OPS
 from opcost.lowering.products import ATTENTION, PRODUCTS
 
 aten = torch.ops.aten
-# Besides those of kernels, the operators whose results keep the layout of a channels-last image.
+# These operators keep the layout of a channels-last image, as do all that kernels take.
 _LAYOUT_PRESERVING = frozenset(
     {"max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "constant_pad_nd", "reflection_pad2d"}
     | {"upsample_nearest2d", "upsample_bilinear2d"}
 )
+# These operators give the same values whatever the layout of their operands.
 _ANY_LAYOUT = frozenset(
     {*PRODUCTS, ATTENTION, "embedding", "cumsum", "index_select", "roll", "flip", "stack"}
 )
 
 
 def _order(spec: StridedSpec) -> list[int]:
+    """Return the dimensions that are longer than 1 in memory order, the slowest first."""
     return [dim for dim in spec.order if spec.shape[dim] != 1]
 
 
 class _LayoutPlanner:
+    """Visits a graph's nodes in order, and gives new strides to the tensors that gain by it."""
+
     def __init__(self, graph: Graph) -> None:
         self.builder, self.aliasing = GraphBuilder(graph), Aliasing(graph)
         self.eager: dict[Node, StridedSpec] = {}
-        """What each tensor with a new layout had before."""
+        """The spec that eager torch gives each tensor whose layout was changed."""
         self.copies: dict[tuple[Node, StridedSpec], Node] = {}
 
     def visit(self, node: Node) -> None:
+        """Choose the layout of a call's results, or restore that of its operands if it needs it."""
         if node.op != "call_function" or producer(node) is not node:
             return
         name, moved = aten_name(node), [n for n in node.all_input_nodes if n in self.eager]
@@ -72,6 +77,7 @@ class _LayoutPlanner:
         value.meta["val"] = spec
 
     def _read_from_copy(self, user: Node, operand: Node, spec: StridedSpec) -> None:
+        """Make `user` read a copy of `operand` that is laid out as `spec` says."""
         if (operand, spec) not in self.copies:
             with self.builder.graph.inserting_before(user):
                 copy = self.builder.apply(aten.clone.default, spec, origin_of(user), operand)
@@ -79,6 +85,7 @@ class _LayoutPlanner:
         user.replace_input_with(operand, self.copies[operand, spec])
 
     def _propagate_to_view(self, call: Node) -> None:
+        """Update the views of a changed tensor, or take them of a copy laid out as before."""
         views, parent = results_of(call), first_arg(call)
         if not all(map(view_layout_of, views)):
             self._read_from_copy(call, parent, self.eager[parent].dense())
@@ -87,6 +94,7 @@ class _LayoutPlanner:
                 self._set_layout(view, spec_of(view)._replace(strides=window.strides))
 
     def _convolution(self, node: Node) -> None:
+        """Make a convolution's result channels-last, if nothing outside can see that."""
         x, rank = first_arg(node), len(spec_of(node).shape)
         needs_grad = origin_of(node).needs_grad
         if rank not in ((4,) if needs_grad else (3, 4)) or not is_tensor(x):
@@ -103,10 +111,14 @@ class _LayoutPlanner:
 
     @staticmethod
     def _takes_any_layout(view: Node) -> bool:
-        """False for a view such as `as_strided`, which reaches beyond the tensor that it is taken of."""
+        """Return False for `as_strided`, whose values depend on its parent's layout."""
         return not is_tensor(view) or aten_name(view) != "as_strided"
 
     def _propagate(self, value: Node, moved: list[Node]) -> None:
+        """Give a result the new layout of an operand whose old layout it shared.
+
+        `moved` lists the operands whose layout was changed.
+        """
         if not (is_tensor(value) and self.aliasing.is_private(value)):
             return
         spec = spec_of(value)
@@ -121,7 +133,7 @@ class _LayoutPlanner:
             self._set_layout(value, spec.dense(spec_of(alike[0]).order))
 
     def _is_redundant_copy(self, copy: Node) -> bool:
-        """Whether its readers can as well read the original, whose fastest dimension is the same."""
+        """Return whether a `clone`'s users can read the original just as fast."""
         x = first_arg(copy)
         if not (is_tensor(x) and is_tensor(copy) and self.aliasing.is_private(copy)):
             return False
@@ -139,6 +151,7 @@ class _LayoutPlanner:
         return _order(spec_of(x))[-1:] in (_order(spec_of(copy))[-1:], [1] * into_convolutions)
 
     def _drop_copy(self, copy: Node) -> None:
+        """Replace a `clone` with an alias of its operand."""
         with self.builder.graph.inserting_before(copy):
             alias = self.builder.apply(aten.alias.default, spec_of(copy), origin_of(copy), first_arg(copy))
         self._set_layout(alias, spec_of(first_arg(copy)))
@@ -146,6 +159,7 @@ class _LayoutPlanner:
 
 
 def choose_layouts(graph: Graph) -> None:
+    """Make convolutions and the work after them channels-last, and drop redundant copies."""
     layouts = _LayoutPlanner(graph)
     for node in list(graph.nodes):
         layouts.visit(node)

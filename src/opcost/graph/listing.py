@@ -1,4 +1,4 @@
-"""A partition in words."""
+"""Print a partitioned graph, for the `explain` option."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from opcost.torch_private.dispatch import schema_of
 
 
 def operators_of(step: GraphStep) -> list[str]:
+    """Return the names of the operators that a step runs."""
     return [
         origin_of(node).operation if is_opaque(node) else schema_of(node.target).name.removeprefix("aten.")
         for node in step.nodes
@@ -30,7 +31,7 @@ def _line(step: GraphStep) -> str:
 
 
 def describe(steps: Sequence[GraphStep]) -> str:
-    """A line for each step, in the order that they run, with the sizes of the call that was traced."""
+    """Return a line for each step, in running order, with the sizes of the call that was traced."""
     regions = sum(isinstance(step, Region) for step in steps)
     heading = f"Regions: {regions}. Calls left to torch: {len(steps) - regions}."
     return "\n".join([heading, *map(_line, steps)])

@@ -1,4 +1,8 @@
-"""Where the tensors between a graph's steps lie: in slots of the arena, or in memory of their own."""
+"""Plan the memory of the tensors between a graph's steps.
+
+The arena is one buffer that a call borrows. It is divided into slots, and tensors whose lifetimes don't
+overlap share a slot. A tensor that anything else may keep gets memory of its own.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,8 @@ def bytes_of(node: Node) -> Size:
 
 @dataclass
 class MemoryPlan:
+    """The arena's slots, and the slot of each tensor that lies in the arena."""
+
     slots: list[list[Size]] = field(default_factory=list)
     """The distinct sizes, in bytes, of the tensors that take turns in each slot."""
     slot_of: dict[Node, int] = field(default_factory=dict)
@@ -29,7 +35,10 @@ class MemoryPlan:
 def plan_memory(
     steps: Sequence[GraphStep], aliasing: Aliasing, is_native: Callable[[GraphStep], bool]
 ) -> MemoryPlan:
-    """Slots are chosen by the traced sizes. At other sizes each just grows to its largest tensor."""
+    """Give a slot to each output of a native step that is private and that no other step may keep.
+
+    Slots are chosen by the traced sizes. At other sizes, each slot grows to fit its largest tensor.
+    """
     last_use: dict[Node, int] = {}
     shared: set[Node] = set()
     for index, step in enumerate(steps):
@@ -49,14 +58,17 @@ def plan_memory(
 
 
 def _only_reads(step: GraphStep) -> bool:
-    """Whether a call is sure to keep nothing of its operands."""
+    """Return whether a step is a torch call that keeps no reference to its operands, nor a view."""
     if not isinstance(step, TorchCall) or not is_aten(step.node) or step.needs_grad:
         return False
     return not any(view_parent(value) is not None for value in results_of(step.node))
 
 
 def _take_slot(slots: list[list[Size]], free: list[int], size: Size) -> int:
-    """The smallest free slot that is large enough, or else the largest; of equals, the one freed last."""
+    """Take the smallest free slot that fits `size`, else the largest, or add a slot if none is free.
+
+    Among equal slots, the one that was freed last is taken.
+    """
     if not free:
         slots.append([size])
         return len(slots) - 1

@@ -1,4 +1,9 @@
-"""Runs of regions that execute as one native call, and the planning that each new set of sizes needs."""
+"""Run neighbouring regions as one native call, and plan those calls for each new set of sizes.
+
+A native call reads two arrays of integers. Its *steps* list the jobs and their operands, and never change.
+They refer by index to the *values*, which hold all that depends on sizes: the jobs' addresses and the
+operands' offsets. `backends.cpu.entry.sequence_runner` gives the format.
+"""
 
 from __future__ import annotations
 
@@ -20,30 +25,37 @@ from opcost.graph.regions import Region
 from opcost.lowering.fragment import hashable_key
 from opcost.lowering.sizes import Size, Symbolic
 
-MAX_PLANS = 64  # sets of sizes whose plans a graph keeps
-_STAGGER = 5 * LINE  # between slots, so that tensors of one size don't fall on the same cache sets
+MAX_PLANS = 64  # A graph keeps the plans for this many sets of sizes.
+_STAGGER = 5 * LINE  # This gap between slots keeps tensors of one size off the same cache sets.
 
 
 class NativePlan(NamedTuple):
-    """All that depends on the symbols' values."""
+    """What a graph's native calls need for one set of sizes."""
 
     address: int
-    """That of `values`."""
+    """The address of `values`."""
     arena_bytes: int
     allocators: Sequence[Allocate]
+    """The functions that allocate the outputs which don't lie in the arena."""
     values: array[int]
     """The jobs' addresses and the operands' offsets, at the indices that the steps hold."""
     jobs: Sequence[Job]
+    """The jobs, held so that their addresses stay valid."""
 
 
 class _Numbering(dict[Any, int]):
+    """A dict that gives each new key the next index."""
+
     def __missing__(self, key: Hashable) -> int:
         self[key] = len(self)
         return self[key]
 
 
 class NativeRuns:
-    """Equal jobs and equal sizes, as a model's repeated layers have, are planned once."""
+    """Collects the native calls of one graph, and makes the function that plans them.
+
+    Equal jobs, as a model's repeated layers have, are planned once.
+    """
 
     def __init__(self, memory: MemoryPlan, symbols: Sequence[str], namespace: Namespace) -> None:
         self._memory, self._symbols, self._namespace = memory, symbols, namespace
@@ -55,14 +67,18 @@ class NativeRuns:
         self._steps: list[array[int]] = []
 
     def slot_index(self, base: Node) -> int:
-        """The index of the value that is a tensor's offset in the arena."""
+        """Return the index in `NativePlan.values` of a tensor's offset in the arena."""
         return self._values["slot", self._memory.slot_of[base]]
 
     def allocator_index(self, node: Node) -> int:
+        """Return the index in `NativePlan.allocators` of the allocator for a tensor."""
         return self._allocations[spec_of(node)[:3]]
 
     def add(self, regions: Sequence[Region]) -> tuple[int, list[Node]]:
-        """The address of a run's steps, and the tensors that it is to be given after the arena."""
+        """Encode regions as one native call. Return its steps' address and the tensors to pass it.
+
+        The call takes the arena as its tensor 0, and the returned tensors after that.
+        """
         tensors, most = _Numbering({None: 0}), 0
         words: list[int] = []
         zero = self._values["offset", 0]
@@ -81,7 +97,11 @@ class NativeRuns:
         return self._steps[-1].buffer_info()[0], list(tensors)[1:]
 
     def _job_index(self, call: JobCall) -> int:
-        """Jobs that differ only in their symbols share plans, as each layer's cache has its own length."""
+        """Register a job, and return the index in `NativePlan.values` of its address.
+
+        Jobs that differ only in the names of their symbols share a planner. Each layer's key-value cache has
+        a symbol of its own for its length, though the lengths are equal.
+        """
         used: list[str] = []
 
         def number(word: re.Match[str]) -> str:
@@ -104,7 +124,7 @@ class NativeRuns:
         return index
 
     def planner(self) -> Callable[..., NativePlan | None]:
-        """A function from the symbols' values to the plan, or to None if a tensor is then empty."""
+        """Return a cached function from the symbols' values to the plan, or to None if a size is 0."""
         numbering, jobs, steps = self._values, list(self._jobs.items()), self._steps
         offsets = [key[1] if key[0] == "offset" else 0 for key in numbering]
         slots = [(numbering["slot", slot], sizes) for slot, sizes in enumerate(self._memory.slots)]
@@ -131,5 +151,5 @@ class NativeRuns:
                 values.buffer_info()[0], end, [allocator(*a) for a in allocations], values, planned
             )
 
-        plan.steps = steps  # type: ignore[attr-defined]  # Generated code has only their addresses.
+        plan.steps = steps  # type: ignore[attr-defined]  # The plan keeps the steps alive.
         return plan

@@ -1,7 +1,36 @@
-"""The nodes of a graph: a `torch.fx.Graph` of ATen operators, with what we know of each in its `meta`.
+"""Accessors for the nodes of a `torch.fx.Graph` of ATen operators.
 
-An operator that works in place has no result here: later nodes name the tensor that it changed. An opaque
-node is a call that isn't taken apart. It is a barrier if it may do more than compute new tensors.
+The graph differs from Inductor's in three ways. An operator that works in place has no result, so later nodes
+name the tensor that it changed. A call that couldn't be decomposed into operators stays as an *opaque* node,
+which is a *barrier* if it may do more than compute new tensors. And most views are *inlined*: a kernel reads
+one as an offset and strides into its base, so torch makes the view only if one of torch's calls needs it.
+
+These are all the keys of `node.meta`. `GraphBuilder` sets the first group:
+
+- `val`: the value's `StridedSpec`, a tuple of those for a call with many results, or else None.
+- `origin`: the `NodeOrigin`.
+- `aten`: whether the target is one of torch's own operators.
+- `barrier`, `pure`: only on opaque nodes. A pure one may be dropped if its result is unused.
+- `constant`: the value of a `get_attr` node.
+- `detached`: the call ran with gradients off. The value `THROUGH_DATA` marks a write to `x.data`.
+
+The front end for Dynamo sets these:
+
+- `symbols`: on an input, the symbolic sizes that it supplies, as in `{"s0": ".size(1)"}`.
+- `weight`: the input is a parameter or a buffer, and so may be frozen.
+- `unguarded`: the input is a Python number passed as a tensor, whose dtype Dynamo doesn't guard.
+- `reason`: why an opaque call wasn't decomposed.
+- `overwrites`: the nodes that an opaque call is known to change in place.
+
+The passes and the partitioner set these:
+
+- `functionalized`: the call replaces one that worked in place.
+- `write_back`: the call is the `copy_` that gives a changed input its last value.
+- `eager_spec`: the spec that the value had before the layout pass gave it other strides.
+- `offset`: only on inlined views, the offset in elements from the tensor that is viewed.
+- `on_demand`: the call is an `arange` that is no step, and is fetched from a cache where it is used.
+- `grad_observable`: the value needs a gradient and leaves the graph, so the caller may hook it.
+- `frozen_values`: the nodes whose values this call fetches from a `FrozenValues`.
 """
 
 from __future__ import annotations
@@ -21,18 +50,18 @@ from opcost.torch_private.dispatch import is_operator, schema_of
 
 
 class NodeOrigin(NamedTuple):
-    """Where a node came from, and the state that it ran in."""
+    """The user's call that a node came from, and the state in which that call ran."""
 
     operation: str = ""
-    """In the user's spelling."""
+    """The call's name as the user wrote it, such as `layer_norm`."""
     module: str = ""
-    """The module's name, as far as the front end knows it."""
+    """The name of the module that made the call, if the front end knows it."""
     module_id: int = 0
-    """The module's id."""
+    """The `id` of that module."""
     source: Any = None
     """The front end's own record of the call."""
     needs_grad: bool = False
-    """Whether autograd records it."""
+    """Whether autograd records the call: gradients are on, and an operand requires one."""
     autocast: bool = False
 
 
@@ -42,68 +71,72 @@ def origin_of(node: Node) -> NodeOrigin:
 
 
 def spec_of(node: Node) -> StridedSpec:
+    """Return the spec of a node for which `is_tensor` is true."""
     spec: StridedSpec = node.meta["val"]
     return spec
 
 
 def is_tensor(node: Node) -> bool:
-    """Whether its value is a plain, strided tensor whose sizes are known."""
+    """Return whether a node's value is a plain, strided tensor whose sizes don't depend on values."""
     return isinstance(node.meta.get("val"), StridedSpec)
 
 
 def is_aten(node: Node) -> bool:
-    """Whether it calls one of torch's own operators, whose schemas tell all that they do."""
+    """Return whether a node calls one of torch's own operators, whose schemas declare all their effects."""
     return bool(node.meta.get("aten"))
 
 
 def is_opaque(node: Node) -> bool:
+    """Return whether a node is a call that wasn't decomposed into operators."""
     return "barrier" in node.meta
 
 
 def is_barrier(node: Node) -> bool:
+    """Return whether a node is an opaque call that may have side effects."""
     return bool(node.meta.get("barrier"))
 
 
 def is_getitem(node: Node) -> bool:
-    """Whether it picks one of an operator's results."""
+    """Return whether a node picks one result of an operator that has many."""
     return node.target is operator.getitem and not is_opaque(node)
 
 
 def aten_name(node: Node) -> str:
-    """Its operator's name in the lowering's tables, or nothing."""
+    """Return the name of a node's operator in the lowering's tables, or "" if it isn't an ATen call."""
     return name_of(node.target) if is_aten(node) else ""
 
 
 def first_arg(node: Node) -> Node:
-    """Its first argument."""
+    """Return a node's first argument, which must be a node."""
     argument = node.args[0]
     assert isinstance(argument, Node)
     return argument
 
 
 def producer(node: Node) -> Node:
-    """The call that gives a value."""
+    """Return the call that computes a value: the node itself, unless it is a `getitem`."""
     return first_arg(node) if is_getitem(node) else node
 
 
 def results_of(call: Node) -> list[Node]:
-    """The nodes that stand for a call's results."""
+    """Return the nodes that stand for a call's results: its `getitem` users in order, or the call itself."""
     returns_many = type(call.meta.get("val")) is tuple
     return sorted(call.users, key=lambda item: item.args[1]) if returns_many else [call]  # type: ignore[arg-type, return-value]
 
 
 def arguments_of(call: Node) -> dict[str, Any]:
+    """Return an operator call's arguments by their names in its schema, with defaults filled in."""
     return schema_of(call.target).bind(call.args, call.kwargs)
 
 
 def view_parent(node: Node) -> Node | None:
-    """The tensor that a value is a view of."""
+    """Return the tensor that a value is directly a view of, or None if the value is no view."""
     call = producer(node)
     return first_arg(call) if is_aten(call) and schema_of(call.target).is_view else None
 
 
 def written_by(node: Node) -> list[Node]:
-    """The tensors that an operator changes in place."""
+    """Return the tensors that an operator call changes in place."""
     if not is_operator(node.target) or is_opaque(node) or not (schema := schema_of(node.target)).writes:
         return []
     bound = arguments_of(node)
@@ -112,20 +145,20 @@ def written_by(node: Node) -> list[Node]:
 
 
 def is_pure(node: Node) -> bool:
-    """Whether it does nothing but give its results."""
+    """Return whether a node has no side effects, so that it may be dropped if it is unused."""
     if not is_aten(node):
         return is_getitem(node) or node.op == "get_attr" or (is_opaque(node) and node.meta["pure"])
     return not (is_random(node) or schema_of(node.target).writes or node.meta["val"] is None)
 
 
 def is_random(call: Node) -> bool:
-    """Attention is tagged as random whether or not it has dropout."""
+    """Return whether a call draws random numbers. torch tags attention so even without dropout."""
     tagged = torch.Tag.nondeterministic_seeded in call.target.tags  # type: ignore[union-attr]
     return tagged and arguments_of(call).get("dropout_p") != 0
 
 
 def view_layout_of(view: Node) -> ViewLayout | None:
-    """Where a view lies in the tensor that it is taken of, if that follows from sizes and strides."""
+    """Return a view's strides and offset in its parent, or None if they can't be worked out."""
     call, parent = producer(view), view_parent(view)
     if parent is None or aten_name(call) not in VIEW_LAYOUTS or not (is_tensor(view) and is_tensor(parent)):
         return None
@@ -138,12 +171,12 @@ def view_layout_of(view: Node) -> ViewLayout | None:
 
 
 def is_inlined_view(node: Node) -> bool:
-    """Whether it is a view that kernels look through, so that torch need never make it."""
+    """Return whether a node is a view that kernels read as an offset and strides into its base."""
     return "offset" in node.meta
 
 
 def inline_view(view: Node) -> bool:
-    """Give a view its strides and its offset, and say whether they could be worked out."""
+    """Mark a view as inlined and record its strides and offset. Return False if they are unknown."""
     if (window := view_layout_of(view)) is None:
         return False
     view.meta |= {"val": spec_of(view)._replace(strides=window.strides), "offset": window.offset}
@@ -152,7 +185,7 @@ def inline_view(view: Node) -> bool:
 
 
 def base_and_offset(node: Node) -> tuple[Node, Size]:
-    """The tensor behind a value's transparent views, and the value's offset in it."""
+    """Follow inlined views back to the tensor that holds a value, and add up their offsets."""
     offset: Size = 0
     while is_inlined_view(node):
         offset, node = node.meta["offset"] + offset, first_arg(producer(node))
@@ -160,7 +193,7 @@ def base_and_offset(node: Node) -> tuple[Node, Size]:
 
 
 def readers(value: Node) -> Iterator[Node]:
-    """The nodes that use a value, directly or through transparent views."""
+    """Yield the nodes that use a value, directly or through inlined views."""
     for user in value.users:
         if is_inlined_view(user):
             yield from readers(user)

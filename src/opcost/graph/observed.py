@@ -1,7 +1,7 @@
-"""Running a graph one step at a time, so that a profile can see each region and `accelerate` can time it.
+"""Run a graph one step at a time, so that `profile` and `accelerate` can time each region.
 
-Each region is then a call of an operator of its kind, such as `opcost::product`. The call carries the
-operators that the region replaces, so it counts as they do.
+Under a dispatch mode, each region then appears as a call of an operator for its kind, such as
+`opcost::product`. The call carries the region's source ops, so that it is counted as those are.
 """
 
 from __future__ import annotations
@@ -24,23 +24,27 @@ from opcost.lowering.source_ops import serialize_source_ops
 from opcost.torch_private.dispatch import any_active_mode, unobserved
 
 REGION_OPERATORS = {kind: "fused.native" if kind == "kernel" else kind for kind in get_args(RegionKind)}
+"""The operator in the `opcost` namespace that stands for each kind of region."""
 
 
 class Watcher:
-    """While one is set, this thread's graphs run step by step."""
+    """The base class of graph observers. Inside `watching()`, this thread's graphs run step by step."""
 
     def run_graph(self, graph: Any, stepwise: GraphFunction, inputs: Sequence[Any]) -> Any:
+        """Run one call of a compiled graph. `stepwise` runs the graph one step at a time."""
         return stepwise(*inputs)
 
     def calling(self, module: Any) -> AbstractContextManager[Any]:
-        """Surrounds each call of a module whose forward is a graph."""
+        """Return a context that surrounds each call of a module whose `forward` is a graph."""
         return nullcontext()
 
     def around(self, step: GraphStep) -> AbstractContextManager[Any]:
+        """Return a context that surrounds one step."""
         return nullcontext()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Make this the current thread's watcher, for the length of the block."""
         before, watch.watcher = watch.watcher, self
         try:
             yield
@@ -49,16 +53,18 @@ class Watcher:
 
 
 class _WatchState(threading.local):
+    """Each thread's current watcher."""
+
     watcher: Watcher | None = None
     launch: Callable[[], list[torch.Tensor]] | None = None
-    """What the region's operator that is being dispatched has to run."""
+    """The function that runs the region whose operator is now being dispatched."""
 
 
 watch = _WatchState()
 
 
 def module_id_of(step: GraphStep) -> int:
-    """The id of the module that a step's work is put down to."""
+    """Return the `id` of the module to which a step is attributed: that of its first node."""
     return origin_of(step.nodes[0]).module_id
 
 
@@ -67,6 +73,7 @@ def _around(step: GraphStep) -> AbstractContextManager[Any]:
 
 
 def _launch(kind: RegionKind, operands: Any, sizes: Any, text: str, launch: Callable[[], Any]) -> Any:
+    """Call `launch` to run a region. If a dispatch mode is active, do so through the region's operator."""
     if not any_active_mode():
         return launch()
     name, _, overload = REGION_OPERATORS[kind].partition(".")
@@ -78,7 +85,7 @@ def _launch(kind: RegionKind, operands: Any, sizes: Any, text: str, launch: Call
 
 
 def _source_ops_of(region: Region) -> tuple[list[Size], str]:
-    """The region's operators as text, over one axis for each distinct size."""
+    """Return a region's distinct sizes, and its operators serialized with one axis for each size."""
     axes: dict[Size, int] = {}
     dims: dict[TensorRef, Any] = {}
 
@@ -97,6 +104,11 @@ def _source_ops_of(region: Region) -> tuple[list[Size], str]:
 
 
 class ObservedCodegen(WrapperCodegen):
+    """Generates a function that runs each step by itself, inside the watcher's `around`.
+
+    No tensor lies in the arena, so that a dispatch mode sees real inputs and outputs.
+    """
+
     def __init__(self, graph: Graph, steps: Sequence[GraphStep], native: bool) -> None:
         super().__init__(graph, steps, native)
         self.memory = MemoryPlan()

@@ -1,8 +1,9 @@
-"""The partitioner: it grows regions along the flow of data, and puts them and torch's calls in an order.
+"""Partition a graph into regions and calls left to torch, and put those steps in running order.
 
-A region is open until a step outside it needs one of its values, and takes its place in the order only then.
-So an open region depends only on steps that have their places, and merging open regions makes no cycle. A
-closed region can still take a node whose other operands are ready before its place.
+Calls are visited in the graph's order, and each tries to join the regions that compute its operands. A region
+is *open* until a step outside it needs one of its values. It is then *closed*, and takes its *place*, which
+is its index in the running order. So an open region depends only on steps that have places, and merging open
+regions can't make a cycle. A closed region can still take a call whose other operands are ready before it.
 """
 
 from __future__ import annotations
@@ -35,23 +36,29 @@ from opcost.graph.passes import simplify
 from opcost.graph.regions import FusionGroup, GraphStep, Region, RegionKind, TorchCall, factors_of
 from opcost.graph.support import FallbackReason, Policy, region_kind_for
 
-MAX_REGION_NODES = (
-    64  # in a region that is grown node by node: longer code compiles slowly and spills registers
-)
-MAX_FUSED_FUNCTION_NODES = 256  # of a fused function, in one kernel
+# A region that grows node by node stops here, as longer code compiles slowly and spills registers.
+MAX_REGION_NODES = 64
+# A fused function is first tried as one kernel, of up to this many nodes.
+MAX_FUSED_FUNCTION_NODES = 256
+# With a gradient, one of these operators alone is as fast in torch as in a kernel.
 _CHEAP_OPS = frozenset(("add", "sub", "mul", "div", "neg", "relu", "clone", "_to_copy", "cat", "where"))
 
 
 @dataclass(eq=False)
 class _PendingRegion:
+    """A region that may still gain or lose nodes."""
+
     kind: RegionKind
     group: FusionGroup
     ready: int
-    """The place of the last step that it has to follow."""
+    """The place of the last step that the region has to follow."""
     place: float = math.inf
+    """The region's index in the running order, which is infinite while the region is open."""
 
 
 class _Partitioner:
+    """The state of partitioning one graph. The module's docstring gives the algorithm."""
+
     def __init__(self, graph: Graph, policy: Policy) -> None:
         self.policy, self.aliasing = policy, Aliasing(graph)
         self.position = {node: index for index, node in enumerate(graph.nodes)}
@@ -61,11 +68,14 @@ class _Partitioner:
         self.open: dict[_PendingRegion, None] = {}
         self.owner: dict[Node, _PendingRegion] = {}
         self.places: dict[Node, int] = {}
-        """Those of the calls that belong to no growing region."""
+        """The places of the calls that belong to no pending region."""
         self.last_write: dict[Node, int] = {}
+        """For each base that is written to, the place of the latest write."""
         self.fence = -1
+        """The place of the latest step that no work may move across."""
 
     def run(self, calls: Sequence[Node]) -> list[GraphStep]:
+        """Partition calls that are given in the graph's order, and return the steps."""
         for start in range(0, len(calls), MAX_FUSED_FUNCTION_NODES):
             batch = calls[start : start + MAX_FUSED_FUNCTION_NODES]
             for call in batch if self.policy.whole_model else self._try_one_kernel(batch):
@@ -75,7 +85,11 @@ class _Partitioner:
         return self._finish()
 
     def _try_one_kernel(self, calls: Sequence[Node]) -> Sequence[Node]:
-        """Make one kernel of some calls, less the writes and checks at their end. Gives the calls left."""
+        """Try to make one kernel of all these calls, and return those still to be added.
+
+        Checks and write-backs stay outside the kernel. If no one kernel holds the rest, all the calls are
+        returned.
+        """
         checks = [call for call in calls if not call.users and not is_aten(call)]
         work = [call for call in calls if not call.meta.get("write_back") and call not in checks]
         rest = [call for call in calls if call.meta.get("write_back")]
@@ -87,6 +101,7 @@ class _Partitioner:
         return calls
 
     def _add(self, call: Node) -> None:
+        """Put a call into a region that exists, into a new region, or among those left to torch."""
         kind = region_kind_for(call, self.policy)
         if isinstance(kind, FallbackReason):
             self._append(TorchCall(call, kind))
@@ -102,19 +117,24 @@ class _Partitioner:
             self._open(_PendingRegion(kind, alone, self._earliest_place(call)))
 
     def _fallback(self, call: Node, reason: str) -> GraphStep:
+        """Return the step for a call that gets no generated kernel: torch's, or a native `cat`."""
         joins = aten_name(call) == "cat" and self.policy.whole_model and not origin_of(call).needs_grad
         if joins and spec_of(call).device.type == "cpu":
             return Region("concatenation", [call], call.all_input_nodes, [call])
         return TorchCall(call, reason)
 
     def _producers(self, call: Node) -> list[_PendingRegion]:
-        """The regions that compute a call's operands, the latest operand's first."""
+        """Return the regions that compute a call's operands, that of the latest operand first."""
         makers = (producer(base_and_offset(operand)[0]) for operand in call.all_input_nodes)
         found = sorted((n for n in makers if n in self.owner), key=self.position.__getitem__, reverse=True)
         return list(dict.fromkeys(self.owner[node] for node in found))
 
     def _earliest_place(self, call: Node, within: Iterable[_PendingRegion] = ()) -> int:
-        """The last place at which one of a call's operands is made or changed, outside some regions."""
+        """Return the place that a call must follow, ignoring the regions `within`.
+
+        That is the last place at which one of its operands is computed or changed, or at which a fence
+        stands.
+        """
         places: list[float] = [self.fence, *(r.place for r in self._producers(call) if r not in within)]
         for operand in call.all_input_nodes:
             places.append(self.places.get(producer(base_and_offset(operand)[0]), -1))
@@ -122,6 +142,11 @@ class _Partitioner:
         return int(min(max(places), len(self.position)))
 
     def _join(self, call: Node) -> bool:
+        """Try to add a call to the regions that compute its operands, and return whether it joined.
+
+        The choices are tried in order: all the open producers merged, pairs of them, each alone, and each
+        closed one.
+        """
         sources = self._producers(call)
         opened = [region for region in sources if region in self.open]
         choices = [opened] * (len(opened) > 1) + [[region] for region in opened]
@@ -142,6 +167,7 @@ class _Partitioner:
         return False
 
     def _merged(self, call: Node, regions: Sequence[_PendingRegion]) -> FusionGroup | None:
+        """Return regions and a call as one group, or None if that is illegal or would repeat work."""
         calls = sorted((node for r in regions for node in r.group.nodes), key=self.position.__getitem__)
         products = [node for region in regions for node in region.group.products]
         if len(calls) >= MAX_REGION_NODES or not may_share_input(products):
@@ -166,6 +192,7 @@ class _Partitioner:
         self.owner |= dict.fromkeys(region.group.nodes, region)
 
     def _close(self, regions: Iterable[_PendingRegion]) -> None:
+        """Give each of these regions that is still open the next place."""
         for region in sorted(regions, key=lambda region: self.position[region.group.nodes[0]]):
             if region in self.open:
                 del self.open[region]
@@ -173,6 +200,7 @@ class _Partitioner:
                 self.order.append(region)
 
     def _append(self, step: GraphStep) -> None:
+        """Give a step of one call the next place, after closing the regions that must run before it."""
         [call] = step.nodes
         written = {self.aliasing.base(target) for target in written_by(call)}
         is_fence = self.aliasing.is_fence(call)
@@ -190,9 +218,10 @@ class _Partitioner:
         ]
 
     def _sink_epilogue_nodes(self) -> None:
-        """Move a node to the kernel that alone reads it, where that saves writing a tensor.
+        """Move nodes from epilogues to the kernels that use them, where that saves a store.
 
-        The square in a norm that follows a product joins the product first, as its mean isn't known yet.
+        For example, the square in a norm that follows a product first joins the product's epilogue, because
+        the mean hasn't been visited yet. In the norm's kernel, the square needs no tensor of its own.
         """
         for region in self.order:
             while isinstance(region, _PendingRegion) and region.kind != "kernel":
@@ -200,6 +229,7 @@ class _Partitioner:
                     break
 
     def _sink(self, value: Node, region: _PendingRegion) -> bool:
+        """Try to move one output of an epilogue to the only kernel that reads it. Return whether it moved."""
         consumers = {self.owner.get(reader) for reader in readers(value)}
         consumer = consumers.pop()
         if consumers or not consumer or consumer.kind != "kernel" or value in region.group.products:
@@ -216,7 +246,7 @@ class _Partitioner:
         return True
 
     def _why_not_worth_a_kernel(self, group: FusionGroup) -> str:
-        """Why a kernel of this one call would gain nothing, if that is so."""
+        """Return why a group of one call gains nothing as a kernel, or "" if it gains."""
         [call] = group.nodes
         name = aten_name(call)
         moves = group.translation.program.reads_elsewhere or name == "cumsum"
@@ -227,6 +257,7 @@ class _Partitioner:
         return ""
 
     def _finish(self) -> list[GraphStep]:
+        """Turn the pending regions into steps, and merge the products that share an input."""
         steps: list[GraphStep] = []
         sharing: dict[Node, tuple[float, Region]] = {}
         for item in self.order:
@@ -253,7 +284,7 @@ class _Partitioner:
 
 
 def _absorb_write_backs(steps: list[GraphStep]) -> list[GraphStep]:
-    """Let an elementwise kernel write the new values of inputs itself, where their copies follow it."""
+    """Fold each `copy_` into an input into the kernel just before it that computes the value."""
     kept: list[GraphStep] = []
     for step in steps:
         region = kept[-1] if kept else None
@@ -270,7 +301,7 @@ def _absorb_write_backs(steps: list[GraphStep]) -> list[GraphStep]:
 
 
 def partition(graph: Graph, policy: Policy) -> list[GraphStep]:
-    """Simplify a graph, and give its regions and the calls left to torch, in the order to run them."""
+    """Simplify a graph in place, and return its regions and the calls left to torch, in running order."""
     simplify(graph, policy.whole_model)
     for node in graph.nodes if policy.whole_model else ():
         if node.op == "call_function" and origin_of(node).needs_grad:

@@ -33,11 +33,11 @@ from opcost.lowering.sizes import Symbolic
 from opcost.torch_private.kernels import undisturbed, without_autocast
 
 aten = torch.ops.aten
-MAX_CONSTANT_ELEMENTS = 2**20  # elements
+MAX_CONSTANT_ELEMENTS = 2**20
 
 
 def simplify(graph: Graph, whole_model: bool) -> None:
-    """For a `whole_model`, constants are folded and tensors may change their layout."""
+    """Run the passes on a graph, in place. Only a `whole_model` has constants folded and layouts changed."""
     functionalize(graph)
     expand_complex_products(graph)
     remove_dead_nodes(graph)
@@ -55,7 +55,7 @@ def simplify(graph: Graph, whole_model: bool) -> None:
 
 
 def _use_cached_aranges(graph: Graph) -> None:
-    """Take an `arange` from the tensors that the runner keeps, where no constant may be made."""
+    """Mark each private `arange` to be fetched from a cache, in a graph that folds no constants."""
     found = [node for node in graph.nodes if node.target is aten.arange.default]
     for node in filter(Aliasing(graph).is_private, found) if found else ():
         node.kwargs = {"dtype": spec_of(node).dtype, "device": spec_of(node).device}
@@ -69,12 +69,12 @@ def remove_dead_nodes(graph: Graph) -> None:
 
 
 def is_deterministic(node: Node) -> bool:
-    """Whether a second call on the same values gives the same values."""
+    """Return whether a node is a pure call that always gives the same values for the same operands."""
     return is_pure(node) and node.op == "call_function" and "empty" not in aten_name(node)
 
 
 def _drop_empty_cat_inputs(graph: Graph) -> None:
-    """An empty key-value cache is a tensor of no elements, which `cat` ignores."""
+    """Remove the parts of each `cat` that have no elements, such as an empty key-value cache."""
     for node in graph.nodes:
         if aten_name(node) == "cat" and is_tensor(node):
             parts = [p for p in arguments_of(node)["tensors"] if not (is_tensor(p) and 0 in spec_of(p).shape)]
@@ -88,6 +88,7 @@ def _drop_empty_cat_inputs(graph: Graph) -> None:
 
 
 def _eliminate_common_subexpressions(graph: Graph) -> None:
+    """Make equal calls once, where no fence lies between and nothing changes them."""
     aliasing = Aliasing(graph)
     known: dict[Any, Node] = {}
     for node in graph.nodes:
@@ -111,11 +112,15 @@ def _eliminate_common_subexpressions(graph: Graph) -> None:
 
 
 def _is_only_read(view: Node) -> bool:
+    """Return whether all of a view's users are ATen operators that write to nothing."""
     return all(is_aten(user) and not written_by(user) for user in view.users)
 
 
 def _use_grouped_query_attention(graph: Graph) -> None:
-    """Attention reads each key and value head for a group of queries itself, so they need no repeating."""
+    """Give attention its keys and values from before their heads were repeated.
+
+    The attention kernel reads one key and value head for each group of queries, so the copies aren't needed.
+    """
     aliasing = Aliasing(graph)
     for node in graph.nodes:
         if aten_name(node) == ATTENTION and not origin_of(node).needs_grad:
@@ -126,7 +131,7 @@ def _use_grouped_query_attention(graph: Graph) -> None:
 
 
 def _before_repeating(heads: Any) -> Node | None:
-    """x, if `heads` is x[:, :, None].expand(...).reshape(...) or x.repeat_interleave(n, 1)."""
+    """Return x if `heads` is `x[:, :, None].expand(...).reshape(...)` or `x.repeat_interleave(n, 1)`."""
     node = heads
     for name in ("view.default", "clone", "expand", "unsqueeze"):
         while aten_name(node) in ("slice", "alias") and spec_of(node).shape == spec_of(first_arg(node)).shape:
@@ -139,6 +144,7 @@ def _before_repeating(heads: Any) -> Node | None:
 
 
 def _fold_constants(graph: Graph) -> None:
+    """Compute the calls that depend on no input now, and replace them with constants."""
     aliasing, builder = Aliasing(graph), GraphBuilder(graph)
     values: dict[Node, Any] = {}
     for node in list(graph.nodes):
@@ -162,7 +168,11 @@ def _fold_constants(graph: Graph) -> None:
 
 
 def _inline_views(graph: Graph) -> None:
-    """Make views transparent, but for those that autograd would treat otherwise if they were made later."""
+    """Inline each view whose strides are known.
+
+    An inlined view is made only when torch needs it. With gradients, a view that is used beyond a fence isn't
+    inlined, as autograd could treat it differently if it were made later.
+    """
     aliasing, epochs, epoch = Aliasing(graph), {}, 0
     for node in graph.nodes:
         epochs[node], epoch = epoch, epoch + aliasing.is_fence(node)

@@ -1,4 +1,4 @@
-"""Regions: the nodes that one of our kernels runs, and their translation."""
+"""The steps of a partitioned graph: regions, which our kernels run, and calls that are left to torch."""
 
 from __future__ import annotations
 
@@ -19,31 +19,34 @@ from opcost.lowering.sizes import hint, product
 from opcost.lowering.translation import Translation
 
 RegionKind = Literal["kernel", "product", "convolution", "attention", "pooling", "lookup", "concatenation"]
+"""A "kernel" is generated from the region's operators. Each other kind has a dedicated CPU kernel."""
 
 
 @dataclass(eq=False)
 class FusionGroup:
-    """Calls that translate to one program."""
+    """Calls that were translated together into one program: a whole kernel, or a product's epilogue."""
 
     nodes: list[Node]
     translation: Translation
     fragment_inputs: list[Node]
+    """The values from outside that the calls use. `translation.sources` indexes this list."""
     outputs: list[Node]
+    """The values that are used outside the group, in the order of the program's outputs."""
     products: list[Node]
-    """The calls behind the program's accumulators."""
+    """The products or convolutions whose sums are the program's first inputs."""
     inputs: list[Node] = field(default_factory=list)
-    """The program's other inputs, once `Translator.bind` has made them."""
+    """The program's other inputs, once `GroupBuilder.add_inputs` has added them to the graph."""
     packed: list[Node] = field(default_factory=list)
     """Packed copies of the products' weights, if they are frozen."""
 
     @property
     def iteration_count(self) -> int:
-        """The size of its iteration space, in the call that was traced."""
+        """The number of points in the program's loops, at the traced sizes."""
         return hint(product(self.translation.sizes[axis] for axis in self.translation.program.axes))
 
     @cached_property
     def is_costly(self) -> bool:
-        """Whether its work is too much to repeat for each element that its results are broadcast to."""
+        """Whether the work is too slow to repeat for each element that its results are broadcast to."""
         program = self.translation.program
         slow = any(node.op in ("call", "sqrt", "div") for node in walk(program.results))
         return slow or bool(program.row) or any(slot.index_map for slot in program.inputs)
@@ -51,15 +54,16 @@ class FusionGroup:
 
 @dataclass(eq=False)
 class Region:
-    """One job of ours. Products that share an input are several groups; attention and its like have none."""
+    """Nodes that opcost runs as one step."""
 
     kind: RegionKind
     nodes: list[Node]
     inputs: list[Node]
     outputs: list[Node]
     groups: list[FusionGroup] = field(default_factory=list)
+    """One group for a kernel or a convolution, one or more for products on one input, or else none."""
     in_place: list[Node] = field(default_factory=list)
-    """For a kernel whose outputs are the new values of the graph's inputs, the copies that say so."""
+    """The write-backs that a kernel has absorbed: `copy_` nodes from its outputs to the graph's inputs."""
 
     @property
     def needs_grad(self) -> bool:
@@ -68,7 +72,7 @@ class Region:
 
 @dataclass(eq=False)
 class TorchCall:
-    """A node that is left to torch."""
+    """A node that is left to torch, with the reason. Its properties match those of `Region`."""
 
     node: Node
     reason: str
@@ -94,5 +98,5 @@ GraphStep = Region | TorchCall
 
 
 def factors_of(call: Node) -> list[Node]:
-    """The two tensors that a product or a convolution multiplies."""
+    """Return the two tensors that a product or a convolution multiplies: the input, then the weight."""
     return [call.args[at] for at in FACTOR_POSITIONS[aten_name(call)]]  # type: ignore[misc]

@@ -1,7 +1,8 @@
-"""Generate the Python function that runs a partitioned graph.
+"""Generate the Python function that runs a partitioned graph, as Inductor generates its wrapper.
 
-Neighbouring regions that run natively become one call. Between such calls stand torch's operators, and the
-kernels that autograd, a GPU or a mode has to see.
+Neighbouring regions that can run natively become one call into compiled code. Between such calls stand
+torch's operators, and the kernels that have to go through `Kernel` because of autograd, a GPU or a dispatch
+mode.
 """
 
 from __future__ import annotations
@@ -51,11 +52,13 @@ if TYPE_CHECKING:
     from opcost.graph.native import NativeRuns
 
 GraphFunction = Callable[..., Any]
+"""A function that takes a graph's inputs and returns its outputs."""
 _NEED_EAGER_LAYOUT = ("native_group_norm", ATTENTION)  # Our kernels take any layout, and torch's don't.
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
 def can_run_natively(step: GraphStep) -> bool:
+    """Return whether a step is a CPU region that needs no gradient and changes no input."""
     if not isinstance(step, Region) or step.needs_grad or step.in_place:
         return False
     return all(
@@ -64,18 +67,18 @@ def can_run_natively(step: GraphStep) -> bool:
 
 
 def symbols_of(graph: Graph) -> dict[str, tuple[Node, str]]:
-    """Each symbol, with the input that gives its value and the code that follows that input's name."""
+    """Map each symbol to the input that supplies it and the code that reads it, such as `.size(1)`."""
     inputs = graph.find_nodes(op="placeholder", sort=False)
     return {name: (node, code) for node in inputs for name, code in node.meta.get("symbols", {}).items()}
 
 
 class WrapperCodegen:
-    """Writes a function from some of a graph's values to others."""
+    """Writes the source of the function that runs a graph's steps, and compiles it in `function`."""
 
     def __init__(
         self, graph: Graph, steps: Sequence[GraphStep], native: bool, kept: Sequence[Node] = ()
     ) -> None:
-        """`kept` are values that outlive the call, though the graph doesn't return them."""
+        """`native` allows native calls. `kept` are values that outlive the call, besides the outputs."""
         self.steps, self.aliasing, self.symbols = steps, Aliasing(graph), symbols_of(graph)
         self.aliasing.returned.update(kept)
         self.namespace, self.lines = Namespace(), list[str]()
@@ -96,7 +99,11 @@ class WrapperCodegen:
     def function(
         self, inputs: Sequence[Node], outputs: Any, fallback: GraphFunction | None = None
     ) -> GraphFunction:
-        """`plain` runs the graph's own operators, for inputs that overlap or turn out to be empty."""
+        """Generate the function from `inputs` to `outputs`. Call this once for each instance.
+
+        The function calls `fallback` instead if a written input overlaps another, or if a size turns out to
+        be 0.
+        """
         parameters = [self.define(node) for node in inputs]
         if self._natives:
             from opcost.graph.native import NativeRuns
@@ -121,12 +128,15 @@ class WrapperCodegen:
         return self.namespace.function(parameters, [*prologue, *body, "return result"])
 
     def _prologue(self, inputs: Sequence[Node], give_up: str) -> list[str]:
+        """Return the first lines, which read the symbols, check the inputs and take an arena.
+
+        `give_up` is the statement to run if a check fails.
+        """
         known = {name: pair for name, pair in self.symbols.items() if pair[0] in self._variables}
         lines = [f"{name} = {self._variables[node]}{code}" for name, (node, code) in known.items()]
         written = [node for node in self.aliasing.written_inputs if node in inputs]
-        for (
-            node
-        ) in inputs:  # Dynamo passes a random number unguarded, in another dtype than it was traced in.
+        # Dynamo passes a random number unguarded, in another dtype than it was traced in.
+        for node in inputs:
             if node.meta.get("unguarded") and is_tensor(node):
                 lines.append(f"{self._variables[node]} = {self.call(require_spec, node, *spec_of(node)[:3])}")
         others = [node for node in inputs if is_tensor(node) and node not in written]
@@ -144,25 +154,34 @@ class WrapperCodegen:
         return lines
 
     def name(self, value: Any) -> str:
+        """Return the name of the global that holds a value."""
         return self.namespace.name(value)
 
     def literal(self, value: Any) -> str:
+        """Return the source for an argument, with a variable in place of each node."""
         return self.namespace.literal(value, self.variable)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> str:
+        """Return the source of a call of `function`."""
         keywords = [f"**{self.literal(kwargs)}"] if kwargs else []
         return f"{self.name(function)}({', '.join([*map(self.literal, args), *keywords])})"
 
     def define(self, node: Node) -> str:
+        """Return a new variable, which stands for the node from now on."""
         self._count += 1
         self._variables[node] = f"v{self._count}"
         return self._variables[node]
 
     def assign(self, nodes: Sequence[Node], code: str) -> None:
+        """Emit a line that unpacks the result of `code` into new variables for the nodes."""
         self.lines.append(f"{''.join(f'{self.define(node)}, ' for node in nodes)}= {code}")
 
     def variable(self, node: Node) -> str:
-        """The variable that holds a value. A view is made only now, when torch is about to need it."""
+        """Return the variable that holds a node's value.
+
+        Inlined views, tensors in the arena and cached `arange`s have none at first, so a line is emitted to
+        make one.
+        """
         if node in self._variables:
             return self._variables[node]
         if node.op == "get_attr":
@@ -190,6 +209,7 @@ class WrapperCodegen:
         return self.call(node.target, *node.args, **node.kwargs)
 
     def native_run(self, regions: Sequence[Region]) -> None:
+        """Emit one native call for the regions, and allocate their outputs outside the arena."""
         for node in (node for region in regions for node in region.outputs):
             if node not in self.memory.slot_of:
                 self.lines.append(f"{self.define(node)} = {self.allocation(node)}")
@@ -197,9 +217,11 @@ class WrapperCodegen:
             self.lines.append(self.native_call(regions))
 
     def allocation(self, node: Node) -> str:
+        """Return the source that allocates a region's output."""
         return f"plan.allocators[{self._runs.allocator_index(node)}]()"
 
     def native_call(self, regions: Sequence[Region]) -> str:
+        """Return the source of the one native call that runs these regions."""
         from opcost.backends.cpu.entry import sequence_runner
 
         steps, tensors = self._runs.add(regions)
@@ -207,18 +229,21 @@ class WrapperCodegen:
         return f"{self.name(sequence_runner())}({steps}, plan.address, {operands})"
 
     def step(self, step: GraphStep, index: int) -> None:
+        """Emit a step that doesn't run natively. `index` is its position among the steps."""
         if isinstance(step, TorchCall):
             self.torch_call(step.node, index)
         else:
             self._kernel_call(step, index)
 
     def _overwritten(self, operands: Sequence[Any], index: int) -> list[int]:
+        """Return the positions of the operands that step `index` or a later one writes to."""
         later = (
             self._last_write.get(self.aliasing.base(x), -1) if isinstance(x, Node) else -1 for x in operands
         )
         return [at for at, last in enumerate(later) if last >= index]
 
     def torch_call(self, node: Node, index: int) -> None:
+        """Emit a call that is left to torch, and give its results their traced strides."""
         if "frozen_values" in node.meta:
             self.assign(node.meta["frozen_values"], self._call_code(node))
             return
@@ -248,11 +273,13 @@ class WrapperCodegen:
                 self.lines.append(f"{self.define(value)} = {code}")
 
     def _with_eager_layout(self, argument: Any) -> str:
+        """Return the source for an argument, with the layout pass's change undone."""
         if isinstance(argument, Node) and "eager_spec" in argument.meta:
             return self.call(require_strides, argument, *argument.meta["eager_spec"].dense()[:3])
         return self.literal(argument)
 
     def _kernel_call(self, region: Region, index: int) -> None:
+        """Emit a call of a region's `Kernel`, with clones of what is overwritten later."""
         [group] = region.groups
         found, operands = group.translation, self.literal(group.inputs)
         overwritten = self._overwritten(group.inputs, index)
@@ -281,7 +308,7 @@ class WrapperCodegen:
         self.assign(group.outputs, code)
 
     def _is_elementwise(self, region: Region) -> bool:
-        """Whether a kernel reads each element of its targets only where it writes that element."""
+        """Return whether a kernel reads its in-place targets only at the element it writes."""
         [group] = region.groups
         program = group.translation.program
         for copy in region.in_place:
@@ -298,7 +325,7 @@ class WrapperCodegen:
 
 
 def _with_deletions(lines: Sequence[str], parameters: Sequence[str]) -> list[str]:
-    """Let go of each tensor after its last use."""
+    """Return the lines with a `del` after each variable's last use, so that tensors are freed early."""
     seen, result = set(parameters), list[str]()
     for line in reversed(lines):
         if last := [name for name in dict.fromkeys(_VARIABLE.findall(line)) if name not in seen]:
@@ -317,7 +344,7 @@ def outputs_of(graph: Graph) -> Any:
 
 
 def unfused_function(graph: Graph) -> GraphFunction:
-    """A function that runs a graph's own operators. Call this before any pass has changed the graph."""
+    """Return a function that runs a graph's operators in torch. Call this before any pass has run."""
     steps = [
         TorchCall(node, "") for node in graph.nodes if node.op == "call_function" and producer(node) is node
     ]

@@ -19,7 +19,12 @@ _MAX_CACHED_ARANGE = 2**18
 
 
 def require_strides(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """An operator's result with the strides that it was traced with, which its real kernel may not give."""
+    """Return an operator's result with the strides that it was traced with, copying it if needed.
+
+    An operator's real kernel may give other strides than its fake kernel, and later views rely on the traced
+    ones. A result of another shape is returned as it is. `dtype` is unused: it matches `require_spec`'s
+    signature.
+    """
     if not isinstance(tensor, Tensor) or tensor.stride() == strides or tensor.shape != shape:
         return tensor
     if all(size <= 1 or a == b for size, a, b in zip(shape, tensor.stride(), strides, strict=True)):
@@ -31,7 +36,10 @@ def require_strides(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...
 
 
 def require_spec(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """As `conformed`, for a result that a kernel will read with no check of its own."""
+    """Return a tensor with the traced strides and dtype, or raise if it has another shape.
+
+    Native code reads the tensor with no check of its own, so this call keeps it inside the tensor's memory.
+    """
     if tensor.shape != shape:
         raise OpcostError(f"an operator gave shape {tuple(tensor.shape)}, where its fake kernel gave {shape}")
     if tensor.dtype is not dtype or not has_plain_memory(tensor):
@@ -40,7 +48,7 @@ def require_spec(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], 
 
 
 def cached_arange(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """0, 1, 2..."""
+    """Return `torch.arange(length)`. Short ones are shared between calls, so don't write to one."""
     if intercepted() or length > _MAX_CACHED_ARANGE:
         return torch.arange(length, dtype=dtype, device=device)
     return _shared_arange(length, dtype, device)
@@ -57,7 +65,10 @@ def _autograd_records(tensors: Tensors) -> bool:
 
 
 def clone_overwritten(operands: list[Any], overwritten: Sequence[int]) -> list[Any]:
-    """With copies of the tensors that are overwritten later, if autograd may save them."""
+    """Clone the operands at the positions `overwritten`, if autograd is recording.
+
+    A later step changes those tensors in place, and autograd may have saved them for backward by then.
+    """
     if _autograd_records([operand for operand in operands if isinstance(operand, Tensor)]):
         for at in overwritten:
             operands[at] = operands[at].clone()
@@ -71,10 +82,16 @@ def run_in_place(
     targets: Sequence[tuple[int, Tensor, bool | str]],
     elementwise: bool,
 ) -> Tensors:
-    """Run a kernel some of whose outputs are the new values of other tensors.
+    """Run a kernel some of whose outputs are the new values of existing tensors.
 
-    Each target has its output's position, and whether the change is hidden from autograd. An `elementwise`
-    kernel reads each element of a target only to compute that element, so it can write straight over it.
+    The kernel writes straight into those tensors where that is safe. Otherwise its outputs are copied there.
+
+    Args:
+        kernel: The kernel to run.
+        operands: The kernel's inputs.
+        overwritten: The positions of the operands that this step or a later one changes.
+        targets: For each tensor to change: the output's position, the tensor and its `detached` flag.
+        elementwise: Whether the kernel reads each element of a target only to compute that same element.
     """
     written = {at: target.data if detached == THROUGH_DATA else target for at, target, detached in targets}
     hidden = len(targets) == len(kernel.program.outputs) and all(detached for _, _, detached in targets)
@@ -112,7 +129,7 @@ def _is_writable(tensor: Tensor) -> bool:
 
 
 def may_overlap(written: Tensors, others: Tensors) -> bool:
-    """Whether a tensor that is written to may share memory with any other."""
+    """Return whether a written tensor's address range meets that of any other tensor in either list."""
     spans = []
     for is_written, tensors in ((True, written), (False, others)):
         for tensor in tensors:

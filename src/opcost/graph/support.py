@@ -1,4 +1,4 @@
-"""Which kind of kernel can take a node, or why none can."""
+"""Decide which kind of region can take a node, or give the reason why it is left to torch."""
 
 from __future__ import annotations
 
@@ -48,15 +48,19 @@ class Policy:
     """What a front end asks of the partitioner."""
 
     whole_model: bool = True
-    """False for a fused function. That is one kernel if it can be, has no products, and may round integers
-    beyond 2^53. Its graph serves calls with and without gradients."""
+    """False for the graph of a `@fuse` function.
+
+    Such a graph becomes one kernel if it can, takes no products, and may round integers beyond 2^53. It
+    serves calls both with and without gradients.
+    """
 
 
 class FallbackReason(str):
-    """Why a node is left to torch."""
+    """The reason why a node is left to torch, worded for the user."""
 
 
 def region_kind_for(node: Node, policy: Policy) -> RegionKind | FallbackReason:
+    """Return the kind of region that can take a call, judging by that call alone, or why none can."""
     name = aten_name(node)
     if is_opaque(node):
         return FallbackReason(node.meta.get("reason") or "it isn't made of operators that opcost can see")
@@ -90,6 +94,7 @@ def _no_kernel_reason(node: Node) -> str:
 
 
 def _check_tensors(specs: list[StridedSpec]) -> str:
+    """Return why no kernel takes these tensors, or "" if their dtypes, sizes and devices all suit."""
     if unknown := [spec.dtype for spec in specs if dtype_name(spec.dtype) not in COMPUTE_DTYPES]:
         return f"no kernel takes {dtype_name(unknown[0])}"
     if any(0 in spec.shape for spec in specs):
@@ -102,13 +107,14 @@ def _check_tensors(specs: list[StridedSpec]) -> str:
 
 
 def _may_round_integers(node: Node, specs: list[StridedSpec]) -> bool:
-    """Kernels hold integers as float64. That is harmless only on the way to a float."""
+    """Return whether a call works on int64 and gives integers, which kernels hold as float64."""
     return any(spec.dtype == torch.int64 for spec in specs) and not all(
         spec_of(value).dtype.is_floating_point for value in results_of(node)
     )
 
 
 def _check_dedicated_kernel(node: Node, kind: RegionKind, policy: Policy) -> str:
+    """Return why the product, attention, pooling or lookup kernel can't take a call, or ""."""
     what, spec = _KIND_IN_WORDS.get(kind, kind), spec_of(results_of(node)[0])
     if not policy.whole_model:
         return f"it is {what}"
