@@ -1,7 +1,8 @@
-"""Work out one iteration space for all the tensors of a traced function.
+"""Work out one set of loops for all the tensors of a fragment.
 
-Each dimension is a tuple of axes. Broadcasting shows that two dimensions are the same axes, and a
-reshape may cut an axis in two, for every tensor that has it.
+An *axis* is one loop, and each dimension of a tensor is a tuple of axes, the outermost first. Broadcasting
+shows that two dimensions have the same axes. A reshape may split an axis in two, for every tensor that has
+it.
 """
 
 from __future__ import annotations
@@ -16,19 +17,24 @@ Dim = tuple[int, ...]
 
 
 class AxisSolver:
+    """A union-find structure over axes, in which an axis may be merged with another, split or dropped."""
+
     def __init__(self) -> None:
         self.sizes: list[Size] = []
         self._replacements: dict[int, Dim] = {}
+        """What each axis that is gone became: one axis if merged, two if split, none if dropped."""
 
     def new(self, size: Size) -> int:
+        """Return a new axis of this size."""
         self.sizes.append(size)
         return len(self.sizes) - 1
 
     def fresh(self, shape: Sequence[Size]) -> Dims:
+        """Return dimensions for a shape, each with a new axis of its own."""
         return tuple((self.new(size),) for size in shape)
 
     def resolve(self, dim: Iterable[int]) -> Dim:
-        """These axes, as they are known now."""
+        """Return the axes that these have become, after all merges and splits so far."""
         found: list[int] = []
         for axis in dim:
             if axis in self._replacements:
@@ -44,13 +50,14 @@ class AxisSolver:
         return product(self.sizes[axis] for axis in dim)
 
     def _split(self, axis: int, outer: Size) -> Dim:
+        """Split an axis into an outer one of size `outer` and an inner one, and return the two."""
         if (inner := quotient(self.sizes[axis], outer)) is None:
             raise FuseError("it regroups elements in a way that no loop nest follows")
         self._replacements[axis] = (self.new(outer), self.new(inner))
         return self._replacements[axis]
 
     def _unify(self, first: Dim, second: Dim) -> None:
-        """Two dimensions of one size."""
+        """Give two dimensions of equal size the same axes, splitting axes where their sizes differ."""
         while (first := self.resolve(first)) and (second := self.resolve(second)):
             a, b = first[0], second[0]
             if self.sizes[a] == self.sizes[b]:
@@ -62,10 +69,11 @@ class AxisSolver:
                 self._split(large, self.sizes[small])
 
     def _drop(self, dim: Dim) -> None:
-        """Nothing varies along a dimension of size 1."""
+        """Remove the axes of a dimension of size 1, along which nothing varies."""
         self._replacements |= dict.fromkeys(self.resolve(dim), ())
 
     def broadcast(self, *shapes: Dims) -> Dims:
+        """Unify the dimensions that broadcasting lines up, and return those of the result."""
         result: list[Dim] = []
         for back in range(max(map(len, shapes), default=0), 0, -1):
             dims = [self.resolve(shape[-back]) for shape in shapes if len(shape) >= back]
@@ -81,7 +89,7 @@ class AxisSolver:
         return tuple(result)
 
     def regroup(self, dims: Dims, shape: Sequence[Size]) -> Dims:
-        """The same elements, in the same order, under another shape."""
+        """Return a tensor's dimensions after a reshape to `shape`, splitting axes where needed."""
         axes = self.resolve(axis for dim in dims for axis in dim)
         self._drop(tuple(axis for axis in axes if self.sizes[axis] == 1))
         left, result = list(self.resolve(axes)), []

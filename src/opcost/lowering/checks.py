@@ -1,4 +1,8 @@
-"""The operator `opcost::require`, by which a graph raises the error of a check that its kernels computed."""
+"""The operator `opcost::require`, which raises an error when a condition is false.
+
+A kernel can't raise. So it computes a condition, such as that indices are in range, and this operator tests
+it.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +27,13 @@ def _require(holds: Tensor, error: str, message: str) -> None:
 def _require_of_batch(
     info: object, dims: object, holds: Tensor, error: str, message: str
 ) -> tuple[None, None]:
+    """Check a whole batch at once. This is the operator's rule for vmap."""
     _require(holds, error, message)
     return None, None
 
 
 def require(holds: Tensor, error: type[Exception], message: str) -> None:
-    """Raise an error unless every element is true."""
+    """Raise `error(message)` unless every element of `holds` is true."""
     torch.ops.opcost.require.default(holds, error.__name__, message)
 
 

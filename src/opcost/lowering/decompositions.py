@@ -1,4 +1,4 @@
-"""ATen operators that are recorded as the simpler ones that they consist of.
+"""Decompositions of ATen operators into simpler ones, which are applied while calls are recorded.
 
 Each function mirrors its operator's signature, and returns NotImplemented to leave a call whole.
 """
@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from opcost.lowering.losses import LOSSES, one_hot
+from opcost.lowering.pointwise import HALF_DTYPES
 from opcost.lowering.views import MAX_SELECTED_PARTS
 from opcost.torch_private.dispatch import schema_of
 
 aten = torch.ops.aten
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _glu(x: Tensor, dim: int = -1) -> Any:
@@ -44,11 +44,11 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    """torch updates the running statistics without declaring it. Here those writes can be seen."""
+    """Decompose a training batch norm, so that its undeclared writes to the running statistics are seen."""
     if running_mean is None or running_var is None or not training:
         return NotImplemented
     dims, per_channel = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
-    wide = _converted(x, torch.float32) if x.dtype in _HALVES else x
+    wide = _converted(x, torch.float32) if x.dtype in HALF_DTYPES else x
     var, mean = aten.var_mean.correction(wide, dims, correction=0, keepdim=True)
     scale = aten.rsqrt.default(aten.add.Tensor(var, eps))
     y = aten.mul.Tensor(aten.sub.Tensor(wide, mean), scale)
@@ -64,12 +64,12 @@ def _batch_norm(
 
 
 def _as_native_batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
-    """One of the compiler's names for `native_batch_norm`, with or without running statistics."""
+    """Call `native_batch_norm` for one of its variants, which may have no running statistics."""
     return aten.native_batch_norm.default(x, weight, bias, *(None, None, *rest)[-5:])
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
-    """The mask is drawn as eager torch draws it on a CPU, so that a seed gives the same one."""
+    """Decompose dropout. The mask is drawn as eager torch draws it on a CPU, so a seed gives the same one."""
     if not (x.is_cpu and train and 0 < p < 1 and x.is_floating_point()):
         return NotImplemented
     mask = aten.empty_like.default(x, dtype=torch.bool)
@@ -78,7 +78,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
 
 
 def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
-    """A row that is all masked gives zeros, and no NaN reaches its gradient."""
+    """Decompose the softmax in which a fully masked row gives zeros, with no NaN in its gradient."""
     x = _converted(x, dtype or x.dtype)
     if not x.numel():
         return NotImplemented
@@ -94,7 +94,7 @@ def _stack(parts: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
-    """With no dimension given, or by half a dimension, which flips the order of its halves."""
+    """Decompose two special rolls: one of the flattened tensor, and one by half a dimension, as a flip."""
     if len(shifts) == 1 and not dims and x.numel():
         return x.reshape(-1).roll(shifts, 0).view(x.shape)
     if len(shifts) != 1 or len(dims) != 1 or not (x.dim() and x.numel()):
@@ -120,7 +120,7 @@ def _self_attention(
     need_weights: bool = True,
     *_: Any,
 ) -> Any:
-    """The fast path of `nn.MultiheadAttention`."""
+    """Decompose the fused operator behind the fast path of `nn.MultiheadAttention`."""
     if need_weights or mask is not None or not (query is key is value and query.is_cpu):
         return NotImplemented
     q, k, v = (
@@ -143,7 +143,10 @@ def _encoder_layer(
     eps: float,
     *rest: Any,
 ) -> Any:
-    """The fast path of `nn.TransformerEncoderLayer`. The rest are four pairs of weights, and maybe a mask."""
+    """Decompose the fused operator behind the fast path of `nn.TransformerEncoderLayer`.
+
+    `rest` has the weight and the bias of two norms and of two linear layers, and then perhaps a mask.
+    """
     if not x.is_cpu or x.is_nested or any(mask is not None for mask in rest[8:9]):
         return NotImplemented
 
@@ -170,7 +173,7 @@ _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten._native_batch_norm_legit_no_training": lambda *args: _as_native_batch_norm(
         *args[:5], False, *args[5:]
     ),
-    # CUDA's spelling has a workspace as one more result.
+    # cuDNN's variant has a workspace as one more result.
     "aten.cudnn_batch_norm": lambda x, *rest: (
         *_as_native_batch_norm(x, *rest),
         aten.empty.memory_format([0]),
@@ -183,12 +186,13 @@ _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
 
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """Return our decomposition of an operator, or None if it has none."""
     schema = schema_of(op)
     return None if "out" in schema.overload else _DECOMPOSITIONS.get(schema.name)
 
 
 def _global_average(input: Tensor, output_size: Any) -> Any:
-    """torch's own gives a channels-last result new strides in place, which no graph can follow."""
+    """Replace pooling to 1x1 with a mean. torch's version restrides in place, which no graph can follow."""
     sizes = list(output_size) if isinstance(output_size, Sequence) else [output_size] * 2
     is_global = [type(size) is int and size == 1 for size in sizes] == [True, True]
     if not (is_global and input.dim() in (3, 4) and input.numel() and input.is_floating_point()):
@@ -199,7 +203,7 @@ def _global_average(input: Tensor, output_size: Any) -> Any:
 def _circular_pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Any:
-    """torch's own writes into parts of an empty tensor, which no kernel can do."""
+    """Replace circular padding with `cat`. torch's version writes into slices, which no kernel can do."""
     sides = list(zip(pad[::2], pad[1::2], strict=False))
     if mode != "circular" or value or len(pad) % 2 or not 0 < input.dim() - len(sides) <= 2:
         return NotImplemented
@@ -213,7 +217,7 @@ def _circular_pad(
 
 
 def _set_where(x: Any, index: Any, value: Any) -> Any:
-    """`x[mask] = number`, which torch does by listing the mask's positions."""
+    """Replace `x[mask] = number` with `masked_fill_`. torch's version lists the mask's positions."""
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and isinstance(x, Tensor)
     if not (is_mask and type(value) in (bool, int, float) and index.shape == x.shape[: index.dim()]):
         return NotImplemented
@@ -222,6 +226,7 @@ def _set_where(x: Any, index: Any, value: Any) -> Any:
 
 
 def _or_else(ours: Callable[..., Any], torchs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call our version of a function, and torch's if ours returns NotImplemented."""
     result = ours(*args, **kwargs)
     return torchs(*args, **kwargs) if result is NotImplemented else result
 
@@ -236,7 +241,7 @@ _REPLACEMENTS = (
 
 
 def replacement_for(function: Any) -> Any:
-    """One of torch's functions, or our version of it where its own operators wouldn't serve."""
+    """Return the function to trace in place of one of torch's: ours if we have one, or else the same."""
     for torchs, ours in _REPLACEMENTS:
         if function is torchs:
             return partial(_or_else, ours, torchs)

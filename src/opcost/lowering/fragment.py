@@ -1,4 +1,4 @@
-"""A fragment: some ATen operators and the tensors between them, described but not held."""
+"""The input of lowering: a list of ATen calls on tensors that are described, but not held."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opcost.torch_private.kernels import example_value
 
 
 class StridedSpec(NamedTuple):
-    """All of a dense or strided tensor but its values and its place in memory."""
+    """A strided tensor's metadata, like a fake tensor's, with sizes that may be symbolic."""
 
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
@@ -24,28 +24,28 @@ class StridedSpec(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> StridedSpec:
-        """With each of torch's symbolic sizes at the value that it is being traced with."""
+        """Describe a tensor. Each of torch's symbolic sizes becomes the value that it is traced with."""
         shape, strides = (tuple(map(example_value, sizes)) for sizes in (tensor.shape, tensor.stride()))
         return StridedSpec(shape, strides, tensor.dtype, tensor.device)
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The dimensions in memory, the slowest first. Repeated ones count as slowest."""
+        """The dimensions in memory order, the slowest first. Those of stride 0 count as slowest."""
         steps = [hint(stride) or math.inf for stride in self.strides]
         return tuple(sorted(range(len(steps)), key=lambda at: (-steps[at], self.shape[at] == 1)))
 
     @property
     def elements(self) -> int:
-        """In the call that was traced."""
+        """The number of elements, at the traced sizes."""
         return math.prod(map(hint, self.shape))
 
     @property
     def is_dense(self) -> bool:
-        """Whether its elements fill a stretch of memory, each once."""
+        """Whether the elements fill a stretch of memory, with no gap and no overlap."""
         return self.same_layout(self.dense())
 
     def dense(self, order: Sequence[int] | None = None) -> StridedSpec:
-        """As a new tensor would be, with its dimensions in this order or in their own."""
+        """Return this spec with dense strides, in the given memory order or else in its own."""
         strides: list[Size] = [0] * len(self.shape)
         step: Size = 1
         for at in reversed(self.order if order is None else order):
@@ -53,21 +53,21 @@ class StridedSpec(NamedTuple):
         return self._replace(strides=tuple(strides))
 
     def same_layout(self, other: StridedSpec) -> bool:
-        """Whether both have each element at the same offset. The stride of a size of 1 leads nowhere."""
+        """Return whether both have one shape and equal strides, ignoring dimensions of size 1."""
         steps = zip(self.shape, self.strides, other.strides, strict=False)
         return self.shape == other.shape and all(size == 1 or a == b for size, a, b in steps)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class TensorRef:
-    """One tensor of a fragment."""
+    """A stand-in for one tensor of a fragment. References are compared by identity."""
 
     spec: StridedSpec
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class AtenCall:
-    """One call of an ATen operator, with a `Ref` in place of each tensor."""
+    """One call of an ATen operator, with a `TensorRef` in place of each tensor."""
 
     op: Any
     args: tuple[Any, ...]
@@ -76,7 +76,7 @@ class AtenCall:
     detached: bool = False
     """Whether gradients were off for this call alone."""
     returns_many: bool = False
-    """Whether its results come in a list or a tuple."""
+    """Whether the operator returns a list or a tuple, even one of a single tensor."""
 
     @property
     def operands(self) -> list[TensorRef]:
@@ -86,13 +86,15 @@ class AtenCall:
 
 
 class Fragment(NamedTuple):
+    """A straight-line function of ATen calls, which is to become one kernel."""
+
     inputs: Sequence[TensorRef]
     calls: Sequence[AtenCall]
     outputs: Sequence[TensorRef]
 
 
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """An operator's argument with a function applied to each item of its lists, tuples and dicts."""
+    """Apply a function to each leaf of nested lists, tuples and dicts, and keep their structure."""
     if isinstance(value, list | tuple):
         items = [map_leaves(item, function) for item in value]
         return items if isinstance(value, list) else tuple(items)
@@ -102,6 +104,7 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Yield the leaves of nested lists and tuples. A dict counts as a leaf."""
     if isinstance(value, list | tuple):
         for item in value:
             yield from leaves(item)
@@ -110,7 +113,10 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def hashable_key(value: Any, function: Callable[[Any], Any]) -> Any:
-    """An operator's argument in a form that hashes, and keeps 1, 1.0 and True apart, and 0.0 and -0.0."""
+    """Return a hashable key for an operator's argument, which keeps 1, 1.0, True, 0.0 and -0.0 apart.
+
+    `function` gives the key of each leaf that is neither a number nor None.
+    """
     kind = type(value)
     if kind is int or value is None:
         return value

@@ -1,4 +1,4 @@
-"""Read the halves of a tensor from the tensor itself, where a kernel reads that whole too.
+"""Read the halves of a tensor from the whole tensor, in a kernel that reads the whole too.
 
 A rotary embedding adds x to a `cat` of x's halves. As three inputs, these would get three gradients, which
 torch would then join and add. As one input, which is also read mirrored, they get one gradient in one pass.
@@ -24,12 +24,12 @@ class Half(NamedTuple):
     whole: TensorExpr
     dim: int
     number: int
-    """0 or 1."""
+    """Which half this is, 0 or 1."""
     interleaved: bool
 
 
 def as_half(part: TensorExpr, whole: TensorExpr, call: AtenCall, index: int) -> list[Half]:
-    """One result of a slice or a split as a `Half`, or nothing if it is some other part."""
+    """Return result `index` of a slice or a split as a list of one `Half`, or [] if it is some other part."""
     given, name = schema_of(call.op).bind(call.args, call.kwargs), name_of(call.op)
     if name not in ("slice", "split", "split_with_sizes"):
         return []
@@ -46,7 +46,7 @@ def as_half(part: TensorExpr, whole: TensorExpr, call: AtenCall, index: int) -> 
 
 
 def read_from_wholes(results: Sequence[Node], halves: Sequence[Half], table: InputTable) -> Sequence[Node]:
-    """The results, with each half that lines up with its whole tensor taken from that."""
+    """Rewrite `results` to read each half from its whole tensor, where their axes line up."""
     used, axes, swaps = set(walk(results)) if halves else (), table.axes, {}
     for part, whole, dim, number, interleaved in halves:
         own, dims = (list(map(axes.resolve, value.dims)) for value in (part, whole))

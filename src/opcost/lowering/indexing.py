@@ -1,7 +1,7 @@
-"""ATen operators that read a tensor at other positions: pads, rolls, flips, pools, gathers and joins.
+"""Rules for the operators that read a tensor at other positions: pads, rolls, flips, pools and gathers.
 
-Each rule mirrors its operator's signature, and describes the read as an index map. The tensor has to be in
-memory, so the work that computes it belongs to an earlier kernel.
+Each rule mirrors its operator's signature, and describes the read as an index map (`compiler.indexing`). The
+tensor has to be in memory, so the work that computes it belongs to an earlier kernel.
 """
 
 from __future__ import annotations
@@ -21,13 +21,14 @@ from opcost.lowering.pointwise import HALF_DTYPES, convert
 from opcost.lowering.sizes import Size, quotient
 from opcost.lowering.values import Number, OpContext, TensorExpr, dtype_name
 
-MAX_LOADS = 27  # for each element of a result: a 5x5 or a 3x3x3 window
-MAX_PADDED_PARTS = 8  # tensors in a `cat`
+MAX_LOADS = 27  # One element of a result may read this many, enough for a 5x5 or a 3x3x3 window.
+MAX_PADDED_PARTS = 8  # `cat_by_padding` takes up to this many tensors.
 
 
 def _dim_map(
     c: OpContext, x: TensorExpr, dim: int, mapping: IndexMode, shift: Size = 0, *window: int
 ) -> DimMap:
+    """Describe how dimension `dim` of `x` is read. `window` is a pool's stride and width."""
     length = c.scope.axes.size(x.dims[dim])
     return DimMap(
         dim % len(x.dims) - len(x.dims), mapping, c.number(length).attr, c.number(shift).attr, *window
@@ -35,6 +36,7 @@ def _dim_map(
 
 
 def _read(c: OpContext, x: TensorExpr, dims: Sequence[DimMap], fill: Number | None = None) -> TensorExpr:
+    """Read `x` through these dimension maps. Positions that lie outside `x` get the value `fill`."""
     if math.prod(along.piece_count for along in dims) > MAX_LOADS:
         raise FuseError(f"it reads more than {MAX_LOADS} elements for each one that it gives")
     if not dims:
@@ -65,7 +67,7 @@ def _roll(c: OpContext, x: TensorExpr, shifts: Sequence[Size], dims: Sequence[in
 
 
 def _flip(c: OpContext, x: TensorExpr, dims: Sequence[int]) -> tuple[Node, Dims]:
-    """Unlike the others, a flip takes a computed tensor: the kernel reads its inputs from the other end."""
+    """Lower `flip`. The same kernel may compute its operand, and then reads its inputs in reverse."""
     axes = frozenset(axis for dim in dims if x.dims for axis in x.dims[dim])
     return Node("mirror", (x.node,), x.node.compute_dtype, axes), x.dims
 
@@ -73,7 +75,7 @@ def _flip(c: OpContext, x: TensorExpr, dims: Sequence[int]) -> tuple[Node, Dims]
 def _gather(
     c: OpContext, x: TensorExpr, dim: int, index: TensorExpr, sparse_grad: bool = False
 ) -> tuple[Node, Dims]:
-    """An index that is out of range reads nothing. The operator's decomposition makes it raise."""
+    """Lower `gather`. An index out of range reads nothing, and the decomposition's check raises for it."""
     others = [at for at in range(len(x.dims)) if at != dim % len(x.dims)]
     if sparse_grad or not x.dims or any(c.scope.axes.size(x.dims[at]) != c.shape[at] for at in others):
         raise FuseError("its indices don't cover the tensor's other dimensions")
@@ -81,7 +83,7 @@ def _gather(
 
 
 def cat_by_padding(c: OpContext, parts: Sequence[TensorExpr], dim: int) -> tuple[Node, Dims]:
-    """`cat` as the sum of its parts, each padded to the whole with -0, which leaves any addend as it is."""
+    """Lower `cat` as the sum of its parts, each padded with -0.0, which changes no value it is added to."""
     if len(parts) > MAX_PADDED_PARTS or c.dtype == torch.int64:
         raise FuseError("it joins many tensors, or 64-bit integers")
     start: Size = 0
@@ -106,6 +108,7 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> tuple[Node, Dims]:
+    """Lower an average pool in `rank` dimensions, as the sum over each window divided by its size."""
     options = (
         list(values) * (rank // len(values)) for values in (kernel_size, stride or kernel_size, padding)
     )
@@ -130,6 +133,7 @@ def _average_pool(
 
 
 def _adaptive_average_pool(c: OpContext, x: TensorExpr, output_size: Sequence[Size]) -> tuple[Node, Dims]:
+    """Lower an adaptive pool whose windows all have one size, as a plain average pool."""
     lengths = map(c.scope.axes.size, x.dims[-len(output_size) :])
     widths = [width for width in map(quotient, lengths, output_size) if isinstance(width, int)]
     if len(widths) < len(output_size):

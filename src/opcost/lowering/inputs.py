@@ -1,4 +1,4 @@
-"""The tensors that a kernel reads, and how part of a computed tensor is made from parts of those."""
+"""The tensors that a kernel reads, and slicing a computed tensor by slicing those."""
 
 from __future__ import annotations
 
@@ -18,37 +18,45 @@ from opcost.torch_private.dispatch import schema_of
 
 
 class KernelInput(NamedTuple):
+    """One tensor that a kernel may read: where it comes from, and its axes."""
+
     source: InputSource | Positions | Accumulator
     dims: Dims
     dtype: torch.dtype
     order: tuple[int, ...]
-    """Its dimensions in memory, the slowest first."""
+    """The tensor's dimensions in memory order, the slowest first."""
     index_map: IndexMap | None = None
 
 
 def positions_dtype(length: object) -> torch.dtype:
-    """One that holds every position exactly."""
+    """Return the narrowest float dtype that holds every position up to `length` exactly."""
     return torch.float32 if isinstance(length, int) and length <= 2**24 else torch.float64
 
 
 class InputTable:
+    """The inputs of the kernel that is being built. An `input` node holds an index into `inputs`."""
+
     def __init__(self, axes: AxisSolver) -> None:
         self.axes = axes
         self.inputs: list[KernelInput] = []
 
     def read(self, kernel_input: KernelInput) -> TensorExpr:
+        """Add an input, and return the expression that reads it."""
         axes = (axis for dim in kernel_input.dims for axis in dim)
         node = tensor(len(self.inputs), COMPUTE_DTYPES[dtype_name(kernel_input.dtype)], axes)
         self.inputs.append(kernel_input)
         return TensorExpr(node, kernel_input.dims, kernel_input.dtype)
 
     def positions(self, dim: Dim) -> Node:
-        """0, 1, 2... along a dimension."""
+        """Return an expression for the position 0, 1, 2... along a dimension."""
         length = self.axes.size(dim)
         return self.read(KernelInput(Positions(length), (dim,), positions_dtype(length), (0,))).node
 
     def slice(self, x: TensorExpr, call: AtenCall, index: int) -> TensorExpr:
-        """One result of a slice, a split or a selection: the same formula, on those parts of its leaves."""
+        """Return result `index` of a slice, a split or a select of the computed tensor `x`.
+
+        The slice is pushed down to the inputs, so that `(a + b)[:4]` becomes `a[:4] + b[:4]`.
+        """
         shape = call.results[index].spec.shape
         at = schema_of(call.op).bind(call.args, call.kwargs)["dim"] % len(x.dims)
         along = self.axes.resolve(x.dims[at])
@@ -64,6 +72,12 @@ class InputTable:
     def _sliced_input(
         self, number: int, along: Dim, left: Dims, call: AtenCall, sliced_dim: int, index: int
     ) -> KernelInput:
+        """Return the part of input `number` that a slice along the axes `along` takes.
+
+        `left` is what remains of the sliced dimension, which is nothing for a select. If the axes are only
+        part of one of the input's dimensions, the input is first reshaped to give them a dimension of their
+        own.
+        """
         source, dims, dtype, order, index_map = self.inputs[number]
         if index_map or not isinstance(source, InputSource):
             raise FuseError("it cuts a tensor that is never in memory")
@@ -87,7 +101,7 @@ class InputTable:
         return KernelInput(source, (*dims[:at], *pieces, *dims[at + 1 :]), dtype, new_order)
 
     def _find(self, dims: Dims, along: Dim) -> tuple[int, Dim, Dim]:
-        """The dimension that holds these axes, and its axes before and after them."""
+        """Return the dimension that holds the axes `along`, and its axes before and after them."""
         for at, dim in enumerate(map(self.axes.resolve, dims)):
             for start in range(len(dim)):
                 if dim[start : start + len(along)] == along:

@@ -1,7 +1,7 @@
-"""Losses and lookups by index as the elementwise work and reductions that they consist of.
+"""Decompositions of losses, `gather` and `one_hot` into elementwise operators and reductions.
 
-An index picks its element by comparison with each position, so no index can lead outside a tensor. One that
-is out of range raises, as it does in torch.
+A class index picks its element by comparison with each position, so no index can lead outside a tensor. An
+index that is out of range raises, as it does in torch.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from opcost.lowering.checks import require
+from opcost.lowering.inputs import positions_dtype
 
 _NONE, _MEAN = 0, 1
 _CHECKED = "_opcost_checked"
+"""The attribute that marks an operand as checked, so that a decomposition can call its own operator."""
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -23,8 +25,8 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 
 
 def _one_hot_mask(index: Tensor, length: int, dim: int) -> Tensor:
-    """Where an index, which has size 1 along a dimension, equals the position along it."""
-    dtype = torch.float32 if isinstance(length, int) and length <= 2**24 else torch.float64
+    """Return a mask of where the position along `dim` equals `index`, which has size 1 along `dim`."""
+    dtype = positions_dtype(length)
     positions = torch.arange(length, dtype=dtype, device=index.device)
     return positions.view(-1, *[1] * (index.dim() - 1 - dim)) == index.to(dtype)
 
@@ -34,6 +36,7 @@ def _in_range(index: Tensor, length: int) -> Tensor:
 
 
 def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
+    """Decompose `nll_loss_forward`, which returns the loss and the total weight of the counted targets."""
     dim = min(1, x.dim() - 1)
     classes, shape = x.shape[dim], (*x.shape[:dim], *x.shape[dim + 1 :])
     fits = target.shape == shape and (weight is None or (weight.shape, weight.dtype) == ((classes,), x.dtype))
@@ -56,7 +59,7 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, 
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Any:
-    """Checks the indices, and marks them as checked by an alias. One element of a row is found by a sum."""
+    """Add a range check to `gather`. One that takes a single element of each row becomes a masked sum."""
     dim %= max(x.dim(), 1)
     fits = index.dim() == x.dim() > 0 and all(
         index.shape[at] <= x.shape[at] for at in range(x.dim()) if at != dim
@@ -76,7 +79,7 @@ def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> An
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
-    """`F.one_hot`. Its ATen decomposition for a tracer checks no index."""
+    """Replace `F.one_hot`, whose own decomposition checks no index while it is traced."""
     if num_classes <= 0 or tensor.dtype != torch.int64 or not tensor.numel():
         return NotImplemented
     label = tensor.unsqueeze(-1).double()
@@ -85,6 +88,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
 
 
 def _same_float_dtype(x: Tensor, target: Tensor) -> bool:
+    """Return whether both tensors have one float dtype, and `x` isn't empty."""
     return x.is_floating_point() and x.dtype == target.dtype and bool(x.numel())
 
 
@@ -96,6 +100,7 @@ def _squared_error(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Any:
 
 
 def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0, scale: float = 1.0) -> Any:
+    """Decompose the Huber loss, times `scale`. The smooth L1 loss is this with a scale of 1 / delta."""
     if not _same_float_dtype(x, target) or delta <= 0:
         return NotImplemented
     error = x - target
@@ -109,7 +114,7 @@ def _smooth_l1(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 
 
 
 def _binary_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN) -> Any:
-    """The operator's plainest form is a rule of the kernels. An alias marks inputs that are checked."""
+    """Decompose `binary_cross_entropy` into a range check, its elementwise form and a reduction."""
     if not _same_float_dtype(x, target) or x.shape != target.shape or _CHECKED in vars(x):
         return NotImplemented
     inside = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)

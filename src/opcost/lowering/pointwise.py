@@ -1,4 +1,4 @@
-"""Elementwise ATen operators as expressions. Each rule mirrors its operator's signature.
+"""Rules that lower elementwise ATen operators. Each takes an `OpContext`, then the operator's arguments.
 
 Where a function has a kink, the comparisons are chosen so that the gradient there is torch's.
 """
@@ -52,13 +52,13 @@ def _scaled(c: OpContext, x: TensorOrNumber, alpha: float) -> Node:
 
 
 def _high_and_low(x: Node) -> tuple[Node, Node]:
-    """A Python number keeps the digits that float32 has no room for."""
+    """Split a Python number into its rounded value and the remainder. Anything else has a remainder of 0."""
     exact = x.op == "cast" and x.args[0].op == "scalar"
     return x, cast(x.args[0] - cast(x, "f64"), x.compute_dtype) if exact else const(0, x.compute_dtype)
 
 
 def _multiply(a: Node, b: Node) -> Node:
-    """x sigmoid(x) and x sigmoid(beta x) have algorithms that keep their tails."""
+    """Multiply, but turn `x * sigmoid(beta * x)` into SiLU or swish, which are accurate in the tails."""
     for x, gate in ((a, b), (b, a)):
         if gate.attr is activations.sigmoid:
             [z] = gate.args
@@ -70,6 +70,7 @@ def _multiply(a: Node, b: Node) -> Node:
 
 
 def _divisor(c: OpContext, y: TensorOrNumber) -> Node:
+    """Return a divisor's expression. Refuse an integer one that may be zero, as torch raises for that."""
     if not c.dtype.is_floating_point and (isinstance(y, TensorExpr) or y == 0):
         raise FuseError("it divides integers by a tensor or by zero, which raises for a zero (divide floats)")
     return c(y)
@@ -87,6 +88,7 @@ def _divide(c: OpContext, x: TensorOrNumber, y: TensorOrNumber, rounding_mode: s
 def _binary_entropy(
     c: OpContext, x: TensorExpr, target: TensorExpr, weight: TensorExpr | None = None, reduction: int = 1
 ) -> Node:
+    """Lower `binary_cross_entropy` with no weight and no reduction, as its decomposition leaves it."""
     if weight is not None or reduction:
         raise FuseError("its operands differ in shape or dtype")
     return special.binary_entropy(c(x), c(target))
@@ -111,7 +113,7 @@ _POWERS: dict[float, Callable[[Node], Node]] = {
 
 
 def power(c: OpContext, x: Node, y: TensorOrNumber) -> Node:
-    """The exponents that torch treats specially are part of the code."""
+    """Return `x ** y`. The exponents that torch treats specially, such as 2 and 0.5, are compiled in."""
     return (
         _POWERS[y](x)
         if not isinstance(y, TensorExpr) and y in _POWERS
@@ -120,13 +122,15 @@ def power(c: OpContext, x: Node, y: TensorOrNumber) -> Node:
 
 
 def _fits_in(dtype: torch.dtype, x: TensorOrNumber) -> bool:
-    """Whether an integer dtype is sure to hold an argument's values."""
+    """Return whether an integer dtype is sure to hold an argument's values."""
     if isinstance(x, TensorExpr):
         return torch.promote_types(x.dtype, dtype) == dtype
     return isinstance(x, int) and torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max
 
 
 def _comparison(compare: Callable[[Node, Node], Node]) -> PointwiseRule:
+    """Make the rule for a comparison, which first brings both sides to torch's promoted dtype."""
+
     def rule(c: OpContext, x: TensorExpr, y: TensorOrNumber) -> Node:
         like: list[Any] = [
             torch.empty([1] * len(v.dims), dtype=v.dtype) if isinstance(v, TensorExpr) else hint(v)  # type: ignore[arg-type]
@@ -160,6 +164,8 @@ _LOGIC: dict[str, PointwiseRule] = {
 
 
 def _logical(combine: Callable[..., Node], bitwise: bool = False) -> PointwiseRule:
+    """Make the rule for a logical operator. A `bitwise` one is taken only on booleans."""
+
     def rule(c: OpContext, *args: TensorOrNumber) -> Node:
         if bitwise and c.dtype != torch.bool:
             raise FuseError("it works on the bits of integers")
@@ -170,19 +176,20 @@ def _logical(combine: Callable[..., Node], bitwise: bool = False) -> PointwiseRu
 
 @cache
 def _clamp_passes_ties() -> bool:
-    """Whether an input at its bound gets the whole gradient, which differs between torch's releases."""
+    """Return whether this torch gives `clamp`'s input the whole gradient when it equals a bound."""
 
     def ask() -> bool:
         x = torch.zeros((), device="cpu", requires_grad=True)
         return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
 
-    with ThreadPoolExecutor(1) as fresh:  # a new thread has none of this one's modes and hooks
+    with ThreadPoolExecutor(1) as fresh:  # A new thread has none of this one's modes and hooks.
         return fresh.submit(ask).result()
 
 
 def _clamp(
     c: OpContext, x: TensorExpr, min: TensorOrNumber | None = None, max: TensorOrNumber | None = None
 ) -> Node:
+    """Lower `clamp`, with torch's NaNs and with its gradient at the bounds."""
     value = c(x)
     for bound, upper in ((min, False), (max, True)):
         if bound is None:
@@ -199,7 +206,7 @@ def _clamp(
 
 
 def _open_clamp(x: Node, low: Node | float, high: Node | float) -> Node:
-    """A clamp with no gradient at its bounds."""
+    """Clamp `x`, with no gradient where it equals a bound."""
     return where(x <= low, low, where(x >= high, high, x))
 
 
@@ -221,6 +228,7 @@ def _softshrink(c: OpContext, x: TensorExpr, lambd: float = 0.5) -> Node:
 
 
 def _lerp(c: OpContext, start: TensorExpr, end: TensorExpr, weight: TensorOrNumber) -> Node:
+    """Lower `lerp` from the nearer end, as torch does, so that weights of 0 and 1 are exact."""
     w, step = c(weight), c(end) - c(start)
     return where(abs(w) < 0.5, c(start) + w * step, c(end) - step * (1 - w))
 
@@ -248,7 +256,7 @@ def _nan_to_num(
 
 
 def _as_integer(x: Node, dtype: torch.dtype) -> Node:
-    """As an x86 converts: NaN and what is out of range give the lowest value, and a narrow type wraps."""
+    """Convert to an integer as x86 does: NaN and overflow give the lowest value, and narrow types wrap."""
     limits, lowest = torch.iinfo(dtype), -(2.0 ** (63 if dtype == torch.int64 else 31))
     whole = where(abs(x) < -lowest, truncated(x), lowest)
     span = 2.0**limits.bits
@@ -256,7 +264,7 @@ def _as_integer(x: Node, dtype: torch.dtype) -> Node:
 
 
 def convert(c: OpContext, x: TensorExpr, **_: Any) -> Node:
-    """An explicit cast, which rounds."""
+    """Cast a tensor to the result's dtype. Unlike `c(x)`, this rounds to a 16-bit or integer dtype."""
     if c.dtype == torch.bool:
         return c(x, "bool")
     if not c.dtype.is_floating_point and not _fits_in(c.dtype, x):
@@ -265,6 +273,7 @@ def convert(c: OpContext, x: TensorExpr, **_: Any) -> Node:
 
 
 def _fill(c: OpContext, value: TensorOrNumber) -> Node:
+    """Return the expression for a fill value, converted to the result's dtype."""
     if not isinstance(value, TensorExpr):
         value = TensorExpr(c.number(value if c.dtype.is_floating_point else int(value)), (), torch.int64)
     return convert(c, value)

@@ -1,4 +1,7 @@
-"""What ATen's products and convolutions do to their sums. The sums themselves come from a back end."""
+"""Rules for the scaling and the bias of matrix products and convolutions.
+
+A back end computes the sums of products. Each rule takes those as `sums`, and then the operator's arguments.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from opcost.lowering.values import OpContext, TensorExpr
 def _add_bias(
     c: OpContext, sums: TensorExpr, bias: TensorExpr, a: Any, b: Any, beta: float = 1, alpha: float = 1
 ) -> Node:
+    """Lower `addmm` or `baddbmm` as `alpha * sums + beta * bias`."""
     scaled = c(sums) if alpha == 1 else c(sums) * c(alpha)
     if beta == 0:  # Then even a NaN in the bias is ignored.
         return scaled
@@ -22,6 +26,7 @@ def _add_bias(
 def _convolution(
     c: OpContext, sums: TensorExpr, x: Any, weight: Any, bias: TensorExpr | None, *_: Any
 ) -> Node:
+    """Add a convolution's bias along the channels of its sums."""
     if bias is None:
         return c(sums)
     c.scope.axes.broadcast(sums.dims[1:2], bias.dims)
@@ -35,4 +40,4 @@ PRODUCTS: dict[str, Callable[..., Node]] = {
 }
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 FACTOR_POSITIONS = {name: (1, 2) if "add" in name else (0, 1) for name in PRODUCTS}
-"""The positions of the two arguments that are multiplied. A fragment has None there."""
+"""The positions of the two arguments that each product multiplies. A fragment has None there."""

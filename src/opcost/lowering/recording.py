@@ -18,7 +18,11 @@ class MetadataChanged(Exception):
 
 
 class Recording(Mode):
-    """`describe` gives a tensor's spec, or None if it has none; `convert` turns any other argument."""
+    """A dispatch mode that decomposes the operators which it sees, and records them in `calls`.
+
+    `describe` returns a tensor's spec, and `convert` returns what to record for any other argument. Either
+    returns None for a value that it can't describe.
+    """
 
     def __init__(
         self, describe: Callable[[Tensor], StridedSpec | None], convert: Callable[[Any], Any]
@@ -30,19 +34,21 @@ class Recording(Mode):
         self._grad_enabled = torch.is_grad_enabled()
         self.calls: list[AtenCall] = []
         self.is_complete = True
-        """False if the entries don't tell all, as a tensor or a number has no description."""
+        """False if replaying `calls` wouldn't do the same, as when a value can't be described."""
         self.is_pure = True
-        """False if an operator writes to a given tensor, draws random numbers or isn't torch's own."""
+        """False if an operator writes to an input, draws random numbers or isn't torch's own."""
 
     def add_input(self, tensor: Tensor) -> TensorRef:
-        """Name a tensor that exists before the call."""
+        """Register a tensor that exists before the call, and return its reference."""
         self._input_storages.add(id(tensor.untyped_storage()))
         return self.ref(tensor) or self._new(tensor)
 
     def ref(self, tensor: Tensor) -> TensorRef | None:
+        """Return a tensor's reference, or None if the recording hasn't seen the tensor."""
         return self._refs[id(tensor)][0] if id(tensor) in self._refs else None
 
     def is_input_memory(self, tensor: Tensor) -> bool:
+        """Return whether a tensor shares its storage with an input."""
         return tensor.layout is torch.strided and id(tensor.untyped_storage()) in self._input_storages
 
     def _new(self, tensor: Tensor) -> TensorRef:
@@ -52,11 +58,13 @@ class Recording(Mode):
         return self._refs[id(tensor)][0]
 
     def _argument(self, value: Any) -> Any:
+        """Return what to record for one argument, and mark the recording incomplete if nothing fits."""
         found = self.ref(value) if isinstance(value, Tensor) else self._convert(value)
         self.is_complete &= found is not None or value is None
         return found
 
     def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Decompose an operator if it can be, or else run it and record the call."""
         schema = schema_of(op)
         if schema.name.startswith("prim."):
             return op(*args, **kwargs)
@@ -80,6 +88,7 @@ class Recording(Mode):
         return result
 
     def _add(self, op: Any, args: Any, kwargs: Any, result: Any, operands: list[Any]) -> None:
+        """Record a call. A non-tensor result or an undeclared alias makes the recording incomplete."""
         schema, returns_many = schema_of(op), isinstance(result, tuple | list)
         results = list(result) if returns_many else [] if result is None else [result]
         while results and results[-1] is None:
@@ -98,7 +107,7 @@ class Recording(Mode):
         self.calls.append(AtenCall(op, args, kwargs, refs, detached, returns_many))
 
     def live_calls(self, results: list[TensorRef]) -> list[AtenCall]:
-        """The entries without those that nothing uses, such as autograd's saving of a result."""
+        """Return the calls without the views that `results` don't need, such as autograd's own."""
         live, kept = set(results), []
         for call in reversed(self.calls):
             if not (schema_of(call.op).is_view and live.isdisjoint(call.results)):

@@ -1,4 +1,7 @@
-"""ATen's reductions and normalisations as expressions. Each rule mirrors its operator's signature."""
+"""Rules that lower reductions and norms. Each takes an `OpContext`, then the operator's arguments.
+
+A rule returns the expression and the dimensions of each of the operator's results.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,10 @@ DimArgument = Sequence[int] | int | None
 
 
 def _reduce_over(c: OpContext, dims: Dims, chosen: DimArgument, keepdim: bool = False) -> tuple[Axes, Dims]:
-    """The axes to reduce, and the dimensions that are left. No choice means all of them."""
+    """Return the axes of the `chosen` dimensions and the result's dimensions, and set `c.reduced`.
+
+    If no dimension is chosen, all of them are reduced.
+    """
     chosen = [chosen] if isinstance(chosen, int) else chosen or range(len(dims))
     positions = {position % len(dims) for position in chosen} if dims else set()
     # With an axis of its own, a reduction over nothing is like any other.
@@ -49,6 +55,8 @@ def _reduce_over(c: OpContext, dims: Dims, chosen: DimArgument, keepdim: bool = 
 
 
 def _reduction(formula: Callable[[Node, Axes], Node]) -> ReductionRule:
+    """Make the rule for a plain reduction such as `sum`, from its formula over an expression and axes."""
+
     def rule(
         c: OpContext, x: TensorExpr, dim: DimArgument = None, keepdim: bool = False, dtype: object = None
     ) -> list[NodeAndDims]:
@@ -68,12 +76,12 @@ def _row_min(x: Node, axes: Axes) -> Node:
     textbook=lambda value, _: value,
 )
 def with_gradient_of(value: Node, twin: Node) -> Node:
-    """The first of two equal values. Only a gradient sees the second, so forward doesn't compute it."""
+    """Return `value`, but send the gradient to `twin`, an equal value that forward needn't compute."""
     return value
 
 
 def _extreme_with_index(extreme: Callable[[Node, Axes], Node]) -> ReductionRule:
-    """Values and indices. Unlike `amax`, this gives the whole gradient to the first of a tie."""
+    """Make the rule for `max` or `min` with indices. The first of a tie gets the whole gradient."""
 
     def rule(c: OpContext, x: TensorExpr, dim: int | None = None, keepdim: bool = False) -> list[NodeAndDims]:
         axes, dims = _reduce_over(c, x.dims, dim, keepdim)
@@ -91,12 +99,15 @@ def _extreme_with_index(extreme: Callable[[Node, Axes], Node]) -> ReductionRule:
 
 
 def _index_of_extreme(extreme: Callable[[Node, Axes], Node]) -> ReductionRule:
+    """Make the rule for `argmax` or `argmin`."""
     return lambda *args, **kwargs: _extreme_with_index(extreme)(*args, **kwargs)[1:]
 
 
 def _product(x: Node, axes: Axes) -> Node:
-    """By logarithms in float64, which can't overflow on the way. A lone zero is a factor of its own, so that
-    it gets the product of the others as its gradient."""
+    """Return the product over axes, as a sum of float64 logarithms, which can't overflow on the way.
+
+    A lone zero is a factor of its own, so that its gradient is the product of the other elements.
+    """
     wide = cast(x, "f64")
     zero = equal(wide, 0)
     others = where(zero, 1, wide)
@@ -123,6 +134,8 @@ def _aminmax(
 
 
 def _variance_rule(root: bool, with_mean: bool) -> ReductionRule:
+    """Make the rule for `var`, or for `std` if `root`. With `with_mean`, it also returns the mean."""
+
     def rule(
         c: OpContext,
         x: TensorExpr,
@@ -160,20 +173,21 @@ def _vector_norm(
     elif ord == 0:
         norm = row_sum(cast(unequal(value, 0), c.compute_dtype), axes)
     else:
-        if ord < 1:  # as in torch, a zero gets no gradient, where its slope is infinite
+        if ord < 1:  # As in torch, a zero gets no gradient, as the derivative there is infinite.
             value = where(equal(value, 0), 0, value)
         norm = statistics.p_root(row_sum(power(c, abs(value), ord), axes), c(1 / ord, "f64"))
     return [(norm, dims)]
 
 
 def _softmax_rule(formula: Callable[[Node, Axes], Node]) -> ReductionRule:
+    """Make the rule for `softmax` or `log_softmax`, whose result has the shape of its input."""
     return lambda c, x, dim, half_to_float=False: [(formula(c(x), _reduce_over(c, x.dims, dim)[0]), x.dims)]
 
 
 def _affine(
     c: OpContext, normal: Node, dims: Dims, weight: TensorExpr | None, bias: TensorExpr | None, pad: int = 0
 ) -> Node:
-    """`pad` is how many dimensions follow those of the weight and the bias."""
+    """Apply a norm's weight and bias. `pad` is the number of the input's dimensions that follow theirs."""
     for parameter in (weight, bias):
         if parameter is not None:
             c.scope.axes.broadcast(dims, parameter.dims + ((),) * pad)
@@ -182,6 +196,7 @@ def _affine(
 
 
 def _standardise(c: OpContext, x: TensorExpr, axes: Axes, eps: float) -> tuple[Node, Node, Node]:
+    """Return `(x - mean) * rstd`, the mean, and `rstd`, which is `1 / sqrt(variance + eps)`."""
     centre, scale = mean(c(x), axes), rsqrt(variance(c(x), axes, 0) + c(eps))
     return (c(x) - centre) * scale, centre, scale
 
@@ -241,7 +256,7 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> list[NodeAndDims]:
-    """Training with running statistics is decomposed, and never gets here."""
+    """Lower batch norm. Training with running statistics is decomposed earlier, and never gets here."""
     pad = len(x.dims) - 2
     if running_mean is None or running_var is None:
         axes, _ = _reduce_over(c, x.dims, [0, *range(2, len(x.dims))])

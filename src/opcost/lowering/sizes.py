@@ -15,21 +15,28 @@ from typing import Any, NamedTuple, TypeAlias
 
 
 class Factor(NamedTuple):
+    """One factor of a symbolic size: Python source over the graph's symbols, such as `s0` or `(s0 + 1)`."""
+
     source: str
     hint: Any
-    """Its value in the call that was traced."""
+    """The factor's value in the call that was traced."""
 
 
 @total_ordering
 @dataclass(frozen=True, slots=True)
 class Symbolic:
-    """Equal ones are equal in every call. Order is that of the hints, so it may guide only free choices."""
+    """A size that varies from call to call, as an integer coefficient times some factors.
+
+    Two sizes that compare equal are equal in every call. But `<` compares only the traced values, so use it
+    for choices that affect speed alone. The `repr` is Python source that computes the size.
+    """
 
     coefficient: int
     factors: tuple[Factor, ...]
 
     @staticmethod
     def of(source: str, hint: float) -> Symbolic:
+        """Return the size that `source` computes, whose value in the traced call is `hint`."""
         return Symbolic(1, (Factor(source if source.isidentifier() else f"({source})", hint),))
 
     def __repr__(self) -> str:
@@ -65,7 +72,7 @@ def _product(coefficient: int, factors: Iterable[Factor]) -> Size:
 
 
 def hint(size: Size) -> int:
-    """The size in the call that was traced."""
+    """Return a size's value in the call that was traced."""
     return size.coefficient * prod(f.hint for f in size.factors) if isinstance(size, Symbolic) else size
 
 
@@ -77,7 +84,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:
-    """The exact quotient, or None unless the divisor divides the size in every call."""
+    """Return the exact quotient, or None unless the divisor divides the size in every call."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor if divisor and not size % divisor else None
     (top, above), (bottom, below) = (

@@ -1,4 +1,8 @@
-"""The ATen operators that a kernel replaces, as text that travels with it so that it counts as they do."""
+"""Serialize a kernel's source ops, which are the ATen operators that it replaces.
+
+The text travels with the kernel, as the argument `recipe` of `opcost::fused`, so that the counter can price
+the kernel as those operators. Exported graphs carry the text, so its format must not change.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from opcost.torch_private.dispatch import Kwargs, overloads_of, schema_of
 
 
 class SourceOp(NamedTuple):
-    """One operator, on meta tensors. `repeats` is the batch that vmap has added."""
+    """One source op, on meta tensors. `repeats` is the size of the batch that vmap has added, or 1."""
 
     op: Any
     args: list[Any]
@@ -28,6 +32,12 @@ class SourceOp(NamedTuple):
 
 
 def serialize_source_ops(calls: Sequence[AtenCall], dims: dict[TensorRef, Dims], axes: int) -> str:
+    """Return the calls, less views, as JSON: `[axes, [[name, args, kwargs, results], ...]]`.
+
+    `axes` is the kernel's number of axes. A tensor is written as its dtype and its axes from `dims`, with no
+    sizes.
+    """
+
     def plain(value: Any) -> Any:
         if isinstance(value, TensorRef):
             return {"dtype": dtype_name(value.spec.dtype), "dims": dims.get(value, [])}
@@ -52,6 +62,8 @@ _parse = lru_cache(maxsize=1024)(json.loads)
 
 
 def parse_source_ops(text: str, sizes: Sequence[int]) -> Iterator[SourceOp]:
+    """Yield the operators in a serialized text, with tensors shaped by the sizes of the axes."""
+
     def made(value: Any) -> Any:
         if not isinstance(value, dict):
             return list(map(made, value)) if isinstance(value, list) else value

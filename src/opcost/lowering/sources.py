@@ -1,4 +1,4 @@
-"""Where a kernel's inputs come from: the fragment's tensors, and views of them."""
+"""Where a kernel's inputs come from: the fragment's inputs, an `arange`, or a product's sums."""
 
 from __future__ import annotations
 
@@ -8,30 +8,33 @@ from opcost.lowering.sizes import Size
 
 
 class ViewOp(NamedTuple):
-    """An ATen operator that takes a tensor first, with its other arguments and the result that is meant."""
+    """A view to take of a tensor: the operator, its arguments after the tensor, and which result is meant."""
 
     op: Any
     args: tuple[Any, ...]
     result: int
     shapes: tuple[tuple[Size, ...], ...]
-    """Those of all its results."""
+    """The shapes of all the operator's results."""
 
 
 class InputSource(NamedTuple):
+    """The fragment's input at `position`, with these views taken of it in order."""
+
     position: int
     views: tuple[ViewOp, ...] = ()
 
     def then(self, view: ViewOp) -> InputSource:
+        """Return this source with one more view taken of it."""
         return InputSource(self.position, (*self.views, view))
 
 
 class Positions(NamedTuple):
-    """The tensor 0, 1, 2... which the caller makes."""
+    """The tensor `arange(length)`, which the kernel's caller supplies."""
 
     length: Size
 
 
 class Accumulator(NamedTuple):
-    """The sums of a matrix product or a convolution, which never reach memory."""
+    """The sums of the product that is the fragment's call `call_index`. They never reach memory."""
 
     call_index: int

@@ -1,4 +1,4 @@
-"""Where a view lies in the tensor that it is taken of, worked out from sizes and strides alone."""
+"""Work out a view's strides and offset from sizes and strides alone, which may be symbolic."""
 
 from __future__ import annotations
 
@@ -12,14 +12,20 @@ Sizes = Sequence[Size]
 
 
 class ViewLayout(NamedTuple):
+    """Where a view lies in the tensor that it is taken of."""
+
     strides: tuple[Size, ...]
     offset: Size = 0
-    """In elements."""
+    """The offset of the view's first element, in elements."""
 
 
 def _reshape(x: StridedSpec, shape: Sizes, index: int, *_: Any) -> ViewLayout | None:
-    """Each run of dimensions that step evenly into each other may be cut up anew."""
-    runs: list[tuple[Size, Size]] = []  # length and stride, the fastest first
+    """Return a reshape's layout, or None if it needs a copy.
+
+    Dimensions that are contiguous with each other are merged into runs, and the new shape must divide those
+    runs.
+    """
+    runs: list[tuple[Size, Size]] = []  # Each run has a length and a stride, and the fastest is first.
     for size, stride in zip(reversed(x.shape), reversed(x.strides), strict=True):
         if runs and stride == runs[-1][0] * runs[-1][1]:
             runs[-1] = runs[-1][0] * size, runs[-1][1]
@@ -58,7 +64,7 @@ def _expand(x: StridedSpec, shape: Sizes, index: int, *_: Any, **__: Any) -> Vie
 
 
 def _position(index: Size | None, size: Size) -> Size:
-    """An index as Python's slices take it: from the end if negative, and never beyond either end."""
+    """Normalise an index as a slice does: count from the end if it is negative, and clamp it to the size."""
     if not index:
         return 0
     found = slice(hint(index), None).indices(hint(size))[0]
@@ -105,10 +111,10 @@ VIEW_LAYOUTS: dict[str, Callable[..., ViewLayout | None]] = {
     "split_with_sizes": _split,
     "unbind": lambda x, shape, index, dim=0: _select(x, shape, index, dim, index),
 }
-"""Each takes the tensor, the view's shape, which of the operator's results it is, and the other arguments."""
+"""Each rule takes the parent's spec, the view's shape, the result's index, and the other arguments."""
 
 
 def merged_stride(sizes: Sizes, strides: Sizes) -> Size | None:
-    """The one stride that steps through these dimensions in order, if there is one."""
+    """Return the one stride that steps through these dimensions in order, or None if there is none."""
     flat = _reshape(StridedSpec(tuple(sizes), tuple(strides), None, None), [product(sizes)], 0)  # type: ignore[arg-type]
     return flat and flat.strides[0]

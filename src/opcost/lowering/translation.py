@@ -27,7 +27,7 @@ from opcost.lowering.values import KernelScope, Number, OpContext, TensorExpr, d
 from opcost.lowering.views import DATA_MOVEMENT, SLICES, VIEWS
 from opcost.torch_private.dispatch import schema_of
 
-# Integers are held as float64, which is exact for these as long as they stay under 2^53.
+# Kernels hold integers as float64, in which these operators are exact for values under 2^53.
 _INTEGER_WORK = frozenset(
     {"add", "sub", "rsub", "mul", "neg", "abs", "sum", "clamp", "clamp_min", "clamp_max", "where"}
     | {"_to_copy", "clone", "copy", "scalar_tensor", "repeat", "cat", "tril", "triu", "argmax", "argmin"}
@@ -38,36 +38,44 @@ _INTEGER_WORK = frozenset(
 
 @dataclass(frozen=True, eq=False)
 class Translation:
-    """A program whose outputs are the fragment's returned tensors."""
+    """A fragment as a kernel's program, with what is needed to call it."""
 
     program: Program
     sizes: tuple[Size, ...]
+    """The size of each of the program's axes."""
     numbers: tuple[Number, ...]
+    """The values of the program's scalar arguments."""
     sources: tuple[InputSource | Positions | Accumulator, ...]
     """Where each of the program's inputs comes from. Accumulators come first."""
     source_ops: str
+    """The fragment's operators, serialized for the counter."""
 
 
 class _Translator:
-    def __init__(self, given: Sequence[TensorRef]) -> None:
+    """Applies the lowering rules to a fragment's calls, and keeps the expression for each tensor."""
+
+    def __init__(self, fragment_inputs: Sequence[TensorRef]) -> None:
         self.axes = AxisSolver()
         self.table = InputTable(self.axes)
         self.scope = KernelScope(self.axes, self.table.positions, self._read_mapped)
         self.values: dict[TensorRef, TensorExpr] = {}
-        self.sources = {ref: InputSource(position) for position, ref in enumerate(given)}
+        self.sources = {ref: InputSource(position) for position, ref in enumerate(fragment_inputs)}
+        """The tensors that are in memory: the fragment's inputs, and views of them."""
         self.reductions: list[Axes] = []
         self.halves: list[Half] = []
-        for ref in given:
+        for ref in fragment_inputs:
             self._read(ref, self.sources[ref], ref.spec.dtype)
 
     def _read(self, ref: TensorRef, source: InputSource | Accumulator, dtype: torch.dtype) -> TensorExpr:
-        leaf = KernelInput(source, self.axes.fresh(ref.spec.shape), dtype, ref.spec.order)
-        self.values[ref] = self.table.read(leaf)
+        """Make a tensor an input of the kernel, with new axes, and return its expression."""
+        item = KernelInput(source, self.axes.fresh(ref.spec.shape), dtype, ref.spec.order)
+        self.values[ref] = self.table.read(item)
         return self.values[ref]
 
     def _read_mapped(
         self, c: OpContext, x: TensorExpr, index_map: IndexMap, index: TensorExpr | None
     ) -> TensorExpr:
+        """Add an input that reads `x` through an index map, in the shape of the operator's result."""
         dims = self.axes.fresh(c.shape)
         if index is not None:
             indices = self.table.read(KernelInput(self._input_source(index), dims, index.dtype, c.order))
@@ -75,12 +83,14 @@ class _Translator:
         return self.table.read(KernelInput(self._input_source(x), dims, x.dtype, c.order, index_map))
 
     def _input_source(self, x: TensorExpr) -> InputSource:
+        """Return where a tensor is in memory. Raise `FuseError` if the kernel computes it."""
         for ref, source in self.sources.items():
             if self.values[ref] is x:
                 return source
         raise FuseError("it moves the elements of a tensor that is never in memory")
 
     def add(self, position: int, call: AtenCall) -> None:
+        """Lower the fragment's call at `position`, and keep the expressions of its results."""
         name, spec = name_of(call.op), call.results[0].spec
         args, kwargs = map_leaves((call.args, call.kwargs), self._value)
         c = OpContext(self.scope, spec.dtype, spec.shape, spec.order)
@@ -114,6 +124,7 @@ class _Translator:
             self.values[ref] = TensorExpr(node, dims, ref.spec.dtype)
 
     def _value(self, argument: Any) -> Any:
+        """Return the expression for a tensor argument, or any other argument unchanged."""
         if isinstance(argument, complex):
             raise FuseError("it has a complex number")
         if isinstance(argument, TensorRef) and argument not in self.values:
@@ -121,6 +132,7 @@ class _Translator:
         return self.values[argument] if isinstance(argument, TensorRef) else argument
 
     def _view(self, call: AtenCall, name: str, c: OpContext, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Lower a view. Most only rearrange axes, but a slice reads a part of the kernel's inputs."""
         base, x = call.args[0], args[0]
         detached = name == "detach"
         arguments = tuple(schema_of(call.op).bind(call.args, call.kwargs).values())[1:]
@@ -141,17 +153,19 @@ class _Translator:
             self.values[ref] = value._replace(node=detach(value.node)) if detached else value
 
     def check_distinct(self) -> None:
+        """Raise `FuseError` if one axis is in two dimensions of a tensor, as in `x + x.T`."""
         for dims in {value.dims for value in self.values.values()}:
             axes = self.axes.resolve(axis for dim in dims for axis in dim)
             if len(set(axes)) < len(axes):
                 raise FuseError("it pairs two different dimensions of one tensor")
 
     def keep_reductions_in(self, nodes: Sequence[Node]) -> None:
+        """Forget the reductions that none of these nodes performs."""
         used = {node.attr for node in nodes if isinstance(node.attr, frozenset) and node.op != "mirror"}
         self.reductions = [axes for axes in self.reductions if axes in used]
 
     def row(self) -> Axes:
-        """The axes that all the reductions share."""
+        """Return the axes that are reduced. Raise `FuseError` unless all the reductions agree on them."""
         if not self.reductions:
             return NO_AXES
         sets = [self.axes.resolve(axes) for axes in self.reductions]
@@ -163,7 +177,10 @@ class _Translator:
         return set(self.axes.resolve(axis for dims in shapes for dim in dims for axis in dim))
 
     def share_loops(self, shapes: Sequence[Dims]) -> None:
-        """Give tensors that never meet the same axes, where they broadcast. Loops must not multiply."""
+        """Put tensors that no operator combines on the same axes, where their shapes broadcast.
+
+        Otherwise the kernel would loop over the product of their sizes. Raises `FuseError` if it still would.
+        """
         needed = self._axes_of(*shapes, tuple(map(tuple, self.reductions)))
         others = dict.fromkeys(value.dims for value in self.values.values())
         candidates = [*shapes, *(dims for dims in others if self._axes_of(dims) <= needed)]
@@ -179,26 +196,34 @@ class _Translator:
 
 
 def translate(fragment: Fragment) -> Translation:
-    """Raises `FuseError`, with a reason that starts with "it"."""
-    given, calls, returned = fragment
-    t = _Translator(given)
+    """Translate a fragment into one kernel's program.
+
+    Raises `FuseError` if no one kernel can hold the fragment. The message starts with "it", so that a caller
+    can put the operator's name there.
+    """
+    fragment_inputs, calls, fragment_outputs = fragment
+    t = _Translator(fragment_inputs)
     for position, call in enumerate(calls):
         t.add(position, call)
-    if not all(ref in t.values for ref in returned):
+    if not all(ref in t.values for ref in fragment_outputs):
         raise FuseError("it gives a result that kernels don't compute")
-    results = read_from_wholes([t.values[ref].node for ref in returned], t.halves, t.table)
+    results = read_from_wholes([t.values[ref].node for ref in fragment_outputs], t.halves, t.table)
     nodes = walk(results)
     t.keep_reductions_in(nodes)
-    leaves = t.table.inputs
+
+    # Keep only the inputs that the results read, and put all of them on one set of loops.
+    all_inputs = t.table.inputs
     found = {node.attr for node in nodes if node.op == "input"}
-    found |= {m.indices for m in (leaves[index].index_map for index in found) if m and m.indices is not None}
-    used = sorted(found, key=lambda index: (not isinstance(leaves[index].source, Accumulator), index))
-    if not (used or given):
+    found |= {
+        m.indices for m in (all_inputs[index].index_map for index in found) if m and m.indices is not None
+    }
+    used = sorted(found, key=lambda index: (not isinstance(all_inputs[index].source, Accumulator), index))
+    if not (used or fragment_inputs):
         raise FuseError("it reads no tensor")
     # A kernel learns its device from an input, even one that it doesn't read.
-    read = [leaves[index] for index in used or [0]]
+    read = [all_inputs[index] for index in used or [0]]
     t.check_distinct()
-    t.share_loops([*(leaf.dims for leaf in read), *(t.values[ref].dims for ref in returned)])
+    t.share_loops([*(item.dims for item in read), *(t.values[ref].dims for ref in fragment_outputs)])
     t.check_distinct()
 
     row = t.row()
@@ -206,7 +231,9 @@ def translate(fragment: Fragment) -> Translation:
         raise FuseError("it goes on working on running sums")
     if len(row) > 1 and any(node.op in SCANS for node in nodes):
         raise FuseError("it takes running sums across dimensions that were merged")
-    shapes = dict.fromkeys([*(value.dims for value in t.values.values()), *(leaf.dims for leaf in read)])
+
+    # Number the axes and the inputs that are left from 0.
+    shapes = dict.fromkeys([*(value.dims for value in t.values.values()), *(item.dims for item in read)])
     live = t.axes.resolve(axis for dims in shapes for dim in dims for axis in dim)
     number = {axis: index for index, axis in enumerate(dict.fromkeys([*live, *row]))}
     numbered = {
@@ -215,15 +242,18 @@ def translate(fragment: Fragment) -> Translation:
     dims = {ref: numbered[value.dims] for ref, value in t.values.items()}
     positions = {index: position for position, index in enumerate(used)}
     inputs = tuple(
-        TensorSpec(dtype_name(leaf.dtype), numbered[leaf.dims], leaf.order, leaf.index_map).renumbered(
+        TensorSpec(dtype_name(item.dtype), numbered[item.dims], item.order, item.index_map).renumbered(
             positions
         )
-        for leaf in read
+        for item in read
     )
-    outputs = tuple(TensorSpec(dtype_name(ref.spec.dtype), dims[ref], ref.spec.order) for ref in returned)
+    outputs = tuple(
+        TensorSpec(dtype_name(ref.spec.dtype), dims[ref], ref.spec.order) for ref in fragment_outputs
+    )
     row = frozenset(number[axis] for axis in row)
 
-    def settle(node: Node) -> Node:
+    def renumber(node: Node) -> Node:
+        """Rewrite a node to use the final numbers of the axes and the inputs."""
         if node.op == "input":
             return inputs[positions[node.attr]].leaf(positions[node.attr])
         if node.op == "mirror":
@@ -233,9 +263,9 @@ def translate(fragment: Fragment) -> Translation:
         return Node(node.op, node.args, node.compute_dtype, row) if isinstance(node.attr, frozenset) else node
 
     return Translation(
-        Program(inputs, outputs, rewrite(results, settle), row),
+        Program(inputs, outputs, rewrite(results, renumber), row),
         tuple(t.axes.sizes[axis] for axis in number),
         tuple(t.scope.numbers),
-        tuple(leaf.source for leaf in read),
+        tuple(item.source for item in read),
         serialize_source_ops(calls, dims, len(number)),
     )

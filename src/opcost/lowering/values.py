@@ -1,4 +1,4 @@
-"""What the translation of each operator works with."""
+"""The types that lowering rules take: tensors as expressions, and the context of one operator."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Number = float | Symbolic
 
 
 class TensorExpr(NamedTuple):
-    """A tensor of the traced function."""
+    """A tensor during lowering: the expression for one element, the axes of each dimension, and a dtype."""
 
     node: Node
     dims: Dims
@@ -31,35 +31,39 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 @dataclass
 class KernelScope:
-    """What the operators of one function share."""
+    """The state that all the operators of one kernel share."""
 
     axes: AxisSolver
     positions: Callable[[Dim], Node]
-    """Gives 0, 1, 2... along a dimension."""
+    """Returns an expression for the position 0, 1, 2... along a dimension."""
     read_mapped: Callable[[OpContext, TensorExpr, IndexMap, TensorExpr | None], TensorExpr]
-    """Reads a tensor through an index map, as the operator's result. The last is a gather's indices."""
+    """Reads a tensor through an index map. The last argument is a gather's indices, or None."""
     numbers: list[Number] = field(default_factory=list)
+    """The Python numbers that the kernel takes as arguments."""
 
 
 @dataclass
 class OpContext:
-    """One operator's view of the scope. Calling it turns an argument into a node."""
+    """The first argument of every lowering rule, named `c`, which describes the operator's first result.
+
+    `c(x)` converts a tensor or a number to an expression in the dtype that the operator computes in.
+    """
 
     scope: KernelScope
     dtype: torch.dtype
-    """That of the operator's first result."""
     shape: tuple[Size, ...]
     order: tuple[int, ...]
-    """That result's dimensions in memory, the slowest first."""
+    """The result's dimensions in memory order, the slowest first."""
     reduced: Axes | None = None
+    """The axes that the operator reduces, which a reduction's rule sets."""
 
     @property
     def compute_dtype(self) -> ComputeDtype:
-        """What the operator computes in. Arithmetic on booleans is done on 0 and 1."""
+        """The dtype that the operator computes in. Arithmetic on booleans is done on 0 and 1."""
         return "f32" if self.dtype == torch.bool else COMPUTE_DTYPES[dtype_name(self.dtype)]
 
     def number(self, value: Number) -> Node:
-        """Numbers are arguments of the kernel, so that a new one compiles nothing."""
+        """Make a number an argument of the kernel, so that another value needs no new compilation."""
         self.scope.numbers.append(value if isinstance(value, Symbolic) else float(value))
         return scalar(len(self.scope.numbers) - 1)
 

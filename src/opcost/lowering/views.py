@@ -1,4 +1,7 @@
-"""ATen's views, and the copies that only rearrange. In a kernel they say which axes each dimension has."""
+"""Rules for ATen's views, and for the copies that only rearrange elements.
+
+A view costs nothing in a kernel: its rule only says which axes each dimension of the result has.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,9 @@ from opcost.lowering.indexing import INDEXING, cat_by_padding
 from opcost.lowering.pointwise import convert
 from opcost.lowering.values import OpContext, TensorExpr
 
-MAX_SELECTED_PARTS = 4  # of a `cat` in a kernel, which computes every part at each element
+MAX_SELECTED_PARTS = 4  # A `cat` that selects among its parts computes all of them at each element.
 SLICES = frozenset(("slice", "select", "split", "split_with_sizes", "unbind"))
-"""Views of part of a tensor. torch takes these of an argument, and the kernel reads the part."""
+"""The views of part of a tensor. The kernel is given that part as an input of its own."""
 
 
 def _reshape(c: OpContext, x: TensorExpr, *_: Any) -> Dims:
@@ -42,12 +45,13 @@ def _expand(c: OpContext, x: TensorExpr, *_: Any, **__: Any) -> Dims:
 
 
 def _repeat(c: OpContext, x: TensorExpr, counts: Sequence[int]) -> tuple[Node, Dims]:
+    """Lower `repeat` by giving each repeated dimension an outer axis, along which the value is constant."""
     dims = zip(counts, ((),) * (len(counts) - len(x.dims)) + x.dims, strict=True)
     return x.node, tuple(dim if n == 1 else (c.scope.axes.new(n), *dim) for n, dim in dims)
 
 
 def _cat(c: OpContext, parts: Sequence[TensorExpr], dim: int = 0) -> tuple[Node, Dims]:
-    """Parts of one shape lie along one more axis, whose position chooses among them."""
+    """Lower `cat`. A few parts of one shape get one more axis, and the position along it selects the part."""
     axes = c.scope.axes
     if len({tuple(map(axes.size, part.dims)) for part in parts}) > 1 or len(parts) > MAX_SELECTED_PARTS:
         return cat_by_padding(c, parts, dim)
@@ -63,6 +67,8 @@ def _cat(c: OpContext, parts: Sequence[TensorExpr], dim: int = 0) -> tuple[Node,
 
 
 def _triangle(keep: Callable[[Node, Node], Node]) -> Callable[..., tuple[Node, Dims]]:
+    """Make the rule for `tril` or `triu`, which keeps the elements where `keep(column - row, diagonal)`."""
+
     def rule(c: OpContext, x: TensorExpr, diagonal: int = 0) -> tuple[Node, Dims]:
         row, column = map(c.scope.positions, x.dims[-2:])
         kept = keep(column - row, c(diagonal, "f64"))
@@ -95,3 +101,4 @@ DATA_MOVEMENT: dict[str, Callable[..., tuple[Node, Dims]]] = {
     "tril": _triangle(operator.le),
     "triu": _triangle(operator.ge),
 }
+"""The operators that copy elements to new positions. Each rule returns an expression and its dims."""
