@@ -1,4 +1,4 @@
-"""Compiling with our back end, and seeing what it made."""
+"""Helpers that compile with our back end, show its regions, and compare its results with eager torch's."""
 
 import copy
 import logging
@@ -56,9 +56,10 @@ def _scale(tensor):
 
 
 def assert_close(actual, expected, tolerance=None, one_scale=False):
-    """Eager's shapes, dtypes and values, on the scale of each tensor's largest, or the largest of all.
+    """Assert equal shapes and dtypes, and values that are close relative to each tensor's largest element.
 
-    Eager's result can be all rounding, as a gradient that is truly zero is.
+    With `one_scale`, the largest element of any tensor sets the scale. That suits a gradient that is truly
+    zero, of which eager's result is only rounding error.
     """
     actual, expected = ([t.to_dense() for t in tensors_of(side)] for side in (actual, expected))
     assert len(actual) == len(expected)
@@ -80,7 +81,7 @@ def assert_same_strides(actual, expected):
 
 
 def assert_agrees(function, *args, compiled=None, **options):
-    """With one seed, the results and what happens to the arguments are eager's. Gives the `Compiled`."""
+    """Assert that results, arguments and the random state end up as in eager code. Return the `Compiled`."""
     compiled, outcomes = compiled or Compiled(function, **options), []
     for side in (compiled, function):
         torch.manual_seed(0)
@@ -92,6 +93,7 @@ def assert_agrees(function, *args, compiled=None, **options):
 
 
 def gradients(results, leaves):
+    """Return the leaves' gradients for a seeded random gradient of each result."""
     roots = [t for t in tensors_of(results) if t.requires_grad]
     generator = torch.Generator().manual_seed(0)
     incoming = [torch.randn(t.shape, generator=generator).to(t.dtype) for t in roots]
@@ -101,7 +103,7 @@ def gradients(results, leaves):
 
 @contextmanager
 def logged(level=logging.WARNING):
-    """opcost's messages."""
+    """Collect the messages that opcost logs inside the block."""
     messages, handler, log = [], logging.Handler(level), logging.getLogger("opcost")
     handler.emit = lambda record: messages.append(record.getMessage())
     before = log.level

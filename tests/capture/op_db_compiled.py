@@ -2,7 +2,7 @@
 
     python -m tests.capture.op_db_compiled [--every N] [--first I] [--samples N] [--dtype NAME] [NAME ...]
 
-It prints, as JSON, how many entries ran, how many of them had a region, and which failed.
+The script prints, as JSON, how many entries ran, how many of them had a region, and which failed.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 from tests.capture.helpers import Compiled, assert_close, gradients, tensors_of
 
-# Their results are whatever the memory held.
+# These operators' results are whatever the memory held.
 SKIPPED = ("empty", "new_empty", "resize_", "resize_as_", "as_strided.partial_views")
 
 
@@ -27,7 +27,7 @@ def outcome(function, sample):
 
 
 def check(entry, sample, dynamic):
-    """Whether the sample had a region, or None if Dynamo itself can't give eager's results."""
+    """Compare a sample with eager. Return whether it had a region, or None if torch itself fails on it."""
 
     def call(*args, **kwargs):
         return entry.op(*args, **kwargs)

@@ -13,8 +13,12 @@ from opcost.measure.agreement import agree
 from tests.capture.architectures import ARCHITECTURES
 from tests.capture.helpers import Compiled, assert_close, assert_same_strides, gradients, tensors_of
 
+# About half of the architectures are compiled with frozen weights.
+FROZEN = [name for name in ARCHITECTURES if len(name) % 2]
+
 
 def cases(*in_ci):
+    """Every architecture, with all but these marked for the exhaustive sweep."""
     return [pytest.param(name, marks=() if name in in_ci else pytest.mark.sweep) for name in ARCHITECTURES]
 
 
@@ -27,7 +31,7 @@ def built(name):
 @torch.no_grad()
 def test_inference(name):
     model, inputs = built(name)
-    compiled = Compiled(model.eval(), freeze=len(name) % 2, dynamic=True)
+    compiled = Compiled(model.eval(), freeze=name in FROZEN, dynamic=True)
     for batch in (2, 5):
         actual, expected = compiled(**(given := inputs(batch))), model(**given)
         assert_close(actual, expected, 5e-4)
@@ -39,14 +43,16 @@ def test_inference(name):
 def test_training(name):
     model, inputs = built(name)
     given, twins, outcomes = inputs(4), [copy.deepcopy(model.train()) for _ in range(2)], []
-    for side, run in zip(twins, (twins[0], Compiled(twins[1])), strict=True):
+    compiled = Compiled(twins[1])
+    for side, run in zip(twins, (twins[0], compiled), strict=True):
         torch.manual_seed(1)
         results = run(**given)
         outcomes.append(
             ([*tensors_of(results), *side.buffers()], gradients(results, list(side.parameters())))
         )
-    (values, slopes), (our_values, our_slopes) = outcomes
-    assert agree(values, our_values) and agree(slopes, our_slopes, gradients=True)
+    (values, grads), (our_values, our_grads) = outcomes
+    assert agree(values, our_values) and agree(grads, our_grads, gradients=True)
+    assert compiled.regions
 
 
 @pytest.mark.parametrize("every", [23, pytest.param(1, marks=pytest.mark.sweep)])

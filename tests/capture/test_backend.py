@@ -133,6 +133,8 @@ PROGRAMS = {
     "conjugates": lambda x: torch.complex(x, x + 1).conj().imag * 2,
     "constants that leave": lambda x: (torch.ones(3), torch.tensor([1.0, 2.0]) + x[0, 0]),
 }
+# These programs get no region. Any other that gets none has fallen back to torch unnoticed.
+LEFT_TO_TORCH = ("changes_shape_in_place", "attends_by_the_book", "an operator that trusts its layout")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -141,6 +143,7 @@ def test_a_program_agrees_with_eager(name, dynamic):
     compiled = Compiled(PROGRAMS[name], dynamic=dynamic)
     for shape in [(4, 6), (4, 6), (7, 9)]:
         assert_agrees(PROGRAMS[name], torch.randn(shape), compiled=compiled)
+    assert compiled.regions or name in LEFT_TO_TORCH
 
 
 def test_values_that_dynamo_keeps_in_the_graph():
@@ -161,6 +164,7 @@ def test_results_share_memory_as_eagers_do():
     first, second = compiled(x), compiled(x)
     memory = [t.untyped_storage().data_ptr() for t in (x, *first, *second)]
     assert [memory.index(place) for place in memory] == [0, 1, 1, 3, 0, 5, 6, 7, 7, 9, 0, 11, 12]
+    assert compiled.regions
 
 
 def test_arguments_that_overlap_and_change():
@@ -173,6 +177,7 @@ def test_arguments_that_overlap_and_change():
         ours, theirs = torch.arange(8.0), torch.arange(8.0)
         assert_close(compiled(ours[:4], second(ours)), function(theirs[:4], second(theirs)))
         assert torch.equal(ours, theirs) and ours._version
+    assert compiled.regions
 
 
 def test_a_float_that_changes_is_passed_to_the_kernel():
@@ -199,6 +204,7 @@ def test_an_index_out_of_range_raises():
         for index in (4, -1):
             with pytest.raises(IndexError, match="out of range"):
                 compiled(torch.tensor([0, index]))
+    assert compiled.regions == ["lookup embedding"]
 
 
 class Reversed(torch.autograd.Function):
@@ -256,8 +262,8 @@ def test_a_training_run_has_eagers_losses(autocast):
     torch.manual_seed(0)
     body = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU(inplace=True), nn.Dropout(0.2), nn.Conv2d(8, 4, 1)
     model, batches = nn.Sequential(*body, nn.Flatten(), nn.Linear(64, 5)), torch.randn(6, 8, 3, 6, 6)
-    twin, curves = copy.deepcopy(model), []
-    for side, run in ((model, Compiled(model)), (twin, twin)):
+    twin, compiled, curves = copy.deepcopy(model), Compiled(model), []
+    for side, run in ((model, compiled), (twin, twin)):
         torch.manual_seed(1)
         optimizer, losses = torch.optim.SGD(side.parameters(), 0.05), []
         for x in batches:
@@ -266,6 +272,7 @@ def test_a_training_run_has_eagers_losses(autocast):
             optimizer.zero_grad(), loss.backward(), optimizer.step(), losses.append(loss.detach())
         curves.append([torch.stack(losses), side.state_dict()])
     assert_close(*curves, 5e-2 if autocast else 1e-4)
+    assert compiled.regions
 
 
 def test_an_optimizers_step_updates_its_tensors():
@@ -277,20 +284,19 @@ def test_an_optimizers_step_updates_its_tensors():
         for side, step in zip((model, twin), steps, strict=True):
             side.zero_grad(), side(x).square().sum().backward(), step()
     assert_close(model.state_dict(), twin.state_dict())
+    assert steps[0].regions
 
 
 @torch.no_grad()
 def test_replicas_give_the_same_bits_on_any_number_of_threads():
-    model, tokens, before, results = (
-        TinyTransformer(layers=1),
-        torch.randint(96, (8, 64)),
-        torch.get_num_threads(),
-        [],
-    )
+    model, tokens = TinyTransformer(layers=1), torch.randint(96, (8, 64))
+    before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append(Compiled(model)(tokens))
+            compiled = Compiled(model)
+            results.append(compiled(tokens))
+            assert compiled.regions
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
@@ -318,11 +324,13 @@ def test_the_gradient_of_a_returned_activation_is_whole(shown):
         return hidden, hidden.square().sum() + (hidden @ hidden.T).sum()
 
     x, found = torch.randn(4, 4, requires_grad=True), []
-    for run in (function, Compiled(function)):
+    compiled = Compiled(function)
+    for run in (function, compiled):
         hidden, loss = run(x)
         hidden.register_hook(lambda gradient: gradient.clamp(-1, 1))
         found.append(torch.autograd.grad(loss, (hidden, x)))
     torch.testing.assert_close(*found)
+    assert compiled.regions
 
 
 def test_integers_refuse_a_fraction_in_place():

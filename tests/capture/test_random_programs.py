@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from tests.capture.helpers import Compiled, assert_agrees, assert_close, gradients
 
-# Each works on tensors of shape (n, 4, 4, 4).
+# Each line of code works on tensors of shape (n, 4, 4, 4).
 COMPUTING = [
     "{0} + {1}",
     "({0} * {1}).tanh()",
@@ -46,6 +46,7 @@ WRITES = [
 
 
 def program(seed, writes):
+    """Make a random function. `writes` weights the choice of in-place lines. Its source prints on failure."""
     rng, names, lines = random.Random(seed), ["a", "b"], []
     for number in range(rng.randint(4, 16)):
         family = rng.choice([COMPUTING] * 3 + [VIEWS] + [WRITES] * writes)

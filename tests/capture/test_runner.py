@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 
 @pytest.fixture
 def model():
+    """A small transformer and its compiled form, which has run once. No arena is idle."""
     torch.manual_seed(0)
     model = TinyTransformer(layers=2).eval()
     compiled = Compiled(model, dynamic=True)
@@ -47,7 +48,7 @@ def test_a_new_length_compiles_nothing(model, monkeypatch):
     monkeypatch.setattr(target, "load", None)
     for batch, length in [(2, 2), (3, 7), (5, 64), (2, 257), (40, 33)]:
         assert_close(compiled(x := tokens(batch, length)), plain(x))
-    assert len(compiled.graphs) == 1
+    assert len(compiled.graphs) == 1 and compiled.regions
 
 
 def test_a_steady_call_has_no_page_faults(model):
@@ -85,10 +86,12 @@ def test_thousands_of_shapes_do_not_grow_memory():
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
+    opcost.release_memory()
     compiled(torch.ones(3000, 4))
     tracemalloc.start()
     try:
-        assert -held_after(range(2, 300)) + held_after(range(300, 2300)) < 100_000
+        with_full_caches = held_after(range(2, 300))
+        assert held_after(range(300, 2300)) - with_full_caches < 100_000
     finally:
         tracemalloc.stop()
     assert len(buffers.IDLE_ARENAS) == 1
@@ -109,3 +112,4 @@ def test_a_size_that_turns_out_to_be_zero():
     compiled = Compiled(function, dynamic=True)
     for rows in (16, 3, 5):
         assert_close(compiled(x := torch.randn(rows, 3)), function(x))
+    assert compiled.regions
