@@ -17,7 +17,7 @@ from opcost.fusion.proxy import escaped_proxy_error
 from opcost.fusion.recorder import CallSite
 from opcost.fusion.trace_tree import TraceNode
 from opcost.graph.aliasing import Aliasing
-from opcost.graph.autograd import Tensors
+from opcost.graph.autograd import TensorSequence
 from opcost.graph.builder import GraphBuilder
 from opcost.graph.kernel import Kernel, kernel_for
 from opcost.graph.listing import operators_of
@@ -103,14 +103,14 @@ class CompiledTrace:
         writer = WrapperCodegen(self._graph, self._steps, native=False)
         return writer.function(inputs_of(self._graph), outputs_of(self._graph), self._plain)
 
-    def run(self, tensors: Tensors) -> Tensors:
+    def run(self, tensors: TensorSequence) -> TensorSequence:
         """Run the kernels on the function's tensors, and give those in its result."""
         if self.kernel is None:
-            results: Tensors = self._function(*tensors)
+            results: TensorSequence = self._function(*tensors)
             return results
         return self.kernel([*map(tensors.__getitem__, self.positions)])
 
-    def run_symbolically(self, tensors: Tensors) -> Tensors | None:
+    def run_symbolically(self, tensors: TensorSequence) -> TensorSequence | None:
         """Run `kernel`, if there is one, with the tensors' symbols in place of the sizes that were traced."""
         if (kernel := self.kernel) is None:
             return None

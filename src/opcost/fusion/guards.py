@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opcost.fusion.traced import TracedCall
-from opcost.graph.autograd import Tensors
+from opcost.graph.autograd import TensorSequence
 from opcost.graph.kernel import PLAIN_TYPES, CacheEntry
 from opcost.torch_private.kernels import matcher, plain_grad_mode, transforms_active
 
@@ -60,7 +60,7 @@ class _GuardedCall(NamedTuple):
     guarded_values: tuple[Any, ...]
     """All but the tensors that the call could see. A later call must have the very same objects."""
     entry: CacheEntry
-    assemble: Callable[[Tensors], Any]
+    assemble: Callable[[TensorSequence], Any]
 
 
 def _is_constant(value: Any) -> bool:
@@ -141,7 +141,7 @@ class GuardedCache:
         self._function = function
         self._calls: dict[Any, _GuardedCall] = {}
 
-    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[_GuardedCall, Tensors] | None:
+    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[_GuardedCall, TensorSequence] | None:
         """Give the earlier call that this one repeats, and the tensors for its kernels, or None."""
         if not self._calls:
             return None

@@ -17,7 +17,7 @@ from opcost.fusion.compiled import CompiledTrace, refusal_after
 from opcost.fusion.proxy import Proxy, current, release
 from opcost.fusion.trace_tree import TraceTree
 from opcost.fusion.tracer import Tracer, UnsupportedTensor
-from opcost.graph.autograd import Tensors
+from opcost.graph.autograd import TensorSequence
 from opcost.lowering.fragment import TensorRef
 from opcost.torch_private.function_modes import remove_function_mode
 from opcost.torch_private.kernels import flatten, unflatten
@@ -32,7 +32,7 @@ class TracedCall:
 
     compiled: CompiledTrace
     tracer: Tracer
-    assemble: Callable[[Tensors], Any]
+    assemble: Callable[[TensorSequence], Any]
     """Makes the function's result from the tensors in it."""
     other_results: tuple[Any, ...]
     """The items of the result that no kernel computes."""
@@ -104,7 +104,9 @@ def _call(tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwa
     return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
 
-def _flatten_result(result: Any) -> tuple[tuple[TensorRef, ...], Callable[[Tensors], Any], tuple[Any, ...]]:
+def _flatten_result(
+    result: Any,
+) -> tuple[tuple[TensorRef, ...], Callable[[TensorSequence], Any], tuple[Any, ...]]:
     """Give the proxies in a result, a function that rebuilds it from real tensors, and its other items."""
     if type(result) is Proxy:
         return (result.ref,), _ONLY, ()
@@ -119,7 +121,7 @@ def _flatten_result(result: Any) -> tuple[tuple[TensorRef, ...], Callable[[Tenso
             )
     others = [_PENDING if type(leaf) is Proxy else leaf for leaf in leaves]
 
-    def assemble(tensors: Tensors) -> Any:
+    def assemble(tensors: TensorSequence) -> Any:
         pending = iter(tensors)
         return unflatten([next(pending) if leaf is _PENDING else leaf for leaf in others], structure)
 

@@ -18,8 +18,8 @@ from opcost.compiler.training import backward, scan_gradient, training
 from opcost.errors import OpcostError
 from opcost.torch_private.kernels import bare_apply, below_autograd
 
-Tensors = Sequence[torch.Tensor]
-Runner = Callable[[Tensors], Tensors]
+TensorSequence = Sequence[torch.Tensor]
+Runner = Callable[[TensorSequence], TensorSequence]
 Picker = Callable[[Sequence[Any]], Any]
 
 
@@ -64,19 +64,19 @@ class AutogradKernel:
         self.constant_outputs = [at for at, flag in enumerate(self._plan.differentiable) if not flag]
         self.backward_passes: dict[Any, _BackwardPass] = {}
 
-    def record(self, run: Runner, tensors: Tensors) -> Tensors:
+    def record(self, run: Runner, tensors: TensorSequence) -> TensorSequence:
         """Call `run`, a launch of the forward kernel, as one node of autograd's graph."""
-        outputs: Tensors = _apply_directly((self, run), *tensors)
+        outputs: TensorSequence = _apply_directly((self, run), *tensors)
         return outputs[: self.results]
 
-    def record_unguarded(self, tensors: Tensors) -> Tensors:
+    def record_unguarded(self, tensors: TensorSequence) -> TensorSequence:
         """As `record`, for tensors that no launch has been chosen for."""
-        outputs: Tensors = _DirectFunction.apply((self, self.forward.run), *tensors)
+        outputs: TensorSequence = _DirectFunction.apply((self, self.forward.run), *tensors)
         return outputs[: self.results]
 
-    def record_visibly(self, tensors: Tensors) -> Tensors:
+    def record_visibly(self, tensors: TensorSequence) -> TensorSequence:
         """As `record`, but through the operator `opcost::fused`, which modes and transforms can see."""
-        outputs: Tensors = _TransformableFunction.apply(self, *tensors)
+        outputs: TensorSequence = _TransformableFunction.apply(self, *tensors)
         return outputs[: self.results]
 
     def derive(self, key: Any, needs_input_grad: tuple[bool, ...], incoming: Sequence[Any]) -> _BackwardPass:

@@ -128,7 +128,7 @@ class GroupBuilder:
     """Makes the fusion groups of one graph. Layers repeat, so each distinct fragment is translated once."""
 
     def __init__(self, graph: Graph, share_views: bool) -> None:
-        """With `share_views`, a tensor's views are one input, so one kernel gives its whole gradient."""
+        """Set `share_views` to read a tensor's views as one input, which then gets one gradient."""
         self._builder = GraphBuilder(graph)
         self._sharing_choices = (True, False) if share_views else (False,)
         self._translations: dict[Any, Translation | str] = {}

@@ -59,6 +59,7 @@ def _padded(values: Sequence[Any], rank: int, filler: Any, at: int = 0) -> tuple
 
 
 def _kernel(region: Region) -> list[JobCall]:
+    """Describe a generated kernel as a job."""
     [group] = region.groups
     found, strides = group.translation, tuple(map(_strides, group.inputs))
     arguments = found.program, found.sizes, found.numbers, strides
@@ -78,6 +79,7 @@ def _weights(group: FusionGroup) -> list[Node]:
 
 
 def _product(region: Region) -> list[JobCall]:
+    """Describe the products on one input, with their epilogues, as one batched matrix product."""
     x = factors_of(region.groups[0].products[0])[0]
     groups, operands = [], [x]
     for group in region.groups:
@@ -128,6 +130,7 @@ def _pooling(region: Region) -> list[JobCall]:
 
 
 def _attention(region: Region) -> list[JobCall]:
+    """Describe an attention call as a job. The default scale is symbolic if the head size is."""
     given, [out] = arguments_of(region.nodes[0]), region.outputs
     q, k, v, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     (batch, heads, queries, width), (_, kv_heads, keys, value_width) = spec_of(q).shape, spec_of(v).shape
@@ -149,6 +152,7 @@ def _broadcast_strides(node: Node) -> tuple[Any, ...]:
 
 
 def _lookup(region: Region) -> list[JobCall]:
+    """Describe an `embedding` as a job that copies one row for each index."""
     given, [out] = arguments_of(region.nodes[0]), region.outputs
     table, indices = given["weight"], given["indices"]
     rows, width = spec_of(table).shape

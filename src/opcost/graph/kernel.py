@@ -15,7 +15,7 @@ import torch
 from opcost.backends import Launch, backend_for, reference
 from opcost.compiler.program import Program, parse
 from opcost.errors import OpcostError
-from opcost.graph.autograd import AutogradKernel, Runner, Tensors
+from opcost.graph.autograd import AutogradKernel, Runner, TensorSequence
 from opcost.torch_private.kernels import (
     TRACING_TYPES,
     below_autograd,
@@ -58,7 +58,7 @@ class Kernel:
         self._autograd_kernels: dict[tuple[bool, ...], AutogradKernel] = {}
         self._cache: tuple[CacheEntry, ...] = ()
 
-    def __call__(self, tensors: Tensors) -> Tensors:
+    def __call__(self, tensors: TensorSequence) -> TensorSequence:
         state = plain_grad_mode()
         for grad_enabled, guard, run in self._cache:
             if state is grad_enabled and guard(*tensors):
@@ -75,7 +75,7 @@ class Kernel:
         needs_grad = _needs_input_grad(tensors)
         return self.for_autograd(needs_grad).record_unguarded(tensors) if needs_grad else self.run(tensors)
 
-    def cache_entry(self, tensors: Tensors) -> CacheEntry | None:
+    def cache_entry(self, tensors: TensorSequence) -> CacheEntry | None:
         """Make the fast path for calls like this one. There is none under a mode, or without a back end."""
         grad_enabled = plain_grad_mode()
         if grad_enabled is None or transforms_active() or len(set(map(id, tensors))) < len(tensors):
@@ -90,9 +90,9 @@ class Kernel:
         run = partial(self.for_autograd(needs_grad).record, run) if needs_grad else run
         return CacheEntry(grad_enabled, matcher(tensors), run)
 
-    def dispatch(self, tensors: Tensors) -> Tensors:
+    def dispatch(self, tensors: TensorSequence) -> TensorSequence:
         """Call the kernel through torch's dispatcher, as the operator `opcost::fused`."""
-        outputs: Tensors = torch.ops.opcost.fused.default(
+        outputs: TensorSequence = torch.ops.opcost.fused.default(
             tensors, self.sizes, self.numbers, self.program.text, self.source_ops
         )
         return outputs
@@ -108,7 +108,7 @@ class Kernel:
         """A kernel with the same sizes and numbers. A gradient's is counted from its own program."""
         return Kernel(program, self.sizes, self.numbers, "" if is_gradient else self.source_ops)
 
-    def launch_for(self, tensors: Tensors) -> Launch | None:
+    def launch_for(self, tensors: TensorSequence) -> Launch | None:
         """The back end's code for tensors laid out like these, if there is any."""
         key = tuple([(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
         if key not in self._launches:
@@ -126,7 +126,7 @@ class Kernel:
             self._launches[key] = prepare and prepare(self.program, self.sizes, self.numbers, strides, device)
         return self._launches[key]
 
-    def run(self, tensors: Tensors) -> Tensors:
+    def run(self, tensors: TensorSequence) -> TensorSequence:
         """Compute the outputs, with no autograd."""
         if _in_plain_memory(tensors) and (launch := self.launch_for(tensors)):
             return launch(tensors)
@@ -140,7 +140,7 @@ class Kernel:
             return self.run(filled)
         return reference.run(self.program, self.sizes, self.numbers, tensors)
 
-    def batched(self, size: int, dims: Sequence[int | None], tensors: Tensors) -> Tensors:
+    def batched(self, size: int, dims: Sequence[int | None], tensors: TensorSequence) -> TensorSequence:
         """Run the kernel under vmap, with the batch as one more axis. `dims` are the batch dimensions."""
         marked = [dim is not None for dim in dims]
         moved = [t if dim is None else t.movedim(dim, 0) for t, dim in zip(tensors, dims, strict=True)]
@@ -167,7 +167,7 @@ def kernel_for(program: Program, sizes: Sequence[int], numbers: Sequence[float],
     return kernel
 
 
-def _in_plain_memory(tensors: Tensors) -> bool:
+def _in_plain_memory(tensors: TensorSequence) -> bool:
     return all(type(t) in PLAIN_TYPES and has_plain_memory(t) for t in tensors)
 
 
@@ -175,12 +175,12 @@ def _is_cpu_number(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and not tensor.dim()
 
 
-def _on_kernel_device(tensors: Tensors) -> torch.Tensor:
+def _on_kernel_device(tensors: TensorSequence) -> torch.Tensor:
     """A tensor on the kernel's device. As in torch, a CPU tensor with no dimensions goes with any device."""
     return next((t for t in tensors if not _is_cpu_number(t)), tensors[0])
 
 
-def _needs_input_grad(tensors: Tensors) -> tuple[bool, ...]:
+def _needs_input_grad(tensors: TensorSequence) -> tuple[bool, ...]:
     """Whether each tensor needs a gradient, or an empty tuple if none does."""
     needs = tuple([t.requires_grad for t in tensors]) if torch.is_grad_enabled() else ()
     return needs if True in needs else ()
@@ -191,7 +191,7 @@ def _from_operator(sizes: Sequence[int], numbers: Sequence[float], program: str,
     return kernel_for(parse(program), sizes, numbers, source_ops)
 
 
-def _with_autograd(tensors: Tensors, *description: Any) -> list[torch.Tensor]:
+def _with_autograd(tensors: TensorSequence, *description: Any) -> list[torch.Tensor]:
     """The operator's autograd rule."""
     kernel, needs_grad = _from_operator(*description), _needs_input_grad(tensors)
     if needs_grad or in_forward_mode():
@@ -201,7 +201,7 @@ def _with_autograd(tensors: Tensors, *description: Any) -> list[torch.Tensor]:
 
 
 def _shapes(
-    tensors: Tensors, sizes: Sequence[int], numbers: Any, program: str, source_ops: str
+    tensors: TensorSequence, sizes: Sequence[int], numbers: Any, program: str, source_ops: str
 ) -> list[torch.Tensor]:
     """The operator's fake kernel: empty outputs with the right layouts."""
     like = _on_kernel_device(tensors)
@@ -211,7 +211,7 @@ def _shapes(
     ]
 
 
-def _vmap(info: Any, dims: tuple[Any, ...], tensors: Tensors, *description: Any) -> Any:
+def _vmap(info: Any, dims: tuple[Any, ...], tensors: TensorSequence, *description: Any) -> Any:
     outputs = list(_from_operator(*description).batched(info.batch_size, dims[0], tensors))
     return outputs, [0] * len(outputs)
 

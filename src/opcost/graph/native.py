@@ -136,6 +136,7 @@ class NativeRuns:
 
         @lru_cache(maxsize=MAX_PLANS)
         def plan(*given: Any) -> NativePlan | None:
+            """Lay out the arena's slots and then the jobs' scratch memory, and plan each job."""
             sizes, numbers, slots, allocations = evaluate(*given)
             if sizes and min(sizes) < 1:
                 return None

@@ -114,6 +114,7 @@ class ObservedCodegen(WrapperCodegen):
         self.memory = MemoryPlan()
 
     def native_run(self, regions: Sequence[Region]) -> None:
+        """Emit a native call for each region, through the operator for its kind."""
         for region in regions:
             operands, (sizes, text) = self.literal(list(dict.fromkeys(region.inputs))), _source_ops_of(region)
             for node in region.outputs:
@@ -128,6 +129,7 @@ class ObservedCodegen(WrapperCodegen):
             self.lines[-1] = f"with {self.call(_around, region)}: {self.lines[-1]}"
 
     def step(self, step: GraphStep, index: int) -> None:
+        """Emit a step as usual, inside the watcher's context."""
         start = len(self.lines)
         super().step(step, index)
         body = "".join(f"\n        {line}" for line in self.lines[start:])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opcost.errors import OpcostError
-from opcost.graph.autograd import Tensors
+from opcost.graph.autograd import TensorSequence
 from opcost.graph.functionalize import THROUGH_DATA
 from opcost.graph.kernel import PLAIN_TYPES, Kernel
 from opcost.torch_private.kernels import has_plain_memory, intercepted
@@ -60,7 +60,7 @@ def _shared_arange(length: int, dtype: torch.dtype, device: torch.device) -> Ten
         return torch.arange(length, dtype=dtype, device=device)
 
 
-def _autograd_records(tensors: Tensors) -> bool:
+def _autograd_records(tensors: TensorSequence) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
@@ -81,7 +81,7 @@ def run_in_place(
     overwritten: Sequence[int],
     targets: Sequence[tuple[int, Tensor, bool | str]],
     elementwise: bool,
-) -> Tensors:
+) -> TensorSequence:
     """Run a kernel some of whose outputs are the new values of existing tensors.
 
     The kernel writes straight into those tensors where that is safe. Otherwise its outputs are copied there.
@@ -128,7 +128,7 @@ def _is_writable(tensor: Tensor) -> bool:
     return _is_in_memory(tensor) and (torch.is_inference_mode_enabled() or not tensor.is_inference())
 
 
-def may_overlap(written: Tensors, others: Tensors) -> bool:
+def may_overlap(written: TensorSequence, others: TensorSequence) -> bool:
     """Return whether a written tensor's address range meets that of any other tensor in either list."""
     spans = []
     for is_written, tensors in ((True, written), (False, others)):

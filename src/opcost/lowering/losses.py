@@ -131,6 +131,7 @@ def _binary_entropy_of_logits(
     pos_weight: Tensor | None = None,
     reduction: int = _MEAN,
 ) -> Any:
+    """Decompose binary cross entropy on logits into two log-sigmoids, which can't overflow."""
     if not (
         _same_float_dtype(x, target) and all(t is None or t.dtype == x.dtype for t in (weight, pos_weight))
     ):

@@ -164,6 +164,7 @@ def _vector_norm(
     keepdim: bool = False,
     dtype: object = None,
 ) -> list[NodeAndDims]:
+    """Lower a p-norm, with forms of their own for p = 0, p = 2 and infinite p."""
     axes, dims = _reduce_over(c, x.dims, dim, keepdim)
     value = c(x)
     if ord == 2:
@@ -234,6 +235,7 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> list[NodeAndDims]:
+    """Lower group norm by splitting the channels into groups, and reducing within each group."""
     grouped = c.scope.axes.regroup(x.dims[1:2], (groups, channels // groups))
     dims = (x.dims[0], *grouped, *x.dims[2:])
     axes, left = _reduce_over(c, dims, range(2, len(dims)))
