@@ -54,6 +54,15 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
+def test_the_architecture_page_names_files_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    names = re.findall(r"`(\w+/[\w/]+\.py)`", text)
+    missing = [
+        name for name in names if not any((base / name).exists() for base in (ROOT, ROOT / "src/opcost"))
+    ]
+    assert names and missing == []
+
+
 def test_the_api_reference_is_up_to_date():
     page = api_reference.PAGE.read_text("utf-8")
     assert page == api_reference.render(public_names()), "run `python -m tools.api_reference`"
