@@ -7,13 +7,15 @@ import torch
 from llvmlite import ir
 
 from opcost.backends.cpu import entry, target
-from opcost.backends.cpu.builder import I32, I64, POINTER, VOID, Builder
+from opcost.backends.cpu.builder import I32, I64, POINTER, VOID, FunctionBuilder
 from opcost.backends.cpu.job import CONTEXT_TENSORS, Job, KernelCall
 
 
 @pytest.fixture(scope="module")
 def kernel():
-    b = Builder(module := ir.Module("test"), "kernel", VOID, {"begin": I64, "end": I64, "context": POINTER})
+    b = FunctionBuilder(
+        module := ir.Module("test"), "kernel", VOID, {"begin": I64, "end": I64, "context": POINTER}
+    )
     b.store(b.call_python("PyGILState_Check", I32), b.read(b.function.args[2], int(CONTEXT_TENSORS), POINTER))
     b.ret_void()
     return target.load(module, "kernel")
