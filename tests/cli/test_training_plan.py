@@ -88,6 +88,7 @@ def test_tp_splits_the_products_and_reduces_twice_a_layer(count):
     assert decoding.by_module()["model.layers"].macs == (layers + 9 * LLAMA_PAIR) // 2
     both = count("--tp", 2, "--fsdp", 2, "--optimizer", "adamw", "--checkpointing", num_key_value_heads=2)
     assert both.forward.macs == report.macs and both.uncounted == {}
+    assert "With one tensor-parallel rank, every layer stays whole." in count("--tp", 1).setup.notes
 
 
 @pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are linear layers")
