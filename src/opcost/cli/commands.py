@@ -50,7 +50,7 @@ def opcost(
 
 @app.command()
 def demo(
-    backward: o.Backward = False,
+    backward: o.BackwardOption = False,
     device: o.Device = None,
     threads: o.Threads = None,
     by: o.ByOption = None,
@@ -84,7 +84,7 @@ def count(
     sweep: o.Sweep = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
-    backward: o.Backward = False,
+    backward: o.BackwardOption = False,
     checkpointing: o.Checkpointing = False,
     autocast: o.Autocast = None,
     lora: o.Lora = None,
@@ -95,7 +95,7 @@ def count(
     last_logits: o.LastLogits = False,
     pretrained: o.Pretrained = False,
     trust_remote_code: o.TrustRemoteCode = False,
-    convention: o.Convention = None,
+    convention: o.ConventionOption = None,
     strict: o.Strict = False,
     on: o.On = None,
     by: o.ByOption = None,
@@ -142,14 +142,14 @@ def profile(
     settings: o.Settings = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
-    backward: o.Backward = False,
+    backward: o.BackwardOption = False,
     checkpointing: o.Checkpointing = False,
     autocast: o.Autocast = None,
     lora: o.Lora = None,
     last_logits: o.LastLogits = False,
     pretrained: o.Pretrained = False,
     trust_remote_code: o.TrustRemoteCode = False,
-    convention: o.Convention = None,
+    convention: o.ConventionOption = None,
     strict: o.Strict = False,
     on: o.On = None,
     threads: o.Threads = None,
@@ -220,7 +220,7 @@ def bench(
 @app.command()
 def show(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A report saved as JSON.")],
-    convention: o.Convention = None,
+    convention: o.ConventionOption = None,
     on: o.On = None,
     by: o.ByOption = None,
     depth: o.Depth = None,

@@ -85,12 +85,12 @@ On = Annotated[
 ]
 Dtype = Annotated[str | None, _option("--dtype", "DTYPE", "float32, bfloat16, float16 or float64.")]
 Device = Annotated[str | None, _option("--device", "DEVICE", "cpu, cuda, cuda:1 or, for a count, meta.")]
-Backward = Annotated[bool, _option("--backward", None, "Train mode, with the backward pass.")]
+BackwardOption = Annotated[bool, _option("--backward", None, "Train mode, with the backward pass.")]
 Pretrained = Annotated[bool, _option("--pretrained", None, "For hf: load the safetensors weights.")]
 TrustRemoteCode = Annotated[
     bool, _option("--trust-remote-code", None, "For hf: run the Python code in the model's repository.")
 ]
-Convention = Annotated[
+ConventionOption = Annotated[
     str | None,
     _option("--convention", "NAME", "standard, matmul, executed, or weights such as exp=17,tanh=20."),
 ]

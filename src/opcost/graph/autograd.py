@@ -36,7 +36,7 @@ class HasProgram(Protocol):
 
 
 def picker(positions: Sequence[int]) -> Picker:
-    """A function that gives a tuple's items at these positions, as a tuple, with no Python call."""
+    """Make a function that picks a tuple's items at these positions. It is quicker than a loop."""
     if len(positions) > 1:
         return itemgetter(*positions)
     return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
@@ -47,9 +47,9 @@ class _BackwardPass(NamedTuple):
 
     pick_incoming: Picker
     run: Runner
-    """From the saved tensors and the incoming gradients to the gradients that have to be computed."""
+    """`run` takes the saved tensors and the incoming gradients, and computes the new gradients."""
     pick_gradients: Picker
-    """From those three groups, followed by a None, to what autograd expects."""
+    """`pick_gradients` takes all of those tensors followed by a None, and gives what autograd expects."""
 
 
 class AutogradKernel:
@@ -70,12 +70,12 @@ class AutogradKernel:
         return outputs[: self.results]
 
     def record_unguarded(self, tensors: TensorSequence) -> TensorSequence:
-        """As `record`, for tensors that no launch has been chosen for."""
+        """Record a call as `record` does, for tensors for which no launch has been chosen."""
         outputs: TensorSequence = _DirectFunction.apply((self, self.forward.run), *tensors)
         return outputs[: self.results]
 
     def record_visibly(self, tensors: TensorSequence) -> TensorSequence:
-        """As `record`, but through the operator `opcost::fused`, which modes and transforms can see."""
+        """Record a call that runs as the operator `opcost::fused`, which modes and transforms can see."""
         outputs: TensorSequence = _TransformableFunction.apply(self, *tensors)
         return outputs[: self.results]
 
@@ -119,6 +119,7 @@ class AutogradKernel:
 
 
 def _save(ctx: Any, kernel: AutogradKernel, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    """Save on autograd's context what backward needs, and mark the outputs that have no gradient."""
     ctx.kernel = kernel
     ctx.save_for_backward(*kernel.pick_saved(inputs + outputs))
     ctx.set_materialize_grads(False)
@@ -127,7 +128,7 @@ def _save(ctx: Any, kernel: AutogradKernel, inputs: tuple[Any, ...], outputs: tu
 
 
 class _KernelFunction(torch.autograd.Function):
-    """The first argument of forward is no tensor, so the gradients start with a None."""
+    """The backward of both forms of the function. Forward's first argument is no tensor, so it gets None."""
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> Any:

@@ -28,6 +28,8 @@ from opcost.torch_private.kernels import (
 )
 
 MAX_CACHE_ENTRIES = 8
+MAX_LAUNCHES = 64  # input layouts for one kernel, as slices of tensors of many sizes have
+_UNKNOWN: Any = object()
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 KNOWN_TYPES = PLAIN_TYPES | set(TRACING_TYPES)
 
@@ -98,20 +100,20 @@ class Kernel:
         return outputs
 
     def for_autograd(self, needs_input_grad: tuple[bool, ...]) -> AutogradKernel:
-        """The forward and backward kernels for calls in which the marked inputs need a gradient."""
+        """Return the forward and backward kernels for calls in which the marked inputs need a gradient."""
         known = self._autograd_kernels
         return known.get(needs_input_grad) or known.setdefault(
             needs_input_grad, AutogradKernel(self, needs_input_grad)
         )
 
     def with_program(self, program: Program, is_gradient: bool) -> Kernel:
-        """A kernel with the same sizes and numbers. A gradient's is counted from its own program."""
+        """Make a kernel with the same sizes and numbers. A gradient's kernel has no source operators."""
         return Kernel(program, self.sizes, self.numbers, "" if is_gradient else self.source_ops)
 
     def launch_for(self, tensors: TensorSequence) -> Launch | None:
-        """The back end's code for tensors laid out like these, if there is any."""
+        """Return the back end's launch for tensors laid out like these, or None if it has none."""
         key = tuple([(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
-        if key not in self._launches:
+        if (launch := self._launches.get(key, _UNKNOWN)) is _UNKNOWN:
             # A kernel trusts its table, so this is all that stands between a wrong shape and memory.
             found = [(tuple(t.shape), t.dtype) for t in tensors]
             expected = [
@@ -123,8 +125,12 @@ class Kernel:
             device, *others = {t.device for t in tensors}
             prepare = None if others or 0 in self.sizes else backend_for(device)
             strides = [t.stride() for t in tensors]
-            self._launches[key] = prepare and prepare(self.program, self.sizes, self.numbers, strides, device)
-        return self._launches[key]
+            if len(self._launches) >= MAX_LAUNCHES:
+                self._launches.clear()
+            launch = self._launches[key] = prepare and prepare(
+                self.program, self.sizes, self.numbers, strides, device
+            )
+        return launch
 
     def run(self, tensors: TensorSequence) -> TensorSequence:
         """Compute the outputs, with no autograd."""
@@ -158,7 +164,7 @@ _cached = lru_cache(maxsize=1024)(
 
 
 def kernel_for(program: Program, sizes: Sequence[int], numbers: Sequence[float], source_ops: str) -> Kernel:
-    """The kernel for a program, shared with other callers so that its launches are planned once."""
+    """Return the kernel for a program, shared with other callers so that its launches are planned once."""
     if not all(isinstance(size, int) for size in sizes):  # symbolic sizes have no hash
         return Kernel(program, sizes, numbers, source_ops)
     kernel: Kernel = _cached(
@@ -176,12 +182,12 @@ def _is_cpu_number(tensor: torch.Tensor) -> bool:
 
 
 def _on_kernel_device(tensors: TensorSequence) -> torch.Tensor:
-    """A tensor on the kernel's device. As in torch, a CPU tensor with no dimensions goes with any device."""
+    """Pick a tensor on the kernel's device. A CPU tensor with no dimensions goes with any device."""
     return next((t for t in tensors if not _is_cpu_number(t)), tensors[0])
 
 
 def _needs_input_grad(tensors: TensorSequence) -> tuple[bool, ...]:
-    """Whether each tensor needs a gradient, or an empty tuple if none does."""
+    """Return whether each tensor needs a gradient, or an empty tuple if none does."""
     needs = tuple([t.requires_grad for t in tensors]) if torch.is_grad_enabled() else ()
     return needs if True in needs else ()
 
@@ -192,7 +198,7 @@ def _from_operator(sizes: Sequence[int], numbers: Sequence[float], program: str,
 
 
 def _with_autograd(tensors: TensorSequence, *description: Any) -> list[torch.Tensor]:
-    """The operator's autograd rule."""
+    """Run `opcost::fused` at autograd's dispatch key, and record it if an input needs a gradient."""
     kernel, needs_grad = _from_operator(*description), _needs_input_grad(tensors)
     if needs_grad or in_forward_mode():
         return list(kernel.for_autograd(needs_grad or (False,) * len(tensors)).record_visibly(tensors))
@@ -203,7 +209,7 @@ def _with_autograd(tensors: TensorSequence, *description: Any) -> list[torch.Ten
 def _shapes(
     tensors: TensorSequence, sizes: Sequence[int], numbers: Any, program: str, source_ops: str
 ) -> list[torch.Tensor]:
-    """The operator's fake kernel: empty outputs with the right layouts."""
+    """Make empty outputs with the right layouts. This is the fake kernel of `opcost::fused`."""
     like = _on_kernel_device(tensors)
     return [
         like.new_empty_strided(slot.shape(sizes), slot.strides(sizes), dtype=getattr(torch, slot.dtype))

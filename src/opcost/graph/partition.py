@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
+from opcost.compiler.program import TensorSpec
 from opcost.graph.aliasing import Aliasing
 from opcost.graph.epilogues import epilogue_strides, may_share_input
 from opcost.graph.grouping import GroupBuilder
@@ -252,8 +253,10 @@ class _Partitioner:
         moves = group.translation.program.reads_elsewhere or name == "cumsum"
         if origin_of(call).needs_grad and (moves or name in _CHEAP_OPS):
             return "alone, and with a gradient, torch's is as fast"
-        if moves and self.policy.whole_model and (name == "cat" or spec_of(call).device.type != "cpu"):
-            return "alone, torch's is as fast"
+        if moves and self.policy.whole_model:
+            gathers = any(map(_is_read_lane_by_lane, group.translation.program.inputs))
+            if gathers or name == "cat" or spec_of(call).device.type != "cpu":
+                return "alone, torch's is as fast"
         return ""
 
     def _finish(self) -> list[GraphStep]:
@@ -298,6 +301,14 @@ def _absorb_write_backs(steps: list[GraphStep]) -> list[GraphStep]:
                 continue
         kept.append(step)
     return kept
+
+
+def _is_read_lane_by_lane(spec: TensorSpec) -> bool:
+    """Return whether an input is gathered, or is padded or rolled along its fastest dimension."""
+    if spec.index_map is None or spec.index_map.adds:
+        return False
+    fastest = spec.order[-1] - len(spec.order)
+    return any(along.dim == fastest for along in spec.index_map.dims) or spec.index_map.indices is not None
 
 
 def partition(graph: Graph, policy: Policy) -> list[GraphStep]:

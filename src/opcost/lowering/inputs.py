@@ -39,6 +39,7 @@ class InputTable:
     def __init__(self, axes: AxisSolver) -> None:
         self.axes = axes
         self.inputs: list[KernelInput] = []
+        self._positions: dict[Dim, Node] = {}
 
     def read(self, kernel_input: KernelInput) -> TensorExpr:
         """Add an input, and return the expression that reads it."""
@@ -49,8 +50,12 @@ class InputTable:
 
     def positions(self, dim: Dim) -> Node:
         """Return an expression for the position 0, 1, 2... along a dimension."""
-        length = self.axes.size(dim)
-        return self.read(KernelInput(Positions(length), (dim,), positions_dtype(length), (0,))).node
+        if (dim := self.axes.resolve(dim)) not in self._positions:
+            length = self.axes.size(dim)
+            self._positions[dim] = self.read(
+                KernelInput(Positions(length), (dim,), positions_dtype(length), (0,))
+            ).node
+        return self._positions[dim]
 
     def slice(self, x: TensorExpr, call: AtenCall, index: int) -> TensorExpr:
         """Return result `index` of a slice, a split or a select of the computed tensor `x`.

@@ -45,8 +45,8 @@ _needs_gradient = attrgetter("requires_grad")
 _Work = tuple[int, int, bool]
 _NO_WORK: _Work = (0, 0, False)
 # The number of some steps, and the sums of their seconds, model FLOPs and hardware FLOPs.
-_Totals = tuple[int, float, int, int]
-_NO_STEPS: _Totals = (0, 0.0, 0, 0)
+_StepSums = tuple[int, float, int, int]
+_NO_STEPS: _StepSums = (0, 0.0, 0, 0)
 
 
 class Meter:
