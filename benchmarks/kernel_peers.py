@@ -10,14 +10,14 @@ import torch
 from onnx.helper import make_node
 
 from opcost.benchmark.cases import CASES
-from opcost.benchmark.race import timed
+from opcost.benchmark.timing import timed
 
 
 def compiled(cell, operands):
     """torch.compile, specialised to this shape and thread count."""
     torch.compiler.reset()
     plain = CASES[cell.name].torchs
-    return cell.contender(torch.compile(lambda *args: plain(*args), dynamic=False, fullgraph=True), operands)
+    return cell.timed(torch.compile(lambda *args: plain(*args), dynamic=False, fullgraph=True), operands)
 
 
 def _serve(connection):
@@ -28,7 +28,7 @@ def _serve(connection):
         else:
             cell, threads = request
             torch.set_num_threads(threads)
-            contender = cell.contender(CASES[cell.name].torchs, cell.operands())
+            contender = cell.timed(CASES[cell.name].torchs, cell.operands())
 
 
 class HugePages:

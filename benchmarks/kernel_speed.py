@@ -16,7 +16,7 @@ import kernel_peers
 import torch
 
 from opcost.benchmark.cases import CASES
-from opcost.benchmark.race import Cell, race
+from opcost.benchmark.timing import KernelBenchmark, time_in_turns
 
 RESULTS = Path(__file__).parent / "results" / "kernels.csv"
 NAMES = list(CASES)[: list(CASES).index("users_norm") + 1]
@@ -28,14 +28,14 @@ COLUMNS = KEY + [f"{name}_{part}" for name in CONTENDERS for part in ("us", "spr
 
 def measure(cell, huge_pages):
     operands = cell.operands()
-    contenders = cell.contenders(operands) | {
+    contenders = cell.alternatives(operands) | {
         "compile": kernel_peers.compiled(cell, operands),
         "onnxruntime": kernel_peers.onnx_runtime(cell, operands),
         "huge_pages": huge_pages.contender(cell),
     }
     present = {name: contender for name, contender in contenders.items() if contender}
     row = {}
-    for name, timing in race(present, rounds=5, pause=torch.get_num_threads() > 1).items():
+    for name, timing in time_in_turns(present, rounds=5, pause=torch.get_num_threads() > 1).items():
         row |= {
             f"{name}_us": f"{timing.median * 1e6:.4g}",
             f"{name}_spread": f"{timing.spread / timing.median:.3f}",
@@ -78,7 +78,8 @@ def main():
             torch.set_num_threads(int(threads))
             key = (name, shape, dtype, threads, mode)
             row = measure(
-                Cell(name, tuple(map(int, shape.split("x"))), dtype, mode == "backward"), huge_pages
+                KernelBenchmark(name, tuple(map(int, shape.split("x"))), dtype, mode == "backward"),
+                huge_pages,
             )
             rows[key] = dict(zip(KEY, key, strict=True)) | row
             save(rows, options.output)

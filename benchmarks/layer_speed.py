@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import opcost
 from opcost import functional
-from opcost.benchmark.race import race, timed
+from opcost.benchmark.timing import time_in_turns, timed
 
 
 def with_backward(function, *operands):
@@ -113,7 +113,9 @@ if __name__ == "__main__":
         if not sys.argv[1:] or any(word in layer.__name__ for word in sys.argv[1:]):
             call, ours, plain, operands = layer()
             functions = {"opcost": ours, "eager": plain, "compile": torch.compile(plain, dynamic=False)}
-            found = race({name: timed(call(function, *operands)) for name, function in functions.items()})
+            found = time_in_turns(
+                {name: timed(call(function, *operands)) for name, function in functions.items()}
+            )
             taken, eager, compiled = (timing.median for timing in found.values())
             print(
                 f"{layer.__name__:27}{1e3 * taken:7.1f} ms: {eager / taken:.2f}x eager, "

@@ -1,4 +1,4 @@
-"""Race eager torch, opcost, Inductor, ONNX Runtime and OpenVINO on whole models. Run it on an idle machine.
+"""Time eager torch, opcost, Inductor, ONNX Runtime and OpenVINO on whole models. Run it on an idle machine.
 
 python benchmarks/model_speed.py                      # everything, and rewrite the manual's page
 python benchmarks/model_speed.py resnet --only opcost openvino

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from opcost.benchmark import race
+from opcost.benchmark import timing
 from opcost.benchmark.cases import CASES
 from opcost.cli import bench
 from opcost.measure.timers import Timing
@@ -19,7 +19,7 @@ def test_the_table_gives_ratios_of_medians(cli, monkeypatch):
             "floor": Timing((1e-6,)),
         }
 
-    monkeypatch.setattr(bench, "race", fake_race)
+    monkeypatch.setattr(bench, "time_in_turns", fake_race)
     lines = cli.output(
         "bench", "silu", "var_mean", "--shape", "4x24", "--backward", "--threads", 1
     ).splitlines()
@@ -46,8 +46,8 @@ def test_contenders_take_turns_of_one_length():
     def contender(name, seconds):
         return lambda calls: turns.append((name, calls)) or calls * seconds
 
-    timings = race.race(
-        {"a": contender("a", race.TURN / 10), "b": contender("b", race.LEAD_IN * 3)}, rounds=2
+    timings = timing.time_in_turns(
+        {"a": contender("a", timing.TURN / 10), "b": contender("b", timing.LEAD_IN * 3)}, rounds=2
     )
     assert turns[4:] == [("a", 30), ("a", 10), ("b", 1), ("b", 1), ("a", 30), ("a", 10)]
     assert timings["b"].median / timings["a"].median == pytest.approx(90)
@@ -55,7 +55,7 @@ def test_contenders_take_turns_of_one_length():
 
 @pytest.mark.parametrize("name", CASES)
 def test_ours_and_torchs_do_the_same_job(name):
-    operands = race.Cell(name, (3, 4, 10)).operands()
+    operands = timing.KernelBenchmark(name, (3, 4, 10)).operands()
     torch.testing.assert_close(
         CASES[name].ours(*operands), CASES[name].torchs(*operands), rtol=2e-5, atol=2e-5
     )

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from opcost import OpcostError
-from opcost.measure.timers import EventTimer, HostTimer, Race, Timing, compare, timer_for
+from opcost.measure.timers import EventTimer, HostTimer, Timing, TimingPair, compare, timer_for
 
 
 class FakeQueue:
@@ -103,7 +103,7 @@ def test_contenders_alternate_so_that_drift_falls_on_both():
     )
     assert "".join(order) == "abbaabbaabbaab" and gc.isenabled()
     assert slow.median / fast.median == pytest.approx(2)
-    assert max(slow.samples) < 3 and Race(slow, fast).wins and not Race(fast, slow).wins
+    assert max(slow.samples) < 3 and TimingPair(slow, fast).wins and not TimingPair(fast, slow).wins
 
 
 def test_rounds_go_on_until_the_budget_is_spent():
@@ -115,18 +115,18 @@ def test_rounds_go_on_until_the_budget_is_spent():
 def test_an_outlier_moves_neither_median_nor_spread():
     timing = Timing((1, 2, 3, 4, 1000))
     assert (timing.best, timing.median, timing.spread, Timing((1,)).spread) == (1, 3, 1, 0)
-    assert not Race(Timing((2, 3, 4, 5, 6)), timing).wins
+    assert not TimingPair(Timing((2, 3, 4, 5, 6)), timing).wins
 
 
 def test_interruptions_of_the_slower_one_do_not_hide_a_gain():
-    race = Race(Timing((20, 260, 20, 20, 260, 260, 20)), Timing((1, 2, 1, 2, 1, 2, 1)))
+    race = TimingPair(Timing((20, 260, 20, 20, 260, 260, 20)), Timing((1, 2, 1, 2, 1, 2, 1)))
     assert race.wins and race.speedup == 20
 
 
 def test_noise_alone_seldom_wins():
     rng = random.Random(0)
     races = (
-        Race(*(Timing(tuple(rng.lognormvariate(0, 0.1) for _ in range(n))) for _ in "ab"))
+        TimingPair(*(Timing(tuple(rng.lognormvariate(0, 0.1) for _ in range(n))) for _ in "ab"))
         for n in (3, 5, 9) * 700
     )
     assert sum(race.wins for race in races) <= 21

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import opcost
-from opcost.benchmark.race import race, timed
+from opcost.benchmark.timing import time_in_turns, timed
 from opcost.measure.agreement import agree
 from tools.gpu import zoo
 
@@ -39,7 +39,9 @@ def whole_model(name, trains, device, rehearsal):
         runs["compile"] = compiled
     except Exception as error:  # the other figures are still worth having
         found["compile_error"] = f"{type(error).__name__}: {error}"
-    timings = race({label: timed(run, device) for label, run in runs.items()}, rounds=2 if rehearsal else 9)
+    timings = time_in_turns(
+        {label: timed(run, device) for label, run in runs.items()}, rounds=2 if rehearsal else 9
+    )
     assert not result.misses, f"the original ran: {result.misses}"
     return found | {"left": reasons, "milliseconds": {label: t.median * 1e3 for label, t in timings.items()}}
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import opcost
 from opcost.benchmark.cases import CASES, users_norm
-from opcost.benchmark.race import race, timed
+from opcost.benchmark.timing import time_in_turns, timed
 from opcost.torch_private.cuda_timing import stall_stream
 from tools.gpu import zoo
 from tools.gpu.kernels import assert_near, with_gradients
@@ -100,7 +100,7 @@ def launch_time(device):
     """The host's time for a call on a tensor so small that the device keeps up."""
     x = torch.randn(8, 64, device=device)
     calls = {"opcost": partial(opcost.functional.silu, x), "eager": partial(nn.functional.silu, x)}
-    timings = race({name: timed(call, device) for name, call in calls.items()})
+    timings = time_in_turns({name: timed(call, device) for name, call in calls.items()})
     return {f"{name} microseconds": timing.median * 1e6 for name, timing in timings.items()}
 
 

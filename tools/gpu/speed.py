@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from opcost.benchmark.cases import CASES
-from opcost.benchmark.race import Cell, race, timed
-from opcost.measure.timers import Race
+from opcost.benchmark.timing import KernelBenchmark, time_in_turns, timed
+from opcost.measure.timers import TimingPair
 from tools.gpu.kernels import as_tuple
 
 BYTES, WIDTH, CHANNELS = 2**28, 4096, 256
@@ -31,7 +31,7 @@ def judge(cell, timings, moved, copied):
     behind = {
         "copy": not cell.backward and found["share_of_copy"] < SHARE_OF_COPY[cell.name],
         "eager": cell.backward and cell.name == "users_norm" and found["over_eager"] < USERS_NORM_OVER_EAGER,
-        "compile": "compile" in timings and Race(ours, timings["compile"]).wins,
+        "compile": "compile" in timings and TimingPair(ours, timings["compile"]).wins,
     }
     return found | {"behind": [peer for peer, flag in behind.items() if flag]}
 
@@ -41,8 +41,8 @@ def measure(cell, compiler):
     x = operands[0].detach()
     moved = sum(tensor.nbytes for tensor in (*operands, *as_tuple(case.ours(*operands))))
     contenders = {
-        "opcost": cell.contender(case.ours, operands),
-        "eager": cell.contender(case.torchs, operands),
+        "opcost": cell.timed(case.ours, operands),
+        "eager": cell.timed(case.torchs, operands),
         "copy": timed(partial(torch.empty_like(x).copy_, x), cell.device),
     }
     notes = {"shape": cell.shape}
@@ -51,19 +51,19 @@ def measure(cell, compiler):
         compiled = torch.compile(
             lambda *args: case.torchs(*args), backend=compiler, dynamic=False, fullgraph=True
         )
-        contender = cell.contender(compiled, operands)
+        contender = cell.timed(compiled, operands)
         contender(1)
         contenders["compile"] = contender
     except Exception as error:  # the other figures are still worth having
         notes["compile_error"] = f"{type(error).__name__}: {error}"
-    return notes | judge(cell, race(contenders, rounds=15), moved, 2 * x.nbytes)
+    return notes | judge(cell, time_in_turns(contenders, rounds=15), moved, 2 * x.nbytes)
 
 
 def checks(device, rehearsal):
     def cell(name, dtype, backward):
         rows = 2 * CHANNELS if rehearsal else BYTES // WIDTH // getattr(torch, dtype).itemsize
         leading = (rows // CHANNELS, CHANNELS) if "channels" in CASES[name].operands else (rows,)
-        return Cell(name, (*leading, 8 if rehearsal else WIDTH), dtype, backward, device)
+        return KernelBenchmark(name, (*leading, 8 if rehearsal else WIDTH), dtype, backward, device)
 
     cells = [
         cell(name, dtype, backward)

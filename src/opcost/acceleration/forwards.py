@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from opcost.fusion import is_tracing
-from opcost.torch_private.dynamo_frames import never_start_in
+from opcost.torch_private.dynamo_frames import skip_tracing
 from opcost.torch_private.module_state import REPLICATE, runs_compiled
 
 if TYPE_CHECKING:
@@ -149,7 +149,7 @@ class LayerForward(GraphForward):
         return GraphForward.__call__(self, *args, **kwargs)
 
 
-never_start_in(LayerForward.__call__)
+skip_tracing(LayerForward.__call__)
 
 
 def installed_on(modules: Iterable[nn.Module]) -> list[GraphForward]:

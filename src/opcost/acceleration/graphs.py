@@ -20,7 +20,7 @@ from opcost.graph.observed import watch
 from opcost.graph.runner import GraphFunction
 from opcost.runtime.scopes import Scopes
 from opcost.torch_private.dispatch import Args, Kwargs, any_active_mode
-from opcost.torch_private.dynamo_frames import CapturedFunction, allow_any_thread_count, frames_left_alone
+from opcost.torch_private.dynamo_frames import CapturedFunction, allow_any_thread_count, dynamo_disabled
 from opcost.torch_private.kernels import intercepted, needs_torch_operators
 from opcost.torch_private.module_state import global_hooks
 
@@ -105,7 +105,7 @@ class ModelGraphs:
         if reason := _obstacle(observed):
             if not _is_counting():
                 self._count_miss(reason)
-            with frames_left_alone():
+            with dynamo_disabled():
                 return _forward(module, args, kwargs)
         if thread.counters is not None:
             return function.capture(thread.counters, module, args, kwargs)

@@ -16,7 +16,7 @@ from opcost.acceleration.forwards import GraphForward
 from opcost.capture.backend import CompiledGraph
 from opcost.graph.observed import Watcher
 from opcost.graph.runner import GraphFunction
-from opcost.measure.timers import HostTimer, Race, Timer, Timing, compare, take_turns
+from opcost.measure.timers import HostTimer, Timer, Timing, TimingPair, compare, take_turns
 
 _REGION_SECONDS, _MOST_REGION_ROUNDS = 0.5, 4
 _MODEL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 3, 50
@@ -93,7 +93,9 @@ def time_regions(checked: CheckedCall, forwards: Sequence[GraphForward], timer: 
     return least
 
 
-def time_model(checked: CheckedCall, forwards: Sequence[GraphForward], timer: Timer, saved: float) -> Race:
+def time_model(
+    checked: CheckedCall, forwards: Sequence[GraphForward], timer: Timer, saved: float
+) -> TimingPair:
     """Time the whole call without the graphs and with them. ``saved`` is what the regions save, timed alone.
 
     These are wall times, so that a device's wait for the host counts too.
@@ -116,20 +118,20 @@ def time_model(checked: CheckedCall, forwards: Sequence[GraphForward], timer: Ti
         timings = run_rounds(budget=_MODEL_SECONDS, min_rounds=_FEWEST_ROUNDS, max_rounds=_MOST_ROUNDS)
         done = len(timings[0].samples)
         room = min(_MOST_IN_DOUBT, _MOST_ROUNDS) - done
-        if room > 0 and not _is_beyond_doubt(Race(*timings), saved):
+        if room > 0 and not _is_beyond_doubt(TimingPair(*timings), saved):
             more = run_rounds(budget=_DOUBT_SECONDS, min_rounds=_FEWEST_IN_DOUBT - done, max_rounds=room)
             timings = [Timing(a.samples + b.samples) for a, b in zip(timings, more, strict=True)]
-    return Race(*timings)
+    return TimingPair(*timings)
 
 
-def is_clear_gain(timings: Race) -> bool:
+def is_clear_gain(timings: TimingPair) -> bool:
     """Whether a gain is beyond the noise. Other work only adds time, so the best runs must show it too."""
     before, after = timings.seconds
     best_runs_agree = timings.before.best - timings.after.best >= (before - after) / 2
     return timings.wins and timings.speedup >= _LEAST_SPEEDUP and best_runs_agree
 
 
-def _is_beyond_doubt(timings: Race, saved: float) -> bool:
+def _is_beyond_doubt(timings: TimingPair, saved: float) -> bool:
     """Whether a few rounds will do. On a busy machine, other work often falls on one side three times."""
     before, after = timings.seconds
     is_steady = all(max(side.samples) <= _STEADY * side.best for side in (timings.before, timings.after))

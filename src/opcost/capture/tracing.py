@@ -27,7 +27,7 @@ from opcost.lowering.fragment import StridedSpec, TensorRef, hashable_key, leave
 from opcost.lowering.operators import name_of
 from opcost.torch_private import dynamo_graphs
 from opcost.torch_private.dispatch import operator_name
-from opcost.torch_private.dynamo_graphs import SYMBOLIC_TYPES, AmbientState, example_of
+from opcost.torch_private.dynamo_graphs import SYMBOLIC_TYPES, GlobalModeReplay, example_of
 from opcost.torch_private.kernels import any_autocast
 
 
@@ -48,7 +48,7 @@ def _inline_library_kernel(name: str, operands: Any, options: Any) -> Any:
 class _AtenTracer:
     """Translates Dynamo's graph node by node. A call that can't be decomposed becomes an opaque node."""
 
-    def __init__(self, module: GraphModule, state: AmbientState) -> None:
+    def __init__(self, module: GraphModule, state: GlobalModeReplay) -> None:
         self.module, self.state = module, state
         self.builder, self.symbols = GraphBuilder(), SymbolTable()
         self.values: dict[Node, Any] = {}
@@ -257,7 +257,7 @@ def trace(module: GraphModule) -> Graph:
     """
     examples = [leaf for node in module.graph.nodes for leaf in leaves(example_of(node))]
     while True:
-        with AmbientState() as state, dynamo_graphs.fake_tracing(examples):
+        with GlobalModeReplay() as state, dynamo_graphs.fake_tracing(examples):
             try:
                 graph = (tracer := _AtenTracer(module, state)).trace()
             finally:

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 import torch
 
 from opcost.benchmark.cases import CASES
-from opcost.benchmark.race import Cell, race
+from opcost.benchmark.timing import KernelBenchmark, time_in_turns
 from opcost.errors import OpcostError
 from opcost.hardware import device_name
 from opcost.loaders.inputs import parse_float_dtype, parse_inputs
@@ -40,7 +40,9 @@ def bench(
 ) -> None:
     dtype, where = parse_float_dtype(dtype), parse_device(device, timed=True)
     cells = [
-        Cell(name, shape, dtype, backward, str(where)) for shape in _shapes(shapes) for name in _names(names)
+        KernelBenchmark(name, shape, dtype, backward, str(where))
+        for shape in _shapes(shapes)
+        for name in _names(names)
     ]
     if threads:
         torch.set_num_threads(threads)
@@ -50,7 +52,7 @@ def bench(
     print(_ROW.format("Kernel", "Shape", "opcost", "torch", "Speed-up", "Spread", "Floor"))
     gains = []
     for cell in cells:
-        timings = race(cell.contenders(cell.operands()))
+        timings = time_in_turns(cell.alternatives(cell.operands()))
         ours, eager = timings["opcost"], timings["eager"]
         gains.append(eager.median / ours.median)
         times = [units.duration(timing.median) for timing in (ours, eager, timings["floor"])]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from opcost.counting.timeline import MemoryKind, Timeline
 from opcost.reports.report import Phase
 from opcost.runtime.tensors import storages_of
-from opcost.torch_private.storage import followers
+from opcost.torch_private.storage import trackers
 
 _FROM_WEIGHTS = (MemoryKind.WEIGHTS, MemoryKind.GRADIENTS, MemoryKind.WEIGHT_SIZED)
 _MADE_IN: dict[Phase, MemoryKind] = {
@@ -52,7 +52,7 @@ class MemoryTracker:
         self._saved: dict[int, int] = {}
         self._made_in_step: dict[int, _LiveStorage] = {}
         self._may_have_shrunk = False
-        followers.add(self)
+        trackers.add(self)
 
     def label(self, tensors: Iterable[Tensor], kind: MemoryKind, *, preexisting: bool = False) -> None:
         """Track tensors as ``kind``. If ``preexisting``, an untracked one was alive before the count."""
@@ -164,7 +164,7 @@ class MemoryTracker:
         """Stop tracking, so that buffer pools may reuse storages again."""
         self._blocks.clear()
         self._made_in_step.clear()
-        followers.discard(self)
+        trackers.discard(self)
 
     def _block(
         self,

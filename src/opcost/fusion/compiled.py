@@ -27,7 +27,7 @@ from opcost.graph.regions import FusionGroup, Region
 from opcost.graph.runner import GraphFunction, WrapperCodegen, inputs_of, outputs_of, unfused_function
 from opcost.graph.support import Policy
 from opcost.lowering.fragment import TensorRef
-from opcost.torch_private.kernels import undisturbed
+from opcost.torch_private.kernels import modes_disabled
 
 EMITS = ("graph", "llvm", "asm", "triton", "ptx")
 
@@ -74,7 +74,7 @@ class CompiledTrace:
     """The kernels for one path. The constructor raises `FuseError` if the path has work that none can do."""
 
     def __init__(self, last: TraceNode, returned: Sequence[TensorRef]) -> None:
-        with undisturbed():
+        with modes_disabled():
             self._graph = graph = _graph_of(last, returned)
             self._plain = unfused_function(graph) if Aliasing(graph).written_inputs else None
             _copy_view_results(graph)
@@ -143,7 +143,7 @@ class CompiledTrace:
 def refusal_after(last: TraceNode, error: Exception) -> FuseError:
     """Make one error from that which ended a trace and the obstacles on the path before it."""
     results = [ref for step in last.path() for entry in step.entries for ref in entry.results[:1]]
-    with undisturbed():
+    with modes_disabled():
         steps = partition(_graph_of(last, results), Policy(whole_model=False))
     return refusal([*obstacles_in(steps), str(error)])
 

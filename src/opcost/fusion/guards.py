@@ -21,7 +21,7 @@ import torch
 from opcost.fusion.traced import TracedCall
 from opcost.graph.autograd import TensorSequence
 from opcost.graph.kernel import PLAIN_TYPES, CacheEntry
-from opcost.torch_private.kernels import matcher, plain_grad_mode, transforms_active
+from opcost.torch_private.kernels import plain_grad_mode, tensor_guard, transforms_active
 
 _MAX_SHAPES = 64
 _MISSING = object()  # an attribute that a module lacks; it also ends the keywords among the guarded values
@@ -115,7 +115,7 @@ def _cache_entry(traced: TracedCall) -> CacheEntry | None:
     grad_enabled = plain_grad_mode()
     if grad_enabled is None or transforms_active() or not PLAIN_TYPES.issuperset(map(type, tensors)):
         return None
-    return CacheEntry(grad_enabled, matcher(tensors), compiled.run)
+    return CacheEntry(grad_enabled, tensor_guard(tensors), compiled.run)
 
 
 def _contents(cell: CellType) -> Any:

@@ -13,7 +13,7 @@ from opcost.errors import FuseError
 from opcost.fusion.random_ops import RANDOM_OPS
 from opcost.fusion.recorder import CallSite
 from opcost.lowering.fragment import TensorRef
-from opcost.torch_private.kernels import undisturbed, without_data
+from opcost.torch_private.kernels import modes_disabled, without_data
 
 
 class CallHandler(Protocol):
@@ -133,7 +133,7 @@ class ProxyPool(list[Proxy]):
         try:
             return self.pop()
         except IndexError:
-            with undisturbed():
+            with modes_disabled():
                 tensor = make_proxy(self.ref)
             tensor.pool = self
             return tensor

@@ -31,8 +31,8 @@ from opcost.torch_private.kernels import (
     any_autocast,
     forward_grad_enabled,
     intercepted,
-    matcher,
-    undisturbed,
+    modes_disabled,
+    tensor_guard,
     without_function_modes,
 )
 from opcost.torch_private.tensor_state import has_storage, version_of
@@ -115,7 +115,7 @@ class Tracer:
         distinct = len(self.tensors) == len(tensors) > 0
         if distinct and not self._under_mode and PLAIN_TYPES.issuperset(map(type, tensors)):
             if not (self.node.guard and self.node.guard(*tensors)):
-                self.node.guard = matcher(tensors)
+                self.node.guard = tensor_guard(tensors)
             self.tree.latest_entry = EntryGuard(signature, self.node.guard, self.node)
         return proxies
 
@@ -230,7 +230,7 @@ class Tracer:
         recorder = OpRecorder(site, detached, make_proxy)
         self.is_recording = True
         try:
-            with undisturbed():
+            with modes_disabled():
                 args, kwargs = (
                     replace(tuple(args)),
                     dict(zip(kwargs, map(replace, kwargs.values()), strict=True)),

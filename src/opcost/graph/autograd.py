@@ -16,7 +16,7 @@ from opcost.compiler.graph import SCANS
 from opcost.compiler.program import Program
 from opcost.compiler.training import backward, scan_gradient, training
 from opcost.errors import OpcostError
-from opcost.torch_private.kernels import bare_apply, below_autograd
+from opcost.torch_private.kernels import below_autograd, raw_apply
 
 TensorSequence = Sequence[torch.Tensor]
 Runner = Callable[[TensorSequence], TensorSequence]
@@ -153,7 +153,7 @@ class _DirectFunction(_KernelFunction):
         return outputs
 
 
-_apply_directly = bare_apply(_DirectFunction)
+_apply_directly = raw_apply(_DirectFunction)
 
 
 class _TransformableFunction(_KernelFunction):

@@ -22,8 +22,8 @@ from opcost.torch_private.kernels import (
     has_plain_memory,
     in_forward_mode,
     intercepted,
-    matcher,
     plain_grad_mode,
+    tensor_guard,
     transforms_active,
 )
 
@@ -90,7 +90,7 @@ class Kernel:
             return None
         run: Runner = launch.__call__  # bound, it is quicker to call than the object
         run = partial(self.for_autograd(needs_grad).record, run) if needs_grad else run
-        return CacheEntry(grad_enabled, matcher(tensors), run)
+        return CacheEntry(grad_enabled, tensor_guard(tensors), run)
 
     def dispatch(self, tensors: TensorSequence) -> TensorSequence:
         """Call the kernel through torch's dispatcher, as the operator `opcost::fused`."""

@@ -30,7 +30,7 @@ from opcost.graph.nodes import (
 from opcost.lowering.fragment import hashable_key, leaves, map_leaves
 from opcost.lowering.products import ATTENTION
 from opcost.lowering.sizes import Symbolic
-from opcost.torch_private.kernels import undisturbed, without_autocast
+from opcost.torch_private.kernels import modes_disabled, without_autocast
 
 aten = torch.ops.aten
 MAX_CONSTANT_ELEMENTS = 2**20
@@ -158,7 +158,7 @@ def _fold_constants(graph: Graph) -> None:
         if spec.elements > MAX_CONSTANT_ELEMENTS or not aliasing.is_private(node):
             continue
         args, kwargs = map_leaves((node.args, node.kwargs), lambda v: values[v] if isinstance(v, Node) else v)
-        with undisturbed(), without_autocast(), torch.no_grad():
+        with modes_disabled(), without_autocast(), torch.no_grad():
             value = node.target(*args, **kwargs)
         if (tuple(value.shape), value.stride(), value.dtype) == spec[:3]:
             with graph.inserting_before(node):

@@ -172,7 +172,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Race:
+class TimingPair:
     """The timings of some code before and after a change."""
 
     before: Timing

@@ -7,7 +7,7 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional as F
 
 from opcost import functional
-from opcost.torch_private.norm_modules import BatchNormWith, InstanceNormWith
+from opcost.torch_private.norm_modules import BatchNormBase, InstanceNormBase
 
 
 class LayerNorm(nn.LayerNorm):
@@ -37,7 +37,7 @@ class GroupNorm(nn.GroupNorm):
         return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class _InstanceNorm(InstanceNormWith):
+class _InstanceNorm(InstanceNormBase):
     """The base of the instance norms: torch checks the input, and our kernel normalises it."""
 
     def normalise(self, batch: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
     """A `torch.nn.InstanceNorm3d` that runs `opcost.functional.instance_norm`."""
 
 
-class _BatchNorm(BatchNormWith):
+class _BatchNorm(BatchNormBase):
     """The base of the batch norms: the base class picks the statistics, and our kernel normalises."""
 
     def normalise(

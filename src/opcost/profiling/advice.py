@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from opcost.measure.timers import Race
+from opcost.measure.timers import TimingPair
 from opcost.profiling import call_remedies
 from opcost.profiling.benchmarks import Benchmarks
 from opcost.profiling.chains import Chain
@@ -161,13 +161,13 @@ class Adviser:
         return gain and gain.saying(f"{remedy.change}: this operator {{}}. {remedy.caveat}")
 
     def _of_each(
-        self, leads: Sequence[Chain], time: Callable[[OperatorCall, bool, Benchmarks], Race | None]
+        self, leads: Sequence[Chain], time: Callable[[OperatorCall, bool, Benchmarks], TimingPair | None]
     ) -> _Gain | None:
         results = ((time(lead.calls[0], lead.trains, self._benchmarks), lead) for lead in leads)
         return _overall([(timings, lead) for timings, lead in results if timings])
 
 
-def _overall(timed: Sequence[tuple[Race, Chain]]) -> _Gain | None:
+def _overall(timed: Sequence[tuple[TimingPair, Chain]]) -> _Gain | None:
     """The gain over all the chains that were timed, the slower ones too. None unless it is clear."""
     if not any(timings.wins for timings, _ in timed):
         return None

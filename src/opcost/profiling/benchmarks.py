@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opcost.measure.agreement import agree, is_narrow, random_like
-from opcost.measure.timers import Race, Timer, compare
+from opcost.measure.timers import Timer, TimingPair, compare
 from opcost.profiling.records import TensorInfo
 from opcost.profiling.samples import copy_into, sample_arguments
 from opcost.runtime.tensors import tensors_in
@@ -24,7 +24,7 @@ log = logging.getLogger("opcost")
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     """A function and its arguments, with a TensorInfo in place of each tensor."""
 
     function: Callable[..., Any]
@@ -65,29 +65,29 @@ class Benchmarks:
     def time(
         self,
         name: Hashable,
-        original: Contender,
-        changed: Contender,
+        original: Candidate,
+        changed: Candidate,
         backward: bool,
-        reference: Contender | None,
-    ) -> Race | None:
+        reference: Candidate | None,
+    ) -> TimingPair | None:
         """Time both, with gradients if ``backward``. None if ``changed`` disagrees with a ``reference``."""
 
-        def work() -> Race | None:
+        def work() -> TimingPair | None:
             with torch.set_grad_enabled(backward):
                 if reference and not results_agree(reference, changed, gradients=backward):
                     return None
                 return self._timed((original, changed), backward)
 
-        result: Race | None = self.once((name, original.layouts, changed.layouts, backward), work)
+        result: TimingPair | None = self.once((name, original.layouts, changed.layouts, backward), work)
         return result
 
-    def _timed(self, contenders: Sequence[Contender], backward: bool) -> Race:
+    def _timed(self, candidates: Sequence[Candidate], backward: bool) -> TimingPair:
         runs: list[Callable[[], object]] = []
         written: list[tuple[Tensor, Tensor]] = []
-        for contender in contenders:
-            operands = sample_arguments(contender.arguments, backward)
+        for candidate in candidates:
+            operands = sample_arguments(candidate.arguments, backward)
             before = [(tensor, tensor.detach().clone()) for tensor in tensors_in(operands)]
-            run = partial(contender.function, *operands)
+            run = partial(candidate.function, *operands)
             results = [result for result in tensors_in(run()) if result.requires_grad]
             written += [(tensor, data) for tensor, data in before if not torch.equal(tensor, data)]
             runs.append(partial(_with_backward, run, random_like(results)) if results else run)
@@ -97,18 +97,20 @@ class Benchmarks:
             for tensor, data in written:
                 copy_into(tensor, data)
 
-        timings = Race(*compare(runs, self._timer, budget=_SECONDS_EACH, reset=reset))
+        timings = TimingPair(*compare(runs, self._timer, budget=_SECONDS_EACH, reset=reset))
         if (
             not timings.wins and timings.before.best > _PROMISING * timings.after.best
         ):  # Noise may be hiding a gain.
-            timings = Race(*compare(runs, self._timer, budget=_SECONDS_EACH, min_rounds=25, reset=reset))
+            timings = TimingPair(
+                *compare(runs, self._timer, budget=_SECONDS_EACH, min_rounds=25, reset=reset)
+            )
         return timings
 
 
-def results_agree(original: Contender, changed: Contender, gradients: bool) -> bool:
+def results_agree(original: Candidate, changed: Candidate, gradients: bool) -> bool:
     """Whether two functions give the same results and gradients, and leave their arguments alike."""
     (values, needs, grads), (our_values, our_needs, our_grads) = (
-        _results(contender, gradients) for contender in (original, changed)
+        _results(candidate, gradients) for candidate in (original, changed)
     )
     narrow = is_narrow(values)
     return (
@@ -118,13 +120,13 @@ def results_agree(original: Contender, changed: Contender, gradients: bool) -> b
     )
 
 
-def _results(contender: Contender, gradients: bool) -> tuple[list[Tensor], list[bool], list[Tensor | None]]:
+def _results(candidate: Candidate, gradients: bool) -> tuple[list[Tensor], list[bool], list[Tensor | None]]:
     """The results and the arguments afterwards, which of the results need a gradient, and the gradients."""
-    leaves = sample_arguments(contender.arguments, gradients)
+    leaves = sample_arguments(candidate.arguments, gradients)
     operands = [_as_result(value) for value in leaves]
     devices = {tensor.device for tensor in tensors_in(leaves) if tensor.is_cuda}
     with torch.random.fork_rng(devices):  # Both sides then draw the same random numbers.
-        results = tensors_in(contender.function(*operands))
+        results = tensors_in(candidate.function(*operands))
     roots = [result for result in results if result.requires_grad]
     needed = [tensor for tensor in tensors_in(leaves) if tensor.requires_grad]
     found = torch.autograd.grad(roots, needed, random_like(roots), allow_unused=True) if roots else ()

@@ -12,8 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import opcost
 from opcost.lowering.fragment import map_leaves
-from opcost.measure.timers import Race
-from opcost.profiling.benchmarks import Benchmarks, Contender
+from opcost.measure.timers import TimingPair
+from opcost.profiling.benchmarks import Benchmarks, Candidate
 from opcost.profiling.chains import Chain
 from opcost.profiling.records import OperatorCall, TensorInfo
 from opcost.profiling.samples import with_layout
@@ -55,33 +55,33 @@ def kernel_call(call: OperatorCall) -> str | None:
     return "opcost.functional." + template.format(axes=len(named.get("normalized_shape", ())), **texts)
 
 
-def time_kernel(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -> Race | None:
+def time_kernel(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -> TimingPair | None:
     """Time an operator call against its kernel in ``opcost.functional``. What is timed is the text shown."""
     if (text := kernel_call(call)) is None:
         return None
     names = _argument_names(call)
     kernel = eval(f"lambda {', '.join(names.values())}: {text}", {"opcost": opcost, "inf": float("inf")})
     kept = 2 if call.name.endswith("_mean") else 1  # A norm's other results are for its gradient.
-    original, ours = Contender(_replay(call, backward, kept), list(names)), Contender(kernel, list(names))
+    original, ours = Candidate(_replay(call, backward, kept), list(names)), Candidate(kernel, list(names))
     # The kernel never overwrites its input, so its results are compared with those of a call that doesn't.
-    reference = Contender(_replay(call, True, kept), list(names))
+    reference = Candidate(_replay(call, True, kept), list(names))
     with without_autocast():
         return benchmarks.time((call.name, text), original, ours, backward, reference)
 
 
-def time_snippet(chain: Chain, name: str, benchmarks: Benchmarks) -> tuple[Snippet, Race] | None:
+def time_snippet(chain: Chain, name: str, benchmarks: Benchmarks) -> tuple[Snippet, TimingPair] | None:
     """Time a chain's lines against the same lines under ``@opcost.fuse``, if that is safe to paste."""
     key = name, tuple((call.name, call.source, *map(str, call.inputs)) for call in chain.working)
     snippet: Snippet | None = benchmarks.once(key, lambda: snippet_for(chain, name))
     if snippet is None:
         return None
-    plain, fused = (Contender(function, snippet.arguments) for function in (snippet.plain, snippet.fused))
+    plain, fused = (Candidate(function, snippet.arguments) for function in (snippet.plain, snippet.fused))
     timings = benchmarks.time(snippet.text, plain, fused, chain.trains, reference=plain)
     is_offered = timings and (not timings.wins or benchmarks.once(snippet.text, snippet.is_safe))
     return (snippet, timings) if timings and is_offered else None
 
 
-def time_is_causal(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -> Race | None:
+def time_is_causal(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -> TimingPair | None:
     """Time attention with a causal mask tensor against the same with ``is_causal=True``."""
     named = schema_of(call.op).bind(call.args, call.kwargs)
     query, key, value = operands = [named[name] for name in ("query", "key", "value")]
@@ -91,12 +91,12 @@ def time_is_causal(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -
     bias = torch.full((length, length), -torch.inf, dtype=query.dtype, device=value.device).triu(1)
     mask = bias.expand(*described.shape[:-2], length, length)
 
-    def contender(**masking: Any) -> Contender:
-        return Contender(partial(scaled_dot_product_attention, **masking, **options), operands)
+    def candidate(**masking: Any) -> Candidate:
+        return Candidate(partial(scaled_dot_product_attention, **masking, **options), operands)
 
     with without_autocast():
-        name, masked = ("is_causal", *options.values()), contender(attn_mask=mask)
-        return benchmarks.time(name, masked, contender(is_causal=True), backward, reference=masked)
+        name, masked = ("is_causal", *options.values()), candidate(attn_mask=mask)
+        return benchmarks.time(name, masked, candidate(is_causal=True), backward, reference=masked)
 
 
 def prefers_channels_last(call: OperatorCall) -> bool:
@@ -106,12 +106,14 @@ def prefers_channels_last(call: OperatorCall) -> bool:
     return call.inputs[0].stride not in (None, _channels_last(call.inputs[0]).stride)
 
 
-def time_channels_last(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -> Race | None:
+def time_channels_last(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -> TimingPair | None:
     """Time an operator call on images against itself on the channels-last layout."""
     return _time_on(call, _channels_last, backward, benchmarks, check=True)
 
 
-def time_dtype(call: OperatorCall, dtype: torch.dtype, backward: bool, benchmarks: Benchmarks) -> Race | None:
+def time_dtype(
+    call: OperatorCall, dtype: torch.dtype, backward: bool, benchmarks: Benchmarks
+) -> TimingPair | None:
     """Time an operator call against itself in another dtype. Its results aren't compared here."""
 
     def converted(info: TensorInfo) -> TensorInfo:
@@ -126,10 +128,10 @@ def _time_on(
     backward: bool,
     benchmarks: Benchmarks,
     check: bool,
-) -> Race | None:
+) -> TimingPair | None:
     inputs, replay = list(dict.fromkeys(call.inputs)), _replay(call, True, 1)
     settings = repr(map_leaves((call.args, call.kwargs), lambda v: None if isinstance(v, TensorInfo) else v))
-    sides = Contender(replay, inputs), Contender(replay, list(map(change, inputs)))
+    sides = Candidate(replay, inputs), Candidate(replay, list(map(change, inputs)))
     with without_autocast():
         return benchmarks.time((call.name, settings), *sides, backward, sides[0] if check else None)
 

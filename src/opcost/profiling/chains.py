@@ -21,7 +21,7 @@ from opcost.lowering.operators import supports
 from opcost.lowering.recording import Recording
 from opcost.profiling.records import OperatorCall, TensorInfo
 from opcost.torch_private.dispatch import is_operator, schema_of
-from opcost.torch_private.kernels import undisturbed
+from opcost.torch_private.kernels import modes_disabled
 
 _NEED_VALUES = ("aten._local_scalar_dense", "aten.nonzero", "aten.equal")
 
@@ -156,7 +156,7 @@ def _entries(
 def find_chains(calls: Sequence[OperatorCall], backward: bool) -> list[Chain]:
     """Put every forward call that isn't free in one chain: a kernel's or an epilogue's, or its own."""
     forward = [call for call in calls if call.place.phase == "forward"]
-    with undisturbed():
+    with modes_disabled():
         run = _RunGraph(backward)
         for call in filter(_is_needed, forward):
             run.add(call)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opcost.measure.agreement import agree, is_narrow, random_like
-from opcost.measure.timers import Race, Timer, Timing, take_turns
+from opcost.measure.timers import Timer, Timing, TimingPair, take_turns
 from opcost.profiling.changes import Change
 from opcost.runtime.call import Call
 from opcost.runtime.snapshot import Snapshot
@@ -60,7 +60,7 @@ class ChangeTimer:
         )
         return max(map(_relative_error, expected.outputs, actual.outputs), default=0.0) if agrees else None
 
-    def time(self, change: Change) -> Race:
+    def time(self, change: Change) -> TimingPair:
         """Time runs without and with a change in turns: the whole of each, or only the optimizers' steps."""
         start = self._timer.now()
 
@@ -78,7 +78,7 @@ class ChangeTimer:
             before, after = take_turns(turns, is_enough)
         finally:
             self._snapshot.restore()
-        return Race(Timing(tuple(before)), Timing(tuple(after)))
+        return TimingPair(Timing(tuple(before)), Timing(tuple(after)))
 
     def _sides(self, change: Change) -> tuple[_Applied, _Applied]:
         return (lambda: nullcontext(self._call)), change.applied

@@ -15,7 +15,7 @@ import torch
 
 from opcost.counting.pricing import Pricer
 from opcost.fusion import fuse
-from opcost.profiling.benchmarks import Contender, results_agree
+from opcost.profiling.benchmarks import Candidate, results_agree
 from opcost.profiling.chains import Chain
 from opcost.profiling.extraction import Extraction, extractions
 from opcost.profiling.frames import FrameState
@@ -64,7 +64,7 @@ class Snippet:
         with torch.inference_mode(False), torch.enable_grad():
             others = list(islice(filter(self._runs, _resized(arguments)), _OTHER_SHAPES))
             return bool(others) and all(
-                results_agree(Contender(self.plain, each), Contender(self.fused, each), gradients=True)
+                results_agree(Candidate(self.plain, each), Candidate(self.fused, each), gradients=True)
                 for each in (arguments, *others)
             )
 

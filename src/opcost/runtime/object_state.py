@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from opcost.runtime.reach import ATOMS, GENERATORS, Reach, Variable, is_foreign
+from opcost.runtime.state_finder import ATOMS, GENERATORS, StateFinder, Variable, is_foreign
 from opcost.torch_private import scripted
 from opcost.torch_private.tensor_state import is_fake
 
@@ -45,7 +45,7 @@ class ObjectState:
 
     def keep(self, functions: Iterable[Any], values: Iterable[Any]) -> None:
         """Save ``values``, and the objects that ``functions`` reach through their owners and variables."""
-        reach, pending = Reach(), list(values)
+        reach, pending = StateFinder(), list(values)
         for function in functions:
             while isinstance(function, partial):
                 pending += [function.args, function.keywords]

@@ -181,13 +181,13 @@ def _guard_all_but_threads(builder: Any, guard: Any) -> None:
     root.add_lambda_guard(holds, ["torch's global state"], *[None] * takes_stack)
 
 
-def never_start_in(function: Callable[..., Any]) -> None:
+def skip_tracing(function: Callable[..., Any]) -> None:
     """Stop Dynamo from starting a trace in ``function`` or its callees. A caller's trace still inlines it."""
     _C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, _RUN_ALL.frame_exec_strategy)
 
 
 @contextmanager
-def frames_left_alone() -> Iterator[None]:
+def dynamo_disabled() -> Iterator[None]:
     """Turn Dynamo's frame evaluator off for the block, inside a call that Dynamo is capturing or running."""
     prior = _set_eval_frame(None)
     try:

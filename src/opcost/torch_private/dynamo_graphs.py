@@ -107,10 +107,10 @@ def fake_tracing(tensors: list[Any]) -> Iterator[None]:
         yield
 
 
-class AmbientState:
+class GlobalModeReplay:
     """A context that replays a graph's switches of grad, autocast and inference mode, then undoes them."""
 
-    def __enter__(self) -> AmbientState:
+    def __enter__(self) -> GlobalModeReplay:
         self._grad_enabled = torch.is_grad_enabled()
         self._entered: list[tuple[Callable[[Any], None], Any]] = []
         return self

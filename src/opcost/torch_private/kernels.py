@@ -67,14 +67,14 @@ def _watching_functions() -> bool:
 def plain_grad_mode() -> bool | None:
     """Return whether autograd is recording, or None under a mode or forward-mode differentiation.
 
-    This is the state that a `matcher` doesn't check.
+    This is the state that a `tensor_guard` doesn't check.
     """
     if _dispatch_modes() or forward_ad._current_level >= 0 or (_function_modes() and _watching_functions()):
         return None
     return _grad_enabled()
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+def raw_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return a Function's C++ `apply`, which skips the microseconds of Python that prepare for torch.func."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
@@ -85,7 +85,7 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     return bool(_C._has_storage(tensor)) and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
-def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Return a fast guard, which checks that its arguments are distinct tensors with these ones' metadata.
 
     The guard compares type, dtype, device, shape, strides, `requires_grad` and the active dispatch keys.
@@ -114,7 +114,7 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def modes_disabled() -> Iterator[None]:
     """Run operators with every mode and transform off, and outside inference mode so composites decompose."""
     with unobserved(), _C.DisableTorchFunction(), _C._DisableFuncTorch(), torch.inference_mode(False):
         yield

@@ -5,7 +5,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 
-class InstanceNormWith(_InstanceNorm):
+class InstanceNormBase(_InstanceNorm):
     """An instance norm module whose subclass supplies the arithmetic as `normalise`."""
 
     def normalise(self, batch: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ class InstanceNormWith(_InstanceNorm):
         return self.normalise(input)
 
 
-class BatchNormWith(_BatchNorm):
+class BatchNormBase(_BatchNorm):
     """A batch norm module whose subclass supplies the arithmetic as `normalise`."""
 
     def normalise(

@@ -8,16 +8,16 @@ import weakref
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-followers: weakref.WeakSet[object] = weakref.WeakSet()
+trackers: weakref.WeakSet[object] = weakref.WeakSet()
 """Our own memory trackers. While one exists, a storage must be freed with its tensors and not pooled."""
 
 
-def watched() -> bool:
-    """Return whether anything may be tracking when storages are freed: one of `followers`, or a mode."""
-    return bool(followers) or is_in_torch_dispatch_mode()
+def is_tracked() -> bool:
+    """Return whether anything may be tracking when storages are freed: one of `trackers`, or a mode."""
+    return bool(trackers) or is_in_torch_dispatch_mode()
 
 
-class KeptStorage:
+class PooledStorage:
     """A CPU storage that a pool keeps after its tensors are gone, to hold later tensors."""
 
     __slots__ = ("_references", "address", "size", "storage")
@@ -27,7 +27,7 @@ class KeptStorage:
         self.size, self.address = size, self.storage.data_ptr()
         self._references = sys.getrefcount(self.storage)
 
-    def vacant(self) -> bool:
+    def is_free(self) -> bool:
         """Return whether the storage can be reused: nothing refers to it, and it wasn't resized or shared."""
         return (
             torch._C._storage_Use_Count(self.storage._cdata) == 1

@@ -17,7 +17,7 @@ import torch
 import opcost
 from opcost import backends
 from opcost.benchmark.cases import CASES
-from opcost.benchmark.race import Cell
+from opcost.benchmark.timing import KernelBenchmark
 from opcost.measure.timers import HostTimer, Timing
 from tests.acceleration.conftest import fake_machine
 from tools import gpu_check
@@ -75,7 +75,7 @@ def test_the_step_that_streams_and_graphs_run():
 @pytest.fixture
 def ticking_clock(monkeypatch):
     clock = HostTimer(itertools.count(step=0.05).__next__)
-    monkeypatch.setattr("opcost.benchmark.race.timer_for", lambda device: clock)
+    monkeypatch.setattr("opcost.benchmark.timing.timer_for", lambda device: clock)
 
 
 def test_timings_make_a_table(ticking_clock):
@@ -106,7 +106,7 @@ def test_the_real_run_has_the_real_sizes():
 def test_slow_kernels_are_marked(name, backward, ours, behind):
     times = {"opcost": ours, "eager": 300, "compile": 120, "copy": 100}
     timings = {peer: Timing((taken,) * 15) for peer, taken in times.items()}
-    assert speed.judge(Cell(name, (1,), backward=backward), timings, 8, 8)["behind"] == behind
+    assert speed.judge(KernelBenchmark(name, (1,), backward=backward), timings, 8, 8)["behind"] == behind
 
 
 def test_a_wrong_kernel_or_a_fallback_fails(monkeypatch):

@@ -21,7 +21,7 @@ import torch
 from opcost.compiler.layout import ceil_div
 from opcost.errors import OpcostError
 from opcost.torch_private.kernels import empty_cpu
-from opcost.torch_private.storage import KeptStorage, watched
+from opcost.torch_private.storage import PooledStorage, is_tracked
 
 Allocate = Callable[[], torch.Tensor]
 CPU = torch.device("cpu")
@@ -43,9 +43,9 @@ def pool_limit() -> int:
     return int(text) * 2**20
 
 
-def fresh_storage(size: int) -> KeptStorage:
+def fresh_storage(size: int) -> PooledStorage:
     """Allocate a new buffer of `size` bytes, and on Linux ask for it to be backed by huge pages."""
-    buffer = KeptStorage(size)
+    buffer = PooledStorage(size)
     start = ceil_div(buffer.address, HUGE_PAGE) * HUGE_PAGE
     if _madvise and (length := (buffer.address + size - start) // HUGE_PAGE * HUGE_PAGE) > 0:
         _madvise(start, length, mmap.MADV_HUGEPAGE)
@@ -56,18 +56,18 @@ class BufferPool:
     """The pool holds the buffers of the latest large outputs, in use or not, the newest first."""
 
     def __init__(self) -> None:
-        self.buffers: list[KeptStorage] = []
+        self.buffers: list[PooledStorage] = []
         self._lock = threading.Lock()
 
     def storage(self, size: int) -> torch.UntypedStorage:
         """Return an unused buffer of exactly `size` bytes. A new one evicts the oldest, if it needs room."""
         # Never wait: a forked process may have inherited the lock from a thread that it lacks.
-        if watched() or not self._lock.acquire(blocking=False):
+        if is_tracked() or not self._lock.acquire(blocking=False):
             return fresh_storage(size).storage
         try:
             buffers = self.buffers
             for index, buffer in enumerate(buffers):
-                if buffer.size == size and buffer.vacant():
+                if buffer.size == size and buffer.is_free():
                     buffers.insert(0, buffers.pop(index))
                     return buffer.storage
             if (room := pool_limit() - size) < 0:

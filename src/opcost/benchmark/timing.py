@@ -21,7 +21,7 @@ PAUSE = 0.01  # seconds in which a pool's idle threads stop spinning
 
 
 @dataclass(frozen=True)
-class Cell:
+class KernelBenchmark:
     """One kernel, with the shape, dtype and device to time it on."""
 
     name: str
@@ -35,7 +35,7 @@ class Cell:
         tensors = CASES[self.name].make(self.shape, getattr(torch, self.dtype), torch.device(self.device))
         return [tensor.requires_grad_(self.backward) for tensor in tensors]
 
-    def contender(self, function: Function, operands: Sequence[torch.Tensor]) -> TimedCalls:
+    def timed(self, function: Function, operands: Sequence[torch.Tensor]) -> TimedCalls:
         """Wrap a function for timing, with its backward pass if asked. Each call allocates its results."""
         if not self.backward:
             return timed(partial(function, *operands), self.device)
@@ -43,12 +43,12 @@ class Cell:
         incoming = [torch.randn_like(y) for y in (results if isinstance(results, tuple) else [results])]
         return timed(lambda: torch.autograd.grad(function(*operands), operands, incoming), self.device)
 
-    def contenders(self, operands: Sequence[torch.Tensor]) -> dict[str, TimedCalls]:
+    def alternatives(self, operands: Sequence[torch.Tensor]) -> dict[str, TimedCalls]:
         """Our kernel, eager torch's, and a floor: a sum for a reduction, or else a plain copy."""
         case, x = CASES[self.name], operands[0].detach()
         return {
-            "opcost": self.contender(case.ours, operands),
-            "eager": self.contender(case.torchs, operands),
+            "opcost": self.timed(case.ours, operands),
+            "eager": self.timed(case.torchs, operands),
             "floor": timed(x.sum if case.reduces else partial(torch.empty_like(x).copy_, x), self.device),
         }
 
@@ -66,7 +66,9 @@ def timed(call: Callable[[], object], device: str = "cpu") -> TimedCalls:
     return run
 
 
-def race(functions: Mapping[str, TimedCalls], rounds: int = 7, pause: bool = False) -> dict[str, Timing]:
+def time_in_turns(
+    functions: Mapping[str, TimedCalls], rounds: int = 7, pause: bool = False
+) -> dict[str, Timing]:
     """Time each function's seconds per call, in turns that are long enough to measure.
 
     With `pause`, each turn waits until the threads of the one before it have gone to sleep.

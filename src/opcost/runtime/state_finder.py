@@ -40,7 +40,7 @@ class Variable(NamedTuple):
     assign: Callable[[Any], None] | None = None  # None for a name that the code can't bind again.
 
 
-class Reach:
+class StateFinder:
     """Follows functions and classes to the variables that hold state. It visits each object once."""
 
     def __init__(self) -> None:
