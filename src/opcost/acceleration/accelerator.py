@@ -74,6 +74,7 @@ class _Accelerator:
     def _try(
         self, args: Any, kwargs: Mapping[str, Any] | None, backward: Backward, attempt: _Attempt
     ) -> Swaps:
+        """Find the call's modules, take out any earlier graphs, and capture, check and time new ones."""
         if self.graphs.packed and backward:
             raise OpcostError("frozen weights can't be trained; leave out freeze or backward")
         call = Call.of(self.model, args, kwargs, backward)

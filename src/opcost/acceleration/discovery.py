@@ -85,6 +85,7 @@ class CallStructure:
         return names
 
     def _run(self, snapshot: Snapshot) -> None:
+        """Run the call once, noting the modules that it calls and whether it is a training step."""
         with torch.set_grad_enabled(self.grad_enabled), self.call.grad_mode():
             with self._hooks as hooks, optimizers_saved_in(snapshot, set()) as optimizers:
                 # Hooks on the modules themselves would turn off the fused transformer layer.
@@ -105,6 +106,7 @@ class CallStructure:
                 torch.autograd.backward(*self.call.roots(output))
 
     def _enter(self, module: nn.Module, args: Any) -> None:
+        """Note a module as it is called, and whether it is an outermost one that can take a graph."""
         if threading.get_ident() != self._thread:
             return
         if module not in self.called:

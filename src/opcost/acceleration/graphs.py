@@ -101,6 +101,7 @@ class ModelGraphs:
     def _call(
         self, function: CapturedFunction, module: nn.Module, args: Args, kwargs: Kwargs, observed: bool
     ) -> Any:
+        """Run one forward: capture it, run its graphs, or run the original and count the miss."""
         thread = self._thread
         if reason := _obstacle(observed):
             if not _is_counting():

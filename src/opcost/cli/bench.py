@@ -38,6 +38,7 @@ def _shapes(texts: Sequence[str]) -> list[tuple[int, ...]]:
 def bench(
     names: Sequence[str], shapes: Sequence[str], dtype: str, device: str, backward: bool, threads: int | None
 ) -> None:
+    """Time the named library kernels against torch's at each shape, and print a row for each."""
     dtype, where = parse_float_dtype(dtype), parse_device(device, timed=True)
     cells = [
         KernelBenchmark(name, shape, dtype, backward, str(where))

@@ -111,6 +111,7 @@ class ModelCommand(ModelOptions):
         return Convention.of(parse_convention(self.convention or "standard"))
 
     def _run(self, verb: Callable[..., Report], request: Request) -> Report:
+        """Load the model, run `count` or `profile` on it, and add the loader's notes to the report."""
         from opcost.loaders.attempts import load_and_run
 
         options = {"backward": self.backward, "convention": self._convention(), "strict": self.strict}

@@ -116,6 +116,7 @@ class OutputOptions:
         return bounds.with_columns(table, self.on) if self.on else table
 
     def _emit(self, render: Callable[[str], str], lines: Callable[[int], Iterable[Text]]) -> None:
+        """Write each file that was asked for, and print either the terminal's lines or the piped format."""
         from opcost.reports import files, terminal
 
         # A format that can't be made leaves every file as it was.

@@ -26,6 +26,7 @@ def _(holds: Any) -> Cost:
     "Forward, the work of the operators that the kernel replaces. Backward, that of its gradient's graph.",
 )
 def _(inputs: Any, sizes: Sequence[int], numbers: Any, program: str, recipe: str) -> Cost | None:
+    """Price a kernel from its source operators in `recipe`, or from its program if there are none."""
     if not recipe:
         work = tally(parse(program).results, lambda axes: math.prod(sizes[axis] for axis in axes))
         return Cost(ops=work.pop("ops", 0), special=work)

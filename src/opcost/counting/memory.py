@@ -41,7 +41,7 @@ class MemoryTracker:
     """
 
     def __init__(self, *, steady: bool = False) -> None:
-        """With ``steady``, an optimizer's new state counts from the start, as it will in later steps."""
+        """Start tracking. With ``steady``, new optimizer state counts from the start, as in later steps."""
         self.timeline = Timeline()
         self.peak_saved = 0
         self.phase: Phase = "forward"

@@ -48,7 +48,7 @@ class CostRecorder(Observer):
     """An observer that counts each operator, and tracks the memory of its inputs and results."""
 
     def __init__(self, model: nn.Module | None, pricer: Pricer, *, steady: bool = False) -> None:
-        """With ``steady``, memory is that of a later training step, when the optimizer has its state."""
+        """Make a recorder. With ``steady``, memory is that of a later step, which has optimizer state."""
         super().__init__(model, on_node=self._note_saved)
         self.pricer = pricer
         self.tally = Tally()

@@ -149,7 +149,7 @@ def refusal_after(last: TraceNode, error: Exception) -> FuseError:
 
 
 def _listing(kernel: Kernel, strides: Any, emit: str, cpu: str | None) -> str:
-    """One kernel's text in the form that `emit` names, for inputs with these strides."""
+    """Return one kernel's text in the form that `emit` names, for inputs with these strides."""
     if emit == "graph":
         return str(kernel.program)
     if emit in ("triton", "ptx"):

@@ -34,7 +34,7 @@ def _is_allowed(call: Node) -> bool:
 
 
 def obstacles_in(steps: Iterable[GraphStep]) -> list[str]:
-    """One message for each call in the user's code that holds work which no kernel can do."""
+    """Return one message for each call in the user's code that has work which no kernel can do."""
     found: dict[object, str] = {}
     for step in steps:
         if isinstance(step, TorchCall) and not _is_allowed(step.node):

@@ -61,7 +61,7 @@ class MeterCallback(_Callback):  # type: ignore[misc]
     on_train_epoch_end = on_validation_start
 
     def _leave_step(self, error: Exception | None) -> None:
-        """With an error, the step is left out."""
+        """End the meter's current step. A step that ended in an error is left out of the figures."""
         step, self._step = self._step, None
         if step is not None:
             step.__exit__(None if error is None else type(error), error, None)

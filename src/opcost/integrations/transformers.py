@@ -30,6 +30,7 @@ class MeterCallback(TrainerCallback):  # type: ignore[misc]
         self._has_news = False
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """Start a new meter, and wrap the Trainer's `training_step` in it until training ends."""
         self._training.close()  # An error ends a run with no event.
         self._step.close()
         self._has_news = False

@@ -247,6 +247,7 @@ def _nan_to_num(
     posinf: float | None = None,
     neginf: float | None = None,
 ) -> Node:
+    """Replace NaN and the infinities, by default with 0 and the dtype's largest finite values."""
     if not c.dtype.is_floating_point:
         return c(x)
     value, largest = c(x), torch.finfo(c.dtype).max

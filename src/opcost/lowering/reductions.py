@@ -210,6 +210,7 @@ def _layer_norm(
     bias: TensorExpr | None,
     eps: float,
 ) -> list[NodeAndDims]:
+    """Lower `native_layer_norm`, whose results are the norm, the mean and the reciprocal deviation."""
     axes, left = _reduce_over(c, x.dims, range(-len(shape), 0), keepdim=True)
     normal, centre, scale = _standardise(c, x, axes, eps)
     return [(_affine(c, normal, x.dims, weight, bias), x.dims), (detach(centre), left), (detach(scale), left)]

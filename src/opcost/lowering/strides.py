@@ -82,6 +82,7 @@ def _slice(
     end: Any = None,
     step: Size = 1,
 ) -> ViewLayout:
+    """Return the strides and the offset of a slice of `x`."""
     strides = list(x.strides)
     strides[dim] = strides[dim] * step
     return ViewLayout(tuple(strides), _position(start, x.shape[dim]) * x.strides[dim])

@@ -41,6 +41,7 @@ class _InstanceNorm(InstanceNormBase):
     """The base of the instance norms: torch checks the input, and our kernel normalises it."""
 
     def normalise(self, batch: Tensor) -> Tensor:
+        """Normalise a batch with its own statistics, or in evaluation with the running ones if kept."""
         own_statistics = self.training or not self.track_running_stats
         mean, var = self.running_mean, self.running_var
         momentum = 0.0 if self.momentum is None else float(self.momentum)

@@ -82,6 +82,7 @@ class Benchmarks:
         return result
 
     def _timed(self, candidates: Sequence[Candidate], backward: bool) -> TimingPair:
+        """Time the original against its replacement, each on its own random arguments."""
         runs: list[Callable[[], object]] = []
         written: list[tuple[Tensor, Tensor]] = []
         for candidate in candidates:

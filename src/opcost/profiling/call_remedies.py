@@ -129,6 +129,7 @@ def _time_on(
     benchmarks: Benchmarks,
     check: bool,
 ) -> TimingPair | None:
+    """Time a call against the same call on inputs that `change` has altered, such as in layout."""
     inputs, replay = list(dict.fromkeys(call.inputs)), _replay(call, True, 1)
     settings = repr(map_leaves((call.args, call.kwargs), lambda v: None if isinstance(v, TensorInfo) else v))
     sides = Candidate(replay, inputs), Candidate(replay, list(map(change, inputs)))

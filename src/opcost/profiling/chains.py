@@ -95,6 +95,7 @@ class _RunGraph:
         return self.nodes[value]
 
     def add(self, call: OperatorCall) -> None:
+        """Add a recorded call to the graph: as its ATen operators, or else as an opaque node."""
         trains = self.backward and call.grad_enabled and any(value.requires_grad for value in call.inputs)
         origin, schema = (
             NodeOrigin(call.name, call.place.module, source=call, needs_grad=trains),

@@ -84,6 +84,7 @@ class ChangeTimer:
         return (lambda: nullcontext(self._call)), change.applied
 
     def _seconds(self, applied: _Applied, only_optimizer: bool) -> float:
+        """Time one run with a change applied, from the saved state: all of it, or only the optimizer."""
         self._snapshot.restore()
         self._snapshot.clear_gradients()
         marks: list[float] = []
@@ -99,6 +100,7 @@ class ChangeTimer:
         return sum(marks[1::2]) - sum(marks[::2]) if only_optimizer else seconds
 
     def _results(self, applied: _Applied, with_updates: bool) -> _Results:
+        """Run once with a change applied, and collect the outputs, the gradients and the weights' updates."""
         results, weights = _Results(), list[Tensor]()
 
         def before_step(optimizer: Optimizer, *_: Any) -> None:

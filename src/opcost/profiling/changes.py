@@ -129,6 +129,7 @@ def _under_autocast(call: Call, device: torch.device, dtype: torch.dtype) -> Ite
 
 @contextmanager
 def _with_flag(call: Call, optimizers: Sequence[Optimizer], flag: str) -> Iterator[Call]:
+    """Switch the optimizers to their "fused" or "foreach" form for the length of a `with` block."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     states = [item for optimizer in optimizers for item in optimizer.state.items() if "step" in item[1]]
     settings = [{key: group[key] for key in _FLAGS if key in group} for group in groups]

@@ -36,7 +36,7 @@ class _Loss:
 def find_losses(
     calls: Sequence[OperatorCall], floors: Floors, adviser: Adviser, checkpoint_line: SourceLine
 ) -> list[Finding]:
-    """One finding for each chain on a line of code, one for the optimizer, and one for recomputation."""
+    """Return a finding for each slow chain on a line of code, for the optimizer, and for recomputation."""
     chains = find_chains(calls, any(call.place.phase == "backward" for call in calls))
     losses = [*_chain_losses(chains, floors), *_phase_losses(calls, floors, checkpoint_line)]
     total, findings = sum(call.seconds for call in calls), list[Finding]()
@@ -57,6 +57,7 @@ def find_losses(
 
 
 def _chain_losses(chains: Iterable[Chain], floors: Floors) -> Iterator[_Loss]:
+    """Group the chains by their operators and source line, and yield the time that each group loses."""
     by_line: dict[Hashable, list[Chain]] = defaultdict(list)
     for chain in chains:
         if chain.working[0].cost is not None:
@@ -83,6 +84,7 @@ def _is_slow(chains: Sequence[Chain], floors: Floors) -> bool:
 
 
 def _chain_loss(chains: Sequence[Chain], floors: Floors, is_slow: bool) -> _Loss:
+    """Sum up a group of like chains as one finding, named after the call that loses the most time."""
     seconds = {chain: sum(call.seconds for call in chain.with_backward) for chain in chains}
     floor = {chain: _floor_of(chain, floors) for chain in chains}
     chains = sorted(chains, key=lambda chain: floor[chain] - seconds[chain])
@@ -149,6 +151,7 @@ def _phase_losses(
 
 
 def _phase_finding(calls: Sequence[OperatorCall], floor: float, source: SourceLine) -> Finding:
+    """Sum up all the calls of one phase, such as the optimizer's, as one finding."""
     ops: Counter[str] = Counter()
     modules: Counter[str] = Counter()
     working = [call for call in calls if not call.is_free] or calls

@@ -138,6 +138,7 @@ class FreeVariables(ast.NodeTransformer):
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        """Replace an attribute that holds a tensor or a constant, such as `self.eps`, by a new argument."""
         value = self._attribute(node)
         if value is _MISSING:
             return self.generic_visit(node)
@@ -173,6 +174,7 @@ class FreeVariables(ast.NodeTransformer):
         return ast.Name(name)
 
     def _read(self, name: str) -> None:
+        """Note a name that the code reads, as an argument or an import, unless the code assigned it."""
         if name in self._assigned or name in self._arguments:
             return
         if name in self._locals:

@@ -127,6 +127,7 @@ class RemedySearch:
                 self._found.optimizer = self._try(change, more_bytes=4 * distinct_bytes(self._call.state))
 
     def _try_checkpoints(self) -> None:
+        """Try the call without checkpointing. If that is faster, keep it with its cost in memory."""
         repeated = [call for call in self.calls if call.place.phase == "recompute" and not call.is_free]
         if not self._matters(repeated):
             return
@@ -178,6 +179,7 @@ class RemedySearch:
             self._try_acceleration(True, "accelerate with freeze", self.timer.now() - start)
 
     def _try_acceleration(self, freeze: bool, name: str, likely_seconds: float) -> None:
+        """Try `accelerate` on the call, and keep it as a remedy or note why it isn't advised."""
         call = self._call
 
         def attempt() -> str:

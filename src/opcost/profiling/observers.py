@@ -91,6 +91,7 @@ class CallRecorder(_KernelObserver):
     def run_kernel(
         self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> Any:
+        """Run one operator, and record its arguments, results, cost and source line under `key`."""
         source, is_forward = calling_line(), place.phase == "forward"
         with dispatch.unobserved():
             infos = [self._info(tensor) for tensor in inputs]

@@ -196,6 +196,7 @@ def _assign_floors(calls: Sequence[OperatorCall], device: torch.device, weight_b
 
 
 def _entries(calls: Sequence[OperatorCall]) -> tuple[Entry, ...]:
+    """Add up the timed calls into one report entry for each phase, module and operator."""
     groups: dict[tuple[Phase, str, str], list[OperatorCall]] = defaultdict(list)
     for call in calls:
         groups[call.place.phase, call.place.module, call.name].append(call)

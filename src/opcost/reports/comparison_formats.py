@@ -89,7 +89,7 @@ def html_table(table: Comparison) -> str:
 
 
 def to_html(table: Comparison) -> str:
-    """One page that needs no network. A sweep has a plot for each figure that changes."""
+    """Render a table as a page that needs no network. A sweep has a plot for each figure that changes."""
     plots = _curves(table)
     return Template((resources("opcost.reports") / "assets" / "table.html").read_text("utf-8")).substitute(
         title=escape(units.printable(table.title or "opcost table")),
@@ -100,6 +100,8 @@ def to_html(table: Comparison) -> str:
 
 
 def _curves(table: Comparison) -> list[dict[str, Any]]:
+    """Return a plot's data for each figure of a sweep that changes, with a line for each model."""
+
     def label(text: str) -> str:
         return escape(units.printable(text), quote=False)  # plotly reads tags in its labels.
 

@@ -175,6 +175,7 @@ def _macs_by_dtype(entry: Entry, report: Report) -> dict[str, int]:
 
 
 def _bounded(entry: Entry, report: Report, hardware: Hardware) -> Entry:
+    """Return an entry with the least time that this hardware needs for it, and what bounds that."""
     cost = entry.cost
     needed = 1 - cost.masked_macs / cost.macs if cost.macs else 1  # A kernel can skip what a mask hides.
     products = 0.0
@@ -218,6 +219,7 @@ def _largest_batch(report: Report, hardware: Hardware, batch: int | None) -> int
 
 
 def _notes(report: Report, hardware: Hardware, dtypes: set[str]) -> tuple[str, ...]:
+    """List what an estimate assumes or leaves out."""
     notes = [
         f"No {family} rate is known for this device, so those products are taken at its {unit} rate."
         for family in sorted(set(map(family_of, dtypes)))

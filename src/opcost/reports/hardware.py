@@ -133,6 +133,7 @@ def _plain(name: str) -> str:
 
 
 def _read(path: Path) -> Hardware:
+    """Read a device's figures from a JSON file, or raise `ReportError` with what is wrong."""
     try:
         figures = json.loads(path.read_bytes())
     except OSError as error:

@@ -47,6 +47,7 @@ def _gains(report: Report) -> Iterator[str]:
 
 
 def _findings(report: Report) -> Iterator[str]:
+    """Yield the findings as the lines of a numbered Markdown list."""
     if not report.findings:
         yield finding_text.NO_FINDINGS
     for rank, finding in enumerate(report.findings, 1):

@@ -17,7 +17,7 @@ _TIME_COLUMNS = ("Time", "+-", "Floor", "Lost", "Bound", "GFLOP/s", "GB/s", "Our
 
 
 def to_html(report: Report) -> str:
-    """One page that needs no network: the plotting library is inside it."""
+    """Render a report as one page that needs no network, as the plotting library is inside it."""
     versions = ", ".join(f"{name} {version}" for name, version in report.setup.versions.items())
     data = {
         "map": plots.module_maps(report),
@@ -66,6 +66,7 @@ def _headline(report: Report) -> str:
 
 
 def _findings(report: Report) -> str:
+    """Render the findings as a section of the page, or as nothing for a report with no times."""
     if report.measurement is None:
         return ""
     items = []

@@ -35,6 +35,7 @@ def module_maps(report: Report) -> dict[str, PlotlyTrace]:
 
 
 def _flame(root: ModuleNode, measure: str, text: Callable[[float], str]) -> PlotlyTrace:
+    """Return the module tree as a plot's data, with each module sized by `measure`."""
     value = SORT_KEYS[measure]
     trace: dict[str, list[Any]] = defaultdict(list)
 
@@ -112,6 +113,7 @@ def roofline(report: Report) -> dict[str, list[PlotlyTrace]] | None:
 
 
 def _points(name: str, entries: list[Entry], report: Report, longest: float) -> PlotlyTrace:
+    """Return some entries as points of the roofline plot, sized by their time."""
     trace: PlotlyTrace = {"name": _literal(name), "x": [], "y": [], "size": [], "text": []}
     for entry in entries:
         flops, seconds = report.convention.flops(entry.cost), entry.seconds or 0.0

@@ -58,6 +58,7 @@ def from_json(data: bytes, name: str) -> Report:
 
 
 def _parse(data: bytes, name: str) -> Any:
+    """Parse a saved report's JSON, or raise `ReportError` with what is wrong with the file."""
     if not data.strip():
         raise ReportError(f"{name} is empty; save the report again")
     try:
@@ -95,6 +96,7 @@ def _by_name(modules: Any) -> dict[str, Any]:
 
 
 def _check(report: Report, totals: Mapping[str, Any]) -> None:
+    """Raise `ReportError` if a loaded report's figures contradict each other or its saved totals."""
     if not {"macs", "ops"} <= report.convention.weights.keys():
         raise ReportError("convention.weights lacks macs or ops")
     for name in _TOTALS:
@@ -114,6 +116,7 @@ def _check(report: Report, totals: Mapping[str, Any]) -> None:
 
 
 def _encode(value: Any) -> Any:
+    """Turn a dataclass into JSON values. A field that is None by default is left out when it is None."""
     if is_dataclass(value):
         members = ((field, getattr(value, field.name)) for field in fields(value))
         return {

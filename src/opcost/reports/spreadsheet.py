@@ -61,6 +61,8 @@ def marked(text: str) -> str:
 def _rows(
     report: Report, figures: tuple[str, ...], view: TableOptions
 ) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Yield each row of the spreadsheet as its kind, its name and its figures."""
+
     def cells(row: Row) -> dict[str, Any]:
         by_phase = {f"{phase}_flops": getattr(row, phase).flops for phase in PHASES}
         return {figure: getattr(row, figure) for figure in figures} | by_phase

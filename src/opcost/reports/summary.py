@@ -88,6 +88,7 @@ def _traffic_lines(report: Report) -> list[tuple[str, str]]:
 
 
 def _rank_lines(report: Report) -> list[tuple[str, str]]:
+    """Return the summary's lines on how work, memory and traffic vary between the ranks."""
     if not report.ranks:
         return []
     lines = [
@@ -108,6 +109,7 @@ def _rank_lines(report: Report) -> list[tuple[str, str]]:
 
 
 def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, str]]:
+    """Return the summary's lines on a profile's time and the machine's ceilings."""
     ceilings, seconds = measurement.ceilings, measurement.seconds
     overhead = report.overhead_seconds or 0.0
     share = units.percent(abs(overhead), seconds)

@@ -90,6 +90,7 @@ def tables(report: Report, view: TableOptions) -> list[Table]:
 
 
 def _modules(report: Report, view: TableOptions) -> Table:
+    """Make the table of modules: the tree, opened to the chosen depth or as far as fits a screen."""
     root = module_tree(report)
     everything = list(_walk(root, view.sort))
     deepest = max(level for level, _ in everything)
@@ -161,6 +162,7 @@ def _walk(
 
 
 def _operators(report: Report, view: TableOptions) -> Table:
+    """Make the table of operators, with the small ones folded into one row."""
     weight, whole = _weight(report)
     key = SORT_KEYS[view.sort] if view.sort else weight
     titles: tuple[str, ...] = ("Calls", "MACs", "FLOPs", "Bytes", "Share")

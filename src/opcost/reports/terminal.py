@@ -100,6 +100,7 @@ def paragraph(text: str, width: int, lead: str = "", style: str = "") -> Iterato
 
 
 def _finding_lines(report: Report, width: int) -> Iterator[Text]:
+    """Yield the terminal's section of findings: what can be gained in all, and then each finding."""
     yield Text()
     yield Text("Findings", "bold")
     gains = finding_text.describe_gains(report)
@@ -131,6 +132,7 @@ def _finding_lines(report: Report, width: int) -> Iterator[Text]:
 
 
 def _whole_finding(text: finding_text.FindingText, rank: int, width: int) -> Iterator[Text]:
+    """Yield one finding's lines: its heading, details, source line, advice and snippet."""
     indent = " " * 3
     yield from paragraph(text.heading, width, f"{rank}. ", "bold red" if rank == 1 else "bold")
     for line in text.details:

@@ -196,6 +196,7 @@ class Scopes:
         }
 
     def _current(self) -> tuple[Phase, _Origin]:
+        """Return the phase that is running now, and the module that its work belongs to."""
         frame, backward_id = self._stack[-1], graph.backward_id()
         if backward_id == NO_BACKWARD:
             return "forward", frame.origin
@@ -229,6 +230,7 @@ class Scopes:
             self._claimed = end
 
     def _stamp_nodes(self, pending: list[AutogradNode | None]) -> None:
+        """Walk back from these autograd nodes, and mark each new one with the module that made it."""
         while pending:
             node = pending.pop()
             if node is None or not self._first_node <= (number := graph.node_number(node)) < self._claimed:
@@ -269,6 +271,7 @@ class Scopes:
         self._leave_module(module, args, output)
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
+        """Push a module on the stack as it is called, and count the call."""
         if not self._follows(module):
             return
         name = self._names[id(module)]

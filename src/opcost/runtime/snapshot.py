@@ -80,6 +80,7 @@ class Snapshot:
         uninterrupted(self._restore)
 
     def _restore(self) -> None:
+        """Run every undo step, even if some fail, and then warn of what couldn't be put back."""
         failures = []
         with dispatch.unobserved():
             for undo in self._undo_steps():
@@ -182,6 +183,7 @@ class _TensorState:
             self.tensor.grad = None
 
     def restore(self) -> None:
+        """Put back the tensor's layout, gradient, `requires_grad`, version and hooks."""
         tensor = self.tensor
         if self._data is not None and _geometry(tensor) != _geometry(self._data):
             tensor.data = self._data
@@ -208,6 +210,7 @@ class _WriteTracker(dispatch.Mode):
         self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Save what an operator is about to overwrite, run it, and note the storages that it made."""
         schema = dispatch.schema_of(op)
         if schema.name.startswith("prim."):
             return op(*args, **kwargs)

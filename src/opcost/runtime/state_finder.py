@@ -78,6 +78,7 @@ def is_foreign(value: object) -> bool:
 
 
 def _is_state(variable: Variable) -> bool:
+    """Return whether a variable may hold something that a run changes, and so should be saved."""
     value, kind = variable.value, type(variable.value)
     if isinstance(value, _STATEFUL) or hasattr(kind, "__next__"):
         return True
@@ -101,6 +102,7 @@ def _holds_tensors(value: Any, depth: int) -> bool:
 
 
 def _parts_of(value: Any) -> list[Any]:
+    """Return the objects directly inside a value, through which more state may be reached."""
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, partial):
@@ -116,6 +118,7 @@ def _parts_of(value: Any) -> list[Any]:
 
 
 def _variables_of(code: FunctionType | type, home: dict[str, Any] | None) -> Iterator[Variable]:
+    """Yield the variables that a function can reach, in its closure and globals, or a class's own."""
     if isinstance(code, type):
         for base in filter(_is_own, code.__mro__):
             yield from (Variable(*item) for item in list(vars(base).items()))

@@ -111,6 +111,7 @@ def schema_of(op: Any) -> Schema:
 
 
 def _read_schema(op: Any) -> Schema:
+    """Copy what we need of an operator's schema into plain Python objects."""
     if isinstance(op, torch._ops.HigherOrderOperator):
         return Schema(f"higher_order.{op.name()}")
     parameters = tuple(

@@ -156,6 +156,7 @@ class Meter:
 
     @contextmanager
     def _counting(self, kind: Hashable, warns_of_packing: bool) -> Iterator[None]:
+        """Count the block's work instead of timing it, and keep the count for later steps of this kind."""
         products, counter = ProductObserver(), SteadyCounter(self._model, **self._options)
         with _TimedBlock(self, _NO_WORK):
             with products.pushed(), counter:

@@ -125,6 +125,7 @@ def _return_or_raise(b: FunctionBuilder, fault: IRValue) -> None:
 
 
 def _emit_run_job(module: ir.Module) -> None:
+    """Emit the builtin that `job_runner` returns, which runs one job."""
     job = _job_function(module)
     b, (record,), operands = _builtin(module, "run", 1)
     fault = b.variable(word(0))
@@ -139,6 +140,7 @@ def _emit_run_job(module: ir.Module) -> None:
 
 
 def _emit_run_jobs(module: ir.Module) -> None:
+    """Emit the builtin that `sequence_runner` returns, which runs many jobs in a row."""
     job = _job_function(module)
     b, (steps, values), tensors = _builtin(module, "run", 2)
     operands, fault = _stack_words(b, b.read(steps, 1)), b.variable(word(0))

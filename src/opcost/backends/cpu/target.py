@@ -74,7 +74,7 @@ def _initialise() -> None:
 
 
 def named(name: str) -> Target:
-    """One of `NAMED`, for this machine's system if it has that architecture, and otherwise for Linux."""
+    """Return the target of this name in `NAMED`: for this system if its architecture fits, else for Linux."""
     if name not in NAMED:
         raise OpcostError(f"unknown instruction set {name!r}: choose from {', '.join(NAMED)}")
     architecture, cpu, features = NAMED[name]
@@ -103,6 +103,7 @@ def host() -> Target:
 
 
 def _optimised(module: ir.Module, target: Target) -> tuple[Any, Any]:
+    """Parse and tidy a module's IR, and return it with the LLVM target machine that will compile it."""
     _initialise()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True

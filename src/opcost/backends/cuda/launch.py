@@ -104,6 +104,7 @@ class CudaLaunch:
         return True
 
     def _load_all(self, aligned: tuple[bool, ...]) -> list[_LoadedKernel] | None:
+        """Compile and load every kernel for tensors of this alignment. If one fails, warn and return None."""
         kernels = []
         for call in self._calls:
             code = source(call.stage.variant)

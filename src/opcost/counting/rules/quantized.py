@@ -147,6 +147,8 @@ def _recurrent_step(mode: int, inputs: int, hidden: int, has_biases: bool) -> Co
 
 
 def _recurrent_layers(name: str, mode: int) -> None:
+    """Register the rule of a quantised LSTM or GRU, which counts as the floating-point layer does."""
+
     @formula(name, "as the floating-point layer")
     def _(
         x: Tensor, *, hx: Any, params: Any, has_biases: bool, num_layers: int, bidirectional: bool, out: Any

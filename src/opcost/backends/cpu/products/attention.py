@@ -183,6 +183,7 @@ class _AttentionEmitter:
         self.cursor = prefetch.idle_cursor(f, 4)
 
     def emit(self) -> ir.Module:
+        """Emit the attention kernel: lay out a thread's workspace, and loop over its blocks of queries."""
         f, plan, panel = self.f, self.plan, self.f.machine.panel
         strides = [
             (n.ceil_div(panel) | 1) * (4 * panel) for n in (plan.width, plan.block_keys, plan.value_width)

@@ -95,6 +95,7 @@ class _WinogradEmitter:
         self.weight_matrix = plan.channels * (4 * self.width)
 
     def emit(self) -> ir.Module:
+        """Emit the kernel, which transforms the inputs, multiplies them, and transforms the sums back."""
         f, plan = self.f, self.plan
         matrices = self.input_matrix * POSITIONS, self.product_matrix * POSITIONS, self.product_matrix * 4
         with f.workspace(*matrices, self.most_rows * 8, self.input_row) as blocks:
