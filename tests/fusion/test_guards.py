@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import opcost
@@ -183,14 +184,22 @@ class Decaying(torch.nn.Module):
     def halving(self, x):
         return (x * 1).mul_(self.scale.mul_(0.5))
 
+    def averaging(self, x):
+        torch.mul(self.scale, 0.5, out=self.scale)
+        return torch.mul(x, self.scale)
+
+    def clipping(self, x):
+        return F.hardtanh(x * F.hardtanh(self.scale, -0.5, 0.5, True))
+
     def augmenting(self, x):
         scale = self.scale
         scale *= 0.5
         return x * scale
 
 
-@pytest.mark.parametrize("method", [Decaying.returning, Decaying.halving, Decaying.augmenting])
+@pytest.mark.parametrize("method", ["returning", "halving", "averaging", "clipping", "augmenting"])
 def test_work_on_a_member_alone_is_done_each_time(method):
+    method = getattr(Decaying, method)
     fused, ours, theirs = opcost.fuse(method), Decaying(), Decaying()
     for _ in range(3):
         assert_close(fused(ours, X), method(theirs, X))

@@ -154,3 +154,61 @@ def test_halves_of_a_tensor_that_is_read_whole_are_no_further_inputs(rotate):
 def test_a_slice_that_is_no_half():
     assert_fuses(lambda x: x + torch.cat((x[:, 1:5], x[:, 3:7]), -1), randn(3, 8))
     assert_fuses(lambda x: x + torch.cat((x[:, 1::2], x[:, ::2]), -1), randn(3, 8))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: (F.pad(a, (1, 0)) + F.pad(b, (0, 1))) * 2,
+        lambda a, b: F.pad(a, (1, 0)) + F.pad(b, (0, 1)),
+        lambda a, b: torch.cat([a, b[:, :1]], 1) * 2 + torch.cat([b[:, :1], b], 1) * 2,
+        lambda a, b: F.pad((a + b).relu(), (0, 1)),
+        lambda a, b: F.pad(a * 3 + b * 3, (0, 1)),
+    ],
+)
+def test_gradients_share_no_memory(function):
+    fused, incoming = opcost.fuse(function), randn(1, 4)
+    a, b = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    once = torch.autograd.grad(function(a[None], b[None]), (a, b), incoming)
+    for _ in range(3):
+        fused(a[None], b[None]).backward(incoming)
+    torch.testing.assert_close([a.grad, b.grad, incoming], [3 * once[0], 3 * once[1], randn(1, 4)])
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda state, x: torch.cat([state[:, :1], x[:, :-1]], 1),
+        lambda state, x: state.roll(1, 1),
+        lambda state, x: state.flip(1),
+        lambda state, x: F.pad(state, (1, -1)),
+    ],
+)
+def test_a_moved_state_may_be_overwritten_before_backward(move):
+    def function(state, x, weight):
+        return torch.tanh(move(state, x) * weight)
+
+    gradients = []
+    for side in (opcost.fuse(function), function):
+        state, weight = randn(4, 5), randn(5, seed=1).requires_grad_()
+        y = side(state, randn(4, 5, seed=2), weight)
+        state.zero_()
+        gradients.append(torch.autograd.grad(y.sum(), weight))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("sizes", [(0, 0, 0, 0), (-1, 2, 1, 0), (2, -2, -1, 3), (5, 5, 0, 1)])
+def test_circular_padding_of_any_layout(sizes):
+    x = randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    assert_fuses(lambda x: F.pad(x, sizes, "circular") * 2, x)
+
+
+def test_arguments_that_torch_refuses_or_that_a_float_would_round():
+    with pytest.raises(RuntimeError, match="overflow"):
+        opcost.fuse(lambda x: F.pad(x, (1, 0), value=1e5) * 2)(randn(3).half())
+    assert_fuses(lambda x: x.roll(2**60 + 1, -1) * 2, randn(3, 7))
+    torch.compiler.reset()
+    cropping = torch.compile(lambda x: F.pad(x, (-7, 3)) * 2, backend="opcost", dynamic=True)
+    torch.testing.assert_close(cropping(x := randn(3, 9)), F.pad(x, (-7, 3)) * 2)
+    with pytest.raises(RuntimeError):
+        cropping(randn(3, 5))

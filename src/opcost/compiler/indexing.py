@@ -78,7 +78,10 @@ class IndexMap(NamedTuple):
 
     dims: tuple[DimMap, ...]
     fill: int | None = None
-    """`numbers[fill]`, among the call's numbers, is the value at positions that no piece covers."""
+    """`numbers[fill]`, among the call's numbers, is the value at positions that no piece covers.
+
+    Two index maps have the same `fill` only if they read parts of one `cat`.
+    """
     indices: int | None = None
     """For a gather, `indices` is the number of the program input that holds the indices."""
 

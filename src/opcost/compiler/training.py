@@ -112,9 +112,11 @@ def backward(
     """Return the backward program, and a map from each input that has a gradient to that gradient's position.
 
     The program takes the saved tensors, and then the gradient of each output that `has_grad` marks. A
-    position counts the backward program's inputs followed by its outputs: a gradient that passes through
-    unchanged isn't copied, and equal ones are written once. The gradient of an input with an index map has
-    the mapped shape. `needs_input_grad` may mark fewer inputs than the plan was made for.
+    position counts the backward program's outputs. The gradient of an input with an index map has the mapped
+    shape. The parts of one `cat` share an output, since each takes a different slice of it. No other
+    gradients share memory, as autograd may add to them in place.
+
+    `needs_input_grad` may mark fewer inputs than the plan was made for.
     """
     forward = plan.forward
     specs = forward.inputs + forward.outputs + forward.outputs
@@ -128,15 +130,19 @@ def backward(
     found = _input_gradients(forward, needs_input_grad, has_grad)
     renumbering = {position: index for index, position in enumerate(positions)}
     inputs = [specs[position].renumbered(renumbering) for position in positions]
-    places = {(specs[at], leaves[at]): renumbering[at] for at in positions if at >= first}
+    places: dict[object, int] = {}
     written: list[tuple[TensorSpec, Node]] = []
     sources = {}
     for index, node in zip(found, substitute(found.values(), renamed), strict=True):
-        gradient = forward.inputs[index]._replace(index_map=None), node
-        if gradient not in places:
-            places[gradient] = len(inputs) + len(written)
+        index_map, gradient = (
+            forward.inputs[index].index_map,
+            (forward.inputs[index]._replace(index_map=None), node),
+        )
+        key = (index_map.fill, gradient) if index_map and index_map.fill is not None else index
+        if key not in places:
+            places[key] = len(written)
             written.append(gradient)
-        sources[index] = places[gradient]
+        sources[index] = places[key]
     outputs, results = tuple(spec for spec, _ in written), tuple(node for _, node in written)
     return Program(tuple(inputs), outputs, results, forward.row), sources
 

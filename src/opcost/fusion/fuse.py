@@ -64,6 +64,7 @@ def fuse(function: Callable[P, R_co]) -> Fused[P, R_co]:
         if needs_torch_operators():
             with ForwardModeNorms():
                 return function(*args, **kwargs)
+        versions = cache.member_versions(args)
         try:
             traced = trace(tree, function, args, kwargs)
         except UnsupportedTensor:
@@ -71,7 +72,7 @@ def fuse(function: Callable[P, R_co]) -> Fused[P, R_co]:
         # With symbolic sizes, a number that the function takes from a shape would be frozen.
         if traced is None or traced.tracer.symbolic:
             return function(*args, **kwargs)
-        cache.add(args, kwargs, traced)
+        cache.add(args, kwargs, traced, versions)
         return traced.finish()
 
     def explain(*args: Any, emit: str = "graph", **kwargs: Any) -> str:

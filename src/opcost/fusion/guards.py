@@ -22,6 +22,7 @@ from opcost.fusion.traced import TracedCall
 from opcost.graph.autograd import TensorSequence
 from opcost.graph.kernel import PLAIN_TYPES, CacheEntry
 from opcost.torch_private.kernels import plain_grad_mode, tensor_guard, transforms_active
+from opcost.torch_private.tensor_state import version_of
 
 _MAX_SHAPES = 64
 _MISSING = object()  # an attribute that a module lacks; it also ends the keywords among the guarded values
@@ -45,8 +46,8 @@ class _NamesRead(NamedTuple):
     """The attributes of a method's own module."""
     attributes: frozenset[str]
     """The attributes of anything else."""
-    branches_or_mutates: bool
-    """Whether the code tests the truth of any value, or may change a tensor in place."""
+    branches: bool
+    """Whether the code tests the truth of any value."""
 
 
 class _GuardedCall(NamedTuple):
@@ -89,21 +90,12 @@ def _names_read(code: CodeType, is_method: bool) -> _NamesRead | None:
     named = [step for step in instructions if step.opcode in dis.hasname and step not in members]
     if not all(step.opname.startswith("LOAD_") for step in named):
         return None
-    attributes = frozenset(step.argval for step in named if step.opname != "LOAD_GLOBAL")
+    opnames = [step.opname for step in instructions]
     return _NamesRead(
         tuple({step.argval for step in named if step.opname == "LOAD_GLOBAL"}),
         tuple({step.argval for step in members}),
-        attributes,
-        any(map(_branches_or_mutates, instructions)) or any(name.endswith("_") for name in attributes),
-    )
-
-
-def _branches_or_mutates(step: dis.Instruction) -> bool:
-    name = step.opname
-    is_test = "NONE" not in name and any(word in name for word in _TRUTH_TESTS)
-    is_augmented = name.startswith("INPLACE") or (name == "BINARY_OP" and step.argrepr.endswith("="))
-    return (
-        is_test or is_augmented or name.endswith(("STORE_SUBSCR", "STORE_SLICE")) or "inplace" in step.argrepr
+        frozenset(step.argval for step in named if step.opname != "LOAD_GLOBAL"),
+        any(word in name and "NONE" not in name for name in opnames for word in _TRUTH_TESTS),
     )
 
 
@@ -177,8 +169,8 @@ class GuardedCache:
     def _names_only_harmless(self, names: _NamesRead, traced: TracedCall, has_tensor_members: bool) -> bool:
         """Whether each name in the code is a constant, a traced operation, or has no effect and no state."""
         function = self._function
-        # A member is a real tensor, so a branch, a write or a call such as `float` on it isn't traced.
-        if has_tensor_members and names.branches_or_mutates:
+        # A member is a real tensor, whose value a branch or a call such as `float` could read.
+        if has_tensor_members and names.branches:
             return False
         allowed = _NAMESPACES if has_tensor_members else (*_NAMESPACES, *_ARITHMETIC)
         values = [function.__globals__.get(name, getattr(builtins, name, _MISSING)) for name in names.globals]
@@ -191,12 +183,31 @@ class GuardedCache:
         is_fixed = all(_is_constant(value) or any(value is known for known in allowed) for value in values)
         return is_fixed and names.attributes <= attributes
 
-    def add(self, args: Sequence[Any], kwargs: dict[str, Any], traced: TracedCall) -> None:
-        """Keep a traced call, if its Python can be skipped next time."""
+    def _names(self, module: Any) -> _NamesRead | None:
+        """Return the names that the function reads, or None if its Python can never be skipped."""
+        function = self._function
+        names = _names_read(function.__code__, module is not None) if type(function) is FunctionType else None
+        return None if not names or any(hasattr(type(module), name) for name in names.members) else names
+
+    def member_versions(self, args: Sequence[Any]) -> list[int | None]:
+        """Return the version counters of the tensors that a method reads from its module.
+
+        Work on such a tensor alone isn't traced, so only its counter shows that the Python has changed it.
+        """
+        module, _ = _split_module(args)
+        names = None if module is None else self._names(module)
+        members = [getattr(module, name, None) for name in names.members] if names else ()
+        return [None if x.is_inference() else version_of(x) for x in members if isinstance(x, torch.Tensor)]
+
+    def add(
+        self, args: Sequence[Any], kwargs: dict[str, Any], traced: TracedCall, versions: list[int | None]
+    ) -> None:
+        """Keep a traced call, if its Python can be skipped next time. `versions` are from before it."""
         function, tensors = self._function, traced.tracer.tensors
+        if None in versions or (versions and versions != self.member_versions(args)):
+            return
         module, args = _split_module(args)
-        names = type(function) is FunctionType and _names_read(function.__code__, module is not None)
-        if not names or any(hasattr(type(module), name) for name in names.members):
+        if not (names := self._names(module)):
             return
         values = {name: getattr(module, name, _MISSING) for name in names.members}
         constant = tuple(name for name, value in values.items() if _is_constant(value))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from opcost.backends import index_maps
-from opcost.compiler.graph import SCANS
+from opcost.compiler.graph import SCANS, walk
 from opcost.compiler.program import Program
 from opcost.compiler.training import backward, scan_gradient, training
 from opcost.errors import OpcostError
@@ -60,7 +60,7 @@ class AutogradKernel:
         self.forward = kernel.with_program(self._plan.forward, False)
         self.results = len(kernel.program.outputs)
         """How many of the forward outputs are results. The rest are statistics for backward."""
-        self.pick_saved = picker(self._plan.saved)
+        self.pick_saved = self._with_copies(picker(self._plan.saved), needs_input_grad)
         self.constant_outputs = [at for at, flag in enumerate(self._plan.differentiable) if not flag]
         self.backward_passes: dict[Any, _BackwardPass] = {}
 
@@ -84,11 +84,29 @@ class AutogradKernel:
         present = [at for at, gradient in enumerate(incoming) if gradient is not None]
         flags = tuple(at in present for at in range(len(incoming)))
         program, sources = backward(self._plan, needs_input_grad[1:], flags)
-        run: Runner = self.forward.with_program(program, True).__call__ if program.outputs else lambda _: ()
+        run: Runner = self.forward.with_program(program, True).__call__ if sources else lambda _: ()
         pick_incoming = self._with_scans(picker(present), present)
-        pick_gradients = picker([-1, *(sources.get(at, -1) for at in range(len(needs_input_grad) - 1))])
+        places = {at: len(program.inputs) + output for at, output in sources.items()}
+        pick_gradients = picker([-1, *(places.get(at, -1) for at in range(len(needs_input_grad) - 1))])
         found = _BackwardPass(pick_incoming, run, self._with_index_maps(pick_gradients, list(sources)))
         return self.backward_passes.setdefault(key, found)
+
+    def _with_copies(self, pick: Picker, needs_input_grad: tuple[bool, ...]) -> Picker:
+        """Save a copy of each input that needs no gradient and is only padded, joined, flipped or the like.
+
+        Eager torch saves the moved copy of such a tensor. So users may overwrite the tensor before backward,
+        as they do with a recurrent layer's state.
+        """
+        program = self._plan.forward
+        flipped = walk(node for node in walk(program.results) if node.op == "mirror")
+        moved = {node.attr for node in flipped if node.op == "input"}
+        moved |= {at for at, spec in enumerate(program.inputs) if spec.index_map}
+        copied = [at in moved and not needs_input_grad[at] for at in self._plan.saved]
+
+        def pick_and_copy(tensors: Sequence[Any]) -> Any:
+            return [x.clone() if flag else x for x, flag in zip(pick(tensors), copied, strict=True)]
+
+        return pick_and_copy if any(copied) else pick
 
     def _with_scans(self, pick: Picker, present: Sequence[int]) -> Picker:
         """Sum the incoming gradient of each running sum in the other direction, before backward."""

@@ -207,13 +207,14 @@ def _circular_pad(
     sides = list(zip(pad[::2], pad[1::2], strict=False))
     if mode != "circular" or value or len(pad) % 2 or not 0 < input.dim() - len(sides) <= 2:
         return NotImplemented
-    fits = all(0 <= size <= input.shape[-back] for back, pair in enumerate(sides, 1) for size in pair)
-    if not (fits and any(pad) and input.is_contiguous()):
+    lengths = [input.shape[-back] + min(front, 0) + min(end, 0) for back, (front, end) in enumerate(sides, 1)]
+    if not all(max(*pair, 1) <= length for pair, length in zip(sides, lengths, strict=True)):
         return NotImplemented
-    for back, (front, end) in enumerate(sides, 1):
-        parts = input.narrow(-back, input.shape[-back] - front, front), input, input.narrow(-back, 0, end)
-        input = torch.cat([part for part in parts if part.shape[-back]], -back) if front or end else input
-    return input
+    for back, ((front, end), length) in enumerate(zip(sides, lengths, strict=True), 1):
+        kept, front, end = input.narrow(-back, max(-front, 0), length), max(front, 0), max(end, 0)
+        parts = kept.narrow(-back, length - front, front), kept, kept.narrow(-back, 0, end)
+        input = torch.cat([part for part in parts if part.shape[-back]], -back)
+    return input.contiguous()
 
 
 def _set_where(x: Any, index: Any, value: Any) -> Any:

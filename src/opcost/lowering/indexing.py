@@ -35,15 +35,13 @@ def _dim_map(
     )
 
 
-def _read(c: OpContext, x: TensorExpr, dims: Sequence[DimMap], fill: Number | None = None) -> TensorExpr:
-    """Read `x` through these dimension maps. Positions that lie outside `x` get the value `fill`."""
+def _read(c: OpContext, x: TensorExpr, dims: Sequence[DimMap], fill: Node | None = None) -> TensorExpr:
+    """Read `x` through these dimension maps. Positions that lie outside `x` get the number `fill`."""
     if math.prod(along.piece_count for along in dims) > MAX_LOADS:
         raise FuseError(f"it reads more than {MAX_LOADS} elements for each one that it gives")
     if not dims:
         return x
-    return c.scope.read_mapped(
-        c, x, IndexMap(tuple(dims), None if fill is None else c.number(fill).attr), None
-    )
+    return c.scope.read_mapped(c, x, IndexMap(tuple(dims), None if fill is None else fill.attr), None)
 
 
 def _pad(
@@ -51,9 +49,21 @@ def _pad(
 ) -> tuple[Node, Dims]:
     if mapping != "constant" and not all(isinstance(size, int) and size >= 0 for size in pad):
         raise FuseError("it both crops and pads")
-    sides = enumerate(zip(pad[::2], pad[1::2], strict=True), 1)
+    if (
+        c.dtype.is_floating_point
+        and isinstance(value, int | float)
+        and torch.finfo(c.dtype).max < abs(value) < math.inf
+    ):
+        raise FuseError("its value overflows the dtype")
+    sides = list(enumerate(zip(pad[::2], pad[1::2], strict=True), 1))
+    for back, pair in sides:
+        # torch raises if more is cropped than there is. A symbolic size is at least 2.
+        length = c.scope.axes.size(x.dims[-back])
+        cropped = -sum(size for size in pair if isinstance(size, int) and size < 0)
+        if cropped > (length if isinstance(length, int) else 2):
+            raise FuseError("it may crop more than the tensor has")
     dims = [_dim_map(c, x, -back, mapping, front) for back, (front, end) in sides if (front, end) != (0, 0)]
-    padded = _read(c, x, dims, value if mapping == "constant" else None)
+    padded = _read(c, x, dims, c.number(value) if mapping == "constant" else None)
     rounds = c.dtype in HALF_DTYPES and value != 0
     return round_to(padded.node, dtype_name(c.dtype)) if rounds else padded.node, padded.dims
 
@@ -61,9 +71,10 @@ def _pad(
 def _roll(c: OpContext, x: TensorExpr, shifts: Sequence[Size], dims: Sequence[int] = ()) -> tuple[Node, Dims]:
     if not dims or len({dim % len(x.dims) for dim in dims}) < len(dims):
         raise FuseError("it rolls along no dimension, or along one twice")
-    return _read(c, x, [_dim_map(c, x, dim, "roll", shift) for shift, dim in zip(shifts, dims, strict=True)])[
-        :2
-    ]
+    if any(isinstance(shift, int) and abs(shift) > 2**53 for shift in shifts):
+        raise FuseError("its shift is too large for a kernel's numbers")
+    maps = [_dim_map(c, x, dim, "roll", shift) for shift, dim in zip(shifts, dims, strict=True)]
+    return _read(c, x, maps)[:2]
 
 
 def _flip(c: OpContext, x: TensorExpr, dims: Sequence[int]) -> tuple[Node, Dims]:
@@ -87,9 +98,9 @@ def cat_by_padding(c: OpContext, parts: Sequence[TensorExpr], dim: int) -> tuple
     if len(parts) > MAX_PADDED_PARTS or c.dtype == torch.int64:
         raise FuseError("it joins many tensors, or 64-bit integers")
     start: Size = 0
-    padded = []
+    padded, fill = [], c.number(-0.0)
     for part in parts:
-        padded.append(_read(c, part, [_dim_map(c, part, dim, "constant", start)], -0.0))
+        padded.append(_read(c, part, [_dim_map(c, part, dim, "constant", start)], fill))
         start = start + c.scope.axes.size(part.dims[dim])
     node = reduce(
         operator.or_ if c.dtype == torch.bool else operator.add, (convert(c, part) for part in padded)
