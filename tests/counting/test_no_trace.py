@@ -1,6 +1,7 @@
 """State that lives outside a module's own attributes, and interrupts."""
 
 import copy
+import functools
 import signal
 import sys
 import weakref
@@ -243,3 +244,53 @@ def test_ctrl_c_does_not_cut_a_restore_short(ctrl_c):
     with pytest.raises(KeyboardInterrupt), snapshot.watching():
         model(x, False)
     assert state_of(model, x) == before
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("verb", ["count", "profile"])
+def test_an_lbfgs_step_leaves_the_weights_and_their_versions(machine, verb):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)), R(8, 4)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        return loss
+
+    before, pending = copy.deepcopy(model.state_dict()), model[2].weight.square().sum()
+    with torch.enable_grad():
+        (opcost.count if verb == "count" else machine.profile)(lambda: optimizer.step(closure))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not optimizer.state
+    pending.backward()
+
+
+def test_a_graph_of_the_callers_survives_writes_through_several_aliases():
+    weight = nn.Parameter(R(4))
+    pending = weight.square().sum()
+    count(lambda: [weight.detach().mul_(2) for _ in range(3)])
+    pending.backward()
+    assert torch.equal(weight.grad, 2 * weight.detach())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_view_of_a_weight_that_has_changed_since_no_grad_made_it():
+    model = nn.Linear(4, 4)
+    with torch.no_grad():
+        model.flat = model.weight.view(-1)
+        model.weight.mul_(2)
+        model.register_forward_hook(lambda module, args, out: out * module.flat.norm())
+        assert opcost.count(model, R(3, 4)).macs == 48
+
+
+@pytest.mark.parametrize("bind", [lambda f: f, functools.partial], ids=["function", "partial"])
+def test_optimizers_that_step_in_gradient_hooks(bind):
+    model = nn.Linear(4, 4)
+    optimizers = {parameter: torch.optim.Adam([parameter]) for parameter in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(bind(lambda p: optimizers[p].step()))
+    before = copy.deepcopy(model.state_dict())
+    opcost.count(model, R(3, 4), backward=True)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not any(optimizer.state for optimizer in optimizers.values())

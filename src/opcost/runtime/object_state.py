@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from opcost.runtime.state_finder import ATOMS, GENERATORS, StateFinder, Variable, is_foreign
 from opcost.torch_private import scripted
-from opcost.torch_private.tensor_state import is_fake
+from opcost.torch_private.tensor_state import gradient_hooks, is_fake
 
 Undo = Callable[[], object]
 
@@ -109,6 +109,8 @@ class ObjectState:
             seen[id(value)] = value
             if isinstance(value, Tensor):
                 tensors.append(value)
+                for table in gradient_hooks(value):  # A hook may step an optimizer.
+                    self._code |= {id(hook): hook for hook in table.values()}
                 if not is_fake(value):  # Quantised weights keep their scales in attributes.
                     (pending if vars(value) else self._empty).append(vars(value))
             elif isinstance(value, dict):

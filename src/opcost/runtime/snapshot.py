@@ -21,6 +21,7 @@ from opcost.runtime.tensors import has_values, is_strided, storages_of, tensors_
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, Schema
 from opcost.torch_private.tensor_state import (
+    base_of,
     gradient_hooks,
     inner_tensors,
     is_view,
@@ -96,7 +97,8 @@ class Snapshot:
     def _undo_steps(self) -> Iterator[Undo]:
         for key, (target, values) in reversed(self._values.items()):
             yield partial(_restore_values, target, values, key in self._written)
-        yield from (state.restore for state in self._tensors.values())
+        # Aliases share a version counter, so the state that was saved first is restored last.
+        yield from (state.restore for state in reversed(self._tensors.values()))
         yield from self.objects.undo_steps()
         yield torch.clear_autocast_cache
         yield from self._undo
@@ -173,9 +175,9 @@ class _TensorState:
         self.tensor = tensor
         self._data = tensor.data if is_strided(tensor) and inner_tensors(tensor) is None else None
         self._version = version_of(tensor)
-        self._is_leaf = tensor.is_leaf
+        self._is_leaf = _is_leaf(tensor)
         self._requires_grad = tensor.requires_grad
-        self._grad = tensor.grad if tensor.is_leaf else None
+        self._grad = tensor.grad if self._is_leaf else None
         self._hooks = {key for table in gradient_hooks(tensor) for key in table}
 
     def clear_gradient(self) -> None:
@@ -187,9 +189,9 @@ class _TensorState:
         tensor = self.tensor
         if self._data is not None and _geometry(tensor) != _geometry(self._data):
             tensor.data = self._data
-        if self._is_leaf and not tensor.is_leaf and not is_view(tensor):
+        if self._is_leaf and not is_view(tensor) and not tensor.is_leaf:
             tensor.detach_()  # An in-place operator tied it into our graph.
-        if self._is_leaf and tensor.is_leaf:
+        if self._is_leaf and _is_leaf(tensor):
             if tensor.requires_grad != self._requires_grad:
                 tensor.requires_grad_(self._requires_grad)
             if tensor.grad is not self._grad:
@@ -227,7 +229,7 @@ class _WriteTracker(dispatch.Mode):
     def _before(self, schema: Schema, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> None:
         """Save the tensors and generators that an operator is about to change."""
         for tensor in inputs:
-            if tensor.requires_grad and tensor.is_leaf and self._is_old(tensor):
+            if tensor.requires_grad and _is_leaf(tensor) and self._is_old(tensor):
                 self._snapshot.keep_found_leaf(tensor)
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.Generator):
@@ -245,6 +247,15 @@ class _WriteTracker(dispatch.Mode):
     def _is_old(self, tensor: Tensor) -> bool:
         """Return whether a tensor's memory existed before the run began."""
         return not any(storage in self._fresh for storage in storages_of(tensor))
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    """Return whether a tensor can have a ``.grad`` of its own.
+
+    A view of a weight that was made under ``no_grad`` can't. torch calls it a leaf until the weight changes,
+    and raises if it is asked after that.
+    """
+    return not (is_view(tensor) and base_of(tensor).requires_grad) and tensor.is_leaf
 
 
 def _restore_values(target: Tensor, values: Tensor, was_written: bool) -> None:
