@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -83,7 +84,7 @@ def unswapped_modules(
         for step in graph.steps:
             if not isinstance(step, Region) and view_parent(step.node) is None and step.inputs:
                 name = operators_of(step)[0]
-                reason = RUNS + name if step.reason == NO_KERNEL else step.reason.replace("it", name, 1)
+                reason = RUNS + name if step.reason == NO_KERNEL else _naming(name, step.reason)
                 reasons.setdefault(by_id.get(module_id_of(step), root), reason)
     for module in structure.called.keys() - captured:
         if next(module.parameters(recurse=False), None) is not None or (
@@ -93,3 +94,10 @@ def unswapped_modules(
     swapped = {name for swap in swaps for name in swap.modules}
     found = ((module, name) for module, name in names.items() if module in reasons and name not in swapped)
     return tuple(Left(name, type(module).__name__, reasons[module]) for module, name in found)
+
+
+def _naming(operator: str, reason: str) -> str:
+    """Put an operator's name in the reason that it was left to torch, which calls it "it" or nothing."""
+    if pronoun := re.match(r"it(s?)\b", reason):
+        return operator + "'s" * bool(pronoun[1]) + reason[pronoun.end() :]
+    return f"for {operator} {reason}" if reason.startswith("alone") else reason
