@@ -255,3 +255,27 @@ def test_remedies_can_be_turned_off(machine):
     (finding,) = report.findings
     assert (finding.speedup, finding.replacement, report.measurement.saved_seconds) == (None, "", None)
     assert "In all" not in str(report)
+
+
+class Noisy(nn.Conv2d):
+    def forward(self, x):
+        return self.noise(super().forward(x))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "noise",
+    [
+        torch.nn.functional.dropout,
+        lambda y: y + torch.randn_like(y),
+        lambda y: torch.native_dropout(y, 0.5, True)[0],
+    ],
+)
+def test_channels_last_is_advised_for_a_model_that_draws_noise_like_its_images(machine, noise, mode):
+    machine.seconds["aten.convolution"] = by_layout(9e-3, 1e-3)
+    machine.seconds["aten.conv2d"] = machine.seconds["aten.convolution"]
+    model = Noisy(3, 4, 3)
+    model.noise = noise
+    with mode():
+        report = machine.profile(model, torch.randn(2, 3, 8, 8), backward=mode is torch.enable_grad)
+    assert any("channels_last" in remedy.change for remedy in report.remedies)

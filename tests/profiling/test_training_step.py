@@ -209,3 +209,11 @@ def test_a_function_that_calls_a_lazy_module_is_refused_and_it_stays_lazy(machin
     with pytest.raises(opcost.OpcostError, match="LazyLinear with no weights yet; run it once"):
         machine.profile(lambda x: layer(x), torch.ones(2, 3))
     assert layer.has_uninitialized_params()
+
+
+def test_one_interrupted_round_does_not_dismiss_a_change(machine):
+    times = iter([100e-6, 50e-3])  # The check comes first, and then the first timed round.
+    machine.seconds["aten._fused_adamw_"] = lambda *_: next(times, 100e-6)
+    model = Net()
+    report = machine.profile(step_of(model, torch.optim.AdamW(model.parameters())), torch.randn(4, 8))
+    assert finding_of(report, "optimizer").advice.startswith("Pass fused=True to AdamW")

@@ -13,17 +13,22 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from opcost.lowering.fragment import map_leaves
 from opcost.measure.agreement import agree, is_narrow, random_like
 from opcost.measure.timers import Timer, Timing, TimingPair, take_turns
 from opcost.profiling.changes import Change
 from opcost.runtime.call import Call
 from opcost.runtime.snapshot import Snapshot
-from opcost.runtime.tensors import named_tensors
+from opcost.runtime.tensors import is_strided, named_tensors, tensors_in
+from opcost.torch_private import dispatch
+from opcost.torch_private.dispatch import Args, Kwargs, Operator
 from opcost.torch_private.kernels import any_autocast
 
 # Until timing has taken so many seconds, so many rounds are wanted of a change that may be a gain.
 _ROUNDS = ((0.5, 25), (4.0, 9), (20.0, 5), (math.inf, 3))
-_HOPELESS = 1.5  # A change that is so many times slower in a round gets no second one.
+# A change that is so many times slower gets no further round, once timing has taken so many seconds. Before
+# then, one interruption would be enough to dismiss a change that is ten times as fast.
+_HOPELESS, _HOPELESS_SECONDS = 1.5, 4.0
 _CLEAR = 1.5  # A change that is so many times faster in each of three rounds needs no more.
 
 _Applied = Callable[[], AbstractContextManager[Call]]
@@ -36,6 +41,31 @@ class _Results:
     outputs: list[Tensor] = field(default_factory=list)
     gradients: list[Tensor | None] = field(default_factory=list)
     updates: list[Tensor] = field(default_factory=list)  # What the optimizers added to the parameters.
+
+
+class _DrawsInOrder(dispatch.Mode):
+    """A mode under which an element gets the same random number in any layout.
+
+    torch draws in the order of memory, so dropout would give a channels-last image another mask.
+    """
+
+    def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        first = args[0] if args else None
+        is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        is_image = is_random and isinstance(first, Tensor) and is_strided(first) and first.dim() == 4
+        schema = dispatch.schema_of(op)
+        if not is_image or "attention" in schema.name or args[0].is_contiguous():
+            return dispatch.run(op, args, kwargs, tensors_in(*args, *kwargs.values()))
+        result = op(args[0].contiguous(), *args[1:], **kwargs)
+        if schema.parameters[0].written:
+            return args[0].copy_(result)
+        return map_leaves(result, partial(_laid_out_like, args[0]))
+
+
+def _laid_out_like(model: Tensor, value: Any) -> Any:
+    """Return a tensor of ``model``'s shape in its layout too, and any other value as it is."""
+    is_alike = isinstance(value, Tensor) and value.shape == model.shape
+    return torch.empty_like(model, dtype=value.dtype).copy_(value) if is_alike else value
 
 
 class ChangeTimer:
@@ -66,11 +96,11 @@ class ChangeTimer:
 
         def is_enough(taken: list[list[float]]) -> bool:
             rounds, slowdown = len(taken[0]), min(taken[1]) / max(min(taken[0]), 1e-12)
-            if slowdown > _HOPELESS or (rounds >= 3 and slowdown >= 1):
+            elapsed = self._timer.now() - start
+            if (slowdown > _HOPELESS and elapsed > _HOPELESS_SECONDS) or (rounds >= 3 and slowdown >= 1):
                 return True
             if rounds >= 3 and _CLEAR * max(taken[1]) < min(taken[0]):
                 return True
-            elapsed = self._timer.now() - start
             return rounds >= next(wanted for seconds, wanted in _ROUNDS if elapsed < seconds)
 
         turns = [partial(self._seconds, side, change.is_in_optimizer) for side in self._sides(change)]
@@ -113,7 +143,7 @@ class ChangeTimer:
             ]
 
         with self._snapshot.watching(), applied() as call, self._around_steps(before_step, after_step):
-            with call.grad_mode():
+            with call.grad_mode(), _DrawsInOrder().pushed():
                 output = call.forward()
                 results.outputs = _outputs(output)
                 if call.backward:
