@@ -96,3 +96,13 @@ def test_a_report_with_no_timeline_says_so_and_keeps_the_old_file(tmp_path):
     with pytest.raises(opcost.OpcostError, match="no timeline; profile again"):
         opcost.load(Path(__file__).parents[1] / "reports" / "format-1.json").save_trace(target)
     assert target.read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    "name", ["x" * 300, "traces/", "~no such user/trace.json"], ids=["long", "slash", "tilde"]
+)
+def test_a_bad_path_is_a_report_error_and_leaves_no_file(machine, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(opcost.OpcostError, match="can't write"):
+        machine.profile(torch.relu, torch.ones(2), remedies=False).save_trace(name)
+    assert not list(tmp_path.iterdir())

@@ -57,9 +57,11 @@ class OutputOptions:
 
     @property
     def _files(self) -> dict[str, Path]:
+        from opcost.reports.files import expanded
+
         files = {".json": self.json, ".html": self.html, ".csv": self.csv, ".md": self.markdown}
         files |= {".tex": self.latex, "trace": self.trace}
-        return {suffix: path.expanduser() for suffix, path in files.items() if path}
+        return {suffix: expanded(path) for suffix, path in files.items() if path}
 
     @property
     def _is_steered(self) -> bool:

@@ -29,7 +29,7 @@ RENDERERS: dict[str, Callable[[Report], str]] = {
 def load(path: str | os.PathLike[str]) -> Report:
     """Read a report that was saved as JSON."""
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = expanded(path).read_bytes()
     except OSError as error:
         raise ReportError(f"can't read {path}: {error.strerror}; check the path") from error
     return from_json(data, str(path))
@@ -48,7 +48,9 @@ def renderer_for(path: object, suffix: str, renderers: Mapping[str, _Renderer]) 
 
 def write(path: str | os.PathLike[str], text: str) -> None:
     """Write a file whole, or not at all."""
-    target, data = Path(path).expanduser(), text.encode("utf-8", "backslashreplace")
+    if os.fspath(path).endswith(("/", os.sep)):  # `Path` would drop the slash, and a file would get the name.
+        raise ReportError(f"can't write {path}: it is a folder; name a file")
+    target, data = expanded(path), text.encode("utf-8", "backslashreplace")
     check_writable(target)
     try:
         _replace(target, data)
@@ -56,11 +58,20 @@ def write(path: str | os.PathLike[str], text: str) -> None:
         raise ReportError(f"can't write {path}: {error.strerror or error}") from error
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """Replace a leading ``~`` with the home folder. As in a shell, one that names no user stays as it is."""
+    return Path(os.path.expanduser(path))
+
+
 def check_writable(path: Path) -> None:
     """Raise if a path is a folder or lies in none, so that a command can fail before its long work."""
-    if path.is_dir():
+    try:
+        is_folder, has_folder = path.is_dir(), path.parent.is_dir()
+    except OSError as error:  # The name is too long, or a folder above it can't be searched.
+        raise ReportError(f"can't write {path}: {error.strerror or error}") from error
+    if is_folder:
         raise ReportError(f"can't write {path}: it is a folder; name a file")
-    if not path.parent.is_dir():
+    if not has_folder:
         raise ReportError(f"can't write {path}: there is no folder {path.parent}; create it first")
 
 
