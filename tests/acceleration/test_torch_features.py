@@ -159,13 +159,14 @@ def test_counts_stay_the_same(make, backward):
         (mlp, True, {("opcost.fused", "135")}),
     ],
 )
-def test_a_profile_shows_the_kernels_that_run(monkeypatch, make, backward, kernels):
+def test_a_profile_shows_the_kernels_that_run(machine, monkeypatch, make, backward, kernels):
     monkeypatch.setattr("opcost.profiling.profiler.measure_ceilings", lambda *_, **__: CEILINGS)
+    monkeypatch.setattr("opcost.profiling.profiler.timer_for", machine.for_device)
     model, x = make()
     with torch.set_grad_enabled(backward):
         before = opcost.count(model, x, backward=backward)
         result = opcost.accelerate(model, x, backward=backward)
-        report = opcost.profile(model, x, backward=backward, repeats=1)
+        report = opcost.profile(model, x, backward=backward, repeats=1, remedies=False)
     for phase in ("forward", "backward")[: 1 + backward]:
         found = {(e.op, e.module) for e in report.entries if e.op.startswith("opcost.") and e.phase == phase}
         assert found == {(op, module) for op, modules in kernels for module in modules}

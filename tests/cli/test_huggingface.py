@@ -65,7 +65,7 @@ def test_decode_counts_each_token_against_a_growing_cache(cli):
 def test_each_repeat_of_a_profile_starts_from_the_same_cache(cli, machine):
     options = (folder("llama"), "--seq", 10, "--decode", 2)
     with machine.pushed():
-        report = cli.report("profile", *options, "--repeats", 2)
+        report = cli.report("profile", *options, "--repeats", 2, "--no-remedies")
     assert (report.macs, report.setup.device) == (cli.report("count", *options).macs, "cpu")
     assert not any("run to run" in note for note in report.setup.notes)
 

@@ -133,7 +133,17 @@ def test_decoding_from_python_has_the_commands_calls_and_tokens(cli, machine):
     model, args, kwargs = opcost.build(folder("llama"), seq=8, decode=3, batch=2)
     with machine.pushed():
         profiled = cli.report(
-            "profile", folder("llama"), "--seq", 8, "--decode", 3, "--batch", 2, "--repeats", 1
+            "profile",
+            folder("llama"),
+            "--seq",
+            8,
+            "--decode",
+            3,
+            "--batch",
+            2,
+            "--repeats",
+            1,
+            "--no-remedies",
         )
     for report in (opcost.count(model, args, kwargs), profiled):
         bound = report.on("h100")
