@@ -118,3 +118,9 @@ def test_products_and_their_gradients_with_zeros():
     y = opcost.fuse(lambda x: x.prod(1))(x)
     assert y.tolist() == [-3, 0, 0, pytest.approx(1e30)]
     assert torch.autograd.grad(y[:3].sum(), x)[0][:3].tolist() == [[-1.5, 1, -6], [-12, 0, 0], [0, 0, 0]]
+
+
+def test_the_tangent_of_the_floats_nearest_to_a_quarter_turn():
+    x = torch.tensor([2.19993846e10, 4.39987692e10, 16367173 * 2.0**72, 252.898209, 505.796417])
+    x = torch.cat([x, -x])
+    assert_within_ulps(opcost.fuse(torch.tan)(x), x.double().tan(), SPECIAL_ULPS)

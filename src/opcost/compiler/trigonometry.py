@@ -37,13 +37,18 @@ def _fraction(x: Node) -> Node:
     return x - floor(x + 0.5)
 
 
-def _turns(x: Node) -> Node:
-    """Return x / (2 pi) minus the nearest integer. Each product drops its whole part before the sum."""
+def _exact_terms(x: Node) -> list[Node]:
+    """Return exact terms, the leading ones first, whose sum is x / (2 pi) but for a whole number."""
     parts = [wide := cast(x, "f64")]
     if x.compute_dtype == "f64":
         high = where(abs(wide) < 2.0**128, bitcast(bitcast(wide) & -(2**_PIECE_BITS)), math.nan)
         parts = [high, wide - high]
-    terms = [_fraction(part * _piece(number)) for number in range(_PIECES[x.compute_dtype]) for part in parts]
+    return [_fraction(part * _piece(number)) for number in range(_PIECES[x.compute_dtype]) for part in parts]
+
+
+def _turns(x: Node) -> Node:
+    """Return x / (2 pi) minus the nearest integer."""
+    terms = _exact_terms(x)
     return _fraction(sum(terms[1:], terms[0]))
 
 
@@ -85,4 +90,14 @@ def _tangent_derivative(x: Node) -> Node:
 
 @function(_tangent_derivative)
 def tan(x: Node) -> Node:
-    return where(equal(x, 0), x, cast(_wide_sine(x) / _wide_cosine(x), x.compute_dtype))
+    """Return tan(x) from the angle's distance to the nearest quarter turn.
+
+    The quarter turns are taken off before the small terms are added, so a distance near 0 keeps its digits.
+    """
+    terms = _exact_terms(x)
+    quarters = floor(sum(terms[1:], terms[0]) * 4 + 0.5)
+    rest = sum(terms, quarters * -0.25)
+    sine, cosine = (_sine_of(turns, x.compute_dtype) for turns in (rest, 0.25 - abs(rest)))
+    is_even = equal(_fraction(quarters * 0.5), 0)
+    wide = where(is_even, sine, -cosine) / where(is_even, cosine, sine)
+    return where(equal(x, 0), x, cast(wide, x.compute_dtype))
