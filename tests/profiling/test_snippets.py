@@ -244,3 +244,9 @@ def test_each_snippet_has_a_name_that_nothing_else_has(machine, load):
 def test_the_line_that_calls_profile_is_never_taken_for_the_models(ticking):
     (finding,) = opcost.profile(torch.nn.functional.softsign, torch.ones(4, 8), repeats=1).findings
     assert len(finding.ops) == 3 and finding.replacement == ""
+
+
+def test_two_findings_on_the_same_lines_share_one_snippet(machine, load):
+    model = load(source_of("return F.dropout(x.tanh() * 2, 0.5, self.training) + x"))
+    offered = [f.replacement for f in machine.profile(model, torch.randn(3, 5, 8)).findings if f.replacement]
+    assert len(offered) == 2 and len(set(offered)) == 1

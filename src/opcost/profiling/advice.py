@@ -48,6 +48,7 @@ class Adviser:
     def __init__(self, benchmarks: Benchmarks, remedies: ModelRemedies | None, is_function: bool) -> None:
         self._benchmarks, self._remedies, self._is_function = benchmarks, remedies, is_function
         self._snippet_names: set[str] = set()
+        self._snippet_texts: dict[tuple[str, str], str] = {}  # By file, and by the text without its name.
         self.saved_by_edits = 0.0  # By the best change to each finding's own lines.
 
     def advise(self, finding: Finding, chains: Sequence[Chain], position: int) -> Finding:
@@ -141,7 +142,10 @@ class Adviser:
             return finding, None
         self._snippet_names.add(name)
         shapes = tuple(str(value) for value in snippet.arguments if isinstance(value, TensorInfo))
-        finding = replace(finding, replacement=snippet.text, shapes=shapes)
+        # Two chains on the same lines share a snippet, as only one can take those lines' place.
+        key = chains[0].working[0].source.file, snippet.text.replace(f"{name}(", "(")
+        text = self._snippet_texts.setdefault(key, snippet.text)
+        finding = replace(finding, replacement=text, shapes=shapes)
         return finding, gain.saying("Use the @opcost.fuse function below: {}.")
 
     def _by_layout(self, leads: Sequence[Chain]) -> _Gain | None:
