@@ -217,3 +217,57 @@ def test_one_interrupted_round_does_not_dismiss_a_change(machine):
     model = Net()
     report = machine.profile(step_of(model, torch.optim.AdamW(model.parameters())), torch.randn(4, 8))
     assert finding_of(report, "optimizer").advice.startswith("Pass fused=True to AdamW")
+
+
+@pytest.mark.parametrize("verb", ["profile", "accelerate"])
+def test_averages_that_are_updated_only_now_and_then_are_restored(machine, graphs, verb):
+    student, x, number = nn.Sequential(nn.Linear(80, 80), Norm(80)), torch.randn(4, 80), 0
+    teacher, updates = copy.deepcopy(student).requires_grad_(False), torch.zeros(())
+    shadow, optimizer = copy.deepcopy(student.state_dict()), torch.optim.SGD(student.parameters(), 0.1)
+
+    def step(x):
+        nonlocal number
+        (student(x) - teacher(x) - 1).square().mean().backward()
+        optimizer.step()
+        if (number := number + 1) % 5 == 0:
+            updates.add_(1)
+            for name, value in student.state_dict().items():
+                shadow[name].lerp_(value, 0.5)
+                teacher.get_parameter(name).data.lerp_(value, 0.5)
+
+    before = copy.deepcopy([teacher.state_dict(), shadow, updates])
+    machine.profile(step, x, remedies=False) if verb == "profile" else opcost.accelerate(step, x)
+    torch.testing.assert_close([teacher.state_dict(), shadow, updates], before, rtol=0, atol=0)
+
+
+def test_channels_last_is_checked_to_the_precision_of_the_steps_own_autocast(machine):
+    def convolution(x, *_):
+        return 9e-3 if x.is_contiguous() else 1e-3
+
+    machine.seconds["aten.convolution"] = convolution
+    model = nn.Conv2d(3, 8, 3)
+
+    def step(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = model(x)
+        # Whether the two layouts round alike depends on the processor, so here they differ for certain.
+        loss = y.float().square().mean() * (1.0 if y.is_contiguous() else 1.004)
+        loss.backward()
+        return loss.item()
+
+    report = machine.profile(step, torch.randn(4, 3, 8, 8))
+    assert any("channels_last" in remedy.change for remedy in report.remedies)
+
+
+@pytest.mark.parametrize(("scale", "skips"), [(1.0, False), (2.0**30, True)])
+def test_a_note_says_when_a_scaler_skips_the_optimizer(machine, scale, skips):
+    model, scaler = nn.Linear(8, 8), torch.amp.GradScaler("cpu", init_scale=scale)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x):
+        scaler.scale(model(x).half().float().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    report = machine.profile(step, torch.randn(4, 8), remedies=False)
+    assert any("optimizer didn't step" in note for note in report.setup.notes) == skips

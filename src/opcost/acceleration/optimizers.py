@@ -6,17 +6,21 @@ keeps a moving average, updates its weights only on some calls.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from opcost.runtime.snapshot import Snapshot
 from opcost.runtime.tensors import named_tensors
 from opcost.torch_private.dispatch import unobserved
+
+_SMALL = 4096  # Elements.
+_MOST_TEACHERS = 2
 
 
 @contextmanager
@@ -39,12 +43,25 @@ def optimizers_saved_in(snapshot: Snapshot, saved: set[Optimizer]) -> Iterator[s
 
 
 def save_weights(snapshot: Snapshot, modules: Iterable[nn.Module]) -> None:
-    """Copy every parameter that the call reaches, except the frozen ones of the ``modules`` that it runs.
+    """Copy every weight that the call reaches, and the tensors that may be averages of weights or counters.
 
-    Those are left out because they may fill the machine, as the base of a LoRA model does.
+    The frozen weights of the ``modules`` that it runs may fill the machine, as the base of a LoRA model does,
+    and so may a data set. Those are copied only if they are small, or have the shapes of trained weights, as
+    a teacher's or a moving average's do.
     """
-    frozen = {id(p) for module in modules for p in module.parameters(recurse=False) if not p.requires_grad}
+    frozen = {id(p): p for module in modules for p in module.parameters(recurse=False) if not p.requires_grad}
+    reached = (*snapshot.objects.tensors, *snapshot.objects.distant_tensors)
+    tensors = [t for t in reached if not (nn.parameter.is_lazy(t) or t.is_nested)]
+    shapes = Counter(t.shape for t in tensors if isinstance(t, nn.Parameter) and t.requires_grad)
+    frozen_shapes = Counter(t.shape for t in tensors if id(t) in frozen)
+
+    def may_change(tensor: Tensor) -> bool:
+        if tensor.numel() <= _SMALL:
+            return True
+        if id(tensor) in frozen:  # If only the last block is trained, the others have its shapes too.
+            return frozen_shapes[tensor.shape] <= _MOST_TEACHERS * shapes[tensor.shape]
+        return isinstance(tensor, nn.Parameter) or tensor.shape in shapes
+
     with unobserved():
-        for tensor in (*snapshot.objects.tensors, *snapshot.objects.distant_tensors):
-            if isinstance(tensor, nn.Parameter) and id(tensor) not in frozen:
-                snapshot.keep_values(tensor, written=False)
+        for tensor in filter(may_change, tensors):
+            snapshot.keep_values(tensor, written=False)

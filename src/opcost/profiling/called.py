@@ -59,6 +59,8 @@ class Participants:
     optimizers: list[Optimizer] = field(default_factory=list)
     first_states: list[_State] = field(default_factory=list)
     """For each optimizer, the state that it lacks now and makes in its next step."""
+    skips_step: bool = False
+    """Whether the call reaches an optimizer, and none steps."""
 
     @contextmanager
     def past_first_step(self) -> Iterator[None]:
@@ -115,7 +117,7 @@ def find_participants(call: Call) -> Participants:
         trained = (p for optimizer in stepped for group in optimizer.param_groups for p in group["params"])
         loose = [p for p in dict.fromkeys(trained) if isinstance(p, nn.Parameter) and p not in owned]
         call = replace(call, called=CalledModules(roots, loose))
-    return Participants(call, list(stepped), states)
+    return Participants(call, list(stepped), states, not stepped and snapshot.objects.holds(Optimizer))
 
 
 def _roots(called: Sequence[nn.Module], variables: Sequence[tuple[str, Any]]) -> dict[str, nn.Module]:

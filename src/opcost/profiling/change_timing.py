@@ -22,7 +22,6 @@ from opcost.runtime.snapshot import Snapshot
 from opcost.runtime.tensors import is_strided, named_tensors, tensors_in
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator
-from opcost.torch_private.kernels import any_autocast
 
 # Until timing has taken so many seconds, so many rounds are wanted of a change that may be a gain.
 _ROUNDS = ((0.5, 25), (4.0, 9), (20.0, 5), (math.inf, 3))
@@ -41,21 +40,26 @@ class _Results:
     outputs: list[Tensor] = field(default_factory=list)
     gradients: list[Tensor | None] = field(default_factory=list)
     updates: list[Tensor] = field(default_factory=list)  # What the optimizers added to the parameters.
+    ran_narrow: bool = False  # Whether any operator took 16-bit floats, as under the call's own autocast.
 
 
-class _DrawsInOrder(dispatch.Mode):
-    """A mode under which an element gets the same random number in any layout.
+class _ComparedRun(dispatch.Mode):
+    """A mode that notes any work in 16 bits, and gives an element the same random number in any layout.
 
     torch draws in the order of memory, so dropout would give a channels-last image another mask.
     """
 
+    ran_narrow = False
+
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        inputs = tensors_in(*args, *kwargs.values())
+        self.ran_narrow = self.ran_narrow or is_narrow(inputs)
         first = args[0] if args else None
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         is_image = is_random and isinstance(first, Tensor) and is_strided(first) and first.dim() == 4
         schema = dispatch.schema_of(op)
         if not is_image or "attention" in schema.name or args[0].is_contiguous():
-            return dispatch.run(op, args, kwargs, tensors_in(*args, *kwargs.values()))
+            return dispatch.run(op, args, kwargs, inputs)
         result = op(args[0].contiguous(), *args[1:], **kwargs)
         if schema.parameters[0].written:
             return args[0].copy_(result)
@@ -82,7 +86,7 @@ class ChangeTimer:
         if change.changes_numbers:
             actual.outputs = _cast_like(actual.outputs, expected.outputs)
             actual.gradients = _cast_like(actual.gradients, expected.gradients)
-        narrow = change.changes_numbers or any_autocast() or is_narrow([*expected.outputs, *self._call.state])
+        narrow = change.changes_numbers or expected.ran_narrow or is_narrow(expected.outputs)
         agrees = (
             agree(expected.outputs, actual.outputs, narrow=narrow)
             and agree(expected.gradients, actual.gradients, narrow=narrow, gradients=True)
@@ -131,7 +135,7 @@ class ChangeTimer:
 
     def _results(self, applied: _Applied, with_updates: bool) -> _Results:
         """Run once with a change applied, and collect the outputs, the gradients and the weights' updates."""
-        results, weights = _Results(), list[Tensor]()
+        results, weights, mode = _Results(), list[Tensor](), _ComparedRun()
 
         def before_step(optimizer: Optimizer, *_: Any) -> None:
             results.gradients += _gradients(_parameters_of(optimizer))
@@ -143,7 +147,7 @@ class ChangeTimer:
             ]
 
         with self._snapshot.watching(), applied() as call, self._around_steps(before_step, after_step):
-            with call.grad_mode(), _DrawsInOrder().pushed():
+            with call.grad_mode(), mode.pushed():
                 output = call.forward()
                 results.outputs = _outputs(output)
                 if call.backward:
@@ -151,6 +155,7 @@ class ChangeTimer:
                     torch.autograd.backward(roots, random_like(roots))
             if not self._optimizers:
                 results.gradients = _gradients([*call.state, *call.inputs])
+        results.ran_narrow = mode.ran_narrow
         return results
 
     @contextmanager

@@ -150,7 +150,7 @@ def _timed(
     return replace(
         counted,
         uncounted={**counted.uncounted, **Counter(one.name for one in calls if one.cost is None)},
-        setup=replace(counted.setup, notes=(*counted.setup.notes, *_notes(participants, steady))),
+        setup=replace(counted.setup, notes=(*counted.setup.notes, *_notes(participants, steady, counted))),
         measurement=measurement,
         timeline=tuple(map(_timed_call, calls)),
     )
@@ -226,10 +226,15 @@ def _timed_call(call: OperatorCall) -> TimedCall:
     )
 
 
-def _notes(participants: Participants, steady: bool) -> Iterator[str]:
+def _notes(participants: Participants, steady: bool, counted: Report) -> Iterator[str]:
     if not steady:
         yield "The model ran other operators from run to run. The rows are those of its first run."
     if is_compiled(participants.call.model) or is_compiled(participants.call.called):
         yield "Time is the compiled model's. Its operators were timed uncompiled, so they don't add up to it."
+    if participants.skips_step and counted.backward.calls:
+        yield (
+            "The optimizer didn't step, so its time is missing. If gradients accumulate, pass a function "
+            "that runs all the micro-batches. If a GradScaler is still lowering its scale, train a little."
+        )
     if any(state for states in participants.first_states for state in states.values()):
         yield "The optimizer has yet to make its state. These figures are for the later steps, which have it."

@@ -84,6 +84,10 @@ class ObjectState:
             undo = partial(generator.setstate, generator.getstate())
         self._undo.insert(0, undo)  # The earliest state wins.
 
+    def holds(self, kind: type) -> bool:
+        """Return whether an instance of a class is among the saved objects."""
+        return any(isinstance(value, kind) for value in self._seen.values())
+
     def undo_steps(self) -> Iterator[Undo]:
         """Yield the functions that together restore the saved state."""
         yield from (container.clear for container in filter(None, self._empty))
