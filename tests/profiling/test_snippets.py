@@ -250,3 +250,25 @@ def test_two_findings_on_the_same_lines_share_one_snippet(machine, load):
     model = load(source_of("return F.dropout(x.tanh() * 2, 0.5, self.training) + x"))
     offered = [f.replacement for f in machine.profile(model, torch.randn(3, 5, 8)).findings if f.replacement]
     assert len(offered) == 2 and len(set(offered)) == 1
+
+
+def test_a_norm_after_another_modules_sum_gets_a_snippet_for_its_own_lines(machine, load):
+    norm = """
+class Norm(nn.Module):
+    def forward(self, x):
+        square = x.pow(2).mean(-1, keepdim=True)
+        return x * torch.rsqrt(square + 1e-5)
+"""
+    body = """
+        h = x + self.gain
+        return self.out(self.norm(h))"""
+    source = (
+        source_of(body).replace("\n\n    def forward", "\n        self.norm = Norm()\n\n    def forward")
+        + norm
+    )
+    machine.seconds["aten.mean"] = 2e-3
+    with torch.no_grad():
+        first = machine.profile(load(source), torch.randn(3, 5, 8)).findings[0]
+    assert first.ops[0] == "aten.add" and "x.pow(2)" in first.replacement
+    expected = results(load(source), (2, 11, 8))
+    torch.testing.assert_close(results(load(edited(source, first.replacement)), (2, 11, 8)), expected)

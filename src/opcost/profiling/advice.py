@@ -63,6 +63,10 @@ class Adviser:
         # An installed library's lines are hard to change, so they get a snippet only for want of a swap.
         if chains[0].fusable and not has_kernel and (is_own_code(lead.source.file) or not swapped):
             finding, fused = self._by_snippet(finding, chains)
+            # A chain may start in another module, as where a residual sum feeds a norm.
+            parts = [chain.within_function_of(chain.working[position]) for chain in chains]
+            if not fused and 1 < len(parts[0].working) < len(chains[0].working):
+                finding, fused = self._by_snippet(finding, parts)
             edits += filter(None, [fused])
         self.saved_by_edits += max((gain.saved_seconds for gain in edits), default=0.0)
         others = sorted(filter(None, [*edits, self._by_layout(leads)]), key=lambda gain: -gain.saved_seconds)

@@ -38,6 +38,12 @@ class Chain:
         """The calls that compute or move something, and so aren't views."""
         return [call for call in self.calls if not call.is_free]
 
+    def within_function_of(self, member: OperatorCall) -> Chain:
+        """Return the part of the chain that is made inside the same call of a function as ``member``."""
+        run = member.frames[0].run if member.frames else None
+        inside = (call for call in self.calls if call is member or any(f.run is run for f in call.frames))
+        return Chain(tuple(inside), self.fusable)
+
     @property
     def with_backward(self) -> list[OperatorCall]:
         """The calls, and those of the backward pass that they cause."""
