@@ -49,7 +49,9 @@ class _ComparedRun(dispatch.Mode):
     torch draws in the order of memory, so dropout would give a channels-last image another mask.
     """
 
-    ran_narrow = False
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.ran_narrow = False
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         inputs = tensors_in(*args, *kwargs.values())
