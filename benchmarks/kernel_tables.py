@@ -91,7 +91,7 @@ def floors():
         ]
         for name in NAMES
     ]
-    return table(["Kernel", *(title for shape in SHAPES[1:] for title in (shape, "Over floor"))], lines)
+    return table(["Kernel", *(title for shape in SHAPES[1:] for title in (shape, "Over copy time"))], lines)
 
 
 def chart():

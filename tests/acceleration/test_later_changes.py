@@ -274,3 +274,22 @@ def test_bad_input_raises_torchs_own_error():
     opcost.accelerate(model, torch.randn(8, 16))
     with torch.no_grad(), pytest.raises(RuntimeError, match=r"normalized_shape=\[16\]"):
         model(torch.randn(8, 17))
+
+
+def test_a_call_is_one_miss_however_many_graphs_it_has(caplog):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.gru, self.after = Norm(16), nn.GRU(16, 16), Norm(16)
+
+        def forward(self, x):
+            for norm in (self.before, self.after):
+                x = self.gru(norm(x))[0]
+            return x
+
+    model, x = Recurrent().eval(), torch.randn(5, 3, 16)
+    result = accelerated(model, x)
+    for _ in range(3):
+        model(x)
+    assert list(result.misses.values()) == [3]
+    assert "torch.no_grad()" in caplog.text

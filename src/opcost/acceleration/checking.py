@@ -53,6 +53,7 @@ class CheckedCall:
     """
 
     def __init__(self, structure: CallStructure) -> None:
+        """Save the model's state, and run the original once to record the results that are expected."""
         self.structure, self.modules = structure, structure.modules
         # A training step runs its own backward pass.
         self.call = replace(structure.call, backward=False) if structure.is_training_step else structure.call

@@ -36,8 +36,8 @@ def _forward(model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
 class _CallState(threading.local):
     counters: Collection[str] | None = None
     """While this thread is capturing, the names of the integer attributes that calls change."""
-    miss = ""
-    """The reason why the call in progress ran original code, if it did."""
+    miss: str | None = None
+    """Why the call in progress ran original code, or "" if it hasn't. Between calls, this is None."""
 
 
 class ModelGraphs:
@@ -89,7 +89,8 @@ class ModelGraphs:
         return opcost
 
     def _note_miss(self, reason: str) -> None:
-        self._thread.miss = self._thread.miss or reason
+        if self._thread.miss == "":
+            self._thread.miss = reason
 
     def call(self, function: CapturedFunction, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Run a module through its graphs, or run the original and count a miss."""
@@ -102,28 +103,44 @@ class ModelGraphs:
         self, function: CapturedFunction, module: nn.Module, args: Args, kwargs: Kwargs, observed: bool
     ) -> Any:
         """Run one forward: capture it, run its graphs, or run the original and count the miss."""
-        thread = self._thread
-        if reason := _obstacle(observed):
+        thread, obstacle = self._thread, _obstacle(observed)
+        if thread.counters is not None and not obstacle:
+            return function.capture(thread.counters, module, args, kwargs)
+        # A layer with graphs of its own may run inside the model's call, which is still one miss.
+        is_outermost, thread.miss = thread.miss is None, thread.miss or ""
+        try:
+            if not obstacle:
+                return function.run(observed, module, args, kwargs)
             if not _is_counting():
-                self._count_miss(reason)
+                self._note_miss(obstacle)
             with dynamo_disabled():
                 return _forward(module, args, kwargs)
-        if thread.counters is not None:
-            return function.capture(thread.counters, module, args, kwargs)
-        outer, thread.miss = thread.miss, ""
-        try:
-            return function.run(observed, module, args, kwargs)
         finally:
-            reason, thread.miss = thread.miss, outer
-            if reason:
-                self._count_miss(reason)
+            if is_outermost:
+                reason, thread.miss = thread.miss, None
+                if reason:
+                    self._count_miss(reason)
 
     def _count_miss(self, reason: str) -> None:
         if not (self.misses or self.is_preparing):
             log.warning(
-                "an accelerated model ran its original code, which `misses` counts from now on: %s", reason
+                "an accelerated model ran its original code: %s. Later misses are counted in `misses`.",
+                _explained(reason),
             )
         self.misses[reason if reason in self.misses or len(self.misses) < _MOST_REASONS else "other"] += 1
+
+
+def _explained(reason: str) -> str:
+    """Put a miss's reason, which may be the text of one of Dynamo's guards, in words that say what to do."""
+    if "grad_mode" in reason:
+        fix = "run inference under torch.no_grad(), and accelerate with backward=True to train"
+        return f"gradients are on where the example had them off, or the reverse ({reason}); {fix}"
+    if reason.startswith(("a ", "it ", "torch has")):
+        return reason
+    difference = (
+        "this call differs from the example, as in its mode, its dtype or how its arguments are passed"
+    )
+    return f"{difference} (the failed guard is `{reason}`); pass such a call to the result's `add`"
 
 
 def _is_ours(hook: Any) -> bool:

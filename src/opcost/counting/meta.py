@@ -120,7 +120,7 @@ def run(op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
 
 
 def on_meta(value: Any) -> Any:
-    """Return ``value`` with each tensor in it replaced by a meta tensor of the same layout."""
+    """Replace a tensor or a device by its meta form. A list or a tuple of tensors becomes a list."""
     if isinstance(value, Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=META)
     if isinstance(value, torch.device):

@@ -107,6 +107,7 @@ class EventTimer:
         return self._queue.record(), self._clock()
 
     def stop(self, start: tuple[Any, float]) -> _EventSpan:
+        """Record the end event and return the span. If the device got to the start first, stall longer."""
         event, host_seconds = start[0], self._clock() - start[1]
         end = self._queue.record()
         if event.query():

@@ -52,7 +52,11 @@ class Adviser:
         self.saved_by_edits = 0.0  # By the best change to each finding's own lines.
 
     def advise(self, finding: Finding, chains: Sequence[Chain], position: int) -> Finding:
-        """Advise on some runs of a chain, whose worst operator is at ``position`` among those that work."""
+        """Return the finding with its measured remedies, or with what bounds it if there are none.
+
+        ``chains`` are the occurrences of one sequence of operators, and ``position`` is the index in
+        `Chain.working` of the operator that loses most. The best remedy's gain is added to `saved_by_edits`.
+        """
         if self._remedies is None:
             return replace(finding, advice=describe_bound(finding))
         leads = [Chain((chain.working[position],)) for chain in chains]

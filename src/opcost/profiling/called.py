@@ -78,7 +78,7 @@ class Participants:
 
 
 def find_participants(call: Call) -> Participants:
-    """Run a function or method, leaving no trace, to see what it uses. A module needs no run."""
+    """Find the modules and optimizers that a function uses, by running it once and undoing its effects."""
     if isinstance(call.model, nn.Module):
         return Participants(call)
     thread = threading.get_ident()

@@ -148,6 +148,7 @@ class CallRecorder(_KernelObserver):
             self._next_node = end
 
     def _info(self, tensor: Tensor) -> TensorInfo:
+        """Return the `TensorInfo` that all calls share for this tensor, with `requires_grad` refreshed."""
         if tensor not in self._infos:
             self._infos[tensor] = TensorInfo.of(tensor, self._weights.get(id(tensor), ""))
         info: TensorInfo = self._infos[tensor]

@@ -135,7 +135,7 @@ def _timing_lines(report: Report, measurement: Measurement) -> list[tuple[str, s
         ("Time", f"{units.duration(seconds)} +-{spread} over {runs}, {rate} GFLOP/s"),
         ("", f"operators {units.duration(report.operator_seconds or 0)}, {rest}"),
         ("", f"floor {floor}, lost above it {lost}"),
-        *[("", "the runs vary a lot: is other work using this machine?")] * noisy,
+        *[("", "the runs vary a lot: on a busy machine, profile with one thread")] * noisy,
         ("Ceilings", f"{ceilings.device}, {units.plural(ceilings.threads, 'thread')}, {ceilings.dtype}"),
         ("", f"matrix {matrix}, vector {vector} GFLOP/s"),
         ("", f"{bandwidths} GB/s"),

@@ -94,7 +94,10 @@ def table(result: Swaps) -> Table:
         rows.append(
             (before - after, (kind, str(len(swaps)), units.duration(before), units.duration(after), gain))
         )
-    caption = "Each kernel's forward time on the example, and that of the operators which it replaces."
+    caption = (
+        "Each kernel's forward time on the example, and that of the operators which it replaces. "
+        "A row covers a module's own operators, and not its children's."
+    )
     if mixed:
         caption += " * Acts only where no gradient is needed."
     header = ("Module", "Swaps", "Before", "After", "Gain")

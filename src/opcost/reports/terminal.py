@@ -128,7 +128,11 @@ def _finding_lines(report: Report, width: int) -> Iterator[Text]:
         else:
             yield Text(_cut(f"{rank}. {text.brief}", width))
     if len(in_full) < len(report.findings):
-        yield from paragraph("--html and --markdown give every finding in full.", width, style="dim")
+        yield from paragraph(
+            "A finding is one line if it is small or repeats a remedy. HTML and Markdown give each in full.",
+            width,
+            style="dim",
+        )
 
 
 def _whole_finding(text: finding_text.FindingText, rank: int, width: int) -> Iterator[Text]:

@@ -97,7 +97,7 @@ class Scopes:
             yield
 
     def locate(self, inputs: Sequence[Tensor], *, is_view: bool = False) -> Place:
-        """The place of the operator that is about to run on ``inputs``."""
+        """Return the next operator's phase and module, and mark the autograd nodes made since the last."""
         phase, origin = self._current()
         fused = origin.fused if phase == "backward" else None
         if fused is not None:

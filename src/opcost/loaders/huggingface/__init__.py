@@ -27,8 +27,10 @@ def load(file: ConfigFile, request: Request) -> Workload:
     """Build a transformers model and its inputs. For a count, the default device is meta."""
     device = request.device or torch.device("cpu" if request.timed or request.pretrained else "meta")
     model, written, notes = build_model(file, request, device)
-    weights = "pretrained" if request.pretrained else "no" if device.type == "meta" else "random"
-    workload = Workload(model, notes=[f"{type(model).__name__} with {weights} weights.", *notes])
+    weights = "with pretrained weights" if request.pretrained else "with random weights"
+    if device.type == "meta" and not request.pretrained:
+        weights = "built from its config on the meta device, as a count needs no weights"
+    workload = Workload(model, notes=[f"{type(model).__name__} {weights}.", *notes])
     if not request.pretrained:
         workload.quantization = quantization.from_config(written, workload.notes)
     is_small = distinct_bytes(list(model.parameters())) <= _SMALL_BYTES
