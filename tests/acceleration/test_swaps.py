@@ -130,6 +130,17 @@ def test_a_wrong_kernel_is_left(monkeypatch):
     assert reasons(result) == {"": "the graph changes the model's outputs"}
 
 
+def test_a_graph_that_changes_only_a_buffer_is_left_and_the_reason_says_so():
+    def forward(self, x):
+        self.seen += 2 if torch.compiler.is_compiling() else 1
+        return self.norm(x)
+
+    model = Lambda(forward, norm=Norm())
+    model.register_buffer("seen", torch.zeros(()))
+    result = opcost.accelerate(model, torch.randn(8, 16))
+    assert reasons(result) == {"": "the graph changes the model's buffers"} and model.seen == 0
+
+
 def test_a_wrong_kernel_is_left_when_only_integers_come_out(monkeypatch):
     job, norm = jobs.kernel_job, Norm()
     monkeypatch.setattr(

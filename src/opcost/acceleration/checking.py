@@ -36,7 +36,8 @@ class RunOutputs(NamedTuple):
 
     calls: list[_ModuleCall]
     tensors: list[Tensor]
-    """The model's floating-point outputs, and then its inputs and buffers."""
+    """The model's floating-point outputs, and then its inputs."""
+    buffers: list[Tensor]
     gradients: list[Tensor | None]
 
 
@@ -75,7 +76,7 @@ class CheckedCall:
     @property
     def device(self) -> torch.device:
         """Where the work is. A model on a GPU has some tensors on the CPU too."""
-        tensors = (*self.call.inputs, *self.expected.tensors, *self.weights)
+        tensors = (*self.call.inputs, *self.expected.tensors, *self.expected.buffers, *self.weights)
         return next((t.device for t in tensors if not (t.is_cpu or t.is_meta)), torch.device("cpu"))
 
     def is_repeatable(self) -> bool:
@@ -112,26 +113,31 @@ class CheckedCall:
             ):
                 output = self.call.forward()
             buffers = [buffer for module in self.modules for buffer in module.buffers(recurse=False)]
-            tensors = _copies((output, self.call.inputs, list(filter(is_strided, buffers))), floats=True)
+            tensors = _copies((output, self.call.inputs), floats=True)
+            buffers = _copies(list(filter(is_strided, buffers)), floats=True)
             if self.call.backward:
                 roots, _ = self.call.roots(output)
                 torch.autograd.backward(roots, agreement.random_like(roots))
                 gradients = [leaf.grad for leaf in leaves if leaf.is_leaf]
-            return RunOutputs(self._calls, tensors, gradients)
+            return RunOutputs(self._calls, tensors, buffers, gradients)
 
     def difference(self, actual: RunOutputs) -> str:
-        """What differs from the original's run: "outputs", "gradients", or "" for nothing."""
+        """What differs from the original's run: "outputs", "buffers", "gradients", or "" for nothing."""
         expected = self.expected
-        narrow = any_autocast() or self._ran_narrow or agreement.is_narrow([*expected.tensors, *self.weights])
-        pairs = [(expected.tensors, actual.tensors)]
+        has_narrow = agreement.is_narrow([*expected.tensors, *expected.buffers, *self.weights])
+        narrow = any_autocast() or self._ran_narrow or has_narrow
+        pairs = []
         for theirs, ours in zip(expected.calls, actual.calls, strict=False):
             # Rounding can tip the choice of a token, and then all later calls differ with good reason.
             if not agreement.agree(theirs.integers, ours.integers):
-                pairs[0] = [], []
                 break
-            pairs.append((theirs.outputs, ours.outputs))
-        if not all(agreement.agree(*pair, narrow=narrow) for pair in pairs):
-            return "outputs"
+            pairs.append(("outputs", theirs.outputs, ours.outputs))
+        else:
+            pairs.append(("outputs", expected.tensors, actual.tensors))
+            pairs.append(("buffers", expected.buffers, actual.buffers))
+        for name, wanted, found in pairs:
+            if not agreement.agree(wanted, found, narrow=narrow):
+                return name
         same = agreement.agree(expected.gradients, actual.gradients, narrow=narrow, gradients=True)
         return "" if same else "gradients"
 
