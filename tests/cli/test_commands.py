@@ -262,6 +262,14 @@ def test_a_report_with_no_timeline_gives_no_trace_and_no_other_file(cli):
     assert not Path("r.csv").exists() and not Path("t.json").exists()
 
 
+def test_a_terminal_is_told_which_files_were_saved(cli, monkeypatch):
+    counted().save("count.json")
+    assert cli("show", "count.json", "--csv", "r.csv")[2] == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    _, _, err = cli("show", "count.json", "--csv", "r.csv", "--markdown", "r.md")
+    assert "opcost: saved r.csv, r.md\n" in err
+
+
 def test_a_script_sees_no_arguments_and_prints_beside_the_report(cli):
     Path("train.py").write_text(
         "import argparse, torch\nparser = argparse.ArgumentParser()\n"

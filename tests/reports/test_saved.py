@@ -157,6 +157,12 @@ def test_a_wrong_path_gets_a_clear_message(tmp_path, name, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_path_with_a_nul_character_is_refused():
+    for use in (counted().save, opcost.load):
+        with pytest.raises(opcost.ReportError, match="NUL"):
+            use("r\0.json")
+
+
 @pytest.mark.parametrize("suffix", [".json", ".html", ".csv", ".md"])
 @pytest.mark.parametrize("failing", ["fsync", "replace"])
 def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch, suffix, failing):

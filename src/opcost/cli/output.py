@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opcost.cli.messages import closable
+from opcost.cli.messages import closable, say
 from opcost.cli.options import By, Sort
 from opcost.errors import OpcostError
 
@@ -132,6 +132,8 @@ class OutputOptions:
         else:
             with closable(sys.stdout):
                 sys.stdout.buffer.write(piped.encode("utf-8", "backslashreplace"))
+        if texts and sys.stderr.isatty():
+            say(f"saved {', '.join(map(str, texts))}")
 
 
 def print_diff(diff: Diff, title: str, depth: int | None) -> None:

@@ -60,6 +60,8 @@ def write(path: str | os.PathLike[str], text: str) -> None:
 
 def expanded(path: str | os.PathLike[str]) -> Path:
     """Replace a leading ``~`` with the home folder. As in a shell, one that names no user stays as it is."""
+    if "\0" in os.fspath(path):
+        raise ReportError(f"{os.fspath(path)!r} can't be a file's name: it holds a NUL character")
     return Path(os.path.expanduser(path))
 
 

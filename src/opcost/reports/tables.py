@@ -112,8 +112,8 @@ def _modules(report: Report, view: TableOptions) -> Table:
         for level, node in visible
     )
     hidden = len(everything) - len(rows)
-    caption = f"{units.plural(hidden, 'deeper row')} left out; --depth {deepest} shows all." if hidden else ""
-    return Table(("Module", *titles, *shapes), rows, caption, optional=len(shapes))
+    caption = f"{units.plural(hidden, 'deeper row')} left out; --depth {deepest} or by_module() shows all."
+    return Table(("Module", *titles, *shapes), rows, caption if hidden else "", optional=len(shapes))
 
 
 def has_shapes(report: Report) -> bool:
@@ -188,7 +188,7 @@ def _operators(report: Report, view: TableOptions) -> Table:
         entries = tuple(entry for row in small for entry in row.entries)
         rest = Row(entries, report.convention, sum(row.calls for row in small))
         rows.append(_cells(f"({len(small)} more)", rest, shown))
-        captions.append("--by op lists every operator.")
+        captions.append("--by op or by_op() lists every operator.")
     return Table(("Operator", *titles), tuple((0, cells) for cells in rows), "\n".join(captions))
 
 
