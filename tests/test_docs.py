@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import opcost
+from tests.profiling.conftest import graphs as graphs
+from tests.profiling.conftest import machine as machine
+from tests.profiling.conftest import ticking as ticking
 from tools import api_reference
 from tools.public_names import public_names
 
@@ -20,8 +23,10 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name
 )
+@pytest.mark.usefixtures("graphs", "ticking")
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
-    """From top to bottom, as one script. An example that needs more than this machine is tagged `py`."""
+    """From top to bottom, as one script, on fake clocks. An example that needs more is tagged `py`."""
+    monkeypatch.setattr("opcost.training.meter.matrix_ceiling", lambda *_, convolutions: 1e9)
     text = page.read_text("utf-8")
     source = "".join(
         part if at % 2 else "\n" * (part.count("\n") + 1) for at, part in enumerate(EXAMPLE.split(text))

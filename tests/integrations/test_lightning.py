@@ -91,6 +91,7 @@ def test_a_missing_library_is_named(monkeypatch):
         opcost.lightning_callback()
 
 
-def test_the_example_runs(capsys):
+def test_the_example_runs(capsys, monkeypatch):
+    monkeypatch.setattr("opcost.training.meter.matrix_ceiling", lambda *_, convolutions: 1e9)
     training_lightning.main(steps=5)
     assert "mfu" in capsys.readouterr().out

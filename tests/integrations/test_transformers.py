@@ -83,6 +83,7 @@ def test_it_takes_the_trainer():
         opcost.transformers_callback(Model())
 
 
-def test_the_example_runs(capsys):
+def test_the_example_runs(capsys, monkeypatch):
+    monkeypatch.setattr("opcost.training.meter.matrix_ceiling", lambda *_, convolutions: 1e9)
     training_transformers.main(steps=5)
     assert "'mfu'" in capsys.readouterr().out
