@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tools.public_names import (
+    MODULES,
     PROTOCOL_METHODS,
     PublicName,
     parameters_of,
@@ -35,13 +36,16 @@ opcost returns objects of these types. Their members are public, but the classes
 
 
 def undocumented(names: dict[str, PublicName]) -> list[str]:
-    """List the public modules, classes, functions, methods and properties that have no docstring."""
-    return [name for name, item in names.items() if item.value and not item.doc and not _is_implied(item)]
+    """List the public names that have no docstring or, for a field, no comment."""
+    return [name for name, item in names.items() if not item.doc and not _is_implied(item)]
 
 
 def _is_implied(item: PublicName) -> bool:
-    """Whether a method's meaning is Python's or torch's, as that of `__len__` or `forward` is."""
-    return item.kind == "method" and item.name.rpartition(".")[2] in {*PROTOCOL_METHODS, "forward"}
+    """Whether a name needs no words: a module's constant, or a method such as `__len__` or `forward`."""
+    owner, _, short = item.name.rpartition(".")
+    if item.kind == "attribute":
+        return owner in MODULES
+    return item.kind == "method" and short in {*PROTOCOL_METHODS, "forward"}
 
 
 def render(names: dict[str, PublicName]) -> str:

@@ -78,7 +78,7 @@ class FlopsProfiler:
         self.model = checked_module(model)
         self.ds_engine = ds_engine
         self.recompute_fwd_factor = recompute_fwd_factor
-        self.started = False
+        self.started = False  # True from `start_profile` until `end_profile`.
         self._ignored: Collection[type] = ()
         self._observers: tuple[Counter, _ModuleTimer] | None = None
         self._running: ExitStack | None = None

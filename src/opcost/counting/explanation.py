@@ -100,9 +100,7 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 
 
 def _resolve(operator: str) -> str:
-    """Return the qualified name of the operator that a user means, ignoring case, underscores
-    and prefixes.
-    """
+    """Return the full name of the operator that a user means, ignoring case, underscores and prefixes."""
     known = all_operator_names() | BUILTIN.keys() | Pricer().users_rules.keys()
     typed = operator.strip()
     for prefix in ("torch.ops.", "torch.", "opcost.", "nn.", "functional.", "F.", "Tensor."):

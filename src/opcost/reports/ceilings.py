@@ -19,8 +19,8 @@ class Ceilings:
     """The best rates measured on one device, in one dtype."""
 
     device: str  # The processor's name.
-    dtype: str
-    threads: int
+    dtype: str  # Such as "float32".
+    threads: int  # The number of torch's threads while the rates were measured.
     matrix_flops: float  # Each second, in matrix products.
     vector_flops: float  # Each second, in elementwise multiplies and adds.
     levels: tuple[MemoryLevel, ...]  # Smallest first; the last is main memory.

@@ -39,13 +39,13 @@ class Part:
 class Estimate:
     """A lower bound on a report's time on one device."""
 
-    hardware: Hardware
+    hardware: Hardware  # The device that the bound is for.
     entries: tuple[Entry, ...]  # The report's, each with its least ``seconds`` and its ``bound``.
-    peak_bytes: int | None
-    batch: int | None
+    peak_bytes: int | None  # The report's peak of tensor memory.
+    batch: int | None  # The number of samples in the counted run, if that is known.
     tokens: int | None  # In the whole batch.
     largest_batch: int | None  # 0 if not even one sample fits; None if it can't be told.
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # Assumptions and warnings, in sentences.
 
     @property
     def seconds(self) -> float:

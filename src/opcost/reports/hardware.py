@@ -45,6 +45,7 @@ class Hardware:
         opcost.Hardware("my card", flops={"bfloat16": 200e12, "float32": 50e12}, bandwidth=1e12, memory=48e9)
 
     Attributes:
+        name: What reports call the device.
         flops: Dense FLOP/s of matrix products, by dtype. One number stands for every dtype.
         bandwidth: Bytes a second, to and from the device's main memory.
         memory: Its bytes. Without it, nothing is said of what fits.

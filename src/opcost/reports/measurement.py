@@ -21,18 +21,18 @@ class Finding:
     op: str  # In a chain, the operator whose own call loses most.
     module: str  # Of all ``modules``, the one that loses most.
     seconds: float  # Over all calls in one run of the model, with the backward work that they cause.
-    floor_seconds: float
-    advice: str
-    bound: Bound = "memory"
-    calls: int = 1
+    floor_seconds: float  # The least time that the machine's ceilings allow for that work as one kernel.
+    advice: str  # The measured remedies, in words. With none, it says what bounds the work.
+    bound: Bound = "memory"  # What limits most of the time: "compute", "memory" or "overhead".
+    calls: int = 1  # How often the line runs the operator or chain in one run of the model.
     ops: tuple[str, ...] = ()  # The whole chain, in order.
-    modules: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()  # Every module in which it runs.
     shapes: tuple[str, ...] = ()  # The inputs of the call that loses most.
     source: str = ""  # "file:line" of the code that called ``op``.
     code: str = ""  # The text of that line.
     replacement: str = ""  # The code that was measured against it.
     speedup: float | None = None  # Measured on the same shapes. None when nothing was.
-    saved_seconds: float | None = None
+    saved_seconds: float | None = None  # What the first remedy saves in one run. None if there is none.
     phase: Phase = "forward"  # Or "optimizer" or "recompute", for a finding that covers all of that phase.
 
     @property
@@ -75,9 +75,9 @@ class Measurement:
 
     seconds: float  # The median run.
     spread_seconds: float  # Half the range between the quartiles.
-    repeats: int
-    ceilings: Ceilings
-    findings: tuple[Finding, ...] = ()
+    repeats: int  # The number of timed runs.
+    ceilings: Ceilings  # The machine's best rates, from which the floors come.
+    findings: tuple[Finding, ...] = ()  # The places that lose time, worst first.
     remedies: tuple[Remedy, ...] = ()  # The greatest saving first.
     dismissed: tuple[str, ...] = ()  # The other changes to the whole call, each with the reason.
     saved_seconds: float | None = None  # In all, by remedies with neither flag. None if none was tried.

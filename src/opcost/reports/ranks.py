@@ -15,11 +15,11 @@ Phase = Literal["forward", "backward", "recompute", "optimizer"]
 class Collective:
     """Calls of one kind of collective, made in one phase by one module over groups of one size."""
 
-    phase: Phase
-    module: str
+    phase: Phase  # "forward", "backward", "recompute" or "optimizer".
+    module: str  # The module that makes the calls, as in named_modules().
     kind: str  # Such as "all_reduce".
-    group_size: int
-    calls: int
+    group_size: int  # The number of ranks that take part.
+    calls: int  # How many calls the record adds up.
     bytes: int  # Of the whole tensor: an all-gather's result, a reduce-scatter's input.
     sent_bytes: int  # What leaves this rank, if the ranks form a ring.
 
@@ -28,9 +28,9 @@ class Collective:
 class Traffic:
     """The totals of some collectives."""
 
-    calls: int
-    bytes: int
-    sent_bytes: int
+    calls: int  # How many calls there were.
+    bytes: int  # The sizes of the whole tensors, added up.
+    sent_bytes: int  # What leaves this rank, if the ranks form a ring.
 
     @staticmethod
     def total(collectives: Iterable[Collective]) -> Traffic:
@@ -44,7 +44,7 @@ class Traffic:
 class Rank:
     """One rank's share of a gathered report."""
 
-    rank: int
-    cost: Cost
-    sent_bytes: int = 0
-    peak_bytes: int | None = None
+    rank: int  # Its number in the process group.
+    cost: Cost  # Its raw counts, over all phases.
+    sent_bytes: int = 0  # What it sends to other ranks.
+    peak_bytes: int | None = None  # The most tensor memory that it holds at once.

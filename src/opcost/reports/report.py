@@ -36,15 +36,15 @@ PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute", "optimizer")
 class Entry:
     """Calls of one operator, made in one phase by one module itself and not by its children."""
 
-    phase: Phase
+    phase: Phase  # "forward", "backward", "recompute" or "optimizer".
     module: str  # As in named_modules(). "" is the model, and holds work done outside it too.
     op: str  # Such as "aten.addmm".
-    calls: int
+    calls: int  # How many calls the entry adds up.
     cost: Cost  # Of all the calls together.
     seconds: float | None = None  # This and the rest come from a profile.
     spread_seconds: float | None = None  # Half the range between the quartiles of the repeats.
-    floor_seconds: float | None = None
-    bound: Bound | None = None
+    floor_seconds: float | None = None  # The least time that the machine's ceilings allow.
+    bound: Bound | None = None  # What limits most of the time: "compute", "memory" or "overhead".
     speedup: float | None = None  # Of opcost's kernel for this operator, measured on the same shapes.
     macs_by_dtype: Mapping[str, int] | None = field(default=None, hash=False)  # None: all in the setup's.
 
@@ -61,19 +61,19 @@ class ModuleInfo:
         None  # Those that one token uses. None: all, if ``trainable_params`` is known.
     )
     inputs: tuple[str, ...] | None = None  # The shapes in its first call, such as "1x128x768".
-    outputs: tuple[str, ...] | None = None
+    outputs: tuple[str, ...] | None = None  # The shapes that its first call returned.
 
 
 @dataclass(frozen=True)
 class Setup:
     """What was counted, and with what."""
 
-    model: str = ""
+    model: str = ""  # The model's name, for the report's title.
     mode: str = ""  # "train" or "eval"; empty when there is no module.
     inputs: tuple[str, ...] = ()  # One for each tensor, such as "1x3x224x224:float32" or "ids=1x128:int64".
-    dtype: str = ""
-    device: str = ""
-    versions: Mapping[str, str] = field(default_factory=dict)
+    dtype: str = ""  # That of the first floating-point parameter, or else of the inputs.
+    device: str = ""  # That tensor's device, such as "cpu" or "meta".
+    versions: Mapping[str, str] = field(default_factory=dict)  # Of opcost, torch and Python, by name.
     notes: tuple[str, ...] = ()  # Anything else that a reader needs, in sentences.
     batch: int | None = None  # The number of samples, where that differs from the inputs' first axis.
 
@@ -156,12 +156,12 @@ class _Totals:
 
 @dataclass(frozen=True, repr=False)
 class Row(_Totals):
-    """The totals of one phase, module or operator. ``calls`` counts a module's own calls, else operators'."""
+    """The totals of one phase, module or operator."""
 
-    entries: tuple[Entry, ...]
-    convention: Convention
-    calls: int
-    params: int = 0
+    entries: tuple[Entry, ...]  # The entries that the row adds up.
+    convention: Convention  # The weights by which ``flops`` prices the raw counts.
+    calls: int  # A module's own calls in its row; in any other row, the operators' calls.
+    params: int = 0  # A module's parameters, with its children's. Other rows have 0.
 
     @property
     def seconds(self) -> float | None:
@@ -186,15 +186,15 @@ class Row(_Totals):
 class Report(_Totals):
     """What a model costs. Totals are exact integers, over all phases."""
 
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[Entry, ...] = ()  # The raw counts: one entry for each phase, module and operator.
     modules: Mapping[str, ModuleInfo] = field(default_factory=dict)  # In the order of named_modules().
     uncounted: Mapping[str, int] = field(default_factory=dict)  # Calls of each operator with no rule.
-    convention: Convention = field(default_factory=Convention)
+    convention: Convention = field(default_factory=Convention)  # The weights that turn counts into FLOPs.
     peak_bytes: int | None = None  # The most tensor memory alive at once, parameters and inputs included.
     saved_bytes: int | None = None  # The most memory held for backward at once, parameters left out.
-    setup: Setup = field(default_factory=Setup)
+    setup: Setup = field(default_factory=Setup)  # The model, inputs and versions that were counted.
     measurement: Measurement | None = None  # From a profile.
-    collectives: tuple[Collective, ...] = ()
+    collectives: tuple[Collective, ...] = ()  # The communication between ranks, such as all-reduces.
     ranks: tuple[Rank, ...] = ()  # From `gather`.
     accelerated: Swaps | None = None  # From `opcost profile --accelerate`. The rest is the model before it.
     memory_samples: tuple[MemorySample, ...] = ()  # Over the run, in order.

@@ -17,10 +17,10 @@ class Swap:
     """One region of a model's graph that a kernel runs. Its times are for all its calls on the example."""
 
     modules: tuple[str, ...]  # Those whose operators it holds.
-    kind: str
-    calls: int
-    seconds_before: float
-    seconds_after: float
+    kind: str  # The classes of its modules, such as "Linear + GELU".
+    calls: int  # How often it runs in one call of the model.
+    seconds_before: float  # The forward time of the operators that it replaces.
+    seconds_after: float  # The kernel's forward time.
     trains: bool  # Whether it acts when a gradient is needed.
     ops: tuple[str, ...] = ()  # The operators that it replaces, such as "addmm" and "gelu".
 
@@ -39,20 +39,20 @@ class Swap:
 class Left:
     """A module that stays as it was."""
 
-    module: str
-    kind: str
-    reason: str
+    module: str  # Its name in named_modules().
+    kind: str  # The name of its class.
+    reason: str  # Why no kernel took it, in words.
 
 
 @dataclass(frozen=True)
 class Swaps:
     """The swaps in a model, and its time before and after them."""
 
-    swaps: tuple[Swap, ...]
-    left: tuple[Left, ...]
-    seconds_before: float | None  # None if nothing was swapped.
-    seconds_after: float | None
-    backward: bool
+    swaps: tuple[Swap, ...]  # The regions that kernels now run.
+    left: tuple[Left, ...]  # The modules that stay as they were, each with the reason.
+    seconds_before: float | None  # The model's time without the kernels. None if nothing was swapped.
+    seconds_after: float | None  # Its time with them.
+    backward: bool  # Whether those times include the backward pass.
     within_noise: bool = False  # Whether the model's time varied between runs by more than the gain.
     frozen_bytes: int = 0  # The size of the packed and folded copies of weights that `freeze` keeps.
 
