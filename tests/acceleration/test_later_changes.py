@@ -288,7 +288,7 @@ def test_a_call_is_one_miss_however_many_graphs_it_has(caplog):
             return x
 
     model, x = Recurrent().eval(), torch.randn(5, 3, 16)
-    result = accelerated(model, x)
+    result, _ = accelerated(model, x)
     for _ in range(3):
         model(x)
     assert list(result.misses.values()) == [3]

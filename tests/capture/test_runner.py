@@ -1,6 +1,7 @@
 """The runner: native calls, the arena, and what a new size costs."""
 
 import gc
+import mmap
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -53,12 +54,15 @@ def test_a_new_length_compiles_nothing(model, monkeypatch):
 
 def test_a_steady_call_has_no_page_faults(model):
     resource, (_, compiled), x = pytest.importorskip("resource"), model, tokens(64, 128)
-    faults = []
-    for _ in range(6):
+
+    def faults(call):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        compiled(x)
-        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-    assert faults[0] > 0 == min(faults[1:])
+        call()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    with mmap.mmap(-1, 2**20) as fresh:
+        assert faults(lambda: fresh.write(bytes(2**20))) > 0  # The system does count them.
+    assert min(faults(lambda: compiled(x)) for _ in range(6)) == 0
 
 
 def test_the_arena_holds_a_layers_tensors_and_is_given_back(model):
