@@ -47,6 +47,27 @@ def test_random_attention(machine, seed):
     assert_accurate(attend(draw, shape, q, k, v, mask), eager, exact)
 
 
+@pytest.mark.parametrize("group", [1, 3, 7])
+@pytest.mark.parametrize("order", [BY_POSITION, BY_HEAD])
+def test_one_query_with_shared_keys_and_a_mask_for_each_head(machine, monkeypatch, group, order):
+    draw, heads, keys = Draw(group), 2 * group, 1100
+    q, k, v = (draw.tensor((2, *sizes, 64), order=order) for sizes in ((heads, 1), (2, keys), (2, keys)))
+    mask = draw.tensor((2, heads, 1, keys), order=BY_HEAD)
+    shape, outs = AttentionShape(2, heads, 2, 1, keys, 64, 64, 0.125, False), []
+    for threads in (1, 64):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+            outs.append(draw.empty(q.shape, q.dtype, order))
+            job = attention_job(shape, *map(matrix, (q, k, v, outs[-1], mask)))
+        run(draw, job, [q, k, v, mask, outs[-1]], outs[-1:])
+    exact, eager = (
+        F.scaled_dot_product_attention(*(x.to(d).contiguous() for x in (q, k, v, mask)), enable_gqa=True)
+        for d in (torch.float64, torch.float32)
+    )
+    assert_accurate(outs[0], eager, exact)
+    assert torch.equal(*outs)
+
+
 @pytest.mark.parametrize("queries", [3, 40])
 def test_masked_rows_give_zeros_and_nan_spreads_along_its_row(queries):
     draw, keys = Draw(0), 1300

@@ -54,8 +54,8 @@ def test_random_products(machine, seed):
         bound.check(lambda dtype, weights=weights: [a.to(dtype) @ w.to(dtype) for w in weights])
 
 
-@pytest.mark.parametrize("m", [1, 3, 5, 16, 64])
-@pytest.mark.parametrize("k", [384, 4500])
+@pytest.mark.parametrize("m", [1, 3, 5, 8, 15, 16, 64])
+@pytest.mark.parametrize("k", [384, 768, 4500])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_long_sums_are_as_accurate_as_eager(m, k, transposed):
     draw, n = Draw(m), 1024

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from llvmlite import ir
 
 from opcost.backends.cpu.builder import F32, F64, IRValue
@@ -19,7 +20,7 @@ from opcost.backends.cpu.products import machine as machines
 from opcost.backends.cpu.products import prefetch, softmax
 from opcost.backends.cpu.products.block import BlockArguments
 from opcost.backends.cpu.products.blocking import (
-    NARROW_COLUMNS,
+    NARROW_SIDE,
     SHORT_TERMS,
     even_block,
     plain_weight,
@@ -100,11 +101,18 @@ def attention_job(
     tensors[1], k = _readable(builder, 1, k, (shape.batch, shape.kv_heads, shape.keys, shape.width))
     tensors[2], v = _readable(builder, 2, v, (shape.batch, shape.kv_heads, shape.keys, shape.value_width))
     streams = shape.queries <= FEW_ROWS
-    queries = even_block(shape.queries, 32 if shape.causal and shape.queries <= LONG_SEQUENCE else 128)
-    if shape.batch * shape.heads * ceil_div(shape.queries, queries) < FEW_BLOCKS and queries > 64:
-        queries = even_block(shape.queries, 64)
+    if shape.queries == 1 and not shape.causal:
+        # The heads that share their keys become the queries of one head, which reads those keys less often.
+        group = shape.heads // shape.kv_heads
+        q, out, mask = (
+            _heads_as_rows(q, group),
+            _heads_as_rows(out, group),
+            mask and _heads_as_rows(mask, group),
+        )
+        shape = shape._replace(heads=shape.kv_heads, queries=group)
+    queries = _block_queries(shape, streams)
     keys = even_block(shape.keys, STREAMED_KEYS if streams else machine.depth, machine.panel)
-    width = SHORT_TERMS if shape.keys < NARROW_COLUMNS and not streams else machine.depth
+    width = SHORT_TERMS if shape.keys < NARROW_SIDE and not streams else machine.depth
     kernel = compile_routine(
         emit_attention, machine, q.dtype, _dtype_and_access(mask) if mask else None, _dtype_and_access(out)
     )
@@ -118,6 +126,25 @@ def attention_job(
     table += plain_weight(machine, 2, StridedOperand(v.dtype, (0, *v.strides[2:]))).plan
     builder.call(table, tensors)
     return builder.job()
+
+
+def _heads_as_rows(matrix: StridedOperand, group: int) -> StridedOperand:
+    """View a tensor that has one row for each head as one with a row for each of `group` adjacent heads."""
+    batch, head, _, column = matrix.strides
+    return StridedOperand(matrix.dtype, (batch, head * group, head, column))
+
+
+def _block_queries(shape: AttentionShape, streams: bool) -> int:
+    """Return the number of queries in a block."""
+    heads = shape.batch * shape.heads
+    if streams:
+        # These routines treat each row alike, so the number of threads doesn't change the result's bits.
+        share = heads * shape.queries // torch.get_num_threads()
+        return even_block(shape.queries, max(1, min(FEW_ROWS, share)))
+    queries = even_block(shape.queries, 32 if shape.causal and shape.queries <= LONG_SEQUENCE else 128)
+    if heads * ceil_div(shape.queries, queries) < FEW_BLOCKS and queries > 64:
+        return even_block(shape.queries, 64)
+    return queries
 
 
 def _readable(

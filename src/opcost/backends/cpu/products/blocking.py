@@ -25,7 +25,7 @@ STREAMED_TERMS = 8192  # the most terms in a block of the matrix-vector path
 BANDED_TERMS = 1024  # the same for the "columns" layout, whose routine adds to its sums more often
 SHORT_BLOCK_ROWS = 40  # a block of so few rows would mostly wait for a wide first block of weights
 SHORT_BLOCK_COLUMNS = {"terms": 16, "packed": 32, "columns": 64}  # so it gets only this many columns
-NARROW_COLUMNS = 16  # torch computes a product with fewer columns as dot products, which round less
+NARROW_SIDE = 16  # with fewer rows or columns, torch may compute a product as dot products, which round less
 SHORT_TERMS = 32  # the most terms in a block whose error matches that of those dot products
 MEMORY_ROWS = 10  # a weight takes as long to come from memory as to multiply by this many rows
 

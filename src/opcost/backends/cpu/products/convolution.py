@@ -11,7 +11,7 @@ from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.products import machine as machines
 from opcost.backends.cpu.products.blocking import (
     MEMORY_ROWS,
-    NARROW_COLUMNS,
+    NARROW_SIDE,
     PlannedGroup,
     PlannedWeight,
     ReductionShape,
@@ -170,7 +170,7 @@ def _activations(
     if by_line:
         kernel, length = (kernel[0], 1), kernel[1] * channels
     overpadded = any(pad >= taps for pad, taps in zip(shape.padding, shape.kernel, strict=True))
-    short = shape.groups > 1 or shape.out_channels < NARROW_COLUMNS or overpadded
+    short = shape.groups > 1 or shape.out_channels < NARROW_SIDE or overpadded
     words = *strides, *size, *shape.out_size, *kernel, *shape.stride, *padding, *shape.dilation
     return index, InputWindows(*words), ReductionShape(kernel[0] * kernel[1], length, short=short)
 

@@ -24,6 +24,7 @@ STREAMS = 4  # the number of columns, or of panels, that are read side by side
 CHAIN = 32  # the most terms that `_scaled_rows` sums in registers
 BAND = 8  # the terms that it sums in registers where each term is a separate stream in memory
 AHEAD = 256  # the bytes by which prefetches lead a stream; a longer lead was slower
+SHORT_RUN = 1024  # in a run of up to this many adjacent bytes, much of that lead would fall past its end
 
 
 class GemvArguments(NamedTuple):
@@ -47,7 +48,7 @@ def emit_dots(machine: Machine, dtype: str) -> ir.Module:
     """Emit the routine for weights whose terms are adjacent, which takes a dot product for each column."""
     f, size = RoutineBuilder(machine, GemvArguments), ITEMSIZE[dtype]
     args, lanes = f.arguments, f.lanes
-    spacing = args.columns.ceil_div(STREAMS)
+    spacing, lead = args.columns.ceil_div(STREAMS), _lead(f, args.terms * size)
     with f.for_range(0, spacing) as first, f.for_range(0, args.rows) as row:
         activations = f.word_at(args.addresses, row) + args.offset
         numbers = [first + spacing * at for at in range(STREAMS)]
@@ -56,7 +57,7 @@ def emit_dots(machine: Machine, dtype: str) -> ir.Module:
         rests = [f.zeros(SCALAR) for _ in columns]
         for term, width in f.strip_mine(args.terms, [2 * lanes, lanes, SCALAR]):
             for column in columns if width > lanes else ():
-                _prefetch(f, column + term * size, width * size)
+                _prefetch(f, column + term * size + lead, width * size)
             for at in range(0, max(width, 1), lanes):
                 x = f.load_at(activations + term * 4, min(width, lanes), offset=4 * at)
                 for column, pair, rest in zip(columns, sums, rests, strict=True):
@@ -68,10 +69,20 @@ def emit_dots(machine: Machine, dtype: str) -> ir.Module:
     return f.finish()
 
 
+def _lead(f: RoutineBuilder, run: Int) -> Int:
+    """Return the bytes by which prefetches lead, in weights that lie in runs of `run` bytes.
+
+    What follows a short run may be another tensor's data, as one attention head's keys follow another's. So
+    the prefetches then go to the next run.
+    """
+    stride = f.arguments.stride
+    return f.choose(f.and_(run < SHORT_RUN + 1, run < stride), stride, AHEAD)
+
+
 def _prefetch(f: RoutineBuilder, start: Int, size: int) -> None:
-    """Prefetch `size` bytes into the first-level cache, `AHEAD` bytes past `start`."""
+    """Prefetch `size` bytes from `start` into the first-level cache."""
     for line in range(0, size, LINE):
-        f.prefetch(start, AHEAD + line, level=1)
+        f.prefetch(start, line, level=1)
 
 
 def _add_to(f: RoutineBuilder, row: Int, column: Int, value: IRValue) -> None:
@@ -111,12 +122,13 @@ def _scaled_rows(
     starts = [
         args.weights + column // panel * args.panel_stride + column % panel * size for column in columns
     ]
+    lead = f.choose(args.stride > args.panel_stride, _lead(f, args.columns * size), AHEAD)
     with f.for_range(begin, args.terms, step * CHAIN) as first, f.for_range(0, args.rows) as row:
         activations, sums = f.word_at(args.addresses, row) + args.offset, [f.zeros(width) for _ in columns]
         with f.for_range(first, (first + step * CHAIN).at_most(args.terms), step) as term:
             x, offset = f.broadcast(activations + term * 4, width), term * args.stride
             for start, total in zip(starts, sums, strict=True):
-                _prefetch(f, start + offset, width * size)
+                _prefetch(f, start + offset + lead, width * size)
                 f.accumulate(total, x, f.load_floats(start + offset, width, dtype))
         for column, total in zip(columns, sums, strict=True):
             _add_to(f, row, column, f.get(total))

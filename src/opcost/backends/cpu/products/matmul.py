@@ -9,7 +9,7 @@ import torch
 from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.products import machine as machines
 from opcost.backends.cpu.products.blocking import (
-    NARROW_COLUMNS,
+    NARROW_SIDE,
     PlannedGroup,
     ReductionShape,
     gemm_table,
@@ -72,7 +72,7 @@ def matmul_job(batch: int, m: int, k: int, a: StridedOperand, groups: Sequence[W
     windows = InputWindows(
         batch_stride, batch_stride, 0, row_stride, height=1, width=m, out_height=1, out_width=m
     )
-    terms = ReductionShape(1, k, short=any(group.n < NARROW_COLUMNS for group in groups))
+    terms = ReductionShape(1, k, short=min(images * m, *(group.n for group in groups)) < NARROW_SIDE)
     builder.call(gemm_table(machine, batches, images * m, terms, windows, columns), tensors)
     return builder.job()
 
