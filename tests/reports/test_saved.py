@@ -159,7 +159,7 @@ def test_a_wrong_path_gets_a_clear_message(tmp_path, name, message):
 
 def test_a_path_with_a_nul_character_is_refused():
     for use in (counted().save, opcost.load):
-        with pytest.raises(opcost.ReportError, match="NUL"):
+        with pytest.raises(opcost.OpcostError, match="NUL"):
             use("r\0.json")
 
 
