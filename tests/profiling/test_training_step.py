@@ -271,3 +271,20 @@ def test_a_note_says_when_a_scaler_skips_the_optimizer(machine, scale, skips):
 
     report = machine.profile(step, torch.randn(4, 8), remedies=False)
     assert any("optimizer didn't step" in note for note in report.setup.notes) == skips
+
+
+def test_a_second_backward_pass_over_a_step_is_refused_with_its_cause(machine):
+    model, x = Net(), torch.randn(4, 8)
+    optimizer, weights = torch.optim.SGD(model.parameters(), 0.1), copy.deepcopy(model.state_dict())
+
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    with pytest.raises(opcost.OpcostError, match="leave out the backward argument"):
+        machine.profile(step, x, backward=True)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    with pytest.raises(opcost.OpcostError, match="leave out the backward argument"):
+        opcost.count(step, x, backward=True)

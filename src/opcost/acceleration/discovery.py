@@ -103,7 +103,7 @@ class CallStructure:
             if self.is_training_step:
                 _refuse_iterators(snapshot)
             elif self.call.backward:
-                torch.autograd.backward(*self.call.roots(output))
+                self.call.run_backward(output)
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         """Note a module as it is called, and whether it is an outermost one that can take a graph."""

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any
 
-import torch
 from torch import nn
 
 from opcost.costs import Convention, ConventionLike
@@ -231,4 +230,4 @@ def _run(call: Call, recorder: CostRecorder) -> None:
     recorder.scopes.stamp(tensor for _, tensor in named_tensors(output))
     recorder.model.label_caches(output)
     if call.backward:
-        torch.autograd.backward(*call.roots(output))
+        call.run_backward(output)

@@ -92,11 +92,23 @@ class Call:
         with self.grad_mode():
             output = self.forward()
             if self.backward:
-                torch.autograd.backward(*self.roots(output))
+                self.run_backward(output)
         return output
 
     def forward(self) -> Any:
         return self.model(*self.args, **self.kwargs)
+
+    def run_backward(self, output: Any) -> None:
+        """Run the backward pass from the model's output."""
+        try:
+            torch.autograd.backward(*self.roots(output))
+        except RuntimeError as error:
+            if "backward through the graph a second time" not in str(error):
+                raise
+            raise CountError(
+                "the backward pass has already run on this graph. If the function calls backward() itself, "
+                "leave out the backward argument. If the model keeps a tensor between calls, detach it"
+            ) from error
 
     def grad_mode(self) -> AbstractContextManager[Any]:
         """The gradient mode to run in: the caller's own, unless a backward pass needs gradients on."""
