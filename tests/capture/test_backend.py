@@ -146,6 +146,56 @@ def test_a_program_agrees_with_eager(name, dynamic):
     assert compiled.regions or name in LEFT_TO_TORCH
 
 
+def masks_with_vmap(x):
+    """Build a causal mask as transformers 4 does."""
+    visible = torch.vmap(torch.vmap(torch.ge, (None, 0)), (0, None))
+    return x.masked_fill(~visible(torch.arange(x.shape[0]), torch.arange(x.shape[1])), 0)
+
+
+def writes_inside_vmap(x):
+    y = x.exp()
+    torch.vmap(lambda row: row.mul_(2))(y)
+    return y
+
+
+def keeps_a_plain_tensor_from_vmap(x):
+    kept = []
+    rows = torch.vmap(lambda row: (kept.append(x.cos().T), row.sum())[1])(x)
+    return kept[0].T * rows[:, None]
+
+
+def stops_gradients_inside_vmap(x):
+    def scaled(row):
+        with torch.no_grad():
+            scale = row.abs().sum()
+        return row / scale
+
+    return torch.vmap(scaled)(x)
+
+
+VMAPS = {
+    **{f.__name__: f for f in (masks_with_vmap, writes_inside_vmap)},
+    **{f.__name__: f for f in (keeps_a_plain_tensor_from_vmap, stops_gradients_inside_vmap)},
+    "columns": lambda x: torch.vmap(lambda column: column.softmax(0), 1, 1)(x + 1),
+    "a view": lambda x: torch.vmap(lambda column: column, 1, 0)(x.exp()),
+    "an unbatched result": lambda x: torch.vmap(lambda row: x[0].exp())(x),
+    "random": lambda x: torch.vmap(lambda row: row + torch.rand(()), randomness="different")(x),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", VMAPS)
+def test_kernels_resume_after_a_vmap(name, dynamic):
+    def function(x):
+        return VMAPS[name](x).tanh() + 1
+
+    compiled = Compiled(function, dynamic=dynamic)
+    for shape in [(4, 6), (7, 9)]:
+        assert_agrees(function, torch.randn(shape), compiled=compiled)
+    assert any(region.endswith("tanh add") for region in compiled.regions)
+    assert "it is part of a vmap" in compiled.left.values()
+
+
 def test_values_that_dynamo_keeps_in_the_graph():
     def function(x):
         kept = x[x > 0]

@@ -56,6 +56,8 @@ class _AtenTracer:
         self.templates: dict[Any, CallTemplate] = {}
         self.unknown_state_change = ""
         """The name of a call that may have changed torch's global state. All later calls stay opaque."""
+        self.vmap_depth = 0
+        """How many `vmap` calls enclose the current node. Only the calls inside one stay opaque."""
 
     def trace(self) -> Graph:
         """Return the ATen graph. Symbols are bound first, as one input's sizes may use another's."""
@@ -131,8 +133,12 @@ class _AtenTracer:
         if isinstance(example, SYMBOLIC_TYPES) or dynamo_graphs.is_assertion(node.target):
             return self._opaque(node, target, args, kwargs, "it needs a tensor's values", barrier=False)
         gives_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(example))
-        if not (gives_tensors or operands):
+        depth_change = dynamo_graphs.vmap_depth_change(target)
+        if not (gives_tensors or operands) and depth_change is None:
             self.unknown_state_change = _name_of(node)
+        if self.vmap_depth or depth_change is not None:
+            self.vmap_depth += depth_change or 0
+            return self._opaque(node, target, args, kwargs, "it is part of a vmap")
         works_in_place = bool(operands) and _works_in_place(node)
         runnable = (gives_tensors or works_in_place) and node.op != "call_module"
         if not runnable or dynamo_graphs.is_control_flow(target) or node.meta.get("opcost_whole"):

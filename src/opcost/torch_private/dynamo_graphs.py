@@ -31,6 +31,11 @@ _BLOCKS: dict[Any, Any] = {
 _SETTERS = (_C._set_grad_enabled,)
 _LOGGERS = (_C._log_api_usage_once,)
 _ASSERTIONS = ("_check", "_assert", "sym_constrain_range")
+_VMAP_DEPTH_CHANGES = {
+    "lazy_load_decompositions": 0,
+    "_vmap_increment_nesting": 1,
+    "_vmap_decrement_nesting": -1,
+}
 
 
 def example_of(node: Node) -> Any:
@@ -69,6 +74,14 @@ def only_logs(target: Any) -> bool:
 def is_assertion(target: Any) -> bool:
     """Return whether a node's target is a run-time check, such as ``torch._check``."""
     return getattr(target, "__name__", "").startswith(_ASSERTIONS)
+
+
+def vmap_depth_change(target: Any) -> int | None:
+    """Return 1 for a call that enters ``vmap``, -1 for one that leaves it, and 0 for one that prepares it.
+
+    Return None for any other call.
+    """
+    return _VMAP_DEPTH_CHANGES.get(getattr(target, "__name__", ""))
 
 
 def checkpointed_body(module: GraphModule, node: Node) -> tuple[GraphModule, dict[str, Any]] | None:
