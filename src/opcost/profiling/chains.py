@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -143,10 +144,12 @@ def _entries(
         args, kwargs = map_leaves(
             (call.args, call.kwargs), lambda v: metas[v] if isinstance(v, TensorInfo) else v
         )
-        with recording.pushed():
-            results = [recording.ref(t) for t in leaves(call.op(*args, **kwargs)) if t is not None]
-        if recording.is_complete and len(results) == len(call.outputs):
-            return recording.calls, results  # type: ignore[return-value]
+        # If the decomposition declines, the operator itself runs, and it may have no kernel for meta tensors.
+        with suppress(NotImplementedError):
+            with recording.pushed():
+                results = [recording.ref(t) for t in leaves(call.op(*args, **kwargs)) if t is not None]
+            if recording.is_complete and len(results) == len(call.outputs):
+                return recording.calls, results  # type: ignore[return-value]
     schema = schema_of(call.op)
     args, kwargs = map_leaves(
         (tuple(call.args), call.kwargs), lambda v: refs[v] if isinstance(v, TensorInfo) else v
