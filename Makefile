@@ -14,7 +14,7 @@ test: .venv/development
 
 # The oldest Python, torch and dependencies that pyproject.toml allows. TESTS narrows the run.
 test-oldest: $(OLDEST)/installed
-	PYTHONPATH=$(CURDIR)/src $(OLDEST)/bin/python -m pytest $(TESTS)
+	$(OLDEST)/bin/python -m pytest $(TESTS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -59,7 +59,7 @@ bench: .venv/benchmarks
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-bench.txt
 	touch $@
 
-$(OLDEST)/installed: requirements-oldest.txt
+$(OLDEST)/installed: pyproject.toml requirements-oldest.txt
 	test -x $(OLDEST)/bin/python || $(OLDEST_PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check -r requirements-oldest.txt
+	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check -r requirements-oldest.txt -e .
 	touch $@
