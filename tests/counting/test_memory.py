@@ -87,6 +87,24 @@ def test_saved_memory_is_what_autograds_hooks_see(name):
     assert 0 <= opcost.count(model, inputs, backward=True).saved_bytes - expected <= 8 * 8
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_attention_saves_an_additive_copy_of_a_boolean_mask(device, dtype):
+    def two_layers(x, mask):
+        for _ in range(2):
+            x = nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+        return x
+
+    x = torch.ones(2, 3, 8, 4, device=device, dtype=dtype, requires_grad=True)
+    mask = torch.ones(2, 1, 8, 8, device=device, dtype=torch.bool)
+    plain, boolean, additive = (
+        count(partial(two_layers, mask=given), x, backward=True).saved_bytes
+        for given in (None, mask, mask.to(dtype))
+    )
+    one_mask = 2 * 8 * 8 * dtype.itemsize
+    assert (boolean - plain, additive - plain) == (2 * one_mask, one_mask)
+
+
 @pytest.mark.parametrize(("device", "steps"), [("cpu", 1000), ("meta", 300)])
 def test_a_counter_left_on_does_not_grow(device, steps):
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1)).to(device)

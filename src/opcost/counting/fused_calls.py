@@ -115,7 +115,7 @@ class FusedCall:
         if self.name == ATTENTION:
             self._gradient = attention_gradient(bound)
             logsumexp = torch.empty(out.shape[:-1], dtype=torch.float32, device="meta")
-            held = [*inputs, out, logsumexp]
+            held = [*(_as_saved(tensor, out.dtype) for tensor in inputs), out, logsumexp]
         elif self.name == DOT_PRODUCTS:
             self._gradient = products.factors_gradient(products.dot_products(*inputs), inputs, out)
         elif self.name == TENSORDOT:
@@ -151,6 +151,11 @@ class FusedCall:
         """Free the saved storages, once the backward pass has left this call."""
         if (saved := self._saved()) is not None:
             saved.storages.clear()
+
+
+def _as_saved(operand: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return what attention saves of an operand. Each call turns a boolean mask into an additive one."""
+    return torch.empty(operand.shape, dtype=dtype, device="meta") if operand.dtype is torch.bool else operand
 
 
 def _suits_flash_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **options: Any) -> bool:
