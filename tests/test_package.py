@@ -48,8 +48,6 @@ def test_every_public_name_loads():
 def test_the_oldest_versions_that_are_tested_are_the_declared_bounds():
     root = SOURCE.parents[1]
     declared = dict(re.findall(r'"(\w+)>=([\d.]+)"', (root / "pyproject.toml").read_text("utf-8")))
-    pinned = dict(
-        re.findall(r"^(\w+)==(\d+\.\d+)", (root / "requirements-oldest.txt").read_text("utf-8"), re.M)
-    )
+    pinned = dict(re.findall(r"^(\w+)==(\S+)", (root / "requirements-oldest.txt").read_text("utf-8"), re.M))
     del declared["hatchling"]
-    assert declared == {name: pinned.get(name) for name in declared}
+    assert declared == {name: pinned[name].removesuffix(".0") for name in declared}
