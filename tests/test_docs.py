@@ -16,13 +16,15 @@ from tools import api_reference
 from tools.public_names import public_names
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name
-)
+def path_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=path_of)
 @pytest.mark.usefixtures("graphs", "ticking")
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     """From top to bottom, as one script, on fake clocks. An example that needs more is tagged `py`."""
@@ -45,7 +47,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=path_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
@@ -56,11 +58,11 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [path for path in map(path_of, PAGES[1:]) if f"({path})" not in readme] == []
 
 
-def test_the_architecture_page_names_files_that_exist():
-    text = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+def test_the_contributors_pages_name_files_that_exist():
+    text = "".join(page.read_text("utf-8") for page in PAGES if page.parent.name == "contributing")
     names = re.findall(r"`(\w+/[\w/]+\.py)`", text)
     missing = [
         name for name in names if not any((base / name).exists() for base in (ROOT, ROOT / "src/opcost"))

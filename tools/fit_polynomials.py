@@ -210,7 +210,7 @@ def main():
         '"""These coefficients, constant term first, are written by tools/fit_polynomials.py. '
         "Don't edit them.",
         "",
-        "Each error is the fit's own, relative to the left side. docs/accuracy.md has the kernels' errors.",
+        "Each error is the fit's own, relative to the left side. tools/worst_inputs.json has the kernels'.",
         '"""',
         "",
         "# fmt: off",

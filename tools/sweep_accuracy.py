@@ -4,7 +4,7 @@
 
 The sweep prints the worst errors of the value and of the derivative ("slope") against float64. It fails if
 ours are beyond their bounds, or give a number for a NaN. A full sweep takes a few minutes for each
-activation, and records the errors in tools/worst_inputs.json, which the tests and docs/accuracy.md draw on.
+activation, and records the errors in tools/worst_inputs.json, which the tests and the manual draw on.
 """
 
 import argparse

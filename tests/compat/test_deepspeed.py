@@ -68,7 +68,7 @@ def test_results_are_deepspeeds_for_products(theirs, as_string, options, rows):
 
 
 def test_where_the_figures_differ(theirs):
-    """As docs/migrating.md lists them."""
+    """As docs/other-counters.md and the API reference describe them."""
     x = torch.ones(1, 5, 4)
     for model, expected in (
         (nn.Linear(4, 8), [360, 320]),

@@ -226,7 +226,7 @@ def test_unsupported_operators_are_listed_by_module_and_logged(caplog):
 
 
 def test_where_the_figures_differ():
-    """As docs/migrating.md lists them."""
+    """As docs/other-counters.md and the API reference describe them."""
     attention = Function(nn.functional.scaled_dot_product_attention)
     assert [a.total() for a in both(attention, (torch.ones(1, 2, 8, 4),) * 3)] == [1024, 0]
     assert [a.total() for a in both(nn.LSTM(4, 8), torch.ones(3, 1, 4))] == [1152, 0]

@@ -106,7 +106,7 @@ def test_an_error_leaves_nothing(culprit):
 
 
 def test_where_the_figures_differ():
-    """As docs/migrating.md lists them."""
+    """As docs/other-counters.md and the API reference describe them."""
     layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(1, 4, 8)
     macs, _, children = profile(layer, (x,), ret_layer_info=True)
     assert (macs, children["linear1"][0], children["self_attn"][0]) == (2304, 512, 1280)

@@ -63,11 +63,20 @@ Settings = Annotated[
 Sweep = Annotated[
     str | None,
     _option(
-        "--sweep", "KEY=A,B", "A row for each value of seq, batch, resolution, dtype, ... or a --set key."
+        "--sweep",
+        "KEY=A,B",
+        "A row for each value of seq, batch, decode, resolution, audio, dtype, autocast, optimizer, lora, "
+        "fsdp, tp, ep, weight-bits, cache-dtype or a --set key.",
     ),
 ]
 Optimizer = Annotated[
-    str | None, _option("--optimizer", "NAME", "Count a steady training step: adamw, adamw8bit, sgd, ...")
+    str | None,
+    _option(
+        "--optimizer",
+        "NAME",
+        "Count a steady training step: adamw, adamw8bit, adam, sgd, sgd-momentum, rmsprop, adagrad, "
+        "adadelta, adamax, nadam or radam.",
+    ),
 ]
 Checkpointing = Annotated[bool, _option("--checkpointing", None, "Train, recomputing each block.")]
 Autocast = Annotated[str | None, _option("--autocast", "DTYPE", "Mixed precision, in bf16 or fp16.")]
@@ -141,7 +150,12 @@ Names = Annotated[
 ]
 AddColumn = Annotated[
     list[str] | None,
-    _option("--add-column", "TITLE=A,B", "Add a column to a table, such as Top-1=76.1,82.1."),
+    _option(
+        "--add-column",
+        "TITLE=A,B",
+        "Add a column to a table, such as Top-1=76.1,82.1. A dash leaves a cell empty. "
+        "As in CSV, quote an item that has a comma.",
+    ),
 ]
 Label = Annotated[str | None, _option("--label", "LABEL", "A table's label in LaTeX, such as tab:cost.")]
 Caption = Annotated[str | None, _option("--caption", "TEXT", "The first sentence of a table's caption.")]

@@ -1,6 +1,10 @@
 """DeepSpeed's profiler interface: ``from opcost.compat.deepspeed import FlopsProfiler``.
 
 FLOPs follow the ``"standard"`` convention.
+
+As in DeepSpeed, only the forward passes of the model's modules count, so a loss outside them doesn't. If none
+of them is called, all the work counts. A duration is the sum of the operators' times, without the Python
+between them. The printed profile has a layout of its own.
 """
 
 from __future__ import annotations

@@ -1,4 +1,12 @@
-"""thop's interface: ``from opcost.compat.thop import profile``. Its operations are MACs."""
+"""thop's interface: ``from opcost.compat.thop import profile``. Its operations are MACs.
+
+Norms, pooling and softmax have no MACs, so they count 0. All the model's parameters count, and tied ones
+once. As in thop, a hook in ``custom_ops`` for the model itself or for a ``Sequential`` adds to its children's
+counts.
+
+To have ultralytics print this figure, set ``sys.modules["thop"] = opcost.compat.thop`` before its first
+count.
+"""
 
 from __future__ import annotations
 

@@ -56,6 +56,23 @@ def count(
 ) -> Report:
     """Run a model once and count its MACs, FLOPs, bytes and memory, leaving it and its inputs as they were.
 
+    These are restored, even after an error or Ctrl-C:
+
+    - Parameters, gradients, buffers, hooks, train or eval mode, and the random state.
+    - The attributes of modules, of their tensors and of the arguments, such as a key-value cache.
+    - The state that the code reaches through closures, globals and hooks: modules, tensors, optimizers,
+      schedulers, random generators, objects with a ``load_state_dict``, and any object or container that
+      holds tensors or has "cache" in its name.
+
+    Other variables keep their changes, so the code can collect results in a list that starts empty. A warning
+    names what couldn't be restored, such as an iterator. Files and the globals of installed libraries are
+    neither checked nor restored.
+
+    A lazy module is counted on a copy, with the random draws that initialise it. A TorchScript module, or an
+    exported program's ``.module()``, has all its work in one row, so pass the exported program itself. torch
+    can't call a tensor subclass's constructor during a count: make such a tensor beforehand, or use
+    ``as_subclass``.
+
     Args:
         model: A module, an exported program or any function. A module runs in its current mode, train or
             eval.
@@ -63,8 +80,8 @@ def count(
             as keyword arguments.
         kwargs: Keyword arguments for the model.
         backward: Whether to run a backward pass too. It starts from the output's ``loss`` if there is one,
-            and otherwise from the sum of its floating-point tensors. A function from the output to the loss
-            is also accepted.
+            and otherwise from the sum of its floating-point tensors, which isn't counted. It may also be a
+            function from the output to the loss, whose work is counted.
         convention: How to turn the counts into FLOPs: ``"standard"``, ``"matmul"``, ``"executed"``, or a
             mapping of weights such as ``{"exp": 17}``.
         strict: Whether an operator with no cost rule is an error. Otherwise it gives a warning, and is listed
@@ -102,6 +119,13 @@ class Counter:
     """A context manager that counts what this thread runs, such as a training step, without changing it.
 
     Each ``with`` block starts from zero. Read the result from `report`.
+
+    Counters can be nested, and one that stays on doesn't grow in memory. On meta tensors, the values of masks
+    and positions are computed only if the counter has the model.
+
+    Backward work belongs to the module whose forward call caused it. A module's forward pre-hooks are its own
+    work, and its forward hooks are its caller's. The loss and gradient clipping count as forward, as does the
+    forward pass of an optimizer's closure.
 
     Args:
         model: The module whose submodules get rows in the report. With None, there are no rows for modules.

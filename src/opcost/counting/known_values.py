@@ -3,6 +3,9 @@
 Many models branch on their masks, positions or token ids. On the meta device that fails, and on fake tensors
 transformers takes other code paths. So we record how each such tensor was made, and compute it on the CPU
 when the model or a cost rule needs its values. The model then takes the same path as in a real run.
+
+A tensor whose values the model asks for can be at most 268 MB. That limit doesn't apply to a mask that only
+attention reads, if it is an elementwise function of positions (see mask_tiles.py).
 """
 
 from __future__ import annotations

@@ -109,6 +109,13 @@ def rule(op: Any) -> Callable[[_RuleT], _RuleT]:
         def _(x, weight, *, out):
             return opcost.Cost(macs=out.numel() * x.shape[-1])
 
+    A rule for an ATen operator also covers its in-place, ``out=`` and ``_foreach_`` forms. Use the name that
+    ``by_op()`` shows, since a rule for a part of a fused operator has no effect. A rule covers the forward
+    call only. A Function's backward pass takes a rule of its own, on the incoming gradients, under the name
+    ``"prim.PythonOp.NameBackward"``. A Triton kernel's rule may also take ``grid``.
+
+    `profile` times only operators, so it ignores the rules for Functions, modules and Triton kernels.
+
     Args:
         op: An operator such as ``torch.ops.mylib.my_op``, one of its overloads, or its name. It can also be a
             ``torch.autograd.Function``, whose rule takes the arguments of ``apply``; a module class, whose

@@ -1,4 +1,8 @@
-"""Analysing a model's structure for its report: its experts, and the parts of it that didn't run."""
+"""Analysing a model's structure for its report: its experts, and the parts of it that didn't run.
+
+A router is a ``topk`` or an ``argmax`` next to n stacked matrices or a list of n experts. Where a module of
+stacked experts is passed each token's indices, as in transformers, k comes from those.
+"""
 
 from __future__ import annotations
 

@@ -51,6 +51,18 @@ def build(
     The keywords are the command's options. What the command would put in the report's notes is logged to the
     ``opcost`` logger, at INFO level.
 
+    `count` gives the command's figures if you call it under ``torch.no_grad()`` for a forward pass, or with
+    ``backward=True`` for a backward pass with no optimizer.
+
+    By default, a transformers model gets 128 tokens of text, on each side if it has an encoder and a decoder.
+    A vision model gets the image size of its config or its image processor, and an audio model 16,000
+    samples, 1,000 frames or its encoder's own length. A diffusers model gets 77 tokens of text, or 512 if the
+    embeddings are wider than 2,048, and 13 latent frames of video. The report shows the shapes that were
+    used.
+
+    On the meta device, a model that generates keeps a cache even if its config turns that off. To drop it,
+    set ``use_cache`` to False. With ``backward``, LayerDrop is off.
+
     Args:
         name: The model, as "hf:NAME", "timm:NAME", "torchvision:NAME", "file.py:factory",
             "package.module:factory", a .pt2 file, or a folder with a config.json.

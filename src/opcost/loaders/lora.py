@@ -1,4 +1,9 @@
-"""Adding LoRA adapters with peft, to linear layers and to stacked experts."""
+"""Adding LoRA adapters with peft, to linear layers and to stacked experts.
+
+An adapter doesn't run if a module reads its layer's weight directly, as ``nn.MultiheadAttention`` does. For
+stacked experts, peft adds the adapters to a copy of the weights in every pass, which shows in the peak. The
+report has a note for each case.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""What to do about a finding. Only a remedy that was run and measured on the finding's own calls is given."""
+"""What to do about a finding. Only a remedy that was run and measured on the finding's own calls is given.
+
+A change to one place has to be 1.1 times as fast, and such trials stop after 15 seconds in all. Fusing a
+layer's ``forward`` is advised first, and has to agree in train and eval mode, with gradients. `accelerate` is
+named only where it really replaced the finding's operator.
+"""
 
 from __future__ import annotations
 

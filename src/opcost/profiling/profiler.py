@@ -64,6 +64,9 @@ def profile(
     The arguments are those of `count`, and the model and inputs are likewise left as they were. The model may
     be a function that makes a whole training step: the report then has the modules that it calls.
 
+    An optimizer that hasn't stepped yet gets a temporary state, so the figures are those of later steps. A
+    note says if the optimizer didn't step, as under a new ``GradScaler``.
+
     Args:
         repeats: The number of timed runs. By default 3 to 25: more for a quicker or noisier model.
         remedies: Whether to try remedies for the losses, such as `accelerate`. That takes most of the time.

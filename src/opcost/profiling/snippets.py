@@ -1,4 +1,9 @@
-"""An ``@opcost.fuse`` function to paste in place of a chain's lines, and the checks that it must pass."""
+"""An ``@opcost.fuse`` function to paste in place of a chain's lines, and the checks that it must pass.
+
+It has to give the plain function's results and gradients, on the call's shapes and on at least one other. So
+there is no snippet for code that takes only one shape, for code with no source file, or for lines that also
+do something else, such as set an attribute.
+"""
 
 from __future__ import annotations
 

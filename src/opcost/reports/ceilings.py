@@ -9,14 +9,24 @@ from dataclasses import dataclass
 class MemoryLevel:
     """One cache level, or main memory."""
 
-    name: str
+    name: str  # Such as "L2".
     capacity: int | None  # Bytes, over all the threads in use. Main memory has None.
-    bytes_per_second: float
+    bytes_per_second: float  # The best rate of reading or rewriting a buffer that fits the level.
 
 
 @dataclass(frozen=True)
 class Ceilings:
-    """The best rates measured on one device, in one dtype."""
+    """The best rates measured on one device, in one dtype.
+
+    They are measured once in a process for each device, dtype, thread count and precision setting, and again
+    if an operator beats its floor. The probes are square products, 3x3 convolutions, a kernel of fused
+    multiply-adds, and passes over a buffer that fits each cache level. Cache sizes come from the system on
+    Linux and macOS, and are taken as 32 KiB, 1 MiB and 16 MiB elsewhere.
+
+    A floor leaves out causally masked pairs, and prices special functions by the "executed" convention. It
+    assumes the nearest cache that could hold the operands, except for the weights of a model too large to
+    keep them there.
+    """
 
     device: str  # The processor's name.
     dtype: str  # Such as "float32".

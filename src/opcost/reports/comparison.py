@@ -168,7 +168,12 @@ class Comparison:
         return ", ".join(dict.fromkeys(whole.get(row, row) for row in rows))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write ``.md``, ``.csv``, ``.tex``, ``.html`` or ``.json``, by the suffix."""
+        """Write ``.md``, ``.csv``, ``.tex``, ``.html`` or ``.json``, by the suffix.
+
+        CSV and JSON keep raw numbers, whatever the units, and `load` doesn't read such a file. LaTeX needs
+        the booktabs package, and XeLaTeX or LuaLaTeX for scripts other than Latin and Greek. For a sweep, the
+        HTML page has a curve of each figure that changes.
+        """
         _formats().save(self, path)
 
     def __str__(self) -> str:
@@ -192,6 +197,16 @@ def table(
     """A row for each report, named by its key, or in a list by its model.
 
     The result prints as a table, and its ``save`` writes Markdown, CSV, LaTeX or HTML.
+
+    All rows are priced under the first one's convention. A star marks a row that has uncounted operators.
+    These are the columns and their units:
+
+    - ``params``, ``trainable``, ``active``, ``macs`` and ``flops``, in 1, k, M, G or B, T, P or E.
+    - ``bytes``, ``memory``, ``cache`` and ``sent``, in B to TB, or KiB to GiB.
+    - For profiles, ``time``, ``spread`` and ``accelerated``, in us, ms, s, min or h.
+    - ``input`` and ``dtype``.
+    - With the command's ``--on``: ``least-time``, ``eager-time``, ``tokens/s``, ``samples/s``, ``needs``,
+      ``fits``, ``context``, ``days`` and ``gpu-hours``.
 
     Args:
         reports: Counts or profiles.

@@ -44,7 +44,29 @@ class Part:
 
 @dataclass(frozen=True, repr=False)
 class Estimate:
-    """Lower bounds on a report's time on one device, and what fits there."""
+    """Lower bounds on a report's time on one device, and what fits there.
+
+    ``seconds`` allows perfect fusion, so activations cost nothing. It is the longer of two times:
+
+    - The products, at the device's fastest rate for their dtype or that of their quantised weights. Float32
+      may run as TF32, and float16 or float8 with sums in float16. Attention counts only the pairs that a
+      mask, a window or a top-k selection leaves. Latent attention is never expanded for a decoding step, an
+      expert works only on its own tokens, and recomputed products count.
+    - The bytes of the inputs, and of each weight and cache entry that a step uses, read once. An optimizer
+      also reads and writes its state, and writes the weights. Each token chooses its experts independently.
+
+    Only other work can beat it: speculative decoding, shared prefixes, sparse weights, fewer checkpoints or
+    Winograd's convolution. So can tokens that favour the same experts, weights that stay in an on-chip cache,
+    and a card above its rated clock.
+
+    In ``eager_seconds``, each operator takes the longest of three times: its unmasked MACs at the rate for
+    their dtype, its other arithmetic at the float32 rate, and its bytes. As in torch's defaults, float32
+    convolutions may run as TF32, and float32 matrix products may not.
+
+    ``mfu`` is the share of the peak rate at which the forward and backward products run. Recomputation
+    doesn't count towards it, and causal attention counts in full. ``largest_batch`` scales all memory but the
+    weights, gradients and optimizer state, so it is most accurate when the counted batch is a realistic one.
+    """
 
     hardware: Hardware  # The device that the bounds are for.
     entries: tuple[Entry, ...]  # The report's, each with its own least ``seconds`` and its ``bound``.

@@ -72,7 +72,11 @@ class Hardware:
         source: Where the figures come from.
         interconnect: The bytes a second that it can send to other devices.
 
-    Each figure may also be text with its units, such as ``"768 GB/s"`` or ``"48 GiB"``.
+    Each figure may also be text with its units, such as ``"768 GB/s"`` or ``"48 GiB"``. In a JSON
+    file, a number under a million must have its units.
+
+    The keys of ``flops`` are "float4", "float8", "int8", "bfloat16", "float16", "tf32", "float32", "float64",
+    and "fp16acc" and "fp8acc" for products with sums in float16. A dtype with no rate takes the nearest one.
     """
 
     name: str
@@ -99,7 +103,13 @@ class Hardware:
 
     @staticmethod
     def of(choice: HardwareLike) -> Hardware:
-        """A device by its name, such as ``"h100"``, or from a JSON file with the constructor's arguments."""
+        """A device by its name, such as ``"h100"``, or from a JSON file with the constructor's arguments.
+
+        A name's case, spaces and maker don't matter, and a plain name means the SXM form. The rates are
+        without sparsity, and come from the public tables in ``source``, not from the makers' data sheets. A
+        GPU's memory is the total that its driver reports. A PCIe card's link is its slot, without an NVLink
+        bridge.
+        """
         if isinstance(choice, Hardware):
             return choice
         if not isinstance(choice, str | PathLike):

@@ -33,7 +33,12 @@ class CacheLayers:
 
 @dataclass(frozen=True)
 class KVCache:
-    """A key-value cache, as a serving engine holds it."""
+    """A key-value cache, as a serving engine holds it.
+
+    A layer with a sliding window keeps only the window's tokens. Latent attention keeps its latents, and
+    sparse attention its indexer's keys too. transformers 4 caches latent attention's expanded keys, so those
+    are counted with it. What the counted code holds beyond this is "other" in the report's memory.
+    """
 
     dtype: str  # That of its keys and values.
     batch: int  # The number of sequences.

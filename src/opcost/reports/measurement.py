@@ -16,7 +16,17 @@ Bound = Literal["compute", "memory", "overhead"]
 
 @dataclass(frozen=True)
 class Finding:
-    """An operator that loses time, or a chain that could be one kernel, or a layer, over all its calls."""
+    """An operator that loses time, or a chain that could be one kernel, or a layer, over all its calls.
+
+    A layer is a module whose ``forward`` isn't torch's, and which runs no product or has no submodules, such
+    as a norm. Each class of layer makes one finding. Other work is grouped into chains, by line of code. The
+    optimizer's step makes one finding, whose floor is a single pass over the weights, gradients and state. So
+    does recomputation, with a floor of 0.
+
+    A profile has at most 12 findings. Each loses 1% of the operators' time, and either has a remedy or takes
+    twice its floor. A product with no remedy has to run below 3/8 of ``torch.mm``'s best rate. If nothing
+    qualifies, the worst chain that has a remedy is shown, down to 0.1%.
+    """
 
     op: str  # In a chain, the operator whose own call loses most.
     module: str  # Of all ``modules``, the one that loses most.
@@ -45,7 +55,13 @@ class Finding:
 
 @dataclass(frozen=True)
 class Remedy:
-    """A change to the whole call that was run, agreed with the original, and was faster beyond the noise."""
+    """A change to the whole call that was run, agreed with the original, and was faster beyond the noise.
+
+    It has to be 1.05 times as fast. A change isn't tried if it might need over half of the device's memory,
+    or if ten runs of the model wouldn't fit in the time that is left. `accelerate` has a minute, and the
+    other changes share another. A compiled, scripted, exported or accelerated model gets only the optimizer's
+    change.
+    """
 
     change: str  # What to do, such as "Call opcost.accelerate(model, args)".
     speedup: float  # Of ``timed``.
@@ -60,20 +76,28 @@ class Remedy:
 class TimedCall:
     """One operator call in a profile's timeline."""
 
-    phase: Phase
-    module: str
-    op: str
+    phase: Phase  # "forward", "backward", "recompute" or "optimizer".
+    module: str  # As in named_modules().
+    op: str  # Such as "aten.addmm".
     seconds: float  # The median over the repeats.
     shapes: tuple[str, ...] = ()  # Of its first few inputs.
     cost: Cost | None = None  # None when the operator has no rule.
-    floor_seconds: float | None = None
-    bound: Bound | None = None
+    floor_seconds: float | None = None  # The least time that the machine's ceilings allow.
+    bound: Bound | None = None  # What limits the time: "compute", "memory" or "overhead".
     begins: str | None = None  # The outermost module that has been called anew since the last operator.
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """The model's time with nothing observing it, and what the operators' times were held against."""
+    """The model's time with nothing observing it, and what the operators' times were held against.
+
+    After three runs that warm the model up, observed and unobserved runs take turns: 25 of each for a quick
+    model, down to 3 for a slow one. While either median's standard error is over 2%, they go on, up to 25
+    runs or a minute. Operators are timed below autograd, so the kernels are those that usually run.
+
+    Remedies overlap, so ``saved_seconds`` takes the larger of the best change to the whole call and the sum
+    of the changes to single places, and adds the optimizer's saving.
+    """
 
     seconds: float  # The median run.
     spread_seconds: float  # Half the range between the quartiles.
@@ -82,7 +106,7 @@ class Measurement:
     findings: tuple[Finding, ...] = ()  # The places that lose time, worst first.
     remedies: tuple[Remedy, ...] = ()  # The greatest saving first.
     dismissed: tuple[str, ...] = ()  # The other changes to the whole call, each with the reason.
-    saved_seconds: float | None = None  # In all, by remedies with neither flag. None if none was tried.
+    saved_seconds: float | None = None  # Without other dtypes or checkpointing. None if no remedy was tried.
 
 
 class Timed(Protocol):

@@ -12,7 +12,15 @@ KINDS = ("weights", "gradients", "optimizer", "cache", "activations", "other")
 
 @dataclass(frozen=True, eq=False)
 class MemoryUse(Mapping[str, int]):
-    """The bytes alive at one moment, by kind. Each is an attribute, and a key."""
+    """The bytes alive at one moment, by kind. Each is an attribute, and a key.
+
+    A kind is 0 if none of it is alive at that moment, as gradients are at the end of a forward pass.
+    Offloaded weights count only while they are loaded.
+
+    A key-value cache is recognised by its name: a class whose name contains "Cache", an argument or result
+    such as ``past_key_values`` or ``kv_cache``, or a buffer such as ``k_cache``. Under any other name it
+    counts as activations, inputs or weights.
+    """
 
     weights: int = 0  # Parameters and buffers, at their stored size.
     gradients: int = 0  # Of parameters.
@@ -58,6 +66,6 @@ class MemorySample:
     """The fullest moment of one stretch of a run."""
 
     allocation: int  # How many allocations came before it.
-    phase: Phase
-    use: MemoryUse
+    phase: Phase  # "forward", "backward", "recompute" or "optimizer".
+    use: MemoryUse  # The bytes of each kind.
     batch_bytes: int  # The part that grows with the batch: all but weights, their copies and their updates.

@@ -13,7 +13,20 @@ Phase = Literal["forward", "backward", "recompute", "optimizer"]
 
 @dataclass(frozen=True)
 class Collective:
-    """Calls of one kind of collective, made in one phase by one module over groups of one size."""
+    """Calls of one kind of collective, made in one phase by one module over groups of one size.
+
+    For a tensor of S bytes over n ranks, an all-reduce sends 2 S (n - 1) / n, and an all-gather or a
+    reduce-scatter half of that. An all-to-all sends all but its own part. A broadcast or a reduce sends S,
+    except on the last rank of the chain. A gather sends each piece to the root, and a scatter sends them from
+    it. A reduction also counts (n - 1) / n additions for each element.
+
+    A collective in a module's output hook belongs to that module's caller. DDP's all-reduce belongs to the
+    module whose gradient fills the bucket. torch's symmetric-memory operators are uncounted, and the
+    communication library's buffers aren't in the report's memory.
+
+    The kinds are "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather",
+    "scatter", "send", "recv", "send_recv" (a batch of both) and "barrier".
+    """
 
     phase: Phase  # "forward", "backward", "recompute" or "optimizer".
     module: str  # The module that makes the calls, as in named_modules().

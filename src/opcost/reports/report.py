@@ -309,6 +309,13 @@ class Report(_Totals):
     ) -> Estimate:
         """The least time that this work could take on a device, and whether it fits there.
 
+        The samples and tokens are read from ``input_ids``, or else from the first input. Its first axis is
+        the batch, and in a matrix of integers each element is a token. Give the numbers yourself for a
+        sequence-first model, or for one that ran more than once on longer inputs.
+
+        ``"here"`` measures the current GPU, or else the CPU with torch's thread count. That takes a few
+        seconds, and a busy machine gives rates that are too low.
+
         Args:
             hardware: A name such as ``"h100"``, a JSON file, a `Hardware`, or ``"here"`` for this machine.
             batch, tokens: The samples and tokens in the counted run, where the first input doesn't show them.
@@ -328,11 +335,21 @@ class Report(_Totals):
         return rows
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write ``.json``, ``.html``, ``.csv`` or ``.md``, by the suffix. A failure keeps the old file."""
+        """Write ``.json``, ``.html``, ``.csv`` or ``.md``, by the suffix. A failure keeps the old file.
+
+        CSV has raw numbers, with a row for each module, operator, kind of collective and rank, which its
+        ``kind`` column tells apart. A name that a spreadsheet would read as a formula, number or date gets an
+        apostrophe.
+        """
         _output("files").save(self, path)
 
     def save_trace(self, path: str | PathLike[str]) -> None:
-        """Write a profile's timeline in Chrome's trace format, for Perfetto or chrome://tracing."""
+        """Write a profile's timeline in Chrome's trace format, for Perfetto or chrome://tracing.
+
+        Operators nest in their modules, and those in their phases. Each slice has ``flops``, ``macs``,
+        ``bytes`` and ``floor_us``. The calls lie end to end at their median times, with no gaps for the
+        framework's overhead. A profile that was saved without a timeline raises an error.
+        """
         _output("files").write(path, _output("trace").to_trace(self))
 
     def __str__(self) -> str:

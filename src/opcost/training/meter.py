@@ -109,6 +109,11 @@ class Meter:
 
         ``inputs`` are tensors, or containers and objects that hold them. Anything else that changes the work
         goes in ``key``. A step that raises is left out.
+
+        Work that depends on values, such as dropping layers at random, is taken to be that of the counted
+        step. So under ``skip_masked``, masks that differ from batch to batch need a key, such as
+        ``int(document_lengths.square().sum())``. A compiled model runs eagerly in a counted step, so its
+        first timed step includes compiling.
         """
         kind: tuple[Any, ...] = (key, torch.is_grad_enabled())
         for value in inputs:
@@ -128,6 +133,18 @@ class Meter:
 
         Counting slows a step, so counted steps are left out if there are others. On a GPU, this waits for the
         steps to finish.
+
+        These are the keys, and on many ranks each figure is this rank's:
+
+        - ``step_seconds``: The time of the ``with`` block. Load the batch inside it to include the loading.
+        - ``model_flops``: One step's forward and backward passes.
+        - ``hardware_flops``: Those, plus recomputation and the optimizer's own products.
+        - ``flops_per_second``: ``model_flops`` divided by ``step_seconds``.
+        - ``peak_flops``: One device's peak rate, or 0 if none was given and no product has run. A measured
+          peak is that of products, or of convolutions if they have most of the MACs, in the dtype that the
+          step uses.
+        - ``mfu`` and ``hfu``: The rates of model FLOPs and of hardware FLOPs, as shares of the peak.
+        - ``counted_share``: The share of the steps that were counted. At 1, the times include the counting.
         """
         if self._unread:
             self._read_spans(wait=True)

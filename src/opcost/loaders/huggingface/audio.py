@@ -1,4 +1,8 @@
-"""Guessing the arguments that carry audio: a waveform, or frames of features."""
+"""Guessing the arguments that carry audio: a waveform, or frames of features.
+
+An encoder with a fixed window, such as Whisper's, gets as many windows as the clip fills. Each is a row of
+the input, but the clip is still one sample in rates and batch sizes.
+"""
 
 from __future__ import annotations
 

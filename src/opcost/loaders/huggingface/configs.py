@@ -1,4 +1,8 @@
-"""Making a transformers config from its file, with the changes that ``--set`` asks for."""
+"""Making a transformers config from its file, with the changes that ``--set`` asks for.
+
+A list with an entry for each layer is cut or repeated to match a new number of layers. If the config says
+that the output head isn't tied to the embeddings, the head gets its own weights.
+"""
 
 from __future__ import annotations
 

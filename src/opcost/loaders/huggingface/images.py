@@ -1,4 +1,8 @@
-"""Guessing the arguments that carry an image, from a model's signature, config and image processor."""
+"""Guessing the arguments that carry an image, from a model's signature, config and image processor.
+
+An image processor in the model's folder decides how an image is resized and tiled. Otherwise the config does:
+a tower of fixed size gets that size, and others get the nearest whole grid of patches.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Reading a config as people write it, where transformers would fail or silently take a default."""
+"""Reading a config as people write it, where transformers would fail or silently take a default.
+
+A dtype such as "bf16" and a model type in another case are read as meant. A misspelt size is an error, as is
+a size outside the ``text_config`` where its model type wants it. A note lists the sizes that are missing.
+"""
 
 from __future__ import annotations
 

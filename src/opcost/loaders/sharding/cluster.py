@@ -1,4 +1,8 @@
-"""How ``--tp``, ``--ep`` and ``--fsdp`` arrange a cluster's ranks."""
+"""How ``--tp``, ``--ep`` and ``--fsdp`` arrange a cluster's ranks.
+
+If ``--ep`` asks for more ranks than ``--tp`` has, each further group runs a batch of its own, and the groups
+exchange tokens.
+"""
 
 from __future__ import annotations
 

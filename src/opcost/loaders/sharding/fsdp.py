@@ -1,4 +1,8 @@
-"""Sharding a model's parameters by FSDP2, and its quantised weights in the same way."""
+"""Sharding a model's parameters by FSDP2, and its quantised weights in the same way.
+
+``--autocast`` sets FSDP's mixed precision: weights are gathered in that dtype, and gradients are reduced in
+float32.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Tensor parallelism: each rank has some of attention's heads and a slice of each MLP's inner width."""
+"""Tensor parallelism: each rank has some of attention's heads and a slice of each MLP's inner width.
+
+Norms and untied embeddings stay whole, as do the layers that transformers' plan leaves out. Those are whole
+in memory and in the count, but the bound for any code divides their work among the ranks. Every rank holds
+the whole cache of latent attention, and its share of a recurrent layer's state.
+"""
 
 from __future__ import annotations
 
