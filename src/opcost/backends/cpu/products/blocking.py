@@ -135,14 +135,18 @@ def _depth(machine: Machine, streams: bool, layouts: set[WeightLayout], short: b
     return SHORT_TERMS if short else machine.depth
 
 
-def _row_blocks(machine: Machine, rows: int, layouts: set[WeightLayout]) -> int:
-    """Return the number of blocks that the rows are divided into.
+def _row_blocks(machine: Machine, rows: int, layouts: set[WeightLayout], weights: int) -> int:
+    """Return the number of blocks that the rows are divided into, for this many elements of weights.
 
     A block's activations, sums and outputs must share the second-level cache with two blocks of weights.
     """
     most = min(machine.l2 // 4096, 256)
-    # Unpacked weights are packed again for each block of rows, so one larger block is better.
-    return 1 if layouts != {"packed"} and rows <= 2 * most else ceil_div(rows, most)
+    if layouts != {"packed"}:
+        # Unpacked weights are packed again for each block of rows, so one larger block is better.
+        return 1 if rows <= 2 * most else ceil_div(rows, most)
+    # Small weights are cheap to read twice. Threads that divide the rows keep theirs from layer to layer.
+    least = 2 if rows > SHORT_BLOCK_ROWS and 4 * weights <= machine.l2 else 1
+    return max(least, ceil_div(rows, most))
 
 
 def _block_columns(
@@ -173,7 +177,7 @@ def gemm_table(
     layouts = {weight.layout for group in groups for weight in group.weights}
     streams = rows <= FEW_ROWS and terms.segments == 1
     block_segments, block_length = _term_blocks(terms, _depth(machine, streams, layouts, terms.short))
-    row_blocks = _row_blocks(machine, rows, layouts)
+    row_blocks = _row_blocks(machine, rows, layouts, total * sum(g.n * len(g.weights) for g in groups))
     block_rows = ceil_div(rows, row_blocks)
     columns = MOST_COLUMNS if streams else _block_columns(machine, block_rows, total, layouts, accumulators)
 
@@ -188,7 +192,8 @@ def gemm_table(
         details += epilogue
         products = max(block_rows, MEMORY_ROWS) * total * len(weights) // 2
         cycles += (panels - first) * machine.vectors * (products + block_rows * epilogue_cycles)
-    grid, units = make_grid(batch, rows, row_blocks, panels, ceil_div(columns, machine.panel))
+    last_width = ((groups[-1].n - 1) % machine.panel + 1) / machine.panel
+    grid, units = make_grid(batch, rows, row_blocks, panels, ceil_div(columns, machine.panel), last_width)
     # An odd number of panels spreads a column of sums over the cache's sets.
     sums_stride = (grid.block_panels | 1) * 4 * machine.panel
     plan = GemmPlan(

@@ -8,6 +8,7 @@ on any of this, so the result has the same bits for any number of threads.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from opcost.backends.cpu.builder import IRValue
@@ -24,6 +25,8 @@ class WorkGrid(NamedTuple):
     row_blocks: IntLike
     panels: IntLike
     slices: IntLike
+    last_slices: IntLike
+    """The last panel has fewer slices if it is narrower, so that all units are about as much work."""
     block_panels: IntLike
     """The most panels that a thread merges into one block."""
 
@@ -39,19 +42,29 @@ class OutputBlock(NamedTuple):
     panels: Int
 
 
-def make_grid(batch: int, rows: int, row_blocks: int, panels: int, block_panels: int) -> tuple[WorkGrid, int]:
+def make_grid(
+    batch: int, rows: int, row_blocks: int, panels: int, block_panels: int, last_width: float = 1
+) -> tuple[WorkGrid, int]:
     """Return the grid for a result, and the number of units in all batches.
 
-    Row blocks are sliced only if there would otherwise be too few units for many threads.
+    Row blocks are sliced only if there would otherwise be too few units for many threads. `last_width` is the
+    fraction of the last panel that is used.
     """
-    whole = batch * row_blocks * panels
-    slices = max(1, min(ceil_div(2 * FEW_BLOCKS, whole), rows // row_blocks // (2 * TILE_ROWS)))
-    return WorkGrid(rows, row_blocks, panels, slices, min(panels, block_panels)), whole * slices
+    blocks = batch * row_blocks
+    slices = max(1, min(ceil_div(2 * FEW_BLOCKS, blocks * panels), rows // row_blocks // (2 * TILE_ROWS)))
+    last = math.ceil(slices * last_width) if panels > 1 else slices
+    grid = WorkGrid(rows, row_blocks, panels, slices, last, min(panels, block_panels))
+    return grid, blocks * _block_units(grid)
+
+
+def _block_units(grid: WorkGrid) -> IntLike:
+    """Return the number of units in one block of rows."""
+    return (grid.panels - 1) * grid.slices + grid.last_slices
 
 
 def panel_of(grid: WorkGrid, unit: Int) -> IntLike:
     """Return the index of the panel that a unit lies in."""
-    return unit // grid.slices % grid.panels
+    return unit % _block_units(grid) // grid.slices
 
 
 def merge_units(f: JobKernelBuilder, grid: WorkGrid, unit: Int, end_panel: Int) -> OutputBlock:
@@ -59,13 +72,18 @@ def merge_units(f: JobKernelBuilder, grid: WorkGrid, unit: Int, end_panel: Int) 
 
     The block is either some slices of one panel, or up to `grid.block_panels` whole panels.
     """
-    block, panel, first = unit // grid.slices // grid.panels, panel_of(grid, unit), unit % grid.slices
-    end = (first + f.end - unit).at_most(grid.slices)
-    left = f.choose(first > 0, 1, (end_panel - panel).at_most((f.end - unit) // grid.slices).at_least(1))
+    block, within = unit // _block_units(grid), unit % _block_units(grid)
+    panel, first = within // grid.slices, within % grid.slices
+    own, in_block = f.end - unit, _block_units(grid) - within
+    slices = f.choose(panel.equals(grid.panels - 1), grid.last_slices, grid.slices)
+    end = (first + own).at_most(slices)
+    whole = f.choose(own < in_block, own // grid.slices, grid.panels)
+    left = f.choose(first > 0, 1, (end_panel - panel).at_most(whole).at_least(1))
     panels = left.ceil_div(left.ceil_div(grid.block_panels))
     top, bottom = ((block % grid.row_blocks + at) * grid.rows // grid.row_blocks for at in (0, 1))
-    start, stop = (top + (bottom - top) * at // grid.slices for at in (first, end))
-    return OutputBlock((end - first) * panels, block // grid.row_blocks, start, stop - start, panel, panels)
+    start, stop = (top + (bottom - top) * at // slices for at in (first, end))
+    units = ((end - first) * panels).at_most(in_block)
+    return OutputBlock(units, block // grid.row_blocks, start, stop - start, panel, panels)
 
 
 class RowTracker:
