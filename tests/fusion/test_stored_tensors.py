@@ -1,6 +1,7 @@
 """What a fused function stores, in objects, lists and tensors, is left as eager code leaves it."""
 
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -122,3 +123,72 @@ def test_fusing_works_after_a_count_under_autocast_on_meta():
         return nn.functional.layer_norm(x, (4,)).softmax(0).pow(2).sum() + torch.cat([x, x]).exp()
 
     assert_as_eager(lambda wrap: wrap(function)(X))
+
+
+def test_a_list_argument_that_is_changed_and_read_under_another_name_is_refused():
+    holder = SimpleNamespace(items=[X])
+    with pytest.raises(opcost.FuseError, match="under another name"):
+        opcost.fuse(lambda given: given.append(X + 1) or given[0] * len(holder.items))(holder.items)
+    assert len(holder.items) == 1
+
+
+def test_a_list_argument_that_is_stored_is_refused():
+    stored = []
+    with pytest.raises(opcost.FuseError, match="stores its list argument"):
+        opcost.fuse(lambda given: stored.append(given) or given[0] * 2)([X])
+
+
+def test_a_list_argument_that_is_returned_is_the_callers():
+    def program(wrap):
+        items = [X]
+        returned, other = wrap(lambda given: (given.append(given[0] * 2) or given, given[0] + 1))(items)
+        return returned is items, items, other
+
+    assert_as_eager(program)
+
+
+def is_the_global(x):
+    return x is X
+
+
+class Memo(nn.Module):
+    last = None
+
+    def has_seen(self, x):
+        return x is self.last
+
+    def forward(self, x):
+        factor, self.last = 2 if self.has_seen(x) else 3, x
+        return x * factor
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * (2 if x is X else 3),
+        lambda x: x * (2 if X is not x else 3),
+        lambda x: x * (2 if is_the_global(x) else 3),
+        lambda x: x * (2 if id(x) == id(X) else 3),
+        lambda x: x * (2 if any(x is known for known in [X]) else 3),
+        lambda x: x * (2 if type(x) is torch.Tensor else 3),
+    ],
+)
+def test_code_may_ask_which_object_an_argument_is(function):
+    assert_as_eager(lambda wrap: [wrap(function)(x) for x in (X, X.clone())])
+
+
+def test_a_method_may_ask_whether_it_has_seen_its_argument():
+    def program(wrap):
+        memo, forward = Memo(), wrap(Memo.forward)
+        return [forward(memo, x) for x in (X, X, X + 1)]
+
+    assert_as_eager(program)
+
+
+def test_tests_of_identity_that_proxies_pass_leave_a_function_fused():
+    def function(x, y, bias=None):
+        same = x is y and bias is None and x.dtype is torch.float32 and x.dtype is y.dtype
+        return x * y * (2 if same else 3)
+
+    assert "plain" not in opcost.fuse(function).explain(X, X)
+    assert_as_eager(lambda wrap: wrap(function)(X, X))

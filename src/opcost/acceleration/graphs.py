@@ -30,7 +30,12 @@ from opcost.runtime.scopes import Scopes
 from opcost.torch_private.autograd_graph import works_for
 from opcost.torch_private.compiled import is_forced_eager
 from opcost.torch_private.dispatch import Args, Kwargs, Mode, active_modes
-from opcost.torch_private.dynamo_frames import CapturedFunction, TraceOptions, call_without_dynamo
+from opcost.torch_private.dynamo_frames import (
+    CapturedFunction,
+    TraceOptions,
+    call_without_dynamo,
+    is_from_first_graph,
+)
 from opcost.torch_private.dynamo_guards import Miss, MissKind
 from opcost.torch_private.dynamo_saved_frames import FrameRecorder, SavedFrame
 from opcost.torch_private.kernels import intercepted, needs_torch_operators
@@ -56,6 +61,7 @@ class _CallInProgress:
     ran_graphs = is_capturing = False
     may_capture = False
     """Whether a new graph could be checked during the call, which a backward pass can't be."""
+    failed_graph: CompiledGraph | None = None
 
     def __init__(self, function: CapturedFunction, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self.function, self.module, self.args, self.kwargs = function, module, args, kwargs
@@ -183,7 +189,12 @@ class ModelGraphs:
                 call.miss = call.miss or failure
             elif call:
                 call.ran_graphs = True
-            return graph(*inputs)
+            try:
+                return graph(*inputs)
+            except Exception:
+                if call:
+                    call.failed_graph = graph
+                raise
 
         return restoring_modes(graph.module, run)
 
@@ -255,6 +266,11 @@ class ModelGraphs:
         try:
             thread.call = call
             result = self._run_call(function, module, args, kwargs, observed)
+        except (IndexError, RuntimeError) as error:
+            # A graph makes its Python effects last, so only the original makes those that precede an error.
+            if _has_had_no_effect(call, error):
+                call_without_dynamo(_forward, module, args, kwargs)
+            raise
         finally:
             thread.call = None
         if call.miss:
@@ -275,6 +291,11 @@ class ModelGraphs:
         if not any(isinstance(mode, Mode) for mode in active_modes()):
             self.note_miss(obstacle)
         return call_without_dynamo(_forward, module, args, kwargs)
+
+
+def _has_had_no_effect(call: _CallInProgress, error: Exception) -> bool:
+    """Return whether a call has failed in its first graph, which has changed nothing."""
+    return bool(call.failed_graph and call.failed_graph.is_repeatable()) and is_from_first_graph(error)
 
 
 def _obstacle(observed: bool) -> Miss | None:

@@ -18,6 +18,7 @@ from opcost.capture.tracing import Untraceable
 from opcost.errors import OpcostError, raises_internal_errors
 from opcost.graph.freezing import FrozenValues, PackedWeights, freeze_weights
 from opcost.graph.listing import describe
+from opcost.graph.nodes import is_repeatable
 from opcost.graph.observed import ObservedCodegen, watch
 from opcost.graph.regions import GraphStep
 from opcost.graph.runner import GraphFunction, WrapperCodegen, inputs_of, outputs_of
@@ -87,6 +88,10 @@ class CompiledGraph:
     def _observed(self) -> GraphFunction:
         """The variant of the generated function that reports each step to a watcher, such as the profiler."""
         return self._generate(ObservedCodegen) if self.steps else self.module.forward
+
+    def is_repeatable(self) -> bool:
+        """Return whether running the graph leaves nothing changed, so that its work can be done again."""
+        return bool(self.steps) and all(map(is_repeatable, self._graph.nodes))
 
     def reject(self) -> None:
         """Discard the compiled code, and run Dynamo's graph unchanged from now on."""

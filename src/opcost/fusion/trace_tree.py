@@ -71,6 +71,8 @@ class TraceTree:
     def __init__(self) -> None:
         self.root, self.traces = TraceNode(), 0
         self.latest_entry: EntryGuard | None = None
+        self.compares_identities: dict[type | None, bool] = {}
+        """Whether the function asks which object a tensor is, by the class of its first argument."""
 
     def note_new_trace(self) -> None:
         """Count one more complete path, and start again from an empty tree at the limit."""

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from operator import is_, itemgetter
+from sys import getrefcount
 from typing import Any, NamedTuple
 
 import torch
 
 from opcost.errors import FuseError
 from opcost.fusion.compiled import CompiledTrace, refusal_after
+from opcost.fusion.identity import compares_identities, has_another_name
 from opcost.fusion.kept import give_values, real_of, without_stand_ins
 from opcost.fusion.proxy import Proxy, current, release
 from opcost.fusion.trace_tree import TraceTree
@@ -27,8 +29,9 @@ from opcost.torch_private.kernels import flatten, transforms_active, unflatten
 _PENDING = object()
 _ONLY = itemgetter(0)
 _CHANGED_ELSEWHERE = (
-    "can't fuse a function whose list argument changes under another name (change it through the argument)"
+    "can't fuse a function whose list argument changes, and is in its reach under another name (use one name)"
 )
+_LIST_KEPT = "can't fuse a function that stores its list argument (store a copy, or do that before the call)"
 
 
 @dataclass(slots=True)
@@ -100,6 +103,8 @@ def _trace(
     lists: list[_ListArgument] = []
     try:
         call = _on_proxies(tracer, function, args, kwargs, lists)
+        if _may_see_proxies(tracer.tree, function, args, kwargs):
+            tracer.run_plainly()
         if tracer.is_plain:
             return PlainCall(function(*args, **kwargs))
         current.tracer = tracer
@@ -107,11 +112,14 @@ def _trace(
             with real_work.pushed():
                 result = call()
         finally:
-            _write_back_lists(tracer, lists)
+            _write_back_lists(tracer, lists, function, [*args, *kwargs.values()])
         if tracer.is_plain:
             return PlainCall(without_stand_ins(result))
-        returned, assemble, other_results = _flatten_result(result)
+        returned, assemble, other_results = _flatten_result(result, lists)
         tracer.check_unchanged()
+        call = result = None
+        if any(getrefcount(each.given) > _HELD_BY_TUPLE for each in lists):
+            raise FuseError(_LIST_KEPT)
     except FuseError as error:
         tracer.refusal = tracer.refusal or copy.copy(error)
     except Exception:
@@ -121,6 +129,7 @@ def _trace(
     finally:
         current.tracer = outer
         call = result = None  # A proxy that is still referred to counts as kept.
+        lists.clear()
         if tracer.deferred_reads:
             remove_function_mode(tracer.deferred_reads)
         kept += release(tracer.proxies)
@@ -144,6 +153,16 @@ def compile_call(
     return traced.compiled
 
 
+def _may_see_proxies(
+    tree: TraceTree, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> bool:
+    """Return whether the code asks which object a tensor is. That is found once for a method's class."""
+    owner = type(args[0]) if args else None
+    if owner not in tree.compares_identities:
+        tree.compares_identities[owner] = compares_identities(function, [*args, *kwargs.values()])
+    return tree.compares_identities[owner]
+
+
 def _tracked(tracer: Tracer) -> tuple[bool, ...]:
     """Return whether each of a call's tensors needs a gradient, or nothing if gradients are off."""
     if not tracer.grad_enabled:
@@ -164,13 +183,20 @@ class _ListArgument(NamedTuple):
     """What `original` held at first."""
 
 
-def _write_back_lists(tracer: Tracer, lists: list[_ListArgument]) -> None:
-    """Make in the caller's lists the changes that the function made in its own, and forget those."""
-    while lists:
-        original, given, proxies, tensors = lists.pop()
-        if not _has_same_items(original, tensors):
+_HELD_BY_TUPLE = next(getrefcount(each.given) for each in [_ListArgument([], [], (), ())])
+
+
+def _write_back_lists(
+    tracer: Tracer, lists: list[_ListArgument], function: Callable[..., Any], args: Sequence[Any]
+) -> None:
+    """Make in the caller's lists the changes that the function made in its own."""
+    for original, given, proxies, tensors in lists:
+        is_changed = not _has_same_items(given, proxies)
+        if not _has_same_items(original, tensors) or (
+            is_changed and has_another_name(original, function, args)
+        ):
             tracer.refusal = tracer.refusal or FuseError(_CHANGED_ELSEWHERE)
-        elif not (_has_same_items(given, proxies) or tracer.refusal):
+        elif is_changed and not tracer.refusal:
             real = dict(zip(map(id, proxies), tensors, strict=True))
             original[:] = [real.get(id(item), item) for item in given]
 
@@ -219,14 +245,16 @@ def _on_proxies(
 
 
 def _flatten_result(
-    result: Any,
+    result: Any, lists: list[_ListArgument]
 ) -> tuple[tuple[TensorRef, ...], Callable[[TensorSequence], Any], tuple[Any, ...]]:
     """Give the proxies in a result, a function that rebuilds it from real tensors, and its other items."""
     if type(result) is Proxy:
         return (result.ref,), _ONLY, ()
     if type(result) is tuple and all(type(item) is Proxy for item in result):
         return tuple([item.ref for item in result]), tuple, ()
-    leaves, structure = flatten(result)
+    originals = {id(each.given): each.original for each in lists}
+    leaves, structure = flatten(result, lambda part: id(part) in originals)
+    leaves = [originals.get(id(leaf), leaf) for leaf in leaves]
     others = [_PENDING if type(leaf) is Proxy else leaf for leaf in leaves]
 
     def assemble(tensors: TensorSequence) -> Any:

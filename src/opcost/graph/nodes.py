@@ -213,6 +213,13 @@ def is_pure(node: Node) -> bool:
     return not (is_random(node) or schema_of(node.target).writes or node.meta["val"] is None)
 
 
+def is_repeatable(node: Node) -> bool:
+    """Return whether a node leaves the graph's inputs, the random state and all else outside as they were."""
+    if is_barrier(node) or (is_aten(node) and is_random(node)):
+        return False
+    return all(view_chain(x)[-1].op == "call_function" for x in written_by(node))
+
+
 def may_raise(call: Node) -> bool:
     """Return whether some values would make a pure call raise, as an index out of range would."""
     if is_getitem(call) or view_parent(call) is not None or aten_name(call).startswith("new_"):

@@ -1,6 +1,7 @@
 """Ending a graph where Dynamo would trace on, and give a later call something else than eager code does.
 
-Dynamo draws from a `random.Random` only once, looks through `lru_cache`, and assumes that nothing raises.
+Dynamo draws from a `random.Random` only once, looks through `lru_cache`, and assumes that nothing raises. It
+also runs some of the user's code without tracing it, and then has no guard on what that code read.
 """
 
 from __future__ import annotations
@@ -8,18 +9,21 @@ from __future__ import annotations
 import dis
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum
 from functools import lru_cache
 from itertools import pairwise
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.variables import BuiltinVariable, UserDefinedClassVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.misc import RandomVariable
 from torch.fx import Proxy
 
+from opcost.source_lines import is_own_code
 from opcost.torch_private.dynamo_patches import patched_here
 from opcost.torch_private.kernels import flatten
 
@@ -28,6 +32,8 @@ _CAUGHT = frozenset(
 )
 # Operators with these words in their names raise for some values. So may any that takes a tensor of integers.
 _CHECKING = ("linalg", "cholesky", "inverse", "multinomial", "bernoulli", "binary_cross", "normal", "assert")
+_CLASS_CHECKS = ("__instancecheck__", "__subclasscheck__")
+_TORCH = (torch, torch.nn.functional)
 _IMMUTABLE = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 
 
@@ -38,6 +44,8 @@ def breaking_where_eager_differs() -> Iterator[None]:
         patched_here(RandomVariable, "call_method", _draw),
         patched_here(WrapperUserFunctionVariable, "call_function", _call_wrapper),
         patched_here(SubgraphTracer, "create_proxy", _add_operator),
+        patched_here(UserDefinedClassVariable, "call_function", _call_class),
+        patched_here(BuiltinVariable, "call_function", _call_builtin),
     ):
         yield
 
@@ -66,6 +74,35 @@ def _is_immutable(variable: Any) -> bool:
     return all(isinstance(item, _IMMUTABLE) or callable(item) for item in items)
 
 
+def _is_own(function: Any) -> bool:
+    function = getattr(function, "__func__", function)
+    return isinstance(function, FunctionType) and is_own_code(function.__code__.co_filename)
+
+
+def _call_class(call: Callable[..., Any], kind: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Look up an enum's member while tracing only if no code of the user's has to find it."""
+    if (
+        issubclass(kind.value, Enum)
+        and _is_own(kind.value._missing_)
+        and args
+        and args[0].is_python_constant()
+    ):
+        value = args[0].as_python_constant()
+        if not any(value is member or value == member.value for member in kind.value):
+            _break("an enum's _missing_ finds the member")
+    return call(kind, tx, args, kwargs)
+
+
+def _call_builtin(call: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Answer `isinstance` while tracing only if no metaclass of the user's has a say."""
+    if builtin.fn in (isinstance, issubclass) and len(args) == 2 and args[1].is_python_constant():
+        kinds = args[1].as_python_constant()
+        for kind in flatten(getattr(kinds, "__args__", kinds))[0]:
+            if any(_is_own(getattr(type(kind), name, None)) for name in _CLASS_CHECKS):
+                _break("a metaclass decides what is an instance")
+    return call(builtin, tx, args, kwargs)
+
+
 def _add_operator(
     add: Callable[..., Any],
     tracer: Any,
@@ -77,6 +114,8 @@ def _add_operator(
     **named: Any,
 ) -> Any:
     """Add a call to the graph, unless the traced code stands ready to catch an error that it may raise."""
+    if _is_own(target) and any(value is target for home in _TORCH for value in vars(home).values()):
+        _break("one of torch's functions has been replaced")
     if (
         kind.startswith("call")
         and _is_in_try(tracer.output_graph.current_tx)
@@ -107,8 +146,14 @@ def _is_in_try(frame: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _catches_errors(code: CodeType) -> bool:
-    """Return whether code has an `except` that is bare, or that may name an operator's error."""
+    """Return whether code has an `except` that is bare, or that may name an operator's error.
+
+    A `finally` counts too in the user's own code. Libraries put one around a whole model.
+    """
     steps = [step.opname for step in dis.get_instructions(code)]
     if ("PUSH_EXC_INFO", "POP_TOP") in pairwise(steps) or "POP_TOP POP_TOP POP_TOP" in " ".join(steps):
         return True  # The second form is Python 3.10's.
+    others = steps.count("WITH_EXCEPT_START") + steps.count("CHECK_EXC_MATCH")
+    if steps.count("PUSH_EXC_INFO") > others and is_own_code(code.co_filename):
+        return True
     return "POP_EXCEPT" in steps and not _CAUGHT.isdisjoint(code.co_names)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -38,7 +39,7 @@ from opcost.torch_private.dynamo_guards import (
     give_way,
     guard_assumptions,
 )
-from opcost.torch_private.dynamo_missing_guards import adding_missing_guards
+from opcost.torch_private.dynamo_missing_guards import adding_missing_guards, telling_zeros_apart
 from opcost.torch_private.dynamo_patches import (
     beside_other_threads,
     filling_from_tensors,
@@ -155,6 +156,9 @@ class CapturedFunction:
             patched(eval_frame.TorchPatcher, "patch", staticmethod(lambda: None)),
         ):
             context: Any = torch._dynamo.optimize(opcost, dynamic=True)
+        context.on_enter = (
+            eval_frame.nothing
+        )  # It would replace nn.Module's __init__ and __setstate__ for good.
         self._convert, self._backend = context.callback, _unwrapped(context.callback)
         context.callback = self._as_callback(self._capture_frame)
         self._capturing = context(function)
@@ -234,7 +238,7 @@ class CapturedFunction:
         with convert_frame.compile_lock:
             self._assumptions.append(assumptions := Assumptions())
             try:
-                with allowing_any_thread_count():
+                with allowing_any_thread_count(), telling_zeros_apart():
                     result = self._load(frame, assumptions) or self._trace(frame, rest, assumptions)
                 if result.guarded_code:
                     guard_assumptions(result.guarded_code.guard_manager, assumptions)
@@ -379,6 +383,14 @@ def _capture_settings(counters: Collection[str]) -> Iterator[None]:
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield
+
+
+def is_from_first_graph(error: Exception) -> bool:
+    """Return whether an error left `CapturedFunction.run` from a graph that no other code preceded."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    start = [frame.f_code for frame in frames].index(CapturedFunction._run.__code__) + 1
+    callees = [frame.f_globals.get("__name__") for frame in frames[start + 1 : start + 2]]
+    return not _breaks(frames[start].f_code) and callees == [eval_frame.__name__]
 
 
 def skip_tracing(function: Callable[..., Any]) -> None:

@@ -100,7 +100,7 @@ def _guard_all_but_threads(builder: Any, guard: Any) -> None:
         _last.explain = explain
         return False
 
-    _add_guard(builder.guard_manager, holds, "torch's global state")
+    add_guard(builder.guard_manager.root, holds, "torch's global state")
 
 
 def guard_assumptions(manager: Any, assumptions: Assumptions) -> None:
@@ -119,7 +119,7 @@ def guard_assumptions(manager: Any, assumptions: Assumptions) -> None:
         _last.explain = lambda: miss
         return False
 
-    _add_guard(manager, holds, "the methods that were traced")
+    add_guard(manager.root, holds, "the methods that were traced")
 
 
 def give_way(manager: Any, others: list[Any]) -> None:
@@ -133,11 +133,12 @@ def give_way(manager: Any, others: list[Any]) -> None:
         return not any((other := reference()) and other.check(variables) for reference in references)
 
     if references:
-        _add_guard(manager, holds, "no whole graph fits")
+        add_guard(manager.root, holds, "no whole graph fits")
 
 
-def _add_guard(manager: Any, holds: Callable[[Any], bool], description: str) -> None:
-    add = manager.root.add_lambda_guard
+def add_guard(manager: Any, holds: Callable[[Any], bool], description: str) -> None:
+    """Add a guard that is written in Python to the manager of one value, or to the root."""
+    add = manager.add_lambda_guard
     if "user_stack" in add.__doc__ or "arg2" in add.__doc__:  # Later versions of torch take one.
         add(holds, [description], None)
     else:

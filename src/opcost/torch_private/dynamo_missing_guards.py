@@ -1,4 +1,5 @@
-"""Guards that Dynamo leaves out: on whether two objects are the same, and on what a Python module lacks.
+"""Guards that Dynamo leaves out: on whether two objects are the same, on what a Python module lacks, and on
+the sign of a zero.
 
 Without them, a graph that was traced through `marker is UNSET` or `hasattr(settings, "STRICT")` would keep
 its branch when the answer changed.
@@ -7,8 +8,8 @@ its branch when the answer changed.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import is_from_skip_guard_source
 from torch._guards import Source
 
+from opcost.torch_private.dynamo_guards import add_guard
 from opcost.torch_private.patching import patched
 
 
@@ -24,6 +26,25 @@ def guard_identity(builder: Any, guard: Any, other: Source, is_same: bool) -> No
     """Build the guard that two places hold the same object, or that they don't."""
     condition = [f"{guard.name} {'is' if is_same else 'is not'} {other.name}"]
     builder.add_python_lambda_leaf_guard_to_root(condition, condition)
+
+
+_guard_constant = GuardBuilder.CONSTANT_MATCH
+
+
+@wraps(_guard_constant)
+def _guard_constant_and_sign(builder: Any, guard: Any) -> None:
+    """Build Dynamo's guard on a constant, and one more if that would take -0.0 for 0.0."""
+    _guard_constant(builder, guard)
+    value = builder.get(guard if hasattr(Source, "get_value") else guard.name)
+    if any(type(item) is float and item == 0 for item in (value if type(value) is tuple else [value])):
+        text = repr(value)
+        place = builder.get_guard_manager(guard)
+        add_guard(place, lambda now: now is value or repr(now) == text, f"{guard.name} == {text}")
+
+
+def telling_zeros_apart() -> AbstractContextManager[None]:
+    """Add that guard to those which Dynamo builds in the block. Hold its lock meanwhile."""
+    return patched(GuardBuilder, "CONSTANT_MATCH", _guard_constant_and_sign)
 
 
 @contextmanager
