@@ -56,6 +56,14 @@ def test_depthwise(machine, seed):
     check(draw, random_shape(draw, channels, channels, channels, kernels), packed=seed % 3 == 0)
 
 
+@pytest.mark.parametrize("channels", [3, 16, 17, 72, 81, 161, 256])
+def test_depthwise_in_float32_reads_no_channel_beyond_the_last(machine, channels):
+    for seed in range(4):
+        draw = Draw(channels + seed)
+        shape = random_shape(draw, channels, channels, channels, ((3, 3),))
+        check(draw, shape._replace(stride=(1, 1), dilation=(1, 1)), seed % 2 == 0, (torch.float32,) * 2)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_narrow_groups(machine, seed):
     draw = Draw(seed)

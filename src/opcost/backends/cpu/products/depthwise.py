@@ -1,9 +1,9 @@
 """The kernel for depthwise convolutions and narrow groups, whose vector lanes run along the channels.
 
-A block is a rectangle of output pixels, for a few vectors of channels. Its input lines are copied, padded and
-as float32, into a small ring buffer, so the inner loop checks no bounds and all its offsets are constants.
-That loop holds one row of the filter and a run of outputs in registers, and loads each input once for all the
-taps that use it.
+A block is a rectangle of output pixels, for a few vectors of channels. The inner loop holds one row of the
+filter and a run of outputs in registers, and loads each input once for all the taps that use it. It checks no
+bounds, as it finds the inputs in a ring buffer of addresses, in which the padding's point at zeros. An input
+whose dtype or strides don't suit that is copied first, one line at a time.
 
 A group that fits in a vector takes one *turn* for each of its channels. A turn is a depthwise convolution,
 and the sums rotate by one lane within each group between turns, so each meets every input of its group.
@@ -18,9 +18,8 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import F32, SCALAR, IRValue, constant, indices, size_of
+from opcost.backends.cpu.builder import I64, SCALAR, IRValue, indices, size_of
 from opcost.backends.cpu.integers import Int, IntLike, IntVariable
-from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.products.blocking import even_block
 from opcost.backends.cpu.products.epilogue import EpilogueArguments, run_epilogue
 from opcost.backends.cpu.products.machine import FEW_BLOCKS, Machine
@@ -29,8 +28,9 @@ from opcost.backends.cpu.products.repack import widen_rows
 from opcost.backends.cpu.products.routine import JobKernelBuilder, compile_routine, table_head
 from opcost.compiler.layout import ceil_div
 
-CHANNELS = 64  # the most channels in a block
-PIXEL_BYTES = 4 * CHANNELS + LINE  # in the workspace; an odd number of lines uses every cache set
+CHANNELS = 80  # the most channels in a block
+PIXEL_BYTES = 4 * CHANNELS  # in the workspace; an odd number of lines uses every cache set
+CROWDED_STRIDE = 1024  # pixels a multiple of this many bytes apart would compete for a few cache sets
 RUN = 8  # the most neighbouring outputs that are summed in registers at once
 TAPS = 7  # the most filter weights that are held in registers at once
 BLOCK_WIDTH = 64  # the most output pixels across a block, and about as many as the epilogue takes at once
@@ -50,7 +50,10 @@ class _DepthwisePlan(NamedTuple):
     y_dilation: IntLike
     y_padding: IntLike
     x_padding: IntLike
-    block_channels: IntLike
+    copies: IntLike
+    """Whether the input is copied, and not read in place."""
+    slices: IntLike
+    """The number of blocks along the channels."""
     bands: IntLike
     """The number of blocks down the output's height."""
     block_width: IntLike
@@ -113,9 +116,11 @@ def depthwise_table(
     if packed:
         weight = StridedOperand(weight.dtype, (1, taps * total, line.taps * total, total))
     (out_height, out_width) = shape.out_size
-    channels = even_block(total, CHANNELS, CHANNELS // 2)
+    is_readable = x.dtype == "float32" and x.strides[1] == 1 and total >= machine.lanes
+    copies = not is_readable or x.byte_strides[3] % CROWDED_STRIDE == 0
+    slices = ceil_div(total, CHANNELS)
     block_width = even_block(out_width, BLOCK_WIDTH)
-    others = shape.batch * ceil_div(total, channels) * ceil_div(out_width, block_width)
+    others = shape.batch * slices * ceil_div(out_width, block_width)
     bands = ceil_div(out_height, BLOCK_HEIGHT)
     while others * bands < FEW_BLOCKS and out_height >= 2 * bands * shape.kernel[0]:
         bands *= 2
@@ -125,15 +130,16 @@ def depthwise_table(
     sizes = total, *shape.size, out_height, out_width
     window = shape.kernel[0], shape.stride[0], shape.dilation[0], *shape.padding
     strides = *x.byte_strides, *weight.byte_strides
-    words = *sizes, *window, channels, bands, block_width, run, *strides
-    vectors = out_height / bands * block_width * ceil_div(channels, machine.lanes)
+    words = *sizes, *window, copies, slices, bands, block_width, run, *strides
+    vectors = out_height / bands * block_width * ceil_div(total, machine.lanes) / slices
     kernel = compile_routine(
         emit_depthwise, machine, x.dtype, weight.dtype, line, line.turns > 1 and not packed
     )
     cycles = vectors * (taps * line.turns / 2 + epilogue_cycles)
     slots = (shape.kernel[0] - 1) * shape.dilation[0] + 1
-    pixels = slots * line.inputs(block_width + RUN), taps * line.turns, 2 * BLOCK_WIDTH + RUN
-    buffers = *(count * PIXEL_BYTES for count in pixels), 16 * shape.kernel[0]
+    ring = slots * line.inputs(block_width + RUN)
+    pixels = ring * copies, 1, taps * line.turns, 2 * BLOCK_WIDTH + RUN
+    buffers = *(count * PIXEL_BYTES for count in pixels), 8 * (ring + slots * RUN), 16 * shape.kernel[0]
     return [*table_head(kernel, others * bands, cycles, buffers), *_DepthwisePlan(*words)]
 
 
@@ -156,16 +162,6 @@ class _DepthwiseBlock(NamedTuple):
     channels: Int
 
 
-class _InputRange(NamedTuple):
-    """The part of each input line that a block reads."""
-
-    start: Int
-    """The address of that part in line 0 of the image."""
-    first: Int
-    """The position of its first pixel in a slot of the ring buffer, after any padding."""
-    pixels: Int
-
-
 class _DepthwiseEmitter:
     """Emits the depthwise kernel. Its ring buffer has a slot for each input line that the filter spans."""
 
@@ -177,42 +173,42 @@ class _DepthwiseEmitter:
         self.dtype, self.weight_dtype, self.line, self.gathers = dtype, weight_dtype, line, gathers
         self.turn_bytes = plan.kernel_height * (line.taps * PIXEL_BYTES)
         self.slots = (plan.kernel_height - 1) * plan.y_dilation + 1
-        self.slot_bytes = line.inputs(plan.block_width + RUN) * PIXEL_BYTES
+        self.slot_pixels = line.inputs(plan.block_width + RUN)
 
     def emit(self) -> ir.Module:
         f = self.f
-        self.ring, self.weights, self.sums, self.pairs = f.workspace(4)
+        self.copy, self.zeros, self.weights, self.sums, self.ring, self.pairs = f.workspace(6)
         # Idle lanes would otherwise compute on leftovers, which may be subnormal and slow.
-        f.clear(self.ring, self.sums - self.ring)
+        f.clear(self.copy, self.sums - self.copy)
         with f.for_range(f.begin, f.end) as number:
             self._run(self._block(number))
         return f.finish()
 
     def _block(self, number: Int) -> _DepthwiseBlock:
         """Return the block with this number. Channels vary fastest, then columns, lines and images."""
-        plan = self.plan
-        slices = plan.channels.ceil_div(plan.block_channels)
-        blocks_across = plan.out_width.ceil_div(plan.block_width)
-        channel, number = number % slices * plan.block_channels, number // slices
+        plan, lanes = self.plan, self.f.lanes
+        blocks_across, vectors = plan.out_width.ceil_div(plan.block_width), plan.channels.ceil_div(lanes)
+        channel, end = ((number % plan.slices + at) * vectors // plan.slices * lanes for at in (0, 1))
+        number = number // plan.slices
         x, number = number % blocks_across * plan.block_width, number // blocks_across
         first_y, end_y = ((number % plan.bands + at) * plan.out_height // plan.bands for at in (0, 1))
         width = (plan.out_width - x).at_most(plan.block_width)
-        channels = (plan.channels - channel).at_most(plan.block_channels)
+        channels = end.at_most(plan.channels) - channel
         return _DepthwiseBlock(number // plan.bands, first_y, end_y, x, width, channel, channels)
 
     def _run(self, block: _DepthwiseBlock) -> None:
-        """Emit one block: widen its weights, and for each output line copy inputs, convolve and finish.
+        """Emit one block: widen its weights, and for each output line list inputs, convolve and finish.
 
         The epilogue runs on the pending sums when another line might not fit, and at the block's end.
         """
         f, plan = self.f, self.plan
         self._widen_weights(block)
-        source, copied, pending = self._pad(block), IntVariable(f, 0), IntVariable(f, 0)
+        listed, pending = IntVariable(f, 0), IntVariable(f, 0)
         with f.for_range(block.first_y, block.end_y) as out_y:
             top = out_y * plan.y_step - plan.y_padding
-            with f.for_range(top.at_least(copied.get()), (top + self.slots).at_most(plan.height)) as y:
-                self._copy_line(block, source, y)
-            copied.set((top + self.slots).at_least(0))
+            with f.for_range(top.at_least(listed.get()), (top + self.slots).at_most(plan.height)) as y:
+                self._list_pixels(block, y)
+            listed.set((top + self.slots).at_least(0))
             self._convolve_line(block, self._list_lines(top), self.sums + pending.get() * PIXEL_BYTES)
             pending.add(block.width)
             # Whole lines follow each other in the result, so short ones share an epilogue call.
@@ -247,28 +243,30 @@ class _DepthwiseEmitter:
                     value = f.load_floats(row + plan.weight_x_stride * tap, SCALAR, self.weight_dtype)
                     f.store_at(value, copy + channel * 4, tap * PIXEL_BYTES)
 
-    def _pad(self, block: _DepthwiseBlock) -> _InputRange:
-        """Write the padding's zeros at both ends of every slot, and return the input that goes between."""
-        f, plan = self.f, self.plan
-        left, needed = block.first_x * self.line.step - plan.x_padding, self.line.inputs(block.width)
-        first = (0 - left).at_least(0).at_most(needed)
-        end = (plan.width - left).at_least(first).at_most(needed)
-        with f.for_range(0, self.slots) as slot, f.for_range(0, needed - (end - first)) as pad:
-            address = (
-                self.ring
-                + slot * self.slot_bytes
-                + f.choose(pad < first, pad, pad + end - first) * PIXEL_BYTES
-            )
-            f.store_at(constant(F32, 0, CHANNELS), address)
-        start = f.tensor(0) + block.image * plan.image_stride + block.first_channel * plan.channel_stride
-        return _InputRange(start + (left + first) * plan.x_stride, first, end - first)
+    def _slot(self, y: Int) -> Int:
+        """Return the address of the ring buffer's slot for input line `y`."""
+        return self.ring + y % self.slots * (self.slot_pixels + RUN) * 8
 
-    def _copy_line(self, block: _DepthwiseBlock, source: _InputRange, y: Int) -> None:
-        """Copy the block's part of input line `y` to its slot in the ring buffer, as float32."""
-        plan = self.plan
-        address = self.ring + y % self.slots * self.slot_bytes + source.first * PIXEL_BYTES
-        start, strides = source.start + y * plan.y_stride, (plan.x_stride, plan.channel_stride)
-        widen_rows(self.f, self.dtype, start, strides, source.pixels, block.channels, address, PIXEL_BYTES)
+    def _list_pixels(self, block: _DepthwiseBlock, y: Int) -> None:
+        """Write the addresses of the block's pixels in input line `y`, or of their copies, to its slot."""
+        f, plan, slot = self.f, self.plan, self._slot(y)
+        left = block.first_x * self.line.step - plan.x_padding
+        first, end = (0 - left).at_least(0), (plan.width - left).at_most(self.line.inputs(block.width))
+        start = f.tensor(0) + block.image * plan.image_stride + block.first_channel * plan.channel_stride
+        start += y * plan.y_stride + left * plan.x_stride
+        copy = self.copy + y % self.slots * self.slot_pixels * PIXEL_BYTES
+        with f.if_then(plan.copies > 0):
+            source, target = start + first * plan.x_stride, copy + first * PIXEL_BYTES
+            strides = plan.x_stride, plan.channel_stride
+            widen_rows(f, self.dtype, source, strides, end - first, block.channels, target, PIXEL_BYTES)
+        start = f.choose(plan.copies > 0, copy, start)
+        step = f.choose(plan.copies > 0, PIXEL_BYTES, plan.x_stride)
+        count, lanes = (end - first).at_least(0), indices(range(RUN), I64)
+        steps = f.mul(lanes, f.splat(step, RUN))
+        with f.for_range(0, self.slot_pixels, RUN) as x:
+            inside = f.icmp_unsigned("<", f.add(f.splat(x - first, RUN), lanes), f.splat(count, RUN))
+            addresses = f.add(f.splat(start + x * step, RUN), steps)
+            f.store_at(f.select(inside, addresses, f.splat(self.zeros, RUN)), slot + x * 8)
 
     def _list_lines(self, top: Int) -> Int:
         """List an (input slot, weights) pair for each filter row inside the image, and return the list's end.
@@ -280,21 +278,22 @@ class _DepthwiseEmitter:
         with f.for_range(0, plan.kernel_height) as tap:
             y = top + tap * plan.y_dilation
             with f.if_then(y.within(plan.height)):
-                slot = self.ring + y % self.slots * self.slot_bytes
-                f.write_words(end.get(), [slot, self.weights + tap * (self.line.taps * PIXEL_BYTES)])
+                f.write_words(end.get(), [self._slot(y), self.weights + tap * (self.line.taps * PIXEL_BYTES)])
                 end.add(16)
         return end.get()
 
     def _convolve_line(self, block: _DepthwiseBlock, pairs_end: Int, sums: Int) -> None:
         """Compute one output line of the block from the listed pairs, and store it at `sums`."""
         f = self.f
+        # The last vector overlaps the one before it, so that it reads nothing beyond the channels.
+        last = (block.channels - f.lanes).at_least(0) * 4
         for run in self.line.runs:
             width = f.choose(self.plan.run.equals(run), block.width, 0)
-            with f.for_range(0, width, run) as x, f.for_range(0, block.channels * 4, 4 * f.lanes) as offset:
-                totals = [f.zeros(f.lanes) for _ in range(run)]
+            with f.for_range(0, width, run) as x, f.for_range(0, block.channels * 4, 4 * f.lanes) as start:
+                totals, offset = [f.zeros(f.lanes) for _ in range(run)], start.at_most(last)
                 with self._turns(totals) as turn, f.for_range(self.pairs, pairs_end, 16) as pair:
-                    inputs = f.word_at(pair) + (x * (self.line.step * PIXEL_BYTES) + offset)
-                    self._add_taps(totals, inputs, f.word_at(pair, 1) + (offset + turn))
+                    pixels = f.word_at(pair) + x * (self.line.step * 8)
+                    self._add_taps(totals, pixels, offset, f.word_at(pair, 1) + (offset + turn))
                 address = (sums + x * PIXEL_BYTES + offset).pointer
                 for at, total in enumerate(totals):
                     f.store_at(f.get(total), address, at * PIXEL_BYTES)
@@ -312,9 +311,12 @@ class _DepthwiseEmitter:
                 f.store(f.shuffle_vector(f.get(total), f.get(total), rotation), total)
             yield offset
 
-    def _add_taps(self, totals: list[IntLike], inputs: Int, weights: Int) -> None:
-        """Add the products of one filter row to a run of neighbouring outputs, which `totals` holds."""
-        f, line, inputs, weights = self.f, self.line, inputs.pointer, weights.pointer
+    def _add_taps(self, totals: list[IRValue], pixels: Int, offset: Int, weights: Int) -> None:
+        """Add the products of one filter row to a run of neighbouring outputs, which `totals` holds.
+
+        Their inputs lie `offset` bytes past the addresses that are listed at `pixels`.
+        """
+        f, line = self.f, self.line
         for first in range(0, line.taps, TAPS):
             taps = range(first, min(first + TAPS, line.taps))
             loaded = {tap: f.load_at(weights, f.lanes, offset=tap * PIXEL_BYTES) for tap in taps}
@@ -324,6 +326,6 @@ class _DepthwiseEmitter:
                     uses.setdefault(output * line.step + tap * line.dilation, []).append((output, tap))
             # Pixels a filter's width apart feed different outputs, so in this order no add waits on the last.
             for _, pixel in sorted((pixel % (len(taps) * line.dilation), pixel) for pixel in uses):
-                value = f.load_at(inputs, f.lanes, offset=pixel * PIXEL_BYTES)
+                value = f.load_at(f.word_at(pixels, pixel), f.lanes, offset=offset)
                 for output, tap in uses[pixel]:
                     f.accumulate(totals[output], value, loaded[tap])
