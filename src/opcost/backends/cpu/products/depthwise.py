@@ -245,7 +245,8 @@ class _DepthwiseEmitter:
 
     def _slot(self, y: Int) -> Int:
         """Return the address of the ring buffer's slot for input line `y`."""
-        return self.ring + y % self.slots * (self.slot_pixels + RUN) * 8
+        address: Int = self.ring + y % self.slots * (self.slot_pixels + RUN) * 8
+        return address
 
     def _list_pixels(self, block: _DepthwiseBlock, y: Int) -> None:
         """Write the addresses of the block's pixels in input line `y`, or of their copies, to its slot."""
