@@ -49,14 +49,22 @@ def copy_panel(
 
 
 def transpose_panel(
-    f: RoutineBuilder, dtype: str, source: Int, stride: Int, terms: IntLike, columns: Int, panel: Int
+    f: RoutineBuilder,
+    dtype: str,
+    source: Int,
+    stride: Int,
+    terms: IntLike,
+    columns: Int,
+    panel: Int,
+    row_bytes: IntLike = None,
 ) -> None:
     """Emit code that packs one float32 panel from weights whose terms are adjacent.
 
     `stride` is the bytes from one column to the next in `source`, and `panel` is the address to write to.
-    Each column is read 16 bytes at a time, so that no shuffle has to cross a 128-bit lane.
+    The rows written lie `row_bytes` apart, which by default is a panel's width. Each column is read 16 bytes
+    at a time, so that no shuffle has to cross a 128-bit lane.
     """
-    size, row_bytes = ITEMSIZE[dtype], 4 * f.machine.panel
+    size, row_bytes = ITEMSIZE[dtype], row_bytes or 4 * f.machine.panel
     with f.for_range(0, columns, f.lanes) as first:
         # Lanes beyond the last column repeat it, and their sums are never read.
         starts = [(source + (first + lane).at_most(columns - 1) * stride).pointer for lane in range(f.lanes)]

@@ -11,6 +11,7 @@ from opcost.backends.cpu.builder import SCALAR
 from opcost.backends.cpu.integers import Int, IntLike
 from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.operands import ITEMSIZE, HeightWidth, StridedOperand
+from opcost.backends.cpu.products.panels import transpose_panel
 from opcost.backends.cpu.products.routine import JobKernelBuilder, RoutineBuilder, compile_routine, table_head
 
 BLOCK_PIXELS = 64  # the most pixels in a block, all from one line
@@ -58,8 +59,12 @@ def emit_repack(machine: Machine, dtype: str) -> ir.Module:
             f.clear(copy + first * pixel, (end - first) * pixel)
         source = f.tensor(0) + line // height * plan.image_stride + y * plan.height_stride
         source += (start - plan.pad_width) * plan.width_stride
-        strides = plan.width_stride, plan.channel_stride
-        widen_rows(f, dtype, source, strides, count, plan.channels, copy + start * pixel, pixel)
+        strides, copy = (plan.width_stride, plan.channel_stride), copy + start * pixel
+        # Where the pixels are adjacent, whole vectors of channels are transposed in registers.
+        bulk = f.choose(plan.width_stride.equals(ITEMSIZE[dtype]), plan.channels & -f.lanes, 0)
+        transpose_panel(f, dtype, source, plan.channel_stride, count, bulk, copy, pixel)
+        source += bulk * plan.channel_stride
+        widen_rows(f, dtype, source, strides, count, plan.channels - bulk, copy + bulk * 4, pixel)
     return f.finish()
 
 
