@@ -23,6 +23,7 @@ from opcost.graph.nodes import (
     view_layout_of,
     view_parent,
 )
+from opcost.graph.regions import factors_of
 from opcost.lowering.fragment import StridedSpec
 from opcost.lowering.operators import COMPUTE_OPS
 
@@ -47,6 +48,18 @@ _ANY_LAYOUT = frozenset(
 def _order(spec: StridedSpec) -> list[int]:
     """Return the dimensions that are longer than 1 in memory order, the slowest first."""
     return [dim for dim in spec.order if spec.shape[dim] != 1]
+
+
+def _is_costly_to_reorder(convolution: Node) -> bool:
+    """Return whether channels-last images would cost torch's 2D convolution more than they save.
+
+    It then copies its weight to that layout in forward and in backward, and the gradient is copied back.
+    """
+    if not all(map(is_tensor, convolution.all_input_nodes)):
+        return False
+    x, weight = map(spec_of, factors_of(convolution))
+    is_copied = not weight.same_layout(weight.dense((0, 2, 3, 1)))
+    return is_copied and weight.elements > x.elements + spec_of(convolution).elements
 
 
 class _LayoutPlanner:
@@ -110,7 +123,10 @@ class _LayoutPlanner:
         if rank not in ((4,) if needs_grad else (3, 4)) or not is_tensor(x):
             return
         channels_last = (0, *range(2, rank), 1)
-        if self.aliasing.is_private(node) and all(map(self._takes_any_layout, self._views_of(node))):
+        if needs_grad and _is_costly_to_reorder(node):
+            if x in self.eager:
+                self._read_from_copy(node, x, self.eager[x].dense())
+        elif self.aliasing.is_private(node) and all(map(self._takes_any_layout, self._views_of(node))):
             self._set_layout(node, spec_of(node).dense(channels_last))
             # torch's convolution gives the layout that it is given.
             if needs_grad and not spec_of(x).same_layout(wanted := spec_of(x).dense(channels_last)):
