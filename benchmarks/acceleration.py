@@ -17,6 +17,8 @@ from functools import partial
 import model_peers
 import models
 import torch
+import torchvision
+import transformers
 from torch.nn import functional as F
 from workers import Worker, race
 
@@ -115,12 +117,23 @@ def _gpt2():
     return model, tokens, tokens
 
 
-def _efficientnet():
-    model, (images,) = models.vision("efficientnet_b0", 8)
+def _bert():
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**models.MINILM))
+    return models.FirstResult(model, "input_ids"), models.texts(8, 128)[0], torch.arange(8) % 2
+
+
+def _vision(name, side):
+    model, (images,) = models.on_images(torchvision.models.get_model(name), 8, side)
     return model, images, torch.arange(8)
 
 
-TRAINED = {"demo 32x64": _demo, "GPT-2 1x128": _gpt2, "EfficientNet-B0, batch 8": _efficientnet}
+TRAINED = {
+    "demo 32x64": _demo,
+    "GPT-2 1x128": _gpt2,
+    "MiniLM-L6 8x128": _bert,
+    "ResNet-18 8x3x64x64": partial(_vision, "resnet18", 64),
+    "EfficientNet-B0, batch 8": partial(_vision, "efficientnet_b0", 224),
+}
 
 
 def training_step(name, backend, folder):

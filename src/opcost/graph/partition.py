@@ -121,7 +121,7 @@ class _Partitioner:
         kind = self._kind_for(call)
         if isinstance(kind, Reason):
             self._append(TorchCall(call, kind))
-        elif kind != "kernel" and not KINDS[kind].has_epilogue:
+        elif kind != "kernel" and (origin_of(call).needs_grad or not KINDS[kind].has_epilogue):
             self._append(Region(kind, [call], call.all_input_nodes, results_of(call)))
         elif isinstance(alone := self.builder.group([call]), Reason):
             if not (kind == "kernel" and self._join(call)):

@@ -42,6 +42,7 @@ from opcost.graph.runtime_helpers import (
     require_strides,
     run_in_place,
 )
+from opcost.graph.trained_products import arguments_for, multiply
 from opcost.lowering.products import ATTENTION
 from opcost.lowering.sizes import Symbolic
 from opcost.torch_private.kernels import without_autocast
@@ -240,6 +241,9 @@ class WrapperCodegen:
         """Emit a step that doesn't run natively."""
         if isinstance(step, TorchCall):
             self.torch_call(step.node)
+        elif step.kind == "product":
+            code = self.call(multiply, *arguments_for(step.nodes[0]))
+            self.lines.append(f"{self.define(step.nodes[0])} = {code}")
         else:
             self._kernel_call(step)
 

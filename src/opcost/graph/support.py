@@ -25,6 +25,7 @@ from opcost.graph.nodes import (
     view_parent,
     written_by,
 )
+from opcost.graph.trained_products import is_worth_training
 from opcost.lowering.fragment import StridedSpec
 from opcost.lowering.operators import COMPUTE_OPS
 from opcost.lowering.refusals import NO_KERNEL, Reason, Refusal
@@ -106,7 +107,7 @@ def _check_dedicated_kernel(node: Node, kind: Kind, policy: Policy) -> Reason | 
         return Reason(Refusal.ARGUMENTS, f"is {kind.noun}")
     if spec.device.type != "cpu":
         return Reason(Refusal.DEVICE, f"is {kind.noun} on {spec.device.type}")
-    if origin_of(node).needs_grad:
+    if origin_of(node).needs_grad and not (kind is KINDS["product"] and is_worth_training(node)):
         return Reason(Refusal.GRADIENT, f"is {kind.noun} that needs a gradient")
     if spec.dtype not in _FLOATS:
         return Reason(Refusal.DTYPE, f"is {kind.noun} in {dtype_name(spec.dtype)}")

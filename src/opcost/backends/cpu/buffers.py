@@ -44,12 +44,16 @@ def pool_limit() -> int:
 
 
 def fresh_storage(size: int) -> PooledStorage:
-    """Allocate a new buffer of `size` bytes, and on Linux ask for it to be backed by huge pages."""
+    """Allocate a new buffer of `size` bytes, on huge pages if the system gives them."""
     buffer = PooledStorage(size)
-    start = ceil_div(buffer.address, HUGE_PAGE) * HUGE_PAGE
-    if _madvise and (length := (buffer.address + size - start) // HUGE_PAGE * HUGE_PAGE) > 0:
-        _madvise(start, length, mmap.MADV_HUGEPAGE)
+    _ask_for_huge_pages(buffer.address, size)
     return buffer
+
+
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    start = ceil_div(address, HUGE_PAGE) * HUGE_PAGE
+    if _madvise and (length := (address + size - start) // HUGE_PAGE * HUGE_PAGE) > 0:
+        _madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 class BufferPool:
@@ -106,3 +110,15 @@ def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) 
     if size < HUGE_PAGE:
         return partial(empty_cpu, shape, strides, dtype)
     return lambda: empty_cpu((0,), (1,), dtype).set_(POOL.storage(size), 0, shape, strides)
+
+
+def unpooled_allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Allocate:
+    """Return an `allocator` whose tensors alone hold their memory, so autograd can add to them in place."""
+    shape, strides, size = tuple(shape), tuple(strides), math.prod(shape) * dtype.itemsize
+
+    def allocate() -> torch.Tensor:
+        tensor = empty_cpu(shape, strides, dtype)
+        _ask_for_huge_pages(tensor.data_ptr(), size)
+        return tensor
+
+    return allocate
