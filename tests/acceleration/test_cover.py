@@ -131,6 +131,30 @@ def test_one_prompt_covers_a_chat_service():
     assert torch.equal(*turns)
 
 
+class Part:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+class Layered(nn.Module):
+    def forward(self, cache):
+        return [(layer.keys.tanh() + 1).sum(2) * layer.values.size(2) for layer in cache.layers]
+
+
+@pytest.mark.parametrize(("windows", "hits"), [((None, None), 1), ((None, 4), 2)])
+def test_layers_of_a_cache_that_come_to_differ(windows, hits):
+    def cache(*lengths):
+        tensors = [torch.randn(2, 2, 3, length, 8).unbind() for length in lengths]
+        pairs = zip(tensors, windows, strict=True)
+        return Part(layers=[Part(keys=k.clone(), values=v.clone(), sliding_window=w) for (k, v), w in pairs])
+
+    model = Layered().eval()
+    result, plain = accelerated(model, (cache(4, 4),))
+    for later in (cache(6, 6), cache(7, 4)):
+        assert_close(model(later), plain(later))
+    assert result.hits == hits
+
+
 def test_beams_cover_greedy_decoding():
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}

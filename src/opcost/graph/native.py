@@ -27,7 +27,9 @@ from opcost.graph.regions import Region
 from opcost.lowering.fragment import hashable_key
 from opcost.lowering.sizes import Size, Symbolic
 
-MAX_PLANS = 64  # A graph keeps the plans for this many sets of sizes.
+# A graph keeps the plans for this many sets of sizes, or for more if few of its jobs depend on sizes.
+# Generation needs a plan for each length, and a service sees the same lengths again and again.
+FEWEST_PLANS, _MOST_PLANS, _MOST_VARYING_JOBS = 64, 2048, 8192
 _STAGGER = 5 * LINE  # This gap between slots keeps tensors of one size off the same cache sets.
 
 
@@ -107,8 +109,8 @@ class NativeRuns:
     def _job_index(self, call: JobCall) -> int:
         """Register a job, and return the index in `NativePlan.values` of its address.
 
-        Jobs that differ only in the names of their symbols share a planner. Each layer's key-value cache has
-        a symbol of its own for its length, though the lengths are equal.
+        Jobs that differ only in the names of their symbols share a planner. Under `torch.compile`, each
+        layer's key-value cache has a symbol of its own for its length, though the lengths are equal.
         """
         used: list[str] = []
 
@@ -143,7 +145,9 @@ class NativeRuns:
             self._symbols, (list(self._sizes), offsets, slots, layouts, list(self._allocations))
         )
 
-        @lru_cache(maxsize=MAX_PLANS)
+        varying = sum(bool(used) for _, used in self._jobs.values())
+
+        @lru_cache(maxsize=max(FEWEST_PLANS, min(_MOST_PLANS, _MOST_VARYING_JOBS // max(varying, 1))))
         def plan(*given: Any) -> NativePlan | None:
             """Lay out the arena's slots and then the jobs' scratch memory, and plan each job."""
             sizes, numbers, slots, layouts, allocations = evaluate(*given)

@@ -31,6 +31,7 @@ from torch.fx.experimental import _config as shapes_config
 
 from opcost.errors import raises_internal_errors
 from opcost.torch_private.dynamo_breaks import breaking_where_eager_differs
+from opcost.torch_private.dynamo_cache_sizes import sharing_cache_sizes
 from opcost.torch_private.dynamo_guards import (
     Miss,
     MissKind,
@@ -38,6 +39,7 @@ from opcost.torch_private.dynamo_guards import (
     failed_guard,
     give_way,
     guard_assumptions,
+    guarding_modules_apart,
 )
 from opcost.torch_private.dynamo_missing_guards import adding_missing_guards, telling_zeros_apart
 from opcost.torch_private.dynamo_patches import (
@@ -71,6 +73,7 @@ _SETTINGS = {
     "trace_numpy": False,
     "allow_rnn": True,  # See `dynamo_recurrent`.
     "rewrite_assert_with_torch_assert": False,  # That would raise another kind of error.
+    "record_runtime_overhead": False,
     "recompile_limit": 2**20,
     "accumulated_recompile_limit": 2**20,
 }
@@ -156,9 +159,8 @@ class CapturedFunction:
             patched(eval_frame.TorchPatcher, "patch", staticmethod(lambda: None)),
         ):
             context: Any = torch._dynamo.optimize(opcost, dynamic=True)
-        context.on_enter = (
-            eval_frame.nothing
-        )  # It would replace nn.Module's __init__ and __setstate__ for good.
+        # This would replace nn.Module's __init__ and __setstate__ for good.
+        context.on_enter = eval_frame.nothing
         self._convert, self._backend = context.callback, _unwrapped(context.callback)
         context.callback = self._as_callback(self._capture_frame)
         self._capturing = context(function)
@@ -269,6 +271,8 @@ class CapturedFunction:
         try:
             with (
                 following_inlined_calls(assumptions, self._options.untraced),
+                guarding_modules_apart(assumptions),
+                sharing_cache_sizes(),
                 without_needless_guards(),
                 without_torchs_advice(),
                 breaking_where_eager_differs(),

@@ -12,8 +12,10 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 
+from opcost.torch_private.dynamo_module_guards import ModuleGuard
+from opcost.torch_private.dynamo_module_tests import split_guards
 from opcost.torch_private.dynamo_tracing import Assumptions
 from opcost.torch_private.patching import patched
 
@@ -70,7 +72,8 @@ _GUARD_SUBJECTS = (
 class _LastFailure(threading.local):
     """Explains the failure of one of our guards, which can only tell Dynamo yes or no."""
 
-    explain: Callable[[], Miss] | None = None
+    explain: Callable[[Any], Miss] | None = None
+    """It takes the frame's variables."""
 
 
 _last = _LastFailure()
@@ -88,7 +91,7 @@ def _guard_all_but_threads(builder: Any, guard: Any) -> None:
     def changed_settings() -> list[str]:
         return [name for name in state.reason().split() if name != "num_threads"]
 
-    def explain() -> Miss:
+    def explain(_: Any) -> Miss:
         changed = changed_settings()
         if "grad_mode" in changed:
             return Miss(MissKind.GRAD_MODE, "gradients are on where the example had them off, or the reverse")
@@ -100,7 +103,7 @@ def _guard_all_but_threads(builder: Any, guard: Any) -> None:
         _last.explain = explain
         return False
 
-    add_guard(builder.guard_manager.root, holds, "torch's global state")
+    add_guard(builder.guard_manager.root.add_lambda_guard, holds, "torch's global state")
 
 
 def guard_assumptions(manager: Any, assumptions: Assumptions) -> None:
@@ -116,10 +119,41 @@ def guard_assumptions(manager: Any, assumptions: Assumptions) -> None:
         if assumed.hold():
             return True
         miss = Miss(MissKind.REPLACED_CODE, f"{assumed.first_broken()} was replaced")
-        _last.explain = lambda: miss
+        _last.explain = lambda _: miss
         return False
 
-    add_guard(manager.root, holds, "the methods that were traced")
+    add_guard(manager.root.add_lambda_guard, holds, "the methods that were traced")
+
+
+def guarding_modules_apart(assumptions: Assumptions) -> AbstractContextManager[None]:
+    """Turn Dynamo's guards on modules into a `ModuleGuard`, in the block. Hold its lock meanwhile."""
+    build = CheckFunctionManager.build_guards
+
+    def build_apart(checks: Any, guards: Any, *args: Any, **options: Any) -> Any:
+        tests, others = split_guards(guards, checks.output_graph)
+        builder, manager = build(checks, others, *args, **options)
+        guard_modules(manager, ModuleGuard(tests, checks.output_graph.local_scope), assumptions)
+        return builder, manager
+
+    return patched(CheckFunctionManager, "build_guards", build_apart)
+
+
+def guard_modules(manager: Any, guard: ModuleGuard, assumptions: Assumptions) -> None:
+    """Add a guard on modules, which lives as long as the assumptions. It runs last, as it seldom fails."""
+    assumptions.guards.append(guard)
+    reference = weakref.ref(guard)
+
+    def explain(variables: Any) -> Miss:
+        failures = alive.failures(variables) if (alive := reference()) else iter(())
+        return _in_plain_words(next(failures, "the model that it was captured for"))
+
+    def holds(variables: Any) -> bool:
+        if (alive := reference()) and alive.holds(variables):
+            return True
+        _last.explain = explain
+        return False
+
+    add_guard(manager.root.add_epilogue_lambda_guard, holds, "the modules")
 
 
 def give_way(manager: Any, others: list[Any]) -> None:
@@ -133,12 +167,11 @@ def give_way(manager: Any, others: list[Any]) -> None:
         return not any((other := reference()) and other.check(variables) for reference in references)
 
     if references:
-        add_guard(manager.root, holds, "no whole graph fits")
+        add_guard(manager.root.add_lambda_guard, holds, "no whole graph fits")
 
 
-def add_guard(manager: Any, holds: Callable[[Any], bool], description: str) -> None:
-    """Add a guard that is written in Python to the manager of one value, or to the root."""
-    add = manager.add_lambda_guard
+def add_guard(add: Any, holds: Callable[[Any], bool], description: str) -> None:
+    """Add a guard that is written in Python, with one of a guard manager's methods for that."""
     if "user_stack" in add.__doc__ or "arg2" in add.__doc__:  # Later versions of torch take one.
         add(holds, [description], None)
     else:
@@ -155,19 +188,19 @@ def failed_guard(entries: list[Any], variables: Any) -> Miss | None:
         return None
     result, explain = max(failures, key=lambda failure: failure[0].num_guards_executed)
     if explain:
-        return explain()
+        return explain(variables)
     parts = result.verbose_code_parts or ["a guard failed"]
     lines = [str(part).partition("  #")[0].partition("\n")[0].strip() for part in parts]
     # The conditions on sizes are one guard, which lists them all.
-    text = next((line for line in lines if _is_false(line, variables)), lines[0]).partition(". Guard fail")[0]
-    text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)
+    return _in_plain_words(next((line for line in lines if _is_false(line, variables)), lines[0]))
+
+
+def _in_plain_words(text: str) -> Miss:
+    """Say what a guard is about. Dynamo gives only its source code, or a message."""
+    text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text.partition(". Guard fail")[0])
     text = re.sub(r"[LG]\['(\w+)'\]", r"\1", text)
     text = re.sub(r"kwargs\['(\w+)'\]", r"\1", text)
-    return _in_plain_words(re.sub(r",? (?:type_id=)?\b\d{10,}\b", "", text)[:160])
-
-
-def _in_plain_words(guard: str) -> Miss:
-    """Say what a guard is about. Dynamo gives only its source code, or a message."""
+    guard = re.sub(r",? (?:type_id=)?\b\d{10,}\b", "", text)[:160]
     for pattern, kind, words in _GUARD_SUBJECTS:
         if found := re.search(pattern, guard):
             return Miss(kind, found.expand(words).format(guard=guard))

@@ -39,7 +39,9 @@ def _guard_constant_and_sign(builder: Any, guard: Any) -> None:
     if any(type(item) is float and item == 0 for item in (value if type(value) is tuple else [value])):
         text = repr(value)
         place = builder.get_guard_manager(guard)
-        add_guard(place, lambda now: now is value or repr(now) == text, f"{guard.name} == {text}")
+        add_guard(
+            place.add_lambda_guard, lambda now: now is value or repr(now) == text, f"{guard.name} == {text}"
+        )
 
 
 def telling_zeros_apart() -> AbstractContextManager[None]:

@@ -307,7 +307,7 @@ def restored(saved: SavedFrame, frame: Any, assumptions: Assumptions, link: Link
             hooks.append(CleanupHook.create(scope, name, _resumer(frame, loads(source))))
         elif kind != "graph":
             hooks.append(CleanupHook.create(scope, name, extended[name]))
-    manager = guards.build(frame.f_code, frame.f_locals, scope)
+    manager = guards.build(frame.f_code, frame.f_locals, scope, assumptions)
     if not manager.check(frame.f_locals):
         return None
     instances = list(fingerprint.instances)

@@ -24,7 +24,11 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils import _device
 from torch.utils._ordered_set import OrderedSet
 
+from opcost.torch_private.dynamo_guards import guard_modules
 from opcost.torch_private.dynamo_missing_guards import guard_identity
+from opcost.torch_private.dynamo_module_guards import MEASURES, ModuleGuard
+from opcost.torch_private.dynamo_module_tests import ModuleTests, Test, split_guards
+from opcost.torch_private.dynamo_tracing import Assumptions
 from opcost.torch_private.fingerprint import Fingerprint, Unsaveable
 
 _C: Any = torch._C
@@ -65,8 +69,9 @@ _KINDS = {*_ON_STATE, *_ON_VALUE, *_ON_CONTENTS, "TENSOR_MATCH"}
 class SavedGuards(NamedTuple):
     """A frame's guards, without the values that they expect."""
 
+    modules: ModuleTests
     guards: list[tuple[Source, str, dict[str, Any]]]
-    """Each one's place, kind and options."""
+    """Each other one's place, kind and options."""
     tensors: dict[Source, Sizes]
     ordered: set[Source]
     """The dicts whose order matters."""
@@ -79,9 +84,10 @@ class SavedGuards(NamedTuple):
         if output.torch_function_mode_stack or output.functorch_layers or output.aotautograd_guards:
             raise Unsaveable("it was traced under a mode or a transform")
         kinds = {_builder_of(name): name for name in _KINDS}
-        saved = SavedGuards([], {}, output.guard_on_key_order, [])
+        modules, others = split_guards(sorted(output.guards, key=Guard.sort_key), output)
+        saved = SavedGuards(modules, [], {}, output.guard_on_key_order, [])
         # Globals that belong to no module are found through a function that an earlier guard leads to.
-        for guard in sorted(output.guards, key=lambda g: ("___unnamed_scope" in g.name, g.sort_key())):
+        for guard in sorted(others, key=lambda guard: "___unnamed_scope" in guard.name):
             positional = getattr(guard.create_fn, "args", ())
             if (kind := kinds.get(guard.inner_create_fn())) is None or positional:
                 raise Unsaveable(f"it has a guard of the kind {guard.create_fn_name()}")
@@ -118,12 +124,14 @@ class SavedGuards(NamedTuple):
             else:
                 contents = _ON_CONTENTS[kind](value, **options)
                 fingerprint.add(fingerprint.exact(type(value)), fingerprint.exact(contents))
-            if kind == "TYPE_MATCH" and not isinstance(value, Tensor | type):
-                # Dynamo has no guard on which objects are the same, or on an attribute that hides a method.
-                fingerprint.add(fingerprint.identity(value), sorted(getattr(value, "__dict__", ())))
-        fingerprint.add(_abstract_bases(values.values()))
+            if kind == "TYPE_MATCH":
+                fingerprint.add(_instance_facts(fingerprint, value))
+        parts = self.modules.values_in(variables)
+        for test, places in self.modules.tested.items():
+            fingerprint.add([_pinned_by(test, parts[place], fingerprint) for place in places])
+        fingerprint.add(_abstract_bases([*values.values(), *parts]))
 
-    def build(self, code: CodeType, variables: Scope, scope: Scope) -> Any:
+    def build(self, code: CodeType, variables: Scope, scope: Scope, assumptions: Assumptions) -> Any:
         """Return a guard manager that expects the values which a frame has now."""
         guards = (Guard(s, partial(_builder_of(kind), **options)) for s, kind, options in self.guards)
         state = output_graph.OutputGraphGuardsState(
@@ -143,11 +151,29 @@ class SavedGuards(NamedTuple):
         conditions = symbolic_shapes._ShapeGuardsHelper(self.on_sizes)
         sizes = dynamo_guards.ShapeCodeParts(conditions, conditions, None, True, [])
         output = output_graph.OutputGraphCommon(state)
-        return dynamo_guards.CheckFunctionManager(code, output, shape_code_parts=sizes).guard_manager
+        manager = dynamo_guards.CheckFunctionManager(code, output, shape_code_parts=sizes).guard_manager
+        guard_modules(manager, ModuleGuard(self.modules, variables), assumptions)
+        return manager
 
 
 def _builder_of(kind: str) -> Any:
     return guard_identity if kind == "IDENTITY" else getattr(GuardBuilder, kind)
+
+
+def _pinned_by(test: Test, value: Any, fingerprint: Fingerprint) -> Any:
+    """Describe what a `ModuleGuard` that was made on a value would expect of it."""
+    if test is Test.TYPE:
+        return fingerprint.exact(type(value)), _instance_facts(fingerprint, value)
+    if test is Test.TENSOR:
+        return _tensor_facts(value, {"size": value.shape}), value.stride()
+    return MEASURES[test](value)
+
+
+def _instance_facts(fingerprint: Fingerprint, value: Any) -> Any:
+    """Describe what Dynamo has no guard on: which objects are the same, and attributes that hide methods."""
+    if isinstance(value, Tensor | type):
+        return None
+    return fingerprint.identity(value), sorted(getattr(value, "__dict__", ()))
 
 
 def _abstract_bases(values: Iterable[Any]) -> list[list[bool]]:

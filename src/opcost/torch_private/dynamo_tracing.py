@@ -50,6 +50,8 @@ class Assumptions:
     """Attributes of classes, functions and Python modules, with the values that they had in a trace."""
 
     def __init__(self) -> None:
+        self.guards: list[object] = []
+        """The trace's other guards that hold classes."""
         self._known: set[tuple[int, str]] = set()
         self._calls: dict[tuple[type, FunctionType], None] = {}  # With the class of the first argument.
         self._classes: dict[type, None] = {}
@@ -99,7 +101,7 @@ class Assumptions:
             self._add_method(kind, function)
         for kind in self._classes:
             inherited = {name for base in kind.__mro__[1:] if base not in _ROOTS for name in vars(base)}
-            names = (inherited & self._used) - vars(kind).keys()
+            names = (inherited & self._used) - vars(kind).keys() - {"__dict__"}
             if issubclass(kind, nn.Module):
                 names |= {name for name in _CALLED_UNSEEN if hasattr(kind, name)}
             for name in sorted(names):

@@ -91,10 +91,14 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     The guard compares type, dtype, device, shape, strides, `requires_grad` and the active dispatch keys.
     Those keys reflect autocast, inference mode, transforms and `jit.trace`.
     """
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
-    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-    check: Callable[..., bool] = guards.check
+    check: Callable[..., bool] = tensor_guards(tensors).check
     return check
+
+
+def tensor_guards(tensors: Sequence[torch.Tensor]) -> Any:
+    """Return the object behind a `tensor_guard`, whose ``check_verbose`` says what differs."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
 
 
 def below_autograd() -> AbstractContextManager[Any]:

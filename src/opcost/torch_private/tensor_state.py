@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import filterfalse
 from operator import attrgetter
@@ -59,9 +59,12 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def total_version(tensors: Iterable[torch.Tensor]) -> int:
+def total_version(tensors: Sequence[torch.Tensor]) -> int:
     """Sum `version_of` over ``tensors``, with no Python call for each one."""
-    return sum(map(attrgetter("_version"), filterfalse(torch.Tensor.is_inference, tensors)))
+    try:
+        return sum(map(attrgetter("_version"), tensors))
+    except RuntimeError:  # An inference tensor has none.
+        return sum(map(attrgetter("_version"), filterfalse(torch.Tensor.is_inference, tensors)))
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

@@ -51,5 +51,6 @@ def acquire(size: int) -> Arena:
 
 def release(arena: Arena) -> None:
     """Keep an arena for a later call, if the idle arenas then stay within the pool's limit."""
-    if pool_limit() and arena.size + sum(idle.size for idle in IDLE_ARENAS) <= pool_limit() + HUGE_PAGE:
+    limit = pool_limit()
+    if limit and arena.size + sum(idle.size for idle in IDLE_ARENAS) <= limit + HUGE_PAGE:
         IDLE_ARENAS.append(arena)
