@@ -17,7 +17,7 @@ class AutogradPlan:
     """An autograd plan says how to run a program when some of its inputs require gradients."""
 
     forward: Program
-    """`forward` is the program, with the row statistics that backward reads added as outputs."""
+    """`forward` is the program, with the row statistics and copies that backward reads added as outputs."""
     saved: tuple[int, ...]
     """`saved` lists the tensors to save for backward, as positions among the inputs and then the outputs."""
     differentiable: tuple[bool, ...]
@@ -56,10 +56,12 @@ def _reusable_results(program: Program) -> dict[Node, int]:
 
     An output qualifies if its dtype holds every digit, and if it can't change before backward.
     """
+    copies = {(spec, spec.leaf(at)) for at, spec in enumerate(program.inputs) if at in program.unsaved}
     return {
         node: len(program.inputs) + index
         for index, (spec, node) in enumerate(zip(program.outputs, expand_rows(program.results), strict=True))
-        if spec.dtype == FLOAT_DTYPES.get(node.compute_dtype) and spec.axes == node.axes and node.args
+        if (spec, node) in copies or (spec.dtype == FLOAT_DTYPES.get(node.compute_dtype) and node.args)
+        if spec.axes == node.axes
         if len(program.inputs) + index not in program.unsaved
         if node.op in REDUCTIONS or (node.axes >= program.row and node.op not in ("total", *SCANS))
     }
@@ -72,6 +74,18 @@ def _tensors_read(roots: Sequence[Node], program: Program) -> set[int]:
     used = {*roots, *(arg for node in nodes for arg in node.args)}
     inputs = {node.attr for node in nodes if node.op == "input" and node.attr < len(program.inputs)}
     return inputs | {position for node, position in reusable.items() if node in used}
+
+
+def _with_copies(program: Program, read: set[int]) -> Program:
+    """Add a copy of each full-size input that backward reads and may not save, as one more output."""
+    copied = [
+        (spec, spec.leaf(at))
+        for at, spec in enumerate(program.inputs)
+        if at in read & program.unsaved and spec.axes == program.axes
+        if "float" in spec.dtype and not spec.index_map
+    ]
+    outputs = (*program.outputs, *(spec for spec, _ in copied))
+    return replace(program, outputs=outputs, results=(*program.results, *(leaf for _, leaf in copied)))
 
 
 def _floating(specs: Sequence[TensorSpec]) -> list[bool]:
@@ -94,8 +108,9 @@ def training(program: Program, needs_input_grad: tuple[bool, ...]) -> AutogradPl
     specs = [dense_spec(FLOAT_DTYPES[node.compute_dtype], sorted(node.axes)) for node in statistics]
     forward = replace(program, outputs=(*program.outputs, *specs), results=(*program.results, *statistics))
     # A second derivative sends gradients to the statistics too.
-    floating = _floating(forward.outputs)
-    saved = _tensors_read(list(_input_gradients(forward, needs_input_grad, floating).values()), forward)
+    every_gradient = list(_input_gradients(forward, needs_input_grad, _floating(forward.outputs)).values())
+    forward = _with_copies(forward, _tensors_read(every_gradient, forward))
+    saved, floating = _tensors_read(every_gradient, forward), _floating(forward.outputs)
     for at, spec in enumerate(program.inputs):
         if spec.index_map and spec.index_map.indices is not None and (at in reached or at in saved):
             saved.add(spec.index_map.indices)

@@ -63,7 +63,7 @@ class AutogradKernel:
         self._plan = training(kernel.program, needs_input_grad)
         self.forward = kernel.with_program(self._plan.forward, False)
         self.results = len(kernel.program.outputs)
-        """How many of the forward outputs are results. The rest are statistics for backward."""
+        """How many of the forward outputs are results. The rest are statistics and copies for backward."""
         self.pick_saved = self._with_copies(picker(self._plan.saved))
         self.constant_outputs = [at for at, flag in enumerate(self._plan.differentiable) if not flag]
         self.backward_passes: dict[Any, _BackwardPass] = {}
@@ -98,7 +98,7 @@ class AutogradKernel:
         return self.backward_passes.setdefault(key, found)
 
     def _with_copies(self, pick: Picker) -> Picker:
-        """Save a copy of each input that eager's backward wouldn't read, as the caller may overwrite it."""
+        """Copy each saved input that the caller may overwrite. The kernel has copied the full-size ones."""
         copied = [at in self._plan.forward.unsaved for at in self._plan.saved]
 
         def pick_and_copy(tensors: Sequence[Any]) -> Any:
