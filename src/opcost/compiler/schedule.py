@@ -165,21 +165,21 @@ def along_row(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
 def _stashes(
     passes: tuple[tuple[Node, ...], ...], writes: Writes, output_dtypes: dict[int, str]
 ) -> tuple[tuple[int, Node], ...]:
-    """Choose, for each full-size output, the costliest value that both a pass and the writes need.
+    """Choose, for each full-size output, the value of a pass that saves the writes the most work.
 
     `output_dtypes` gives those outputs by operand index. The result pairs each index with its value.
     """
     worthwhile = 10  # A store and a load are cheaper than this many operations.
     early = set(along_row(node.args[0] for reductions in passes for node in reductions))
-    stashes: dict[Node, int] = {}
+    roots, stashes = [node for _, node in writes], dict[Node, int]()
     for index, dtype in output_dtypes.items():
         compute_dtype = COMPUTE_DTYPES[dtype] if "float" in dtype else None
-        late = along_row((node for _, node in writes), stashes)
-        costs = {
-            node: len(along_row([node], stashes))
+        late = along_row(roots, stashes)
+        savings = {
+            node: len(late) - len(along_row(roots, [*stashes, node]))
             for node in late
             if node in early and node.compute_dtype == compute_dtype
         }
-        if max(costs.values(), default=0) >= worthwhile:
-            stashes[max(costs, key=costs.__getitem__)] = index
+        if max(savings.values(), default=0) >= worthwhile:
+            stashes[max(savings, key=savings.__getitem__)] = index
     return tuple((index, node) for node, index in stashes.items())
