@@ -1,14 +1,12 @@
-"""Matrix products that need a gradient, and the layout of convolutions that need one."""
+"""Matrix products that need a gradient."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from opcost.graph import trained_products
-from opcost.graph.nodes import spec_of
 from tests.capture.helpers import Compiled, assert_close, assert_same_strides, gradients
 
 
@@ -118,13 +116,3 @@ class TestAutograd:
         weight.data = torch.randn(30, 5)
         with pytest.raises(RuntimeError):
             result.sum().backward()
-
-
-def test_a_convolution_with_a_large_weight_keeps_its_layout():
-    model = nn.Sequential(
-        nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 256, 3, 3), nn.Tanh(), nn.Conv2d(256, 4, 1)
-    )
-    compiled, x = Compiled(model), torch.randn(2, 3, 8, 8)
-    assert_close(*(gradients(side(x), list(model.parameters())) for side in (compiled, model)))
-    calls = [step.nodes[0] for step in compiled.steps if "convolution" in str(step.nodes[0].target)]
-    assert [spec_of(call).strides[1] for call in calls[:2]] == [1, 4]

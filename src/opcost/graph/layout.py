@@ -13,6 +13,7 @@ from opcost.graph.builder import GraphBuilder
 from opcost.graph.kinds import KINDS
 from opcost.graph.kinds.record import Layout
 from opcost.graph.nodes import (
+    arguments_of,
     aten_name,
     first_arg,
     is_tensor,
@@ -26,8 +27,12 @@ from opcost.graph.nodes import (
 from opcost.graph.regions import factors_of
 from opcost.lowering.fragment import StridedSpec
 from opcost.lowering.operators import COMPUTE_OPS
+from opcost.lowering.sizes import hint
+from opcost.lowering.strides import VIEW_LAYOUTS
 
 aten = torch.ops.aten
+_SHORT_ROW = 64  # On a shorter row, a kernel mostly waits for one step's result before the next.
+_IMAGE_ORDER = 0, 2, 3, 1  # The dimensions of a channels-last image, the slowest first.
 
 
 def _operators(layout: Layout) -> list[str]:
@@ -58,8 +63,21 @@ def _is_costly_to_reorder(convolution: Node) -> bool:
     if not all(map(is_tensor, convolution.all_input_nodes)):
         return False
     x, weight = map(spec_of, factors_of(convolution))
-    is_copied = not weight.same_layout(weight.dense((0, 2, 3, 1)))
+    is_copied = not weight.same_layout(weight.dense(_IMAGE_ORDER))
     return is_copied and weight.elements > x.elements + spec_of(convolution).elements
+
+
+def _merges_channels(images: Node) -> bool:
+    """Return whether a view joins the channels to the pixels, which channels-last images need a copy for."""
+    moved, reshape = spec_of(images).dense(_IMAGE_ORDER), VIEW_LAYOUTS["view.default"]
+    views = [spec_of(user) for user in images.users if aten_name(user) == "view.default" and is_tensor(user)]
+    return any(reshape(moved, view.shape, 0) is None for view in views)
+
+
+def _reduces_few_channels(images: Node) -> bool:
+    """Return whether a reduction runs over a few channels alone, which would give its kernel short rows."""
+    dims = [arguments_of(user).get("dim") for user in images.users if aten_name(user) in COMPUTE_OPS]
+    return hint(spec_of(images).shape[1]) < _SHORT_ROW and ([1] in dims or [-3] in dims)
 
 
 class _LayoutPlanner:
@@ -123,7 +141,9 @@ class _LayoutPlanner:
         if rank not in ((4,) if needs_grad else (3, 4)) or not is_tensor(x):
             return
         channels_last = (0, *range(2, rank), 1)
-        if needs_grad and _is_costly_to_reorder(node):
+        if needs_grad and (
+            _is_costly_to_reorder(node) or _merges_channels(node) or _reduces_few_channels(node)
+        ):
             if x in self.eager:
                 self._read_from_copy(node, x, self.eager[x].dense())
         elif self.aliasing.is_private(node) and all(map(self._takes_any_layout, self._views_of(node))):
