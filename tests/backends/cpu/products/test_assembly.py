@@ -46,7 +46,7 @@ def vector_spills(text):
 
 @pytest.mark.parametrize(("name", "vectors"), [("avx2", 2), ("avx512", 4), ("neon", 4)])
 def test_the_register_tile_stays_in_registers(name, vectors):
-    loop = busiest_block(assembly(name, microkernel.emit_microkernel, vectors))
+    loop = busiest_block(assembly(name, microkernel.emit_microkernel, vectors, False))
     assert len(MULTIPLY_ADD.findall(loop)) >= 16 * TILE_ROWS
     assert not vector_spills(loop)
 
@@ -55,8 +55,8 @@ def test_the_register_tile_stays_in_registers(name, vectors):
 @pytest.mark.parametrize(
     "routine",
     [
-        (gemv.emit_dots, "bfloat16"),
-        (gemv.emit_scaled_rows, "bfloat16"),
+        (gemv.emit_dots, "bfloat16", False),
+        (gemv.emit_scaled_rows, "bfloat16", False),
         (depthwise.emit_depthwise, "float32", "float32", depthwise.FilterRow(7, 1, 1)),
     ],
     ids=lambda routine: routine[0].__name__,
@@ -75,7 +75,7 @@ def test_every_routine_compiles(name):
     )
     half = "float16", "contiguous"
     for routine in [
-        (microkernel.emit_microkernel, 1),
+        (microkernel.emit_microkernel, 1, False),
         (block.emit_block, "float16", "terms", (1, 2), 3),
         (block.emit_block, "bfloat16", "columns", (1, 2), 3),
         (gemm.emit_gemm,),

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from llvmlite import ir
 
 from opcost.backends.cpu.integers import IntLike
+from opcost.backends.cpu.products.formats import PAIRS
 from opcost.backends.cpu.products.gemv import (
     FEW_ROWS,
     MOST_COLUMNS,
@@ -63,16 +64,18 @@ def block_routine(machine: Machine, dtype: str, layout: WeightLayout) -> int:
 
     Every routine that it may call is compiled now, so that a new size compiles nothing later.
     """
-    tiles = _microkernels(machine)
-    gemv = compile_routine(emit_dots if layout == "terms" else emit_scaled_rows, machine, dtype)
+    if paired := dtype == PAIRS:  # A pair is moved about as a float32 is.
+        dtype = "float32"
+    tiles = _microkernels(machine, paired)
+    gemv = compile_routine(emit_dots if layout == "terms" else emit_scaled_rows, machine, dtype, paired)
     return compile_routine(emit_block, machine, dtype, layout, tiles, gemv)
 
 
 @cache
-def _microkernels(machine: Machine) -> tuple[int, ...]:
+def _microkernels(machine: Machine, paired: bool) -> tuple[int, ...]:
     """Return the micro-kernel's address for each number of vectors. These are most of a model's IR."""
     counts = range(1, machine.vectors + 1)
-    return tuple(load_by_recipe(emit_microkernel, (machine, vectors), NAME) for vectors in counts)
+    return tuple(load_by_recipe(emit_microkernel, (machine, vectors, paired), NAME) for vectors in counts)
 
 
 def emit_block(

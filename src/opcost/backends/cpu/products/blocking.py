@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from opcost.backends.cpu.builder import size_of
 from opcost.backends.cpu.products.block import WeightLayout, block_routine
+from opcost.backends.cpu.products.formats import FORMATS, ProductFormat
 from opcost.backends.cpu.products.gemm import (
     GROUPS_OFFSET,
     GemmPlan,
@@ -16,10 +18,13 @@ from opcost.backends.cpu.products.gemm import (
     emit_gemm,
 )
 from opcost.backends.cpu.products.gemv import FEW_ROWS, MOST_COLUMNS
+from opcost.backends.cpu.products.integer_block import emit_integer_block
 from opcost.backends.cpu.products.machine import Machine
-from opcost.backends.cpu.products.operands import ITEMSIZE, StridedOperand
-from opcost.backends.cpu.products.routine import compile_routine, table_head
+from opcost.backends.cpu.products.microkernel import unrolled
+from opcost.backends.cpu.products.operands import StridedOperand
+from opcost.backends.cpu.products.routine import NAME, compile_routine, table_head
 from opcost.backends.cpu.products.units import make_grid
+from opcost.backends.cpu.target import load_by_recipe
 from opcost.compiler.layout import ceil_div
 
 STREAMED_TERMS = 8192  # the most terms in a block of the matrix-vector path
@@ -58,6 +63,8 @@ class ReductionShape(NamedTuple):
     """Whether torch computes these sums as dot products. Matching their lower error takes short blocks."""
     by_segment: bool = False
     """Whether each segment has blocks of its own."""
+    format: ProductFormat = FORMATS["float32"]
+    """`length` counts this format's steps."""
 
 
 def packed_weight(
@@ -67,12 +74,19 @@ def packed_weight(
 
     `batch_panels` is the number of panels for each batch, or 0 if all batches share the weight.
     """
-    size = ITEMSIZE[dtype]
+    size = FORMATS[dtype].weight_bytes
     row = machine.panel * size
-    routine = block_routine(machine, dtype, "packed")
+    routine = (
+        _integer_routine(machine, dtype) if FORMATS[dtype].bits else block_routine(machine, dtype, "packed")
+    )
     return PlannedWeight(
         "packed", WeightPlan(routine, tensor, batch_panels * terms * row, terms * row, row, size, 1)
     )
+
+
+@cache
+def _integer_routine(machine: Machine, dtype: str) -> int:
+    return load_by_recipe(emit_integer_block, (machine, dtype), NAME)
 
 
 def weight_layout(weight: StridedOperand) -> WeightLayout | None:
@@ -106,7 +120,7 @@ def _term_blocks(terms: ReductionShape, depth: int) -> tuple[int, int]:
     if terms.interleaved:
         return terms.segments, even_block(terms.length, max(8, depth // terms.segments), 16)
     if terms.length > depth or terms.by_segment:
-        return 1, even_block(terms.length, depth, 16)
+        return 1, even_block(terms.length, depth, ceil_div(16, terms.format.terms))
     return even_block(terms.segments, depth // terms.length), terms.length
 
 
@@ -128,11 +142,13 @@ def _reads_padding(w: InputWindows) -> bool:
     return bool(w.y_padding > 0 or w.x_padding > 0 or bottom >= w.height or right >= w.width)
 
 
-def _depth(machine: Machine, streams: bool, layouts: set[WeightLayout], short: bool) -> int:
+def _depth(machine: Machine, streams: bool, layouts: set[WeightLayout], terms: ReductionShape) -> int:
     """Return the most terms that one block may hold."""
     if streams:
         return BANDED_TERMS if "columns" in layouts else STREAMED_TERMS
-    return SHORT_TERMS if short else machine.depth
+    if terms.format.bits:  # A panel then takes as many bytes as one of floats.
+        return 4 * machine.depth // FORMATS["int8 groups"].weight_bytes + 1
+    return SHORT_TERMS if terms.short else machine.depth
 
 
 def _row_blocks(machine: Machine, rows: int, layouts: set[WeightLayout], weights: int) -> int:
@@ -174,12 +190,13 @@ def gemm_table(
     every weight of every group.
     """
     total, accumulators = terms.segments * terms.length, max(len(group.weights) for group in groups)
+    work = total * terms.format.instructions
     layouts = {weight.layout for group in groups for weight in group.weights}
     streams = rows <= FEW_ROWS and terms.segments == 1
-    block_segments, block_length = _term_blocks(terms, _depth(machine, streams, layouts, terms.short))
+    block_segments, block_length = _term_blocks(terms, _depth(machine, streams, layouts, terms))
     row_blocks = _row_blocks(machine, rows, layouts, total * sum(g.n * len(g.weights) for g in groups))
     block_rows = ceil_div(rows, row_blocks)
-    columns = MOST_COLUMNS if streams else _block_columns(machine, block_rows, total, layouts, accumulators)
+    columns = MOST_COLUMNS if streams else _block_columns(machine, block_rows, work, layouts, accumulators)
 
     words: list[int] = []
     details: list[int] = []
@@ -190,7 +207,7 @@ def gemm_table(
         for weight in weights:
             details += weight.plan
         details += epilogue
-        products = max(block_rows, MEMORY_ROWS) * total * len(weights) // 2
+        products = max(block_rows, MEMORY_ROWS) * work * len(weights) // 2
         cycles += (panels - first) * machine.vectors * (products + block_rows * epilogue_cycles)
     last_width = ((groups[-1].n - 1) % machine.panel + 1) / machine.panel
     grid, units = make_grid(batch, rows, row_blocks, panels, ceil_div(columns, machine.panel), last_width)
@@ -203,10 +220,12 @@ def gemm_table(
         block_length=block_length,
         segment_step=1 if terms.interleaved else terms.length,
         term_step=terms.segments if terms.interleaved else 1,
+        term_bytes=terms.format.activation_bytes,
+        unrolled=1 if terms.format.bits else unrolled(machine),
         streams=streams,
         row_stride=_row_stride(windows, rows),
-        revisits=4 * block_rows * total > machine.l2 // 2,
-        zeros=4 * terms.length if _reads_padding(windows) else 0,
+        revisits=terms.format.activation_bytes * block_rows * total > machine.l2 // 2,
+        zeros=terms.format.activation_bytes * terms.length if _reads_padding(windows) else 0,
         sums_stride=sums_stride,
         accumulator_stride=block_rows * sums_stride,
     )

@@ -16,13 +16,12 @@ from opcost.backends.cpu.products import prefetch
 from opcost.backends.cpu.products.block import BlockArguments
 from opcost.backends.cpu.products.epilogue import PREFETCHED, EpilogueArguments, run_epilogue, touched_ranges
 from opcost.backends.cpu.products.machine import TILE_ROWS, Machine
-from opcost.backends.cpu.products.microkernel import unrolled
 from opcost.backends.cpu.products.routine import JobKernelBuilder
 from opcost.backends.cpu.products.units import OutputBlock, RowTracker, WorkGrid, merge_units, panel_of
 
 
 class InputWindows(NamedTuple):
-    """Locates each row's segments in the float32 activations, which are the kernel's first tensor.
+    """Locates each row's segments in the activations, which are the kernel's first tensor.
 
     A row is an output pixel, and a segment is a tap of its window. A matrix counts as one line of pixels with
     a 1 x 1 window. Strides are in bytes, and `y_step` and `x_step` are the convolution's strides, in pixels.
@@ -60,6 +59,10 @@ class GemmPlan(NamedTuple):
     segment_step: IntLike
     term_step: IntLike
     """Term t of segment s is term `s * segment_step + t * term_step` of the weights."""
+    term_bytes: IntLike
+    """The bytes that a term of a row takes. Here a term is a step of the product's format."""
+    unrolled: IntLike
+    """The number of terms in one step of the inner loop."""
     streams: IntLike
     """Whether there are so few rows that the matrix-vector routines run, and nothing is packed."""
     row_stride: IntLike
@@ -207,7 +210,7 @@ class _GemmEmitter:
                 ranges = [memory.only_if(f, last) for memory in touched_ranges(f, sums)]
                 ranges += [memory.only_if(f, more) for memory in inputs]
                 steps = block.rows.ceil_div(TILE_ROWS) * block.panels * terms.segments
-                steps *= terms.length // unrolled(f.machine)
+                steps *= terms.length // self.plan.unrolled
                 prefetch.schedule(f, self.cursor, ranges, steps.at_least(1))
             f.invoke(terms.weight.routine, self._block_arguments(task, terms))
         run_epilogue(f, sums)
@@ -217,8 +220,10 @@ class _GemmEmitter:
         f, plan, terms = self.f, self.plan, self._term_block(coming, number)
         activations, windows = f.tensor(0), f.read_record(InputWindows, f.table + size_of(GemmPlan))
         start = activations + coming.block.batch * windows.batch_stride
-        start += coming.block.first_row * plan.row_stride + terms.first_term * 4
-        rows = prefetch.PrefetchRange(start, terms.length * 4, plan.row_stride, coming.block.rows)
+        start += coming.block.first_row * plan.row_stride + terms.first_term * plan.term_bytes
+        rows = prefetch.PrefetchRange(
+            start, terms.length * plan.term_bytes, plan.row_stride, coming.block.rows
+        )
         cold = f.and_(plan.row_stride > 0, f.or_(coming.block.first_panel.equals(0), plan.revisits > 0))
         return [self._weight_range(coming, terms), rows.only_if(f, cold)]
 
@@ -227,7 +232,7 @@ class _GemmEmitter:
         weight, rows = terms.weight, task.block.rows
         return BlockArguments(
             addresses=self.addresses + terms.first_segment * rows * 8,
-            offset=terms.first_term * 4,
+            offset=terms.first_term * self.plan.term_bytes,
             rows=rows,
             segments=terms.segments,
             length=terms.length,

@@ -44,9 +44,9 @@ class GemvArguments(NamedTuple):
     """The address of the sums that the products are added to, in rows of `MOST_COLUMNS` values."""
 
 
-def emit_dots(machine: Machine, dtype: str) -> ir.Module:
+def emit_dots(machine: Machine, dtype: str, paired: bool) -> ir.Module:
     """Emit the routine for weights whose terms are adjacent, which takes a dot product for each column."""
-    f, size = RoutineBuilder(machine, GemvArguments), ITEMSIZE[dtype]
+    f, size = RoutineBuilder(machine, GemvArguments, paired), ITEMSIZE[dtype]
     args, lanes = f.arguments, f.lanes
     spacing, lead = args.columns.ceil_div(STREAMS), _lead(f, args.terms * size)
     with f.for_range(0, spacing) as first, f.for_range(0, args.rows) as row:
@@ -91,13 +91,13 @@ def _add_to(f: RoutineBuilder, row: Int, column: Int, value: IRValue) -> None:
     f.store_at(f.fadd(f.load_at(address, width_of(value)), value), address)
 
 
-def emit_scaled_rows(machine: Machine, dtype: str) -> ir.Module:
+def emit_scaled_rows(machine: Machine, dtype: str, paired: bool) -> ir.Module:
     """Emit the routine for weights whose columns are adjacent, at least within a panel.
 
     The routine scales each term's row of weights by that term's activation, and adds it to the sums, as AXPY
     does.
     """
-    f, panel = RoutineBuilder(machine, GemvArguments), machine.panel
+    f, panel = RoutineBuilder(machine, GemvArguments, paired), machine.panel
     args = f.arguments
     by_panel = args.stride < args.panel_stride + 1
     # Where each panel is contiguous, distant panels are read side by side. Otherwise distant terms are: each

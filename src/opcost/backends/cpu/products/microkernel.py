@@ -45,9 +45,9 @@ def unrolled(machine: Machine) -> int:
     return 16 // machine.vectors
 
 
-def emit_microkernel(machine: Machine, vectors: int) -> ir.Module:
+def emit_microkernel(machine: Machine, vectors: int, paired: bool) -> ir.Module:
     """Emit the micro-kernel for a panel of which only the first `vectors` vectors of columns are used."""
-    f = RoutineBuilder(machine, MicroKernelArguments)
+    f = RoutineBuilder(machine, MicroKernelArguments, paired)
     rows = f.arguments.rows
     prefetcher, row = Prefetcher(f, f.arguments.cursor), IntVariable(f, 0)
     is_retry = f.variable(constant(I1, 0))

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from opcost.backends.cpu.builder import bits
 from opcost.backends.cpu.primitives import STORAGE
+from opcost.backends.cpu.products.formats import PAIRS
 from opcost.compiler.program import Program
 
-ITEMSIZE = {dtype: bits(element) // 8 for dtype, element in STORAGE.items()}
+ITEMSIZE = {dtype: bits(element) // 8 for dtype, element in STORAGE.items()} | {PAIRS: 4}
 HeightWidth = tuple[int, int]
 
 
@@ -68,7 +69,9 @@ class WeightGroup(NamedTuple):
     weights: Sequence[StridedOperand]
     """One weight for each of the epilogue's accumulators, with strides along (batch, k, n)."""
     packed: bool
-    """Whether the weights come from `pack_matmul_weight`. Their strides are then ignored."""
+    """Whether the weights come from `pack_matmul_weight`. Their dtype then names their format, and their
+    strides are ignored.
+    """
     bound_epilogue: BoundEpilogue
 
 

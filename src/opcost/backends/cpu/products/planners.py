@@ -2,10 +2,11 @@
 
 from opcost.backends.cpu.products.attention import attention_job
 from opcost.backends.cpu.products.convolution import convolution_job, pack_convolution_weight
+from opcost.backends.cpu.products.integer_weights import has_integer_products
 from opcost.backends.cpu.products.interpolation import interpolation_job
 from opcost.backends.cpu.products.lookup import lookup_job
 from opcost.backends.cpu.products.machine import prefers_torch, suits_matrix_unit
-from opcost.backends.cpu.products.matmul import matmul_job, pack_matmul_weight
+from opcost.backends.cpu.products.matmul import can_pair, matmul_job, pack_matmul_weight
 from opcost.backends.cpu.products.operands import (
     AttentionShape,
     BoundEpilogue,
@@ -27,7 +28,9 @@ __all__ = [
     "StridedOperand",
     "WeightGroup",
     "attention_job",
+    "can_pair",
     "convolution_job",
+    "has_integer_products",
     "interpolation_job",
     "lookup_job",
     "matmul_job",

@@ -12,6 +12,7 @@ from llvmlite import ir
 
 from opcost.backends.cpu import target
 from opcost.backends.cpu.builder import (
+    BF16,
     F32,
     I32,
     SCALAR,
@@ -26,6 +27,7 @@ from opcost.backends.cpu.builder import (
     mangled,
     size_of,
     vector,
+    width_of,
 )
 from opcost.backends.cpu.integers import Int, IntLike, IntVariable
 from opcost.backends.cpu.job import (
@@ -51,9 +53,10 @@ class RoutineBuilder(FunctionBuilder):
     The function returns nothing. `arguments` is the record, with an `Int` in each field.
     """
 
-    def __init__(self, machine: Machine, arguments: Any) -> None:
+    def __init__(self, machine: Machine, arguments: Any, paired: bool = False) -> None:
+        """If `paired`, each lane of a product's operands holds two bfloat16 terms in place of one float32."""
         super().__init__(ir.Module("opcost"), NAME, VOID, arguments._fields)
-        self.machine, self.lanes = machine, machine.lanes
+        self.machine, self.lanes, self.paired = machine, machine.lanes, paired
         self.primitives, self.memory = Primitives(self, machine.target), Memory(self, machine.target)
         self.arguments = arguments(*self.words)
 
@@ -126,7 +129,20 @@ class RoutineBuilder(FunctionBuilder):
 
     def accumulate(self, variable: IRValue, x: IRValue, y: IRValue) -> None:
         """Emit `variable += x * y`."""
-        self.store(self.multiply_add(x, y, self.get(variable)), variable)
+        add = self._add_pairs if self.paired else self.multiply_add
+        self.store(add(x, y, self.get(variable)), variable)
+
+    def _add_pairs(self, x: IRValue, y: IRValue, total: IRValue) -> IRValue:
+        """Emit a float32 total, plus the products of the two bfloat16 values in each lane of x and y."""
+        if not (width := width_of(total)):
+            vectors = (self.splat(value, self.lanes) for value in (x, y, total))
+            return self.extract_element(self._add_pairs(*vectors), constant(I32, 0))
+        sums = []
+        for start in range(0, width, self.lanes):
+            own, *factors = (self.piece(value, start, self.lanes) for value in (total, x, y))
+            pairs = [self.bitcast(factor, vector(BF16, 2 * self.lanes)) for factor in factors]
+            sums.append(self.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", own.type, own, *pairs))
+        return self.joined(sums)
 
     def has_nan(self, vectors: Sequence[IRValue]) -> IRValue:
         """Emit a test of whether any lane of these vectors is NaN. One comparison tests two of them."""
