@@ -26,16 +26,18 @@ from opcost.acceleration.forwards import (
 )
 from opcost.acceleration.graphs import COMPILER_OFF, Captures, ModelGraphs
 from opcost.acceleration.misses import OnMiss, Tally
+from opcost.acceleration.quantizer import OverBudget, Quantizer, checked_tolerance
 from opcost.acceleration.size_caches import size_caches
 from opcost.acceleration.swaps import swaps_of, uncaptured_layers, unswapped_modules
 from opcost.acceleration.timing import time_regions
 from opcost.acceleration.variants import variants_of
 from opcost.acceleration.workers import pool
 from opcost.errors import OpcostError
+from opcost.graph.widths import FLOAT, Quantize, bits_for
 from opcost.measure.timers import HostTimer, timer_for
 from opcost.progress import shown_on_terminal
 from opcost.reports import terminal
-from opcost.reports.swaps import Left, Swaps
+from opcost.reports.swaps import Left, Quantization, Swaps
 from opcost.runtime.call import Backward, Call
 from opcost.runtime.interrupts import safe_interrupts, uninterrupted
 from opcost.runtime.snapshot import Snapshot
@@ -57,9 +59,10 @@ log = logging.getLogger("opcost")
 class _Accelerator:
     """One model's graphs, the forwards that run them, and the earlier forwards that those replaced."""
 
-    def __init__(self, model: Any, freeze: bool, on_miss: OnMiss, will_serve: bool = True) -> None:
+    def __init__(self, model: Any, graphs: ModelGraphs, tolerance: float, will_serve: bool = True) -> None:
         """Unless the graphs ``will_serve``, they get no variants, and are neither loaded nor saved."""
-        self.model, self.graphs, self.will_serve = model, ModelGraphs(freeze, on_miss), will_serve
+        self.model, self.graphs, self.will_serve = model, graphs, will_serve
+        self.tolerance = tolerance
         self.forwards: dict[nn.Module, GraphForward] = {}
         self.earlier: list[GraphForward] = []
         self.is_undone = False
@@ -85,19 +88,22 @@ class _Accelerator:
 
     def _new_attempt(self) -> Attempt:
         graphs = self.graphs
-        return Attempt(len(graphs.compiled), len(graphs.forms), dict(self.forwards), list(self.earlier))
+        return Attempt(
+            len(graphs.compiled), len(graphs.forms), dict(self.forwards), list(self.earlier), graphs.widths
+        )
 
     def _try(
         self, args: Any, kwargs: Mapping[str, Any] | None, backward: Backward, attempt: Attempt
     ) -> Swaps:
         """Find the call's modules, take out any earlier graphs, and capture, check and time new ones."""
+        option = "quantize" if self.graphs.bits < FLOAT else "freeze"
         if self.graphs.packed and backward:
-            raise OpcostError("frozen weights can't be trained; leave out freeze or backward")
+            raise OpcostError(f"frozen weights can't be trained; leave out {option} or backward")
         with self._preparing(), shown_on_terminal():
             example = examine(self.model, Call.of(self.model, args, kwargs, backward))
             if self.graphs.packed and example.is_training_step:
                 raise OpcostError(
-                    "frozen weights can't be trained, and this is a training step; leave out freeze"
+                    f"frozen weights can't be trained, and this is a training step; leave out {option}"
                 )
             if is_compiler_off():
                 return _rejection(example, COMPILER_OFF.text)
@@ -117,7 +123,8 @@ class _Accelerator:
 
     def _judge(self, example: Participants, trial: Trial, attempt: Attempt) -> Swaps:
         """Check and time the example's graphs, and cover its variants, with what the cache on disk has."""
-        key = self.will_serve and saved.key_for(example, bool(self.graphs.packed), len(self.graphs.forms))
+        options = bool(self.graphs.packed), self.graphs.bits, self.tolerance, len(self.graphs.forms)
+        key = self.will_serve and saved.key_for(example, *options)
         if key:
             attempt.entry = saved.read(key)
             attempt.captures.saved = list(attempt.entry.frames)
@@ -129,11 +136,16 @@ class _Accelerator:
             reason = self._capture_and_check(example, trial, attempt)
         if reason:
             return _rejection(example, reason)
-        conditions = attempt.captures.sizes, torch.get_num_threads()
+        try:
+            quantization, error = self._quantize(example, trial, attempt)
+        except OverBudget as refusal:
+            return _rejection(example, str(refusal))
+        conditions = attempt.captures.sizes, torch.get_num_threads(), quantization and quantization.wider
         is_timed = attempt.is_cached() and attempt.entry.timed_under == conditions
         swaps = (is_timed and attempt.entry.verdict) or self._timed(example, trial)
         if not swaps.swaps:
             return swaps
+        swaps = replace(swaps, error=error, quantization=quantization)
         if self.will_serve and self.graphs.on_miss != "capture" and not example.trains:
             calls = [seen for seen in attempt.captures.calls if seen.module in example.outermost]
             for call in islice(variants_of(calls, bool(size_caches(example.called))), _MOST_VARIANTS):
@@ -142,6 +154,15 @@ class _Accelerator:
         if key and frames and not (is_timed and attempt.is_cached()):
             saved.write(key, saved.Entry(frames, swaps, conditions))
         return swaps
+
+    def _quantize(
+        self, example: Participants, trial: Trial, attempt: Attempt
+    ) -> tuple[Quantization | None, float]:
+        """Quantise the checked graphs if the user asked for that. Also returns the outputs' error."""
+        if self.graphs.bits == FLOAT:
+            return None, attempt.error
+        known = attempt.entry.verdict or Swaps((), (), None, None, False)
+        return Quantizer(self.graphs, example, trial, self.tolerance).run(known.quantization, known.error)
 
     def _try_variant(self, variant: Participants, parent: Attempt) -> None:
         """Capture and check a made-up call. Nothing is kept if the model refuses it, or its graphs differ."""
@@ -194,6 +215,8 @@ class _Accelerator:
 
     def _roll_back(self, attempt: Attempt) -> None:
         self._discard_graphs(attempt)
+        if self.graphs.widths != attempt.widths_before:
+            self.graphs.quantize(attempt.widths_before)
         for forward in attempt.forwards:
             forward.remove()
         self.forwards, self.earlier = attempt.forwards_before, attempt.earlier_before
@@ -201,7 +224,10 @@ class _Accelerator:
 
     def _capture_and_check(self, example: Participants, trial: Trial, attempt: Attempt) -> str:
         """Capture the graphs and check their results. Returns the reason why they can't be kept, if any."""
+        with self.graphs.unrounded():
+            return self._capture_and_check_floats(example, trial, attempt)
 
+    def _capture_and_check_floats(self, example: Participants, trial: Trial, attempt: Attempt) -> str:
         def capture() -> None:
             with trial.running() as call, self.graphs.own_run(attempt.captures):
                 call.run()
@@ -215,6 +241,7 @@ class _Accelerator:
                 capture()
             log.info("checking the graph against the original")
             verdict = trial.check()
+            attempt.error = verdict.error
             if verdict.gap and not verdict.difference:
                 return self._check_each_graph(trial, attempt)
             return _disagreement(verdict, "the model's")
@@ -347,9 +374,12 @@ class Acceleration(Swaps):
         return "\n".join(line.plain for line in terminal.swap_lines(self, terminal.terminal_width()))
 
 
-def acceleration_of(call: Call, freeze: bool) -> Swaps:
+def acceleration_of(
+    call: Call, freeze: bool, quantize: Quantize | None = None, tolerance: float | None = None
+) -> Swaps:
     """Measure what `accelerate` would gain on a call now, and leave the model as it was."""
-    accelerator = _Accelerator(call.model, freeze, "warn", will_serve=False)
+    graphs = ModelGraphs(freeze, "warn", bits_for(quantize))
+    accelerator = _Accelerator(call.model, graphs, checked_tolerance(quantize, tolerance), will_serve=False)
     result = accelerator.prepare(call.args, call.kwargs, call.backward)
     result.undo()
     return Swaps(**{member.name: getattr(result, member.name) for member in fields(Swaps)})
@@ -363,6 +393,8 @@ def accelerate(
     backward: Backward = False,
     freeze: bool = False,
     on_miss: OnMiss = "warn",
+    quantize: Quantize | None = None,
+    tolerance: float | None = None,
 ) -> Acceleration:
     """Capture a model as a graph of generated kernels, and keep that if it agrees and is faster.
 
@@ -380,5 +412,11 @@ def accelerate(
         on_miss: What a later call that no graph fits does. "warn" runs the original, and logs the first such
             call. "capture" captures and checks a graph for it, while the caller waits. "raise" runs the
             original and then raises `OpcostError`.
+        quantize: "int8" or "int4", to run linear layers on rounded copies of their weights, on a CPU. This
+            changes the numbers, and implies ``freeze``.
+        tolerance: With ``quantize``, the most relative error of the outputs to accept on the example. The
+            layers that cost most accuracy stay wider until it is met. By default it is 0.05 for int8, and
+            0.25 for int4.
     """
-    return _Accelerator(model, freeze, _checked_on_miss(on_miss)).prepare(args, kwargs, backward)
+    graphs = ModelGraphs(freeze, _checked_on_miss(on_miss), bits_for(quantize))
+    return _Accelerator(model, graphs, checked_tolerance(quantize, tolerance)).prepare(args, kwargs, backward)

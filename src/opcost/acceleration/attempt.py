@@ -12,6 +12,7 @@ from torch import nn
 from opcost.acceleration import saved
 from opcost.acceleration.forwards import GraphForward
 from opcost.acceleration.graphs import Captures
+from opcost.graph.widths import Widths
 from opcost.runtime.call import Call
 from opcost.runtime.snapshot import Snapshot
 from opcost.torch_private.dynamo_frames import CapturedFunction
@@ -28,6 +29,7 @@ class Attempt:
     known_forms: int
     forwards_before: dict[nn.Module, GraphForward]
     earlier_before: list[GraphForward]
+    widths_before: Widths | None
     displaced: list[GraphForward] = field(default_factory=list)
     """The forwards that the model had, which are taken out for the checks."""
     forwards: list[GraphForward] = field(default_factory=list)
@@ -36,6 +38,8 @@ class Attempt:
     captures: Captures = field(default_factory=Captures)
     entry: saved.Entry = field(default_factory=saved.Entry)
     """What the cache on disk had for the call."""
+    error: float = 0.0
+    """The outputs' relative distance from the original's, in the latest check."""
 
     def frames(self) -> list[SavedFrame | None]:
         """Return each new frame as plain data, or None for one that can't be saved."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from opcost.errors import OpcostError
 from opcost.graph.freezing import FrozenValues, PackedWeights
 from opcost.graph.observed import Watcher, watch
 from opcost.graph.runner import GraphFunction
+from opcost.graph.widths import FLOAT, Widths
 from opcost.measure.timers import collector_paused
 from opcost.runtime.scopes import Scopes
 from opcost.torch_private.autograd_graph import works_for
@@ -102,6 +103,7 @@ class ModelGraphs:
         "_run",
         "_shared",
         "_thread",
+        "bits",
         "compiled",
         "counters",
         "forms",
@@ -109,10 +111,15 @@ class ModelGraphs:
         "on_miss",
         "packed",
         "tally",
+        "widths",
     )
 
-    def __init__(self, freeze: bool, on_miss: OnMiss) -> None:
-        self.packed, self.is_preparing = PackedWeights() if freeze else None, False
+    def __init__(self, freeze: bool, on_miss: OnMiss, bits: int) -> None:
+        """With fewer `bits` than `FLOAT`, a graph copies no weights until it has been checked."""
+        self.packed, self.is_preparing = PackedWeights() if freeze or bits < FLOAT else None, False
+        self.bits = bits
+        self.widths: Widths | None = None
+        """The layers' widths, once they are quantised."""
         self.on_miss, self.tally = on_miss, Tally()
         self.compiled: list[CompiledGraph] = []
         self.counters: set[str] = set()
@@ -131,6 +138,30 @@ class ModelGraphs:
     def frozen(self) -> list[FrozenValues]:
         """The values that each graph has computed from frozen weights."""
         return [graph.frozen for graph in self.compiled if graph.frozen]
+
+    def quantize(self, widths: Widths | None) -> None:
+        """Give the layers these widths. None undoes that."""
+        assert self.packed is not None
+        self.widths = widths
+        for graph in self.compiled:
+            graph.quantize(self.packed, widths)
+
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        """Run no quantised layer inside the block. The graphs that it captures are quantised after."""
+        with ExitStack() as stack:
+            known = len(self.compiled)
+            for graph in self.compiled:
+                stack.enter_context(graph.unrounded())
+            yield
+        if self.packed and self.widths:
+            for graph in self.compiled[known:]:
+                graph.quantize(self.packed, self.widths)
+
+    def _compiled(
+        self, module: GraphModule, executable_of: Callable[[GraphModule], Executable]
+    ) -> CompiledGraph:
+        return CompiledGraph(module, None if self.bits < FLOAT else self.packed, executable_of)
 
     def function_for(self, module: nn.Module) -> CapturedFunction:
         """The function that holds a module's graphs. Leaf modules of one class share it, to capture once."""
@@ -162,21 +193,21 @@ class ModelGraphs:
         """Compile one of Dynamo's graphs. If a caller is waiting for it, its first run checks it."""
 
         def executable_of(module: GraphModule) -> Executable:
-            executable = Executable.of(module)
+            executable = Executable.of(module, quantizes=self.bits < FLOAT)
             if recorder:
                 recorder.add_graph(module, executable.dumps)
             return executable
 
-        graph, probation = CompiledGraph(module, self.packed, executable_of), None
+        graph, probation = self._compiled(module, executable_of), None
         if (call := self._thread.call) and call.is_capturing:
-            probation = Probation(graph)
+            probation = Probation(graph, self.packed, self.widths)
             self._probations[probation] = discard
         return self._add(graph, probation)
 
     def link(self, data: bytes, module_ids: dict[int, int]) -> GraphFunction:
         """Link a graph from disk."""
         executable = Executable.loads(data, module_ids)
-        return self._add(CompiledGraph(executable.module, self.packed, lambda _: executable), None)
+        return self._add(self._compiled(executable.module, lambda _: executable), None)
 
     def _add(self, graph: CompiledGraph, probation: Probation | None) -> GraphFunction:
         """Keep a graph, and return the function that Dynamo's bytecode calls for it."""

@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from opcost.capture.backend import CompiledGraph
+from opcost.graph.freezing import PackedWeights
 from opcost.graph.runner import GraphFunction
+from opcost.graph.widths import Widths
 from opcost.measure.agreement import Deviation, tolerance_for
 from opcost.runtime.tensors import is_strided, storages_of, tensors_in
 from opcost.torch_private import dispatch
@@ -40,8 +42,10 @@ log = logging.getLogger("opcost")
 class Probation:
     """Holds a new graph against the operators that Dynamo recorded, on its first inputs."""
 
-    def __init__(self, graph: CompiledGraph) -> None:
+    def __init__(self, graph: CompiledGraph, packed: PackedWeights | None, widths: Widths | None) -> None:
+        """A graph that passes is then quantised, if `widths` are given."""
         self._graph, self._lock = graph, threading.Lock()
+        self._packed, self._widths = packed, widths
         self._is_over = not graph.steps
         self.failure: Miss | None = None
 
@@ -53,6 +57,8 @@ class Probation:
                     self.failure = _check(self._graph, inputs)
                     if self.failure:
                         self._graph.reject()
+                    elif self._packed and self._widths:
+                        self._graph.quantize(self._packed, self._widths)
                     self._is_over = True
         return self.failure
 

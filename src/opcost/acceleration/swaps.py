@@ -13,7 +13,7 @@ from opcost.capture.backend import CompiledGraph
 from opcost.graph.listing import operators_of
 from opcost.graph.nodes import origin_of, view_parent
 from opcost.graph.observed import module_id_of
-from opcost.graph.regions import Region
+from opcost.graph.regions import GraphStep, Region
 from opcost.lowering.refusals import Refusal
 from opcost.reports.swaps import Left, Swap
 from opcost.torch_private.dynamo_graphs import module_of
@@ -26,21 +26,27 @@ def swaps_of(times: RegionTimes, names: Mapping[nn.Module, str]) -> Iterator[Swa
     """A `Swap` for each region that ran. Regions that share an original call share its time equally."""
     by_id, seconds = {id(module): module for module in names}, times.seconds
     for (root, graph), calls in times.runs.items():
-        sources = {step: dict.fromkeys(origin_of(node).source for node in step.nodes) for step in graph.steps}
-        shares = Counter(source for found in sources.values() for source in found)
-        for region in (
-            step for step in graph.steps if isinstance(step, Region) and seconds.get((root, step))
-        ):
+        shares = Counter(source for step in graph.steps for source in _sources(step))
+        for region in graph.link.steps if graph.link else ():
+            if not (isinstance(region, Region) and seconds.get((root, region))):
+                continue
             modules = dict.fromkeys(by_id.get(origin_of(node).module_id, root) for node in region.nodes)
             yield Swap(
                 modules=tuple(names[module] for module in modules),
                 kind=" + ".join(dict.fromkeys(type(module).__name__ for module in modules)),
                 calls=calls,
-                seconds_before=sum(seconds.get((root, (graph, s)), 0.0) / shares[s] for s in sources[region]),
+                seconds_before=sum(
+                    seconds.get((root, (graph, s)), 0.0) / shares[s] for s in _sources(region)
+                ),
                 seconds_after=seconds[root, region],
                 trains=region.needs_grad,
                 ops=tuple(operators_of(region)),
             )
+
+
+def _sources(step: GraphStep) -> list[str]:
+    """The names of the calls in Dynamo's graph that a step's operators come from."""
+    return list(dict.fromkeys(origin_of(node).source for node in step.nodes))
 
 
 def _owners(graph: CompiledGraph) -> set[int]:

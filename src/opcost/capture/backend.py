@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +14,16 @@ from torch.utils.checkpoint import checkpoint
 
 from opcost.backends.fallback import LoadError, warn_once
 from opcost.capture.executable import Executable
+from opcost.capture.linking import Link
 from opcost.capture.tracing import Untraceable
 from opcost.errors import OpcostError, raises_internal_errors
-from opcost.graph.freezing import FrozenValues, PackedWeights, freeze_weights
+from opcost.graph.freezing import FrozenValues, PackedWeights
 from opcost.graph.listing import describe
 from opcost.graph.nodes import is_repeatable
-from opcost.graph.observed import ObservedCodegen, watch
+from opcost.graph.observed import watch
 from opcost.graph.regions import GraphStep
-from opcost.graph.runner import GraphFunction, WrapperCodegen, inputs_of, outputs_of
+from opcost.graph.runner import GraphFunction
+from opcost.graph.widths import FLOAT, Widths, bits_for
 from opcost.lowering.recording import MetadataChanged
 from opcost.progress import shown_on_terminal
 from opcost.torch_private.compiled import hidden_from_dynamo
@@ -29,7 +31,7 @@ from opcost.torch_private.dynamo_graphs import GlobalModeReplay, checkpointed_bo
 from opcost.torch_private.kernels import intercepted, needs_torch_operators
 from opcost.torch_private.mode_switches import restoring_modes
 
-_OPTIONS = ("freeze", "explain")
+_OPTIONS = ("freeze", "quantize", "explain")
 _PACKED = PackedWeights()
 
 log = logging.getLogger("opcost")
@@ -52,11 +54,13 @@ class CompiledGraph:
         self.module, self.steps, self.reason = module, list[GraphStep](), ""
         self.inner = list(_compile_checkpoints(module))
         """The compiled bodies of the graph's activation checkpoints."""
-        self.frozen: FrozenValues | None = None
-        self._run: GraphFunction = module.forward
+        self.link: Link | None = None
+        """What runs the graph, unless torch does."""
         try:
             with shown_on_terminal():
-                self._link(executable_of(module), packed)
+                self._executable = executable = executable_of(module)
+                self.link = self._unrounded = Link(executable, packed, Widths())
+                self.steps = executable.steps
         except (Untraceable, MetadataChanged) as error:
             self.reason = (
                 str(error) if isinstance(error, Untraceable) else f"{error} changes a tensor's shape"
@@ -70,45 +74,49 @@ class CompiledGraph:
                 "a graph runs as plain torch: %s", self.reason, exc_info=log.isEnabledFor(logging.DEBUG)
             )
 
-    def _link(self, executable: Executable, packed: PackedWeights | None) -> None:
-        """Freeze the weights if asked, and generate the function that runs the steps."""
-        self._graph, self.steps, self._to_run = executable.graph, executable.steps, executable.steps
-        if packed:
-            self._to_run, self.frozen = freeze_weights(self._graph, self.steps, packed)
-        self._run = self._generate(WrapperCodegen)
+    @property
+    def frozen(self) -> FrozenValues | None:
+        """The values that the graph has computed from frozen weights."""
+        return self.link.frozen if self.link else None
 
-    def _generate(self, writer: type[WrapperCodegen]) -> GraphFunction:
-        """Generate the Python function that runs the partitioned graph."""
-        graph = self._graph
-        return writer(graph, self._to_run, native=True).function(
-            inputs_of(graph), outputs_of(graph), self.module.forward
-        )
+    def quantize(self, packed: PackedWeights, widths: Widths | None) -> None:
+        """Link the graph again with frozen weights of these widths. None restores its first link."""
+        if (old := self.link) is not None:
+            self.link = Link(self._executable, packed, widths) if widths else self._unrounded
+            if old is not self._unrounded:
+                old.discard()
 
-    @cached_property
-    def _observed(self) -> GraphFunction:
-        """The variant of the generated function that reports each step to a watcher, such as the profiler."""
-        return self._generate(ObservedCodegen) if self.steps else self.module.forward
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        """Run the graph's first link inside the block, which can be checked against torch."""
+        link = self.link
+        try:
+            self.link = link and self._unrounded
+            yield
+        finally:
+            self.link = self.link and link
 
     def is_repeatable(self) -> bool:
         """Return whether running the graph leaves nothing changed, so that its work can be done again."""
-        return bool(self.steps) and all(map(is_repeatable, self._graph.nodes))
+        return bool(self.steps) and all(map(is_repeatable, self._executable.graph.nodes))
 
     def reject(self) -> None:
         """Discard the compiled code, and run Dynamo's graph unchanged from now on."""
-        self._run = self._observed = self.module.forward
-        self.steps, self.reason, self.frozen = [], self.reason or "it wasn't kept", None
-        vars(self).pop("_to_run", None)
+        self.link, self.steps, self.reason = None, [], self.reason or "it wasn't kept"
+        for name in ("_executable", "_unrounded"):
+            vars(self).pop(name, None)
         for inner in self.inner:
             inner.reject()
 
     @hidden_from_dynamo
     def __call__(self, *inputs: Any) -> Any:
+        link = self.link
         try:
             if (watcher := watch.watcher) is not None:
-                return watcher.run_graph(self, self._observed, inputs)
-            if intercepted() or needs_torch_operators():
+                return watcher.run_graph(self, link.observed if link else self.module.forward, inputs)
+            if link is None or intercepted() or needs_torch_operators():
                 return self.module.forward(*inputs)
-            return self._run(*inputs)
+            return link.run(*inputs)
         except LoadError as error:  # Native code is loaded before the graph's first effect.
             warn_once(torch.device("cpu"), error)
             self.reason = str(error)
@@ -116,7 +124,11 @@ class CompiledGraph:
         return self.module.forward(*inputs)
 
     def __str__(self) -> str:
-        own = f"It runs as plain torch: {self.reason}" if self.reason else describe(self.steps)
+        own = (
+            f"It runs as plain torch: {self.reason}"
+            if self.reason
+            else describe(self.steps, self.link.steps if self.link else ())
+        )
         return "\n\n".join([own, *(f"Inside a checkpoint:\n{inner}" for inner in self.inner)])
 
 
@@ -164,7 +176,9 @@ def backend(
     Args:
         module: The graph that Dynamo captured.
         inputs: Dynamo's example inputs. They are unused, as the graph's nodes hold fake tensors.
-        options: `"freeze"` allows packed copies of the weights, and `"explain"` prints the graph's regions.
+        options: `"freeze"` allows packed copies of the weights. `"quantize"`, which is "int8" or "int4",
+            also rounds those of all linear layers, with no check of the error. `"explain"` prints the graph's
+            regions.
         mode: Accepted from `torch.compile`, and ignored.
 
     Returns:
@@ -172,10 +186,12 @@ def backend(
     """
     options = options or {}
     if unknown := sorted(options.keys() - set(_OPTIONS)):
-        raise OpcostError(
-            f"the opcost back end has no option {unknown[0]!r}; it takes {' and '.join(_OPTIONS)}"
-        )
-    compiled = CompiledGraph(module, _PACKED if options.get("freeze") else None)
+        raise OpcostError(f"the opcost back end has no option {unknown[0]!r}; it takes {', '.join(_OPTIONS)}")
+    if (bits := bits_for(options.get("quantize"))) < FLOAT:
+        compiled = CompiledGraph(module, None, partial(Executable.of, quantizes=True))
+        compiled.quantize(_PACKED, Widths(bits))
+    else:
+        compiled = CompiledGraph(module, _PACKED if options.get("freeze") else None)
     if options.get("explain"):
         print(compiled)
     return restoring_modes(module, compiled.__call__)

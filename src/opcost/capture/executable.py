@@ -1,6 +1,6 @@
 """A compiled graph as plain data, which holds no address and no weight, and so can be saved.
 
-`CompiledGraph` links one: it packs the weights, loads the machine code and writes the function that runs it.
+A `Link` of it packs the weights, loads the machine code and writes the function that runs it.
 """
 
 from __future__ import annotations
@@ -32,15 +32,15 @@ class Executable(NamedTuple):
     steps: list[GraphStep]
 
     @staticmethod
-    def of(module: GraphModule) -> Executable:
+    def of(module: GraphModule, quantizes: bool = False) -> Executable:
         """Trace and partition a graph. This raises what `trace` does."""
         log.info("tracing a graph of %d calls", len(module.graph.nodes))
         graph = trace(module)
         log.info("partitioning a graph of %d operators", len(graph.nodes))
-        return Executable(module, graph, partition(graph, Policy()))
+        return Executable(module, graph, partition(graph, Policy(quantizes=quantizes)))
 
     def dumps(self) -> bytes:
-        """Return the executable as bytes, or raise `Unsaveable`. Linking changes it, so call this first."""
+        """Return the executable as bytes, or raise `Unsaveable`. Linking adds nodes, so call this first."""
         calls, nodes = list(self.module.graph.nodes), list(self.graph.nodes)
         for call in calls:
             if call.op in ("get_attr", "call_module") or (

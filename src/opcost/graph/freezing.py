@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +15,12 @@ from torch.fx import Graph, Node
 from opcost.graph.aliasing import Aliasing
 from opcost.graph.builder import GraphBuilder
 from opcost.graph.kinds import KINDS
+from opcost.graph.kinds.record import Packing
 from opcost.graph.nodes import Effects, base_and_offset, is_tensor, origin_of, spec_of
 from opcost.graph.passes import is_deterministic
 from opcost.graph.regions import GraphStep, Region, TorchCall
 from opcost.graph.runner import GraphFunction, WrapperCodegen
+from opcost.graph.widths import FLOAT, Widths, layer_of
 from opcost.lowering.fragment import leaves
 from opcost.lowering.sizes import Symbolic
 from opcost.torch_private.dispatch import unobserved
@@ -31,6 +35,16 @@ class PackedWeights:
 
     def __init__(self) -> None:
         self._cache: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+        self._kept: dict[Any, Tensor] | None = None
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Keep each copy until the block ends, for graphs that are linked again and again."""
+        self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
 
     def pack(self, weight: Tensor, packer: Callable[..., Tensor], *options: Any) -> Tensor:
         """Return `packer(weight, *options)`, from the cache if the weight is a view of a parameter."""
@@ -41,6 +55,8 @@ class PackedWeights:
         key = id(owner), version_of(owner), layout, packer, options
         if (found := self._cache.get(key)) is None:
             found = self._cache[key] = packer(weight, *options)
+        if self._kept is not None:
+            self._kept[key] = found
         return found
 
 
@@ -110,12 +126,21 @@ def _frozen_nodes(graph: Graph, aliasing: Aliasing) -> set[Node]:
     return frozen
 
 
+def _packings(region: Region, frozen: set[Node], widths: Widths) -> list[Packing]:
+    kind, layer = KINDS[region.kind], layer_of(region)
+    bits = widths.of(layer) if layer else FLOAT
+    if bits < FLOAT and (roundings := kind.roundings(region, frozen, f"int{bits} groups")):
+        return roundings
+    return kind.packings(region, frozen) if widths.packs_floats else []
+
+
 def _pack_weights(
-    region: Region, frozen: set[Node], builder: GraphBuilder, packed: PackedWeights
+    region: Region, packings: list[Packing], builder: GraphBuilder, packed: PackedWeights
 ) -> list[GraphStep]:
     """Make a region read packed copies of its frozen weights, and return the steps that pack them."""
     steps: list[GraphStep] = []
-    for weight, packer, options in KINDS[region.kind].packings(region, frozen):
+    for weight, packer, options, format in packings:
+        region.format = format
         if weight not in region.packed:
             call = region.nodes[0]
             with builder.graph.inserting_before(call):
@@ -130,12 +155,13 @@ def _pack_weights(
 
 
 def freeze_weights(
-    graph: Graph, steps: Sequence[GraphStep], packed: PackedWeights
+    graph: Graph, steps: Sequence[GraphStep], packed: PackedWeights, widths: Widths
 ) -> tuple[list[GraphStep], FrozenValues | None]:
     """Move the steps that depend only on weights into a `FrozenValues`.
 
     Returns the steps that are left for each call, the first of which fetches the frozen values, and that
-    cache. The cache is None if nothing could be frozen.
+    cache. The cache is None if nothing could be frozen. The graph gains nodes, and the given steps stay as
+    they are.
     """
     builder, frozen = GraphBuilder(graph), _frozen_nodes(graph, Aliasing(graph))
     once: list[GraphStep] = []
@@ -145,7 +171,8 @@ def freeze_weights(
             once.append(step)
             continue
         if isinstance(step, Region):
-            once += _pack_weights(step, frozen, builder, packed)
+            step = replace(step, packed={})
+            once += _pack_weights(step, _packings(step, frozen, widths), builder, packed)
         always.append(step)
     if not once:
         return always, None

@@ -18,7 +18,7 @@ def operators_of(step: GraphStep) -> list[str]:
     ]
 
 
-def _line(step: GraphStep) -> str:
+def _line(step: GraphStep, format: str) -> str:
     kind, reason = (step.kind, "") if isinstance(step, Region) else ("torch", f": {step.reason}")
     shapes = [
         "x".join(str(hint(size)) for size in spec_of(v).shape) or "scalar"
@@ -27,11 +27,16 @@ def _line(step: GraphStep) -> str:
     ]
     modules = ", ".join(filter(None, dict.fromkeys(origin_of(node).module for node in step.nodes)))
     results = f" -> {', '.join(shapes)}" if shapes else ""
+    results += f" as {format}" if format else ""
     return f"{kind:<13} {', '.join(operators_of(step))}{results}{f' in {modules}' if modules else ''}{reason}"
 
 
-def describe(steps: Sequence[GraphStep]) -> str:
-    """Return a line for each step, in running order, with the sizes of the call that was traced."""
+def describe(steps: Sequence[GraphStep], linked: Sequence[GraphStep] = ()) -> str:
+    """Return a line for each step, in running order, with the sizes of the call that was traced.
+
+    The steps that are `linked` say in which formats frozen weights are kept.
+    """
+    formats = {step.nodes[0]: step.format for step in linked if isinstance(step, Region)}
     regions = sum(isinstance(step, Region) for step in steps)
     heading = f"Regions: {regions}. Calls left to torch: {len(steps) - regions}."
-    return "\n".join([heading, *map(_line, steps)])
+    return "\n".join([heading, *(_line(step, formats.get(step.nodes[0], "")) for step in steps)])

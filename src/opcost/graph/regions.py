@@ -62,6 +62,8 @@ class Region:
     """The write-backs that a kernel has absorbed: `copy_` nodes from its outputs to the graph's inputs."""
     packed: dict[Node, Node] = field(default_factory=dict)
     """The packed copy of each weight that is frozen."""
+    format: str = ""
+    """The format of those copies, if it isn't the weights' own dtype."""
 
     @property
     def needs_grad(self) -> bool:

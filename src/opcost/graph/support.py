@@ -47,6 +47,8 @@ class Policy:
 
     Such a graph becomes one kernel if it can, and takes no products.
     """
+    quantizes: bool = False
+    """Whether products will run in integers, so that we take them even where torch is faster in floats."""
 
 
 def region_kind_for(node: Node, policy: Policy) -> str | Reason:
@@ -111,4 +113,6 @@ def _check_dedicated_kernel(node: Node, kind: Kind, policy: Policy) -> Reason | 
         return Reason(Refusal.GRADIENT, f"is {kind.noun} that needs a gradient")
     if spec.dtype not in _FLOATS:
         return Reason(Refusal.DTYPE, f"is {kind.noun} in {dtype_name(spec.dtype)}")
-    return kind.check(node)
+    reason = kind.check(node)
+    is_rounded = policy.quantizes and kind is KINDS["product"]
+    return None if is_rounded and reason and reason.kind is Refusal.NO_GAIN else reason

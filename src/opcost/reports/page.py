@@ -132,7 +132,8 @@ def _accelerated(report: Report) -> str:
     table = _plain_table(swaps.table(result)) if result.swaps else ""
     reasons = "".join(f"<li>{escape(reason)}</li>" for reason in swaps.reasons(result))
     left = f'<div class="detail">Left as they were:<ul>{reasons}</ul></div>' if reasons else ""
-    body = f'<p class="advice">{swaps.headline(result)}</p><div class="columns">{table}{left}</div>'
+    facts = "".join(f"<p>{escape(fact)}</p>" for fact in swaps.accuracy(result))
+    body = f'<p class="advice">{swaps.headline(result)}</p>{facts}<div class="columns">{table}{left}</div>'
     return f'<section id="accelerated"><h2>Accelerated</h2>{body}</section>'
 
 

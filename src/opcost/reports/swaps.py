@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,6 +45,28 @@ class Left:
 
 
 @dataclass(frozen=True)
+class WiderLayer:
+    """A layer that has more bits than the others, to keep the error within the tolerance."""
+
+    module: str  # Its name in named_modules().
+    dtype: str  # "int8", or "float" if it isn't quantised.
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """Which layers run in integers, and what that did to the example's logits."""
+
+    bits: int  # Of the layers that aren't wider.
+    tolerance: float  # The most relative error that was allowed.
+    layers: int  # How many are quantised.
+    bytes_before: int  # The size of their weights in the model.
+    bytes_after: int  # That of the rounded copies, with their scales.
+    wider: tuple[WiderLayer, ...] = ()  # The layers that cost most accuracy.
+    divergence: float | None = None  # The mean KL divergence from the original, in nats. None without logits.
+    agreement: float | None = None  # The share of rows of logits whose top choice is the original's.
+
+
+@dataclass(frozen=True)
 class Swaps:
     """The swaps in a model, and its time before and after them."""
 
@@ -54,6 +77,8 @@ class Swaps:
     backward: bool  # Whether those times include the backward pass.
     within_noise: bool = False  # Whether the model's time varied between runs by more than the gain.
     frozen_bytes: int = 0  # The size of the packed and folded copies of weights that `freeze` keeps.
+    error: float | None = None  # The outputs' relative distance from the original's, on the example.
+    quantization: Quantization | None = None  # What `quantize` did.
 
     @property
     def speedup(self) -> float | None:
@@ -77,6 +102,37 @@ def headline(result: Swaps) -> str:
         return f"{swapped}: the model's time of {before} changed only within the noise{passes}{frozen}"
     return (
         f"{swapped}: the model went from {before} to {after} ({units.ratio(result.speedup)}){passes}{frozen}"
+    )
+
+
+def accuracy(result: Swaps) -> Iterator[str]:
+    """Say what quantising did to the sizes and to the outputs, in a line for each fact."""
+    if (found := result.quantization) is None:
+        return
+    sizes = f"{units.size(found.bytes_before)} to {units.size(found.bytes_after)}"
+    layers = units.plural(found.layers, "layer")
+    yield f"Quantised {layers} to int{found.bits}: their weights went from {sizes}"
+    error = f"{(result.error or 0) * 100:.2g}%, within the tolerance of {found.tolerance * 100:.3g}%"
+    yield f"The example's outputs differ from the original's by {error}"
+    if found.divergence is not None and found.agreement is not None:
+        share = units.percent(found.agreement, 1)
+        yield f"The logits' KL divergence is {found.divergence:.2g}, and {share} of the top choices agree"
+    for dtype, verb in (("int8", "Kept in int8"), ("float", "Not quantised")):
+        if names := [layer.module or "the model itself" for layer in found.wider if layer.dtype == dtype]:
+            yield units.printable(f"{verb}, to meet the tolerance: {_by_pattern(names)}")
+
+
+def _by_pattern(names: list[str]) -> str:
+    """List modules, with those that differ only in their first number together, as in `layers.{0,3}.fc`."""
+    numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name in names:
+        head, number, tail = (
+            parts if len(parts := re.split(r"\b(\d+)\b", name, maxsplit=1)) > 1 else (name, "", "")
+        )
+        numbers[head, tail].append(number)
+    return ", ".join(
+        f"{head}{found[0] if len(found) == 1 else '{' + ','.join(found) + '}'}{tail}"
+        for (head, tail), found in numbers.items()
     )
 
 

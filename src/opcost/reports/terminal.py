@@ -82,6 +82,8 @@ def _answer_lines(estimate: Estimate, width: int) -> Iterator[Text]:
 def swap_lines(result: swaps.Swaps, width: int) -> Iterator[Text]:
     """The gain of `accelerate`, its swaps by kind, and its reasons for the rest."""
     yield from paragraph(swaps.headline(result), width, style="bold")
+    for text in swaps.accuracy(result):
+        yield from paragraph(text, width, "- ")
     if result.swaps:
         yield Text()
         yield from table_lines(swaps.table(result), width)

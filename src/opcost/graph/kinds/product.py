@@ -24,14 +24,16 @@ from opcost.lowering.refusals import Reason, Refusal
 from opcost.lowering.sizes import hint
 from opcost.lowering.values import dtype_name
 
+LEAST_ROUNDED = 32  # A weight with fewer rows or columns is mostly padding in an integer format.
+
 
 def check_dtypes(call: Node) -> Reason | None:
     """Return why a product or a convolution is left to torch for its dtypes, or None."""
     dtype = spec_of(call).dtype
-    if products.prefers_torch(dtype_name(dtype)):
-        return Reason(Refusal.DTYPE, f"is faster in torch, in {dtype_name(dtype)} on this CPU")
     if any(spec_of(x).dtype != dtype for x in call.all_input_nodes):
         return Reason(Refusal.DTYPE, "has operands that differ in dtype")
+    if products.prefers_torch(dtype_name(dtype)):
+        return Reason(Refusal.NO_GAIN, f"is faster in torch, in {dtype_name(dtype)} on this CPU")
     return None
 
 
@@ -58,11 +60,33 @@ def _weights(group: FusionGroup) -> list[Node]:
 
 def _packings(region: Region, frozen: Collection[Node]) -> list[Packing]:
     """Pack the weights of each group whose weights are all frozen matrices."""
+    x = factors_of(region.groups[0].products[0])[0]
+    if (weights := _frozen_matrices(region, frozen)) and products.can_pair(
+        hint(spec_of(x).shape[-1]), operand(x, padded(strides_of(x), 3, 0))
+    ):
+        return _all_packed(weights, products.PAIRS)
     packings = []
     for weights in map(_weights, region.groups):
         if all(weight in frozen and len(spec_of(weight).shape) == 2 for weight in weights):
             packings += [Packing(weight, products.pack_matmul_weight) for weight in weights]
     return packings
+
+
+def _roundings(region: Region, frozen: Collection[Node], format: str) -> list[Packing]:
+    weights = _frozen_matrices(region, frozen)
+    if not weights or any(hint(size) < LEAST_ROUNDED for weight in weights for size in spec_of(weight).shape):
+        return []
+    return _all_packed(weights, format)
+
+
+def _frozen_matrices(region: Region, frozen: Collection[Node]) -> list[Node]:
+    """Return all of a region's weights if each is a frozen matrix, and else none."""
+    weights = [weight for group in region.groups for weight in _weights(group)]
+    return weights if all(weight in frozen and len(spec_of(weight).shape) == 2 for weight in weights) else []
+
+
+def _all_packed(weights: list[Node], format: str) -> list[Packing]:
+    return [Packing(weight, products.pack_matmul_weight, (format,), format) for weight in weights]
 
 
 def _product(region: Region) -> list[JobCall]:
@@ -73,6 +97,8 @@ def _product(region: Region) -> list[JobCall]:
         weights = _weights(group)
         is_packed = all(weight in region.packed for weight in weights)
         matrices = tuple(operand(weight, padded(strides_of(weight), 3, 0)) for weight in weights)
+        if region.format:
+            matrices = tuple(matrix._replace(dtype=region.format) for matrix in matrices)
         columns: Any = spec_of(weights[0]).shape[-1]
         groups.append(products.WeightGroup(columns, matrices, is_packed, bound_epilogue(group, 3, 0)))
         operands += [region.packed[weight] for weight in weights] if is_packed else weights
@@ -88,4 +114,5 @@ PRODUCT = Kind(
     check=_check,
     has_epilogue=True,
     packings=_packings,
+    roundings=_roundings,
 )

@@ -40,6 +40,8 @@ class Packing(NamedTuple):
     weight: Node
     packer: Callable[..., torch.Tensor]
     options: tuple[Any, ...] = ()
+    format: str = ""
+    """The copy's format, if it isn't the weight's own dtype."""
 
 
 class Layout(Enum):
@@ -65,6 +67,8 @@ class Kind(NamedTuple):
     has_epilogue: bool = False
     packings: Callable[[Region, Collection[Node]], list[Packing]] = lambda region, frozen: []
     """Lists which of the frozen values to pack for a region."""
+    roundings: Callable[[Region, Collection[Node], str], list[Packing]] = lambda region, frozen, format: []
+    """Does the same for an integer format, or gives nothing if the region has no gain from that."""
 
 
 def check_rank(call: Node, *ranks: int) -> Reason | None:

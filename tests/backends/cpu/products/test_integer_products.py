@@ -50,6 +50,8 @@ def reference(a, weight, bits):
     """Round the activations (..., k), sum each group in int64, and add the scaled sums in float64."""
     groups = groups_of(a)
     largest = groups.abs().amax(-1, keepdim=True)
+    if dot_product(machines.current(), bits).narrow_pairs:
+        largest = largest.maximum(groups.unflatten(-1, (-1, 2)).sum(-1).abs().amax(-1, keepdim=True))
     rows = (groups * (torch.tensor(127.0) / largest)).round().nan_to_num(0).long()
     columns, scales = round_groups(groups_of(weight.T), bits)
     sums = torch.einsum("...gt,ngt->...gn", rows, columns.long())
@@ -101,15 +103,21 @@ def test_the_largest_sums_neither_saturate_nor_overflow(bits, signs):
     """Every integer is at its limit, in a sum that is too long for 32 bits."""
     k = 2**18
     a, weight = torch.full((2, k), 127.0 * signs[0]), torch.full((k, 3), 1.0 * signs[1])
+    a[1, 1::2] *= -1
+    weight[1::2, 2] *= -1
     weight[::32, 1] *= -8 / 7  # In 4 bits, this column's other weights are at the upper limit.
-    torch.testing.assert_close(product(a, weight, bits).double(), reference(a, weight, bits), rtol=2e-4, atol=0)
+    torch.testing.assert_close(
+        product(a, weight, bits).double(), reference(a, weight, bits), rtol=2e-4, atol=0
+    )
     assert_matches(product(a[:, :64], weight[:64], bits), reference(a[:, :64], weight[:64], bits))
 
 
-@pytest.mark.parametrize(("bits", "bound"), [(8, 0.009), (4, 0.09)])
+@pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("size", [1e-15, 1.0, 1e15])
-def test_the_error_is_that_of_rounding_at_any_size(bits, bound, size):
-    """Normal values reach about 2.4 deviations in a group, and a step of d errs by d / sqrt(12)."""
+def test_the_error_is_that_of_rounding_at_any_size(bits, size):
+    """Normal values reach 2.4 deviations in a group, and pairs 3.1. A step d errs by d / sqrt(12)."""
+    reach = 3.1 if dot_product(machines.current(), bits).narrow_pairs else 2.4
+    bound = 1.1 * math.hypot(reach / 127, 2.4 / 2 ** (bits - 1)) / math.sqrt(12)
     torch.manual_seed(0)
     a, weight = torch.randn(20, 512) * size, torch.randn(512, 100) * size
     exact = a.double() @ weight.double()

@@ -6,8 +6,6 @@ float32 ones in memory. Groups are added in order in any tile, so a row's bits d
 
 from __future__ import annotations
 
-import os
-
 from llvmlite import ir
 
 from opcost.backends.cpu.builder import F32, I8, I16, I32, SCALAR, IRValue, constant, vector
@@ -21,9 +19,7 @@ from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.prefetch import Prefetcher
 from opcost.backends.cpu.products.routine import RoutineBuilder
 
-AHEAD = int(
-    os.environ.get("AHEAD", 2048)
-)  # the bytes by which prefetches lead the weights, where a few rows stream them from memory
+AHEAD = 768  # the bytes by which prefetches lead the weights, where a few rows stream them from memory
 
 
 def emit_integer_block(machine: Machine, dtype: str) -> ir.Module:

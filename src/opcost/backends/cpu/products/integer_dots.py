@@ -1,4 +1,4 @@
-"""The 8-bit dot product of each instruction set. All give the same exact sums, and none can saturate.
+"""The 8-bit dot product of each instruction set. Each gives exact sums, and none can saturate.
 
 A dot product adds four neighbouring products of weights and activations into each 32-bit lane. Activations
 are from -127 to 127. A weight is stored with an `offset` added, where the instruction takes it unsigned.
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from opcost.backends.cpu.builder import I1, I8, I16, I32, IRValue, constant, mangled, vector, width_of
+from opcost.backends.cpu.builder import I16, I32, IRValue, constant, vector
 from opcost.backends.cpu.products.machine import TILE_ROWS, Machine
 from opcost.backends.cpu.products.routine import RoutineBuilder
 
@@ -24,6 +24,8 @@ class DotProduct(NamedTuple):
     """Emits a running total, plus the products of weights and activations."""
     narrow_totals: bool = False
     """Whether the totals of a group stay in 16 bits, until `add_pairs` widens them."""
+    narrow_pairs: bool = False
+    """Whether two products are added in 16 bits. Two neighbouring activations may then add up to only 128."""
 
 
 def dot_product(machine: Machine, bits: int) -> DotProduct | None:
@@ -36,7 +38,7 @@ def dot_product(machine: Machine, bits: int) -> DotProduct | None:
     if (machine.lanes, target.has("avx512bw")) == (16, True) or (machine.lanes == 8 and target.has("avx2")):
         if bits == 4:
             return DotProduct(offset, TILE_ROWS - 1, _add_nibbles, narrow_totals=True)
-        return DotProduct(0, TILE_ROWS - 2, _add_by_sign)
+        return DotProduct(offset, TILE_ROWS - 1, _add_bytes, narrow_pairs=True)
     return None
 
 
@@ -55,15 +57,9 @@ def _add_nibbles(f: RoutineBuilder, total: IRValue, weights: IRValue, activation
     return f.add(total, _multiply_bytes(f, weights, activations))
 
 
-def _add_by_sign(f: RoutineBuilder, total: IRValue, weights: IRValue, activations: IRValue) -> IRValue:
-    """Move the weights' signs to the activations. Two products then fit 16 bits: 2 x 128 x 127 = 32,512."""
-    sizes = f.intrinsic(f"llvm.abs.{mangled(weights.type)}", weights.type, weights, constant(I1, 0))
-    if f.lanes == 8:
-        signed = f.intrinsic("llvm.x86.avx2.psign.b", weights.type, activations, weights)
-    else:
-        is_negative = f.icmp_signed("<", weights, constant(I8, 0, width_of(weights)))
-        signed = f.select(is_negative, f.neg(activations), activations)
-    return f.add(total, add_pairs(f, _multiply_bytes(f, sizes, signed)))
+def _add_bytes(f: RoutineBuilder, total: IRValue, weights: IRValue, activations: IRValue) -> IRValue:
+    """Add in 32 bits. With `narrow_pairs`, two products come to at most 255 x 128 = 32,640."""
+    return f.add(total, add_pairs(f, _multiply_bytes(f, weights, activations)))
 
 
 def _multiply_bytes(f: RoutineBuilder, unsigned: IRValue, signed: IRValue) -> IRValue:

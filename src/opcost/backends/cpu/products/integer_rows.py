@@ -1,7 +1,8 @@
 """The kernel that rounds a product's activations to 8 bits, with a scale for each group of a row's terms.
 
-A row's result depends on that row alone. A group's largest size becomes 127. If that is infinite, so is the
-scale, and the finite values become 0. A group with NaN has NaN as its scale.
+A row's result depends on that row alone. A group's largest size becomes 127, where a dot product with
+`narrow_pairs` also counts the sum of each pair as a size. If that is infinite, so is the scale, and the
+finite values become 0. A group with NaN has NaN as its scale.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import F32, I8, I32, SCALAR, IRValue, constant, mangled, vector
+from opcost.backends.cpu.builder import F32, I8, I32, IRValue, constant, indices, mangled, vector
 from opcost.backends.cpu.integers import Int, IntLike
 from opcost.backends.cpu.products.formats import (
     CORRECTION_OFFSET,
@@ -30,7 +31,7 @@ from opcost.compiler.layout import ceil_div
 
 GROUP_BYTES = FORMATS["int8 groups"].activation_bytes
 GROUP_CYCLES = 16
-LEAST_SIZE = 2.0**-119  # a group whose values are all smaller becomes zeros, as its scale would be subnormal
+LEAST_HALF = 2.0**-120  # a group whose halves are all smaller becomes zeros, as its scale would be subnormal
 ROUNDER = 1.5 * 2**23  # adding this to a small float leaves the nearest integer in the sum's low bits
 
 
@@ -54,14 +55,17 @@ def add_rounding(
     machine, (images, height, width, terms) = builder.machine, sizes
     dot, groups = dot_product(machine, weights.bits), ceil_div(terms, GROUP)
     assert dot is not None
-    rows, kernel = images * height * width, compile_routine(emit_rounding, machine, source.dtype)
+    rows, kernel = (
+        images * height * width,
+        compile_routine(emit_rounding, machine, source.dtype, dot.narrow_pairs),
+    )
     copy = builder.reserve(rows * groups * GROUP_BYTES)
     plan = height, width, terms, *source.byte_strides, dot.offset
     builder.call([*table_head(kernel, rows, groups * GROUP_CYCLES), *_RowsPlan(*plan)], (index, copy))
     return copy, groups * GROUP_BYTES
 
 
-def emit_rounding(machine: Machine, dtype: str) -> ir.Module:
+def emit_rounding(machine: Machine, dtype: str, narrow_pairs: bool) -> ir.Module:
     """Emit the kernel for a dtype. Its tensors are the source and the copy, and a block is a row."""
     f, size = JobKernelBuilder(machine), ITEMSIZE[dtype]
     plan, spare = f.read_record(_RowsPlan, f.table), f.stack(4 * GROUP)
@@ -76,7 +80,7 @@ def emit_rounding(machine: Machine, dtype: str) -> ir.Module:
         copy = f.tensor(1) + row * groups * GROUP_BYTES
         with f.for_range(0, in_place) as group:
             values = f.load_floats(source + group * (GROUP * size), GROUP, dtype)
-            _round_group(f, values, factor, copy + group * GROUP_BYTES)
+            _round_group(f, values, factor, copy + group * GROUP_BYTES, narrow_pairs)
         with f.for_range(in_place, groups) as group:
             f.store_at(constant(F32, 0, GROUP), spare)
             start, count = (
@@ -84,28 +88,40 @@ def emit_rounding(machine: Machine, dtype: str) -> ir.Module:
                 (plan.terms - group * GROUP).at_most(GROUP),
             )
             widen_rows(f, dtype, start, (plan.width_stride, plan.term_stride), 1, count, spare, 0)
-            _round_group(f, f.load_at(spare, GROUP), factor, copy + group * GROUP_BYTES)
+            _round_group(f, f.load_at(spare, GROUP), factor, copy + group * GROUP_BYTES, narrow_pairs)
     return f.finish()
 
 
-def _round_group(f: RoutineBuilder, values: IRValue, factor: IRValue, copy: Int) -> None:
+def _round_group(f: RoutineBuilder, values: IRValue, factor: IRValue, copy: Int, narrow_pairs: bool) -> None:
     """Store one group's bytes, its scale, and the sum of its bytes times `factor`."""
-    words = vector(I32, GROUP)
-    # As integers, the sizes keep their order, and NaN is the largest.
-    sizes = f.and_(f.bitcast(values, words), constant(I32, 2**31 - 1, GROUP))
-    largest = f.bitcast(f.intrinsic(f"llvm.vector.reduce.smax.{mangled(words)}", I32, sizes), F32)
-    is_tiny = f.fcmp_ordered("<", largest, constant(F32, LEAST_SIZE))
-    largest = f.select(is_tiny, constant(F32, 0), largest)
-    inverse = f.select(is_tiny, largest, f.fdiv(constant(F32, 127), largest))
+    words, half = vector(I32, GROUP), _half_of_largest(f, values, narrow_pairs)
+    is_tiny = f.fcmp_ordered("<", half, constant(F32, LEAST_HALF))
+    half = f.select(is_tiny, constant(F32, 0), half)
+    inverse = f.select(is_tiny, half, f.fdiv(constant(F32, 127 / 2), half))
     scaled = f.variable(f.fmul(values, f.splat(inverse, GROUP)))
-    with f.if_then(f.fcmp_unordered("==", largest, constant(F32, float("inf"))), likely=False):
+    with f.if_then(f.fcmp_unordered("==", half, constant(F32, float("inf"))), likely=False):
         f.store(_signs_of_infinities(f, values), scaled)
     shifted = f.bitcast(f.fadd(f.get(scaled), constant(F32, ROUNDER, GROUP)), words)
     integers = f.sub(shifted, f.bitcast(constant(F32, ROUNDER, GROUP), words))
     total = f.intrinsic(f"llvm.vector.reduce.add.{mangled(words)}", I32, integers)
     f.store_at(f.trunc(integers, vector(I8, GROUP)), copy)
-    f.store_at(f.fmul(largest, constant(F32, 1 / 127, SCALAR)), copy, SCALE_OFFSET)
+    f.store_at(f.fmul(half, constant(F32, 2 / 127)), copy, SCALE_OFFSET)
     f.store_at(f.mul(total, factor), copy, CORRECTION_OFFSET)
+
+
+def _half_of_largest(f: RoutineBuilder, values: IRValue, narrow_pairs: bool) -> IRValue:
+    """Emit half of a group's largest size. The sum of two halves can't overflow."""
+    words, halves = vector(I32, GROUP), f.fmul(values, constant(F32, 0.5, GROUP))
+
+    def sizes_of(floats: IRValue) -> IRValue:
+        """As integers, the sizes keep their order, and NaN is the largest."""
+        return f.and_(f.bitcast(floats, words), constant(I32, 2**31 - 1, GROUP))
+
+    sizes = sizes_of(halves)
+    if narrow_pairs:
+        partners = f.shuffle_vector(halves, halves, indices([at ^ 1 for at in range(GROUP)]))
+        sizes = f.intrinsic(f"llvm.smax.{mangled(words)}", words, sizes, sizes_of(f.fadd(halves, partners)))
+    return f.bitcast(f.intrinsic(f"llvm.vector.reduce.smax.{mangled(words)}", I32, sizes), F32)
 
 
 def _signs_of_infinities(f: RoutineBuilder, values: IRValue) -> IRValue:

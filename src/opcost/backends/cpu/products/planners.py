@@ -2,6 +2,7 @@
 
 from opcost.backends.cpu.products.attention import attention_job
 from opcost.backends.cpu.products.convolution import convolution_job, pack_convolution_weight
+from opcost.backends.cpu.products.formats import FORMATS, PAIRS
 from opcost.backends.cpu.products.integer_weights import has_integer_products
 from opcost.backends.cpu.products.interpolation import interpolation_job
 from opcost.backends.cpu.products.lookup import lookup_job
@@ -20,6 +21,8 @@ from opcost.backends.cpu.products.recurrent import RecurrentShape, pack_recurren
 from opcost.backends.cpu.products.transposed import pack_transposed_weight, transposed_convolution_job
 
 __all__ = [
+    "FORMATS",
+    "PAIRS",
     "AttentionShape",
     "BoundEpilogue",
     "ConvolutionShape",

@@ -1,0 +1,41 @@
+"""Linking an `Executable`: packing its weights, and writing the function that runs it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from opcost.capture.executable import Executable
+from opcost.graph.freezing import FrozenValues, PackedWeights, freeze_weights
+from opcost.graph.observed import ObservedCodegen
+from opcost.graph.runner import GraphFunction, WrapperCodegen, inputs_of, outputs_of
+from opcost.graph.widths import Widths
+
+
+class Link:
+    """One way to run an executable. It can have several, with weights of different widths."""
+
+    def __init__(self, executable: Executable, packed: PackedWeights | None, widths: Widths) -> None:
+        """If `packed` is given, the weights are frozen and their copies are kept there."""
+        self._executable, self.steps = executable, executable.steps
+        self.frozen: FrozenValues | None = None
+        known = set(executable.graph.nodes)
+        if packed:
+            self.steps, self.frozen = freeze_weights(executable.graph, self.steps, packed, widths)
+        self._own_nodes = [node for node in executable.graph.nodes if node not in known]
+        self.run = self._generate(WrapperCodegen)
+
+    @cached_property
+    def observed(self) -> GraphFunction:
+        """The variant of `run` that reports each step to a watcher, such as the profiler."""
+        return self._generate(ObservedCodegen)
+
+    def _generate(self, writer: type[WrapperCodegen]) -> GraphFunction:
+        module, graph, _ = self._executable
+        return writer(graph, self.steps, native=True).function(
+            inputs_of(graph), outputs_of(graph), module.forward
+        )
+
+    def discard(self) -> None:
+        """Take what this link added out of the executable's graph, which would keep the weights' copies."""
+        while self._own_nodes:
+            self._executable.graph.erase_node(self._own_nodes.pop())
