@@ -31,9 +31,12 @@ class Link:
 
     def _generate(self, writer: type[WrapperCodegen]) -> GraphFunction:
         module, graph, _ = self._executable
-        return writer(graph, self.steps, native=True).function(
-            inputs_of(graph), outputs_of(graph), module.forward
-        )
+        inputs, outputs, codegen = inputs_of(graph), outputs_of(graph), writer(graph, self.steps, native=True)
+        if not (parts := [node.meta["part"] for node in inputs if "part" in node.meta]):
+            return codegen.function(inputs, outputs, module.forward)
+        # The graph's last inputs are attributes of Dynamo's.
+        run = codegen.function(inputs, outputs, lambda *given: module.forward(*given[: -len(parts)]))
+        return lambda *given: run(*given, *[getattr(given[index], name) for index, name in parts])
 
     def discard(self) -> None:
         """Take what this link added out of the executable's graph, which would keep the weights' copies."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from opcost.capture import torchao_weights
 from opcost.capture.symbols import SymbolTable
 from opcost.capture.templates import CallTemplate, record_template
 from opcost.fusion import opaque
@@ -56,6 +57,8 @@ class _AtenTracer:
         self.builder, self.symbols = GraphBuilder(), SymbolTable()
         self.values: dict[Node, Any] = {}
         """What each of Dynamo's nodes became: an ATen node, a number, or a tuple of those."""
+        self.parts: dict[Node, dict[str, Node]] = {}
+        """The inputs that stand for the plain tensors in each quantised weight."""
         self.templates: dict[Any, CallTemplate] = {}
         self.restrided: dict[Node, Any] = {}
         """Our fake tensor for each node whose strides in eager code aren't Dynamo's, or None if unknown."""
@@ -80,12 +83,49 @@ class _AtenTracer:
             aten_node.meta["unguarded"] = dynamo_graphs.is_python_number(node)
             number = self.symbols.number(example) if isinstance(example, SYMBOLIC_TYPES) else None
             self.values[node] = aten_node if number is None else number
+        for index, node in enumerate(inputs):
+            for name, part in torchao_weights.parts_of(example_of(node)).items():
+                self._add_part(inputs[node], index, name, part)
         for node in nodes:
             if node.op == "output":
                 return self.builder.output(self._aten_values(node.args[0]))
             if node.op != "placeholder":
                 self.values[node] = self._translate(node)
         raise Untraceable("it has no output")
+
+    def _add_part(self, weight: Node, index: int, name: str, part: Tensor) -> None:
+        """Add an input for one of the plain tensors that a quantised weight is made of."""
+        node = self.builder.input(None, f"{weight.name}_{name}", requires_grad=False)
+        node.meta |= {
+            "symbols": self.symbols.bind(part),
+            "weight": weight.meta["weight"],
+            "part": (index, name),
+        }
+        node.meta["val"] = self.symbols.spec(part, is_input=True)
+        self.parts.setdefault(weight, {})[name] = node
+
+    def _quantised_linear(self, node: Node, args: Any) -> Node | None:
+        """Add a linear layer whose weight torchao has quantised, or return None if this call isn't one."""
+        if node.target is not torch.nn.functional.linear or node.kwargs or args[1] not in self.parts:
+            return None
+        x, weight, bias, *_ = (*args, None)
+        origin, example = self._origin(node), example_of(node.args[1])  # type: ignore[arg-type]
+        plain, parts = [x] if bias is None else [x, bias], torchao_weights.parts_of(example)
+        operands = [*plain, *self.parts[weight].values()]
+        if origin.needs_grad or origin.autocast or not all(map(is_tensor, operands)):
+            return None
+        fakes = {
+            value: self.restrided.get(value, example_of(n))
+            for value, n in zip(args, node.all_input_nodes, strict=False)
+        }
+        arguments = example, fakes[x], fakes.get(bias), parts
+        tensors = [*map(fakes.__getitem__, plain), *parts.values()]
+        template = record_template(torchao_weights.linear, arguments, {}, tensors, self.symbols)
+        if template.calls is None:
+            return None
+        nodes: dict[TensorRef, Node] = dict(zip(template.operands, operands, strict=True))
+        self.builder.replay(template.calls, nodes, origin)
+        return nodes[template.result]
 
     def _aten_values(self, argument: Any) -> Any:
         """Replace each of Dynamo's nodes in an argument with what it became."""
@@ -122,6 +162,8 @@ class _AtenTracer:
             return self._opaque(node, target, args, kwargs, f"follows {self.unknown_state_change}")
         if self.state.follow(node):
             return self._opaque(node, target, args, kwargs, "switches gradients or autocast", Effects.STATE)
+        if self.parts and not self.vmap_depth and (result := self._quantised_linear(node, args)):
+            return result
         return self._decompose(node, target, args, kwargs)
 
     def _number(self, example: Any) -> Any:

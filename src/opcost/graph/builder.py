@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from opcost.graph.nodes import Effects, NodeOrigin
+from opcost.lowering.dequantize import DEQUANTIZE
 from opcost.lowering.fragment import AtenCall, StridedSpec, TensorRef, map_leaves
 from opcost.lowering.operators import name_of
 from opcost.lowering.recurrent import RECURRENT
@@ -70,7 +71,7 @@ class GraphBuilder:
         meta: dict[str, Any] = {
             "val": results,
             "origin": origin,
-            "aten": namespace == "aten" or schema.name == RECURRENT,
+            "aten": namespace == "aten" or schema.name in (RECURRENT, DEQUANTIZE),
         }
         if not meta["aten"]:
             meta["effects"] = Effects.READS if schema.name == "opcost.require" else Effects.UNKNOWN

@@ -37,6 +37,7 @@ from opcost.graph.nodes import (
 )
 from opcost.graph.passes import simplify
 from opcost.graph.regions import FusionGroup, GraphStep, Region, TorchCall, factors_of
+from opcost.graph.stored_weights import read_stored_weights
 from opcost.graph.support import Policy, region_kind_for
 from opcost.lowering.refusals import Reason, Refusal
 
@@ -330,4 +331,5 @@ def partition(graph: Graph, policy: Policy) -> list[GraphStep]:
     """Simplify a graph in place, and return its regions and the calls left to torch, in running order."""
     simplify(graph, policy.whole_model)
     calls = [n for n in graph.nodes if n.op == "call_function" and not (is_getitem(n) or is_inlined_view(n))]
-    return _Partitioner(graph, policy).run([call for call in calls if not call.meta.get("on_demand")])
+    steps = _Partitioner(graph, policy).run([call for call in calls if not call.meta.get("on_demand")])
+    return steps if policy.quantizes else read_stored_weights(steps)

@@ -62,8 +62,10 @@ class Region:
     """The write-backs that a kernel has absorbed: `copy_` nodes from its outputs to the graph's inputs."""
     packed: dict[Node, Node] = field(default_factory=dict)
     """The packed copy of each weight that is frozen."""
+    stored: dict[Node, Node] = field(default_factory=dict)
+    """The call of `dequantize` behind each weight, if the kernel reads that call's operands instead."""
     format: str = ""
-    """The format of those copies, if it isn't the weights' own dtype."""
+    """The format of the packed copies, if it isn't the weights' own dtype."""
 
     @property
     def needs_grad(self) -> bool:

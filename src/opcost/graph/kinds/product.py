@@ -60,6 +60,8 @@ def _weights(group: FusionGroup) -> list[Node]:
 
 def _packings(region: Region, frozen: Collection[Node]) -> list[Packing]:
     """Pack the weights of each group whose weights are all frozen matrices."""
+    if region.stored:
+        return []
     x = factors_of(region.groups[0].products[0])[0]
     if (weights := _frozen_matrices(region, frozen)) and products.can_pair(
         hint(spec_of(x).shape[-1]), operand(x, padded(strides_of(x), 3, 0))
@@ -89,19 +91,34 @@ def _all_packed(weights: list[Node], format: str) -> list[Packing]:
     return [Packing(weight, products.pack_matmul_weight, (format,), format) for weight in weights]
 
 
+def _stored_parts(call: Any) -> tuple[products.Scaling, list[Node]]:
+    """Return how a call of `dequantize` scales its integers, and the three tensors that a kernel is given."""
+    integers, scales, zeros, _ = call.args
+    group = hint(spec_of(integers).shape[1]) // hint(spec_of(scales).shape[1])
+    scaling = products.Scaling(group, dtype_name(spec_of(scales).dtype), has_zeros=zeros is not None)
+    return scaling, [integers, scales, zeros or integers]
+
+
 def _product(region: Region) -> list[JobCall]:
     """Describe the products on one input, with their epilogues, as one batched matrix product."""
     x = factors_of(region.groups[0].products[0])[0]
     groups, operands = [], [x]
     for group in region.groups:
-        weights = _weights(group)
+        weights, scalings = _weights(group), []
         is_packed = all(weight in region.packed for weight in weights)
         matrices = tuple(operand(weight, padded(strides_of(weight), 3, 0)) for weight in weights)
-        if region.format:
-            matrices = tuple(matrix._replace(dtype=region.format) for matrix in matrices)
+        if dtype := "int8" if region.stored else region.format:
+            matrices = tuple(matrix._replace(dtype=dtype) for matrix in matrices)
+        for weight in weights:
+            if region.stored:
+                scaling, parts = _stored_parts(region.stored[weight])
+                scalings.append(scaling)
+                operands += parts
+            else:
+                operands.append(region.packed[weight] if is_packed else weight)
         columns: Any = spec_of(weights[0]).shape[-1]
-        groups.append(products.WeightGroup(columns, matrices, is_packed, bound_epilogue(group, 3, 0)))
-        operands += [region.packed[weight] for weight in weights] if is_packed else weights
+        epilogue = bound_epilogue(group, 3, 0)
+        groups.append(products.WeightGroup(columns, matrices, is_packed, epilogue, tuple(scalings)))
         operands += [*group.inputs, *group.outputs]
     arguments = *padded(spec_of(x).shape, 3, 1), operand(x, padded(strides_of(x), 3, 0)), tuple(groups)
     return [JobCall(products.matmul_job, arguments, operands)]

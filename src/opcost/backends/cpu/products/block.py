@@ -56,6 +56,9 @@ class BlockArguments(NamedTuple):
     few rows and one segment.
     """
     cursor: IntLike
+    tensors: IntLike = 0
+    group: IntLike = 0
+    """For a scaled weight, the address of its tensors' addresses, and the number of terms in a group."""
 
 
 @cache
@@ -89,7 +92,7 @@ def emit_block(
     f, width = RoutineBuilder(machine, BlockArguments), machine.panel
     args: BlockArguments = f.arguments
     with f.if_then(args.panel.equals(0)):
-        _stream(f, args, layout, gemv)
+        stream_rows(f, args, layout, gemv)
         f.ret_void()
     with f.for_range(0, args.columns, width) as first:
         columns = (args.columns - first).at_most(width)
@@ -108,7 +111,7 @@ def emit_block(
     return f.finish()
 
 
-def _stream(f: RoutineBuilder, args: BlockArguments, layout: WeightLayout, gemv: int) -> None:
+def stream_rows(f: RoutineBuilder, args: BlockArguments, layout: WeightLayout, gemv: int) -> None:
     """Emit the path for a few rows: run the matrix-vector routine from zero, and then update the sums."""
     own, panel = f.stack(4 * FEW_ROWS * MOST_COLUMNS), f.machine.panel
     with f.for_range(0, args.columns, MOST_COLUMNS) as first:
@@ -117,9 +120,10 @@ def _stream(f: RoutineBuilder, args: BlockArguments, layout: WeightLayout, gemv:
         with f.for_range(0, args.rows) as row:
             f.clear(own + row * (4 * MOST_COLUMNS), padded * 4)
         weights = args.weights + first // panel * args.panel_stride, args.stride, args.panel_stride
+        results = padded if layout == "packed" else columns, own
         f.invoke(
             f.imported(gemv),
-            GemvArguments(*args[:3], args.length, *weights, padded if layout == "packed" else columns, own),
+            GemvArguments(*args[:3], args.length, *weights, *results, args.tensors, args.group),
         )
         with f.for_range(0, args.rows) as row, f.for_range(0, padded * 4, 4 * f.lanes) as offset:
             address = args.sums + row * args.sums_stride + first * 4 + offset

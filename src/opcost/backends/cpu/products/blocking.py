@@ -21,8 +21,9 @@ from opcost.backends.cpu.products.gemv import FEW_ROWS, MOST_COLUMNS
 from opcost.backends.cpu.products.integer_block import emit_integer_block
 from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.microkernel import unrolled
-from opcost.backends.cpu.products.operands import StridedOperand
+from opcost.backends.cpu.products.operands import Scaling, StridedOperand
 from opcost.backends.cpu.products.routine import NAME, compile_routine, table_head
+from opcost.backends.cpu.products.scaled import scaled_routine
 from opcost.backends.cpu.products.units import make_grid
 from opcost.backends.cpu.target import load_by_recipe
 from opcost.compiler.layout import ceil_div
@@ -102,6 +103,14 @@ def plain_weight(machine: Machine, tensor: int, weight: StridedOperand) -> Plann
     batch, term, column = weight.byte_strides
     routine = block_routine(machine, weight.dtype, layout)
     return PlannedWeight(layout, WeightPlan(routine, tensor, batch, machine.panel * column, term, column, 0))
+
+
+def scaled_weight(machine: Machine, tensor: int, terms: int, scaling: Scaling) -> PlannedWeight:
+    """Plan an int8 weight that is read in place, whose scales and zero points are the next two tensors."""
+    routine = scaled_routine(machine, scaling)
+    return PlannedWeight(
+        "terms", WeightPlan(routine, tensor, 0, machine.panel * terms, 1, terms, 0, scaling.group)
+    )
 
 
 def even_block(total: int, most: int, multiple: int = 1) -> int:

@@ -39,6 +39,7 @@ FORMATS = {
     "float32": ProductFormat(1, 4, 4),
     "bfloat16": ProductFormat(1, 2, 4),
     "float16": ProductFormat(1, 2, 4),
+    "int8": ProductFormat(1, 1, 4),
     PAIRS: ProductFormat(2, 4, 4),
     "int8 groups": _integer_format(8),
     "int4 groups": _integer_format(4),

@@ -97,6 +97,8 @@ class WeightPlan(NamedTuple):
     term_stride: IntLike
     column_stride: IntLike
     packed: IntLike
+    group: IntLike = 0
+    """The number of terms that share a scale, in a scaled weight."""
 
 
 GROUPS_OFFSET = size_of(GemmPlan) + size_of(InputWindows) + size_of(WorkGrid)
@@ -247,6 +249,8 @@ class _GemmEmitter:
             accumulate=terms.first_segment + terms.first_term,
             panel=self.panel,
             cursor=self.cursor,
+            tensors=self.f.tensors + weight.tensor * 8,
+            group=weight.group,
         )
 
     def _weight_range(self, task: _GemmTask, terms: _TermBlock) -> prefetch.PrefetchRange:

@@ -42,6 +42,9 @@ class GemvArguments(NamedTuple):
     columns: IntLike
     sums: IntLike
     """The address of the sums that the products are added to, in rows of `MOST_COLUMNS` values."""
+    tensors: IntLike
+    group: IntLike
+    """Only the routine for scaled weights reads these."""
 
 
 def emit_dots(machine: Machine, dtype: str, paired: bool) -> ir.Module:

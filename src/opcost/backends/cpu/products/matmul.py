@@ -15,6 +15,7 @@ from opcost.backends.cpu.products.blocking import (
     gemm_table,
     packed_weight,
     plain_weight,
+    scaled_weight,
     weight_layout,
 )
 from opcost.backends.cpu.products.epilogue import epilogue_table, estimate_cycles
@@ -57,7 +58,7 @@ def matmul_job(batch: int, m: int, k: int, a: StridedOperand, groups: Sequence[W
     """
     if can_pair(k, a):
         groups = _paired(groups)
-    operands = 1 + sum(len(group.weights) + len(group.bound_epilogue.strides) for group in groups)
+    operands = 1 + sum(len(g.weights) * g.tensors_per_weight + len(g.bound_epilogue.strides) for g in groups)
     builder = JobBuilder(machines.current(), operands)
     for batches, rows in pieces((batch, m), _copied_bytes(k, a, groups)):
         if batches.start or rows.start:
@@ -97,7 +98,8 @@ def _offsets(a: StridedOperand, groups: Sequence[WeightGroup], batch: int, row: 
     """Return the offset in bytes of each operand, for the piece that starts at this batch and row."""
     offsets = [byte_offset(a, (batch, row))]
     for group in groups:
-        offsets += [0 if group.packed else byte_offset(weight, (batch,)) for weight in group.weights]
+        for weight in group.weights:
+            offsets += [0 if group.packed else byte_offset(weight, (batch,))] * group.tensors_per_weight
         offsets += [byte_offset(tensor, (batch, row)) for tensor in group.bound_epilogue.operands]
     return offsets
 
@@ -120,23 +122,24 @@ def _add_product(
     shared = all(group.packed or not weight.strides[0] for group in groups for weight in group.weights)
     images, batches = (batch, 1) if shared else (1, batch)
     columns, index = [], 1
-    for n, matrices, packed, bound_epilogue in groups:
-        weights = []
-        for matrix in matrices:
-            if not packed and not weight_layout(matrix):
-                tensors[index], matrix = _dense(builder, index, matrix, batch, k, n)
-            weights.append(
-                packed_weight(machine, index, matrix.dtype, steps)
-                if packed
-                else plain_weight(machine, index, matrix)
-            )
-            index += 1
+    for group in groups:
+        weights, bound_epilogue = [], group.bound_epilogue
+        for at, matrix in enumerate(group.weights):
+            if group.packed:
+                weights.append(packed_weight(machine, index, matrix.dtype, steps))
+            elif group.scalings:
+                weights.append(scaled_weight(machine, index, k, group.scalings[at]))
+            else:
+                if not weight_layout(matrix):
+                    tensors[index], matrix = _dense(builder, index, matrix, batch, k, group.n)
+                weights.append(plain_weight(machine, index, matrix))
+            index += group.tensors_per_weight
         strides = [
             (0, b, 0, row, column) if shared else (b, 0, 0, row, column)
             for b, row, column in bound_epilogue.strides
         ]
         epilogue = epilogue_table(machine, bound_epilogue, strides, (images, 1, m), index)
-        columns.append(PlannedGroup(n, weights, epilogue, estimate_cycles(bound_epilogue.epilogue)))
+        columns.append(PlannedGroup(group.n, weights, epilogue, estimate_cycles(bound_epilogue.epilogue)))
         index += len(strides)
     windows = InputWindows(
         batch_stride, batch_stride, 0, row_stride, height=1, width=m, out_height=1, out_width=m

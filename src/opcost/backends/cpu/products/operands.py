@@ -62,6 +62,14 @@ class BoundEpilogue(NamedTuple):
         return [StridedOperand(spec.dtype, tuple(own)) for spec, own in zip(specs, self.strides, strict=True)]
 
 
+class Scaling(NamedTuple):
+    """How an int8 weight is scaled: each `group` of terms has a scale, and may have a zero point."""
+
+    group: int
+    dtype: str
+    has_zeros: bool
+
+
 class WeightGroup(NamedTuple):
     """One or more weights, each `n` columns wide, whose products feed one epilogue."""
 
@@ -73,6 +81,14 @@ class WeightGroup(NamedTuple):
     strides are ignored.
     """
     bound_epilogue: BoundEpilogue
+    scalings: Sequence[Scaling] = ()
+    """One for each weight, if those are dense (n, k) matrices of int8. Two operands then follow each weight:
+    its scales, and its zero points or else any tensor.
+    """
+
+    @property
+    def tensors_per_weight(self) -> int:
+        return 3 if self.scalings else 1
 
 
 class ConvolutionShape(NamedTuple):

@@ -13,6 +13,7 @@ from opcost.backends.cpu.products.operands import (
     BoundEpilogue,
     ConvolutionShape,
     Epilogue,
+    Scaling,
     StridedOperand,
     WeightGroup,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "ConvolutionShape",
     "Epilogue",
     "RecurrentShape",
+    "Scaling",
     "StridedOperand",
     "WeightGroup",
     "attention_job",
