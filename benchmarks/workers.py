@@ -32,7 +32,8 @@ def _serve(connection, setup, arguments, threads):
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts here, after the model is built.
     start = time.perf_counter()
     call = first_call()
-    result = call()
+    calls = call if isinstance(call, dict) else {"turn": call}
+    result = next(iter(calls.values()))()
     connection.send(
         (time.perf_counter() - start, result.detach().numpy() if torch.is_tensor(result) else result)
     )
@@ -42,6 +43,7 @@ def _serve(connection, setup, arguments, threads):
         elif isinstance(request, int):
             connection.send(torch.set_num_threads(request))
         else:
+            call = calls[request]
             call()  # The other processes have emptied the caches.
             start, calls = time.perf_counter(), 0
             while not calls or time.perf_counter() - start < TURN_SECONDS:
@@ -51,7 +53,10 @@ def _serve(connection, setup, arguments, threads):
 
 
 class Worker:
-    """`setup(*arguments)` builds a model. It gives a function that prepares that and gives the call."""
+    """`setup(*arguments)` builds a model. It gives a function that prepares that and gives the call.
+
+    That may also give several calls by name, each of which `ask` then takes. `result` is the first one's.
+    """
 
     def __init__(self, setup, arguments, threads):
         self._connection, theirs = _context.Pipe()

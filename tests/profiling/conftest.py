@@ -47,11 +47,11 @@ class Machine(dispatch.Mode):
 def machine(monkeypatch):
     machine, acceleration_of = Machine(), model_remedies.acceleration_of
 
-    def accelerate(call, freeze):
+    def accelerate(call, *options):
         if not machine.accelerates:
             return Swaps((), (), None, None, False)
         with _disable_current_modes():  # A graph doesn't run under a mode.
-            return acceleration_of(call, freeze)
+            return acceleration_of(call, *options)
 
     monkeypatch.setattr(profiler, "timer_for", lambda device: HostTimer(lambda: machine.now))
     monkeypatch.setattr(profiler, "measure_ceilings", machine.measure)

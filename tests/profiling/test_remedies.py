@@ -67,9 +67,9 @@ def test_accelerate_is_not_advised_for_a_part_that_it_cannot_capture(machine, gr
 def test_freeze_is_advised_with_its_price_where_it_gains_more(machine, graphs, monkeypatch, frozen):
     acceleration_of = model_remedies.acceleration_of
 
-    def accelerate(call, freeze):
+    def accelerate(call, freeze, quantize=None):
         graphs.with_graph = lambda: frozen if freeze else 0.8
-        return acceleration_of(call, freeze)
+        return acceleration_of(call, freeze, quantize)
 
     monkeypatch.setattr(model_remedies, "acceleration_of", accelerate)
     report = machine.profile(nn.Sequential(nn.Linear(64, 64), nn.GELU()), torch.randn(32, 64))
@@ -81,10 +81,25 @@ def test_freeze_is_advised_with_its_price_where_it_gains_more(machine, graphs, m
     assert "torch.no_grad()" in report.remedies[1].caveat
 
 
+def test_int8_is_advised_only_as_a_change_of_the_numbers(machine, graphs, monkeypatch):
+    acceleration_of = model_remedies.acceleration_of
+
+    def accelerate(call, freeze, quantize=None):
+        graphs.with_graph = lambda: 0.25 if quantize else 0.8
+        return acceleration_of(call, freeze, quantize)
+
+    monkeypatch.setattr(model_remedies, "acceleration_of", accelerate)
+    report = machine.profile(nn.Sequential(nn.Linear(64, 64), nn.GELU()), torch.randn(32, 64))
+    rounded, plain = report.remedies
+    assert 'quantize="int8"' in rounded.change and "the outputs differ by 0." in rounded.caveat
+    assert (rounded.changes_numbers, plain.changes_numbers) == (True, False)
+    assert not any("quantize" in finding.advice for finding in report.findings)
+
+
 def test_a_kernel_that_beats_torchs_floor_is_credited_in_full(machine, monkeypatch):
     swap = Swap(("",), "Linear", 1, 100e-6, 10e-6, False, ("addmm",))
     result = Swaps((swap,), (), 100e-6, 10e-6, False)
-    monkeypatch.setattr("opcost.profiling.model_remedies.acceleration_of", lambda call, freeze: result)
+    monkeypatch.setattr("opcost.profiling.model_remedies.acceleration_of", lambda call, *options: result)
     (finding,) = machine.profile(nn.Linear(128, 128), torch.randn(256, 128)).findings  # Its floor is 84 us.
     assert (finding.speedup, finding.saved_seconds) == approx((10, 90e-6))
 
@@ -99,7 +114,7 @@ def test_each_chain_in_a_block_has_the_gain_of_its_own_kernel(machine, monkeypat
         Swap(("",), "Two", 1, 200e-6, t, False, ("mul", op)) for op, t in (("exp", 1e-4), ("tanh", 5e-5))
     ]
     result = Swaps(tuple(swaps), (), 500e-6, 250e-6, False)
-    monkeypatch.setattr("opcost.profiling.model_remedies.acceleration_of", lambda call, freeze: result)
+    monkeypatch.setattr("opcost.profiling.model_remedies.acceleration_of", lambda call, *options: result)
     gains = {
         finding.ops[-1]: finding.speedup for finding in machine.profile(Two(), torch.randn(4, 8)).findings
     }

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from opcost.capture.backend import CompiledGraph
+from opcost.capture.torchao_weights import rounds_activations
 from opcost.graph.freezing import PackedWeights
 from opcost.graph.runner import GraphFunction
 from opcost.graph.widths import Widths
@@ -108,7 +109,7 @@ def _check(graph: CompiledGraph, inputs: Sequence[Any]) -> Miss | None:
         raise_if_internal(error)
         log.debug("the graph failed", exc_info=error)
         return _DIFFERS
-    tolerance = tolerance_for(narrow=mode.ran_narrow, gradient=False)
+    tolerance = tolerance_for(narrow=mode.ran_narrow or any(map(rounds_activations, inputs)), gradient=False)
     for wanted, value in zip(expected, found, strict=True):
         if (wanted.shape, wanted.dtype) != (value.shape, value.dtype):
             return _DIFFERS

@@ -53,7 +53,7 @@ class Quantizer:
         self._graphs, self._example, self._trial, self._tolerance = graphs, example, trial, tolerance
         self._names = {id(module): name for module, name in example.names().items()}
         self._latest: tuple[Widths, Fidelity] | None = None
-        with trial.running(partial(nullcontext, example.call)) as call:
+        with trial.running(lambda: nullcontext(example.call)) as call:
             self._original = fidelity.record(example, call)
 
     def run(self, known: Quantization | None, known_error: float | None) -> tuple[Quantization, float]:
@@ -64,13 +64,18 @@ class Quantizer:
         """
         assert self._graphs.packed is not None
         with self._graphs.packed.keeping():
-            if (widths := self._graphs.widths) is not None:  # Earlier calls keep their results.
-                if (error := self._error(widths)) > self._tolerance:
-                    raise OverBudget(self._too_far("the layers as they are quantised give", error))
-            elif known is None or self._error(widths := self._widths_of(known)) != known_error:
-                widths = self._search()
+            widths = self._chosen(known, known_error)
             found = self._measure(widths)
         return self._description(widths, found), found.error
+
+    def _chosen(self, known: Quantization | None, known_error: float | None) -> Widths:
+        if (widths := self._graphs.widths) is not None:  # The calls of earlier examples keep their results.
+            if (error := self._error(widths)) > self._tolerance:
+                raise OverBudget(self._too_far("the layers as they are quantised give", error))
+            return widths
+        if known and self._error(widths := self._widths_of(known)) == known_error:
+            return widths
+        return self._search()
 
     def _search(self) -> Widths:
         log.info("measuring the error of quantising")

@@ -39,6 +39,8 @@ class Link:
         return lambda *given: run(*given, *[getattr(given[index], name) for index, name in parts])
 
     def discard(self) -> None:
-        """Take what this link added out of the executable's graph, which would keep the weights' copies."""
+        """Free this link's copies of weights, and take the nodes that it added out of the graph."""
+        if self.frozen:
+            self.frozen.clear()
         while self._own_nodes:
             self._executable.graph.erase_node(self._own_nodes.pop())

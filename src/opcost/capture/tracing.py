@@ -108,16 +108,14 @@ class _AtenTracer:
         """Add a linear layer whose weight torchao has quantised, or return None if this call isn't one."""
         if node.target is not torch.nn.functional.linear or node.kwargs or args[1] not in self.parts:
             return None
-        x, weight, bias, *_ = (*args, None)
-        origin, example = self._origin(node), example_of(node.args[1])  # type: ignore[arg-type]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+        examples = dict(zip(args, map_arg(node.args, example_of), strict=True))
+        origin, example = self._origin(node), examples[weight]
         plain, parts = [x] if bias is None else [x, bias], torchao_weights.parts_of(example)
         operands = [*plain, *self.parts[weight].values()]
         if origin.needs_grad or origin.autocast or not all(map(is_tensor, operands)):
             return None
-        fakes = {
-            value: self.restrided.get(value, example_of(n))
-            for value, n in zip(args, node.all_input_nodes, strict=False)
-        }
+        fakes = {value: self.restrided.get(value, examples[value]) for value in plain}
         arguments = example, fakes[x], fakes.get(bias), parts
         tensors = [*map(fakes.__getitem__, plain), *parts.values()]
         template = record_template(torchao_weights.linear, arguments, {}, tensors, self.symbols)

@@ -182,6 +182,8 @@ def profile(
     repeats: o.Repeats = None,
     accelerate: o.Accelerate = False,
     freeze: o.Freeze = False,
+    quantize: o.QuantizeOption = None,
+    tolerance: o.Tolerance = None,
     no_remedies: o.NoRemedies = False,
     by: o.ByOption = None,
     depth: o.Depth = None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -37,6 +38,8 @@ class ModelCommand(ModelOptions):
     convention: str | None = None
     strict: bool = False
     freeze: bool = False
+    quantize: Any = None
+    tolerance: float | None = None
 
     def check(self) -> None:
         """Raise for an option that can't be read, before any model is built."""
@@ -59,10 +62,7 @@ class ModelCommand(ModelOptions):
         """Profile the model, and then accelerate it if asked."""
         if accelerate and self.model.strip().lower().endswith(".pt2"):
             raise OpcostError("an exported graph can't be changed; name file.py:factory to --accelerate")
-        if self.freeze and not accelerate:
-            raise OpcostError("--freeze is an option of --accelerate; give both")
-        if self.freeze and self.backward:
-            raise OpcostError("frozen weights can't be trained; leave out --freeze or --backward")
+        self._check_weights(accelerate)
         with _working():
             request = self.request(timed=True)
             import torch
@@ -70,6 +70,22 @@ class ModelCommand(ModelOptions):
             if threads:
                 torch.set_num_threads(threads)
             return self._run(partial(self._profile, repeats, accelerate, remedies), request)
+
+    def _check_weights(self, accelerate: bool) -> None:
+        """Raise if --freeze, --quantize or --tolerance doesn't go with the other options."""
+        option = "--quantize" if self.quantize else "--freeze" if self.freeze else ""
+        if self.quantize not in (None, "int8", "int4"):
+            raise OpcostError(f"--quantize takes int8 or int4, not {self.quantize!r}")
+        if option and not accelerate:
+            raise OpcostError(f"{option} is an option of --accelerate; give both")
+        if option and self.backward:
+            raise OpcostError(f"frozen weights can't be trained; leave out {option} or --backward")
+        if self.tolerance is not None and not self.quantize:
+            raise OpcostError("--tolerance is an option of --quantize; give both")
+        if self.tolerance is not None and not 0 < self.tolerance < math.inf:
+            raise OpcostError(
+                f"--tolerance takes a relative error above 0, such as 0.05, not {self.tolerance:g}"
+            )
 
     def _profile(
         self,
@@ -89,10 +105,12 @@ class ModelCommand(ModelOptions):
 
         call, accelerations = Call.of(model, args, kwargs, backward), dict[bool, "Swaps"]()
         report = profile_call(call, options, repeats, accelerations if remedies else None)
-        if accelerate and self.freeze not in accelerations:
+        if not accelerate:
+            return report
+        if self.quantize or self.freeze not in accelerations:
             log.info("accelerating the model")
-            accelerations[self.freeze] = acceleration_of(call, self.freeze)
-        return replace(report, accelerated=accelerations[self.freeze]) if accelerate else report
+            accelerations[self.freeze] = acceleration_of(call, self.freeze, self.quantize, self.tolerance)
+        return replace(report, accelerated=accelerations[self.freeze])
 
     def _convention(self) -> Convention:
         return Convention.of(parse_convention(self.convention or "standard"))

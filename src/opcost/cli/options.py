@@ -129,6 +129,13 @@ Accelerate = Annotated[
 NoRemedies = Annotated[
     bool, _option("--no-remedies", None, "Find the losses without trying remedies, which is quicker.")
 ]
+QuantizeOption = Annotated[
+    str | None,
+    _option("--quantize", "int8|int4", "With --accelerate: round the weights, and show the error."),
+]
+Tolerance = Annotated[
+    float | None, _option("--tolerance", "ERROR", "With --quantize: the most relative error, such as 0.05.")
+]
 Freeze = Annotated[
     bool, _option("--freeze", None, "With --accelerate: keep packed copies of the weights, for more speed.")
 ]

@@ -16,7 +16,7 @@ def _dequantize(integers: Tensor, scales: Tensor, zeros: Tensor | None, dtype: t
     groups = integers.unflatten(1, (scales.size(1), -1)).float()
     if zeros is not None:
         groups = groups - zeros[..., None]
-    return (groups * scales[..., None]).flatten(1).to(dtype).contiguous()
+    return torch.mul(groups, scales[..., None]).flatten(1).to(dtype).contiguous()
 
 
 def _result(integers: Tensor, scales: Tensor, zeros: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -60,6 +60,7 @@ class ModelRemedies:
     """The changes to the whole call that won, and the reasons for the rest."""
 
     accelerations: list[tuple[Remedy, Swaps]] = field(default_factory=list)  # Without `freeze` first.
+    quantization: Remedy | None = None
     layout: Remedy | None = None
     dtype: tuple[Remedy, torch.dtype] | None = None
     optimizer: Remedy | None = None
@@ -78,7 +79,7 @@ class ModelRemedies:
 
     def ranked(self) -> tuple[Remedy, ...]:
         """All the remedies, the greatest saving first."""
-        others = self.dtype and self.dtype[0], self.optimizer, self.checkpoints
+        others = self.dtype and self.dtype[0], self.quantization, self.optimizer, self.checkpoints
         return tuple(sorted([*self.for_model, *filter(None, others)], key=lambda r: -r.saved_seconds))
 
 
@@ -166,7 +167,7 @@ class RemedySearch:
             self._found.dtype = remedy, new
 
     def _try_accelerate(self) -> None:
-        """Try `accelerate`, without and with ``freeze``. As the likeliest remedy, it has its own time."""
+        """Try `accelerate`, plain, frozen and in int8. As the likeliest remedy, it has its own time."""
         start = self.timer.now()
         self._deadline = start + _SECONDS_ALLOWED
         self._try_acceleration(False, "accelerate", _RUNS_FOR_A_CHANGE * self.seconds)
@@ -176,6 +177,23 @@ class RemedySearch:
         )
         if plain is not None and has_weights and "backward" not in self._phases and self.device.type == "cpu":
             self._try_acceleration(True, "accelerate with freeze", self.timer.now() - start)
+            self._try_quantization((self.timer.now() - start) / 2)
+
+    def _try_quantization(self, likely_seconds: float) -> None:
+        """Try int8. It is advised only if it beats every acceleration that keeps the numbers."""
+
+        def attempt() -> str:
+            result = acceleration_of(self._call, True, "int8")
+            if reason := self._why_not_advised(result):
+                return reason
+            changed = f"This changes the numbers: the outputs differ by {units.percent(result.error, 1)}."
+            remedy = self._accelerating(
+                result, ', quantize="int8"', [changed, _FREEZE.format(units.size(result.frozen_bytes))]
+            )
+            self._found.quantization = replace(remedy, changes_numbers=True)
+            return ""
+
+        self._attempt("accelerate in int8", attempt, likely_seconds, distinct_bytes(self._call.state) // 2)
 
     def _try_acceleration(self, freeze: bool, name: str, likely_seconds: float) -> None:
         """Try `accelerate` on the call, and keep it as a remedy or note why it isn't advised."""
@@ -183,25 +201,36 @@ class RemedySearch:
 
         def attempt() -> str:
             result = self.accelerations[freeze] = acceleration_of(call, freeze)
-            if not result.swaps or result.speedup is None:
-                reasons = {left.reason for left in result.left if not left.operator}
-                return reasons.pop() if len(reasons) == 1 else "it swaps nothing"
-            if result.within_noise or result.speedup < _LEAST_GAIN:
-                return _NO_GAIN
-            if any(result.speedup < _LEAST_GAIN * plain.speedup for plain, _ in self._found.accelerations):
-                return "no faster than without"
-            subject = "model" if call.model is call.module else "function"
-            options = ", kwargs" * bool(call.kwargs) + ", backward=True" * bool(call.backward)
-            text = f"Call opcost.accelerate({subject}, args{options}{', freeze=True' * freeze})"
+            if reason := self._why_not_advised(result):
+                return reason
             caveats = [_FREEZE.format(units.size(result.frozen_bytes))] * freeze
-            if "backward" not in self._phases and any(c.grad_enabled for c in self.calls):
-                caveats.append("Both were timed under torch.no_grad(), which the gain needs.")
-            saved = self.seconds * (1 - 1 / result.speedup)
-            remedy = Remedy(text, result.speedup, saved, caveat=" ".join(caveats))
-            self._found.accelerations.append((remedy, result))
+            self._found.accelerations.append(
+                (self._accelerating(result, ", freeze=True" * freeze, caveats), result)
+            )
             return ""
 
         self._attempt(name, attempt, likely_seconds, distinct_bytes(call.state) * freeze)
+
+    def _why_not_advised(self, result: Swaps) -> str:
+        """Return why an acceleration is no remedy, or nothing if it is one."""
+        if not result.swaps or result.speedup is None:
+            reasons = {left.reason for left in result.left if not left.operator}
+            return reasons.pop() if len(reasons) == 1 else "it swaps nothing"
+        if result.within_noise or result.speedup < _LEAST_GAIN:
+            return _NO_GAIN
+        if any(result.speedup < _LEAST_GAIN * plain.speedup for plain, _ in self._found.accelerations):
+            return "no faster than without"
+        return ""
+
+    def _accelerating(self, result: Swaps, option: str, caveats: list[str]) -> Remedy:
+        """Describe the call of `accelerate` that gave a result. `option` is its last keyword, as text."""
+        call, speedup = self._call, result.speedup or 1.0
+        subject = "model" if call.model is call.module else "function"
+        options = ", kwargs" * bool(call.kwargs) + ", backward=True" * bool(call.backward) + option
+        if "backward" not in self._phases and any(c.grad_enabled for c in self.calls):
+            caveats = [*caveats, "Both were timed under torch.no_grad(), which the gain needs."]
+        text = f"Call opcost.accelerate({subject}, args{options})"
+        return Remedy(text, speedup, self.seconds * (1 - 1 / speedup), caveat=" ".join(caveats))
 
     def _try(self, change: Proposal, more_bytes: int = 0) -> Remedy | None:
         """The change as a remedy, if it agrees with the original and wins."""

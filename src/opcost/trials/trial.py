@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from opcost.capture.torchao_weights import rounds_activations
 from opcost.measure.timers import Timer, TimingPair
 from opcost.runtime.call import Call
 from opcost.runtime.observer import compiled_code_running_eagerly
@@ -59,7 +60,8 @@ class Trial:
         self._saved_optimizers: set[Optimizer] = set()
 
     def __enter__(self) -> Trial:
-        self._expected, self._ran_narrow = self._watched(self._original)
+        self._expected, ran_narrow = self._watched(self._original)
+        self._ran_narrow = ran_narrow or any(map(rounds_activations, self._recorder.weights))
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from opcost.backends.cpu import products
-from opcost.graph.kinds.product import bound_epilogue, check_dtypes
+from opcost.graph.kinds.product import LEAST_ROUNDED, bound_epilogue, check_dtypes
 from opcost.graph.kinds.record import (
     OTHER_OPTIONS,
     JobCall,
@@ -68,6 +68,16 @@ def _packings(region: Region, frozen: Collection[Node]) -> list[Packing]:
     return [Packing(weight, _pack, (shape.groups, {*shape.stride, *shape.dilation} == {1}))]
 
 
+def _roundings(region: Region, frozen: Collection[Node], format: str) -> list[Packing]:
+    [call] = region.groups[0].products
+    weight, given = factors_of(call)[1], arguments_of(call)
+    if weight not in frozen or given["transposed"] or given["groups"] > 1:
+        return []
+    if min(map(hint, spec_of(weight).shape[:2])) < LEAST_ROUNDED:
+        return []
+    return [Packing(weight, products.pack_integer_filter, (format,), format)]
+
+
 def _pack(weight: torch.Tensor, groups: int, unit_steps: bool) -> torch.Tensor:
     return products.pack_convolution_weight(_as_image(weight), groups, unit_steps=unit_steps)
 
@@ -87,6 +97,9 @@ def _convolution(region: Region) -> list[JobCall]:
     matrices = (operand(node, padded(strides_of(node), 4, 0, 2)) for node in (x, weight))
     arguments = *matrices, weight in region.packed, bound_epilogue(group, 4, 2)
     operands = [x, region.packed.get(weight, weight), *group.inputs, *group.outputs]
+    if region.format:
+        rounded = _shape(call), arguments[0], region.format, arguments[-1]
+        return [JobCall(products.integer_convolution_job, rounded, operands)]
     if arguments_of(call)["transposed"]:
         out_size = padded(spec_of(call).shape[2:], 2, 1)
         return [JobCall(products.transposed_convolution_job, (_shape(call), out_size, *arguments), operands)]
@@ -101,4 +114,5 @@ CONVOLUTION = Kind(
     layout=Layout.CHANNELS_LAST,
     has_epilogue=True,
     packings=_packings,
+    roundings=_roundings,
 )

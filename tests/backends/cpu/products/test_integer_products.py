@@ -11,9 +11,12 @@ import torch.nn.functional as F
 from opcost.backends.cpu import target
 from opcost.backends.cpu.products import (
     BoundEpilogue,
+    ConvolutionShape,
     StridedOperand,
     WeightGroup,
+    integer_convolution_job,
     matmul_job,
+    pack_integer_filter,
     pack_matmul_weight,
 )
 from opcost.backends.cpu.products import machine as machines
@@ -172,3 +175,25 @@ def test_a_row_has_the_same_bits_in_any_batch(bits):
     whole = product(a, weight, bits)
     for rows in (slice(7, 8), slice(3, 6), slice(20, 37)):
         assert torch.equal(product(a[rows], weight, bits), whole[rows])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_convolutions(seed):
+    draw, bits = Draw(seed), (8, 4)[seed % 2]
+    channels, columns, kernel = (
+        draw.choice((32, 40, 300)),
+        draw.choice((32, 70)),
+        draw.choice(((1, 1), (3, 2))),
+    )
+    stride, padding, dilation = (
+        tuple(draw.choice(values) for _ in "hw") for values in ((1, 2), (0, 1, 2), (1, 2))
+    )
+    x = draw.tensor((2, channels, 7, 9), draw.dtype(), (0, 2, 3, 1))
+    weight, dtype = draw.tensor((columns, channels, *kernel), scale=0.1), f"int{bits} groups"
+    shape = ConvolutionShape(2, channels, columns, 1, (7, 9), kernel, stride, padding, dilation)
+    out = draw.empty((2, columns, *shape.out_size), torch.float32, (0, 2, 3, 1))
+    job = integer_convolution_job(shape, matrix(x), dtype, BoundEpilogue(PLAIN, (), [out.stride()]))
+    run(draw, job, [x, draw.moved(pack_integer_filter(weight, dtype)), out], [out])
+    windows = F.unfold(x.float(), kernel, dilation, padding, stride).unflatten(1, (channels, -1))
+    taps = zip(windows.unbind(2), weight.flatten(2).unbind(2), strict=True)
+    assert_matches(out.flatten(2).mT, sum(reference(pixels.mT, tap.T, bits) for pixels, tap in taps))

@@ -3,9 +3,11 @@ import torch
 
 from opcost.backends.cpu.launch import JobLaunch
 from opcost.backends.cpu.products import (
+    PAIRS,
     BoundEpilogue,
     StridedOperand,
     WeightGroup,
+    can_pair,
     matmul_job,
     pack_matmul_weight,
 )
@@ -99,3 +101,22 @@ def test_offsets_beyond_32_bits():
     out = memory.view(torch.float32).as_strided((2, 5, 20), (far // 2, 20, 1), 1024)
     JobLaunch(plain_job(a, weight, False, out), [])([a, weight], [out])
     assert_accurate(out, a.float() @ weight.float(), a.double() @ weight.double())
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 38, 70), (3, 4100, 17), (23, 2, 5), (131, 778, 150)])
+@pytest.mark.parametrize("packed", [False, True])
+def test_bfloat16_products_two_terms_at_a_time(m, k, n, packed):
+    draw = Draw(m)
+    a, weight = (draw.moved(draw.tensor(shape, torch.bfloat16)) for shape in ((1, m, k), (1, n, k)))
+    if not can_pair(k, matrix(a)):
+        pytest.skip("this CPU has no bfloat16 dot product")
+    given, out = (
+        draw.moved(pack_matmul_weight(weight[0].T, PAIRS)) if packed else weight.mT,
+        torch.empty(1, m, n),
+    )
+    operand = StridedOperand(PAIRS, (0, 0, 0)) if packed else matrix(given)
+    group = WeightGroup(n, [operand], packed, BoundEpilogue(PLAIN, (), [out.stride()]))
+    job = matmul_job(1, m, k, matrix(a), [group])
+    assert packed or k < 4 or not job.scratch_bytes  # Floats would need a widened copy.
+    run(draw, job, [a, given, out], [out])
+    torch.testing.assert_close(out.double(), a.double() @ weight.double().mT, rtol=0, atol=3e-6 * k**0.5)

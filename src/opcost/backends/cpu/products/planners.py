@@ -3,6 +3,7 @@
 from opcost.backends.cpu.products.attention import attention_job
 from opcost.backends.cpu.products.convolution import convolution_job, pack_convolution_weight
 from opcost.backends.cpu.products.formats import FORMATS, PAIRS
+from opcost.backends.cpu.products.integer_convolution import integer_convolution_job, pack_integer_filter
 from opcost.backends.cpu.products.integer_weights import has_integer_products
 from opcost.backends.cpu.products.interpolation import interpolation_job
 from opcost.backends.cpu.products.lookup import lookup_job
@@ -36,10 +37,12 @@ __all__ = [
     "can_pair",
     "convolution_job",
     "has_integer_products",
+    "integer_convolution_job",
     "interpolation_job",
     "lookup_job",
     "matmul_job",
     "pack_convolution_weight",
+    "pack_integer_filter",
     "pack_matmul_weight",
     "pack_recurrent_weight",
     "pack_transposed_weight",
