@@ -73,8 +73,8 @@ class Quantizer:
             if (error := self._error(widths)) > self._tolerance:
                 raise OverBudget(self._too_far("the layers as they are quantised give", error))
             return widths
-        if known and self._error(widths := self._widths_of(known)) == known_error:
-            return widths
+        if known and self._error(self._widths_of(known)) == known_error:
+            return self._widths_of(known)
         return self._search()
 
     def _search(self) -> Widths:

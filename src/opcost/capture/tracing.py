@@ -115,7 +115,7 @@ class _AtenTracer:
         operands = [*plain, *self.parts[weight].values()]
         if origin.needs_grad or origin.autocast or not all(map(is_tensor, operands)):
             return None
-        fakes = {value: self.restrided.get(value, examples[value]) for value in plain}
+        fakes: dict[Node, Any] = {value: self.restrided.get(value, examples[value]) for value in plain}
         arguments = example, fakes[x], fakes.get(bias), parts
         tensors = [*map(fakes.__getitem__, plain), *parts.values()]
         template = record_template(torchao_weights.linear, arguments, {}, tensors, self.symbols)
