@@ -6,6 +6,7 @@ The script runs the seeds from FIRST up to LAST, and prints each program on whic
 """
 
 import random
+import re
 import sys
 import time
 import warnings
@@ -135,6 +136,17 @@ class Program:
         exec(self.source, namespace)
         return namespace["function"]
 
+    def truer_function(self):
+        """Return the function with two things closer to their true values, as kernels have them.
+
+        A norm's variance doesn't overflow, and a gradient isn't rounded where it passes a cast to 16 bits.
+        """
+        source = re.sub(r"(\w+)\.half\(\)", r"Rounded.apply(\1)", self.source)
+        source = re.sub(r"(F\.\w+_norm)\((\w+)(.*eps=0.5\))", r"\1(\2.double()\3.to(\2.dtype)", source)
+        namespace = {"torch": torch, "F": F, "Rounded": _Rounded}
+        exec(source, namespace)
+        return namespace["function"]
+
     def arguments(self, batch):
         """Return the leaves and the arguments made from them. Each call with one batch gives equal ones."""
         rng, generator = random.Random(self.seed), torch.Generator().manual_seed(self.seed + batch)
@@ -186,6 +198,16 @@ def random_program(seed, fusible):
     flags = [rng.random() < chance for chance in (0.25, 0.2, 0.08, 0.25)]
     flags[0] &= "attention" not in source  # torch's own kernel turns a row of NaN into zeros at some sizes.
     return Program(seed, source, dtype, is_exact, trains, *flags)
+
+
+class _Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.half().to(x.dtype, copy=True)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
 
 
 def _memory(tensor):
@@ -309,6 +331,8 @@ def assert_like_eager(program, function, batch):
                 true = observe(program, program.function(), batch, unsaved)
             with suppress(AssertionError):
                 return _assert_all_same(program, ours, true)
+        with suppress(AssertionError):
+            return _assert_all_same(program, ours, observe(program, program.truer_function(), batch, unsaved))
         raise difference
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import opcost
 from opcost.acceleration import graphs
-from opcost.capture.backend import CompiledGraph
+from opcost.capture.linking import Link
 from tests.acceleration.helpers import Lambda, accelerated, assert_close, between, mlp
 from tests.capture.helpers import logged
 
@@ -100,14 +100,14 @@ def test_capture_learns_a_call_whose_effects_happen_once(machine):
 def test_capture_rejects_a_wrong_graph(monkeypatch):
     model, x = mlp()
     result, plain = accelerated(model, x, on_miss="capture")
-    link = CompiledGraph._link
+    link = Link.__init__
 
     def spoil(self, *args):
         link(self, *args)
-        run = self._run
-        self._run = lambda *inputs: [out + 1 for out in run(*inputs)]
+        run = self.run
+        self.run = lambda *inputs: [out + 1 for out in run(*inputs)]
 
-    monkeypatch.setattr(CompiledGraph, "_link", spoil)
+    monkeypatch.setattr(Link, "__init__", spoil)
     for given in (x[0], x[0], x):
         assert_close(model(given), plain(given))
     [(reason, count)] = result.misses.items()

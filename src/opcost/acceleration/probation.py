@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from opcost.capture.backend import CompiledGraph
-from opcost.capture.torchao_weights import rounds_activations
 from opcost.graph.freezing import PackedWeights
 from opcost.graph.runner import GraphFunction
 from opcost.graph.widths import Widths
 from opcost.measure.agreement import Deviation, tolerance_for
 from opcost.runtime.tensors import is_strided, storages_of, tensors_in
+from opcost.runtime.weights import rounds_activations
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator
 from opcost.torch_private.dynamo_graphs import is_torchs

@@ -64,15 +64,3 @@ def _as_multiplied(weight: Any, x: Tensor) -> Tensor:
     elif scheme is not None:
         raise NotImplementedError(scheme)
     return rounded
-
-
-def rounds_activations(weight: Any) -> bool:
-    """Return whether torchao rounds the inputs of this weight's layer to 8 bits.
-
-    The least change of an input can then tip its rounding, so such a model is no steadier than one in 16
-    bits.
-    """
-    options = ("act_quant_kwargs", "activation_quantization")
-    return type(weight).__module__.startswith("torchao.") and any(
-        getattr(weight, name, None) for name in options
-    )

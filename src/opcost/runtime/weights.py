@@ -60,3 +60,15 @@ def weight_of(parameter: Tensor, scales: object = None) -> StoredWeight:
     params = math.prod(getattr(state, "shape", None) or parameter.shape)
     tensors = (parameter, *(part for part in parts if isinstance(part, Tensor)))
     return StoredWeight(parameter, params, parameter.requires_grad, tensors)
+
+
+def rounds_activations(weight: Any) -> bool:
+    """Return whether torchao rounds the inputs of this weight's layer to 8 bits.
+
+    The least change of an input can then tip its rounding, so such a model is no steadier than one in 16
+    bits.
+    """
+    options = ("act_quant_kwargs", "activation_quantization")
+    return type(weight).__module__.startswith("torchao.") and any(
+        getattr(weight, name, None) for name in options
+    )

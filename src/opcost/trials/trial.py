@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from opcost.capture.torchao_weights import rounds_activations
 from opcost.measure.timers import Timer, TimingPair
 from opcost.runtime.call import Call
 from opcost.runtime.observer import compiled_code_running_eagerly
 from opcost.runtime.snapshot import Snapshot
+from opcost.runtime.weights import rounds_activations
 from opcost.torch_private.dispatch import unobserved
 from opcost.trials.comparison import Comparison, Gap, Verdict, repeated_exactly
 from opcost.trials.discovery import Participants
