@@ -65,3 +65,24 @@ def test_a_transposed_convolution_in_one_dimension(freeze):
 def test_other_transposed_convolutions_are_left_to_torch(options):
     layer = nn.ConvTranspose2d(4, 4, **{"kernel_size": 3} | options)
     assert "convolution" in assert_agrees(layer, torch.randn(1, 4, 5, 5)).left
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_convolutions_in_three_dimensions_are_regions_at_any_size(freeze):
+    model = nn.Sequential(
+        nn.Conv3d(3, 16, (3, 5, 5), (1, 2, 2), (1, 2, 2)),
+        nn.BatchNorm3d(16).eval(),
+        nn.MaxPool3d(2),
+        nn.Conv3d(16, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv3d(32, 5, (2, 2, 1), 2, (0, 1, 0), (1, 2, 1)),
+    )
+    compiled = Compiled(model, freeze=freeze)
+    for shape in ((2, 3, 8, 30, 28), (3, 3, 11, 25, 40)):
+        assert_agrees(model, torch.randn(shape), compiled=compiled)
+    assert list(compiled.left) == ["max_pool3d_with_indices"]
+
+
+@pytest.mark.parametrize("options", [{"padding": 3}, {"dilation": 2}, {"groups": 2}])
+def test_other_convolutions_in_three_dimensions_are_left_to_torch(options):
+    assert "convolution" in assert_agrees(nn.Conv3d(4, 4, 3, **options), torch.randn(1, 4, 5, 5, 5)).left

@@ -43,6 +43,7 @@ _CHANNELS_LAST = _operators(Layout.CHANNELS_LAST)
 # These operators keep the layout of a channels-last image, as do all that generated kernels take.
 _LAYOUT_PRESERVING = frozenset(
     {*_operators(Layout.AS_INPUT), "_adaptive_avg_pool2d", "constant_pad_nd", "reflection_pad2d"}
+    | {"max_pool3d_with_indices"}
 )
 # These operators give the same values whatever the layout of their operands.
 _ANY_LAYOUT = frozenset(
@@ -60,8 +61,6 @@ def _is_costly_to_reorder(convolution: Node) -> bool:
 
     It then copies its weight to that layout in forward and in backward, and the gradient is copied back.
     """
-    if not all(map(is_tensor, convolution.all_input_nodes)):
-        return False
     x, weight = map(spec_of, factors_of(convolution))
     is_copied = not weight.same_layout(weight.dense(_IMAGE_ORDER))
     return is_copied and weight.elements > x.elements + spec_of(convolution).elements
@@ -138,7 +137,9 @@ class _LayoutPlanner:
         """Make a convolution's result channels-last, if nothing outside can see that."""
         x, rank = first_arg(node), len(spec_of(node).shape)
         needs_grad = origin_of(node).needs_grad
-        if rank not in ((4,) if needs_grad else (3, 4)) or not is_tensor(x):
+        if rank not in ((4,) if needs_grad else (3, 4, 5)) or not all(map(is_tensor, node.all_input_nodes)):
+            return
+        if rank == 5 and KINDS["convolution"].check(node):
             return
         channels_last = (0, *range(2, rank), 1)
         if needs_grad and (

@@ -1,7 +1,8 @@
-"""Convolutions and transposed convolutions in one or two dimensions, with their epilogues."""
+"""Convolutions and transposed convolutions in up to three dimensions, with their epilogues."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -23,14 +24,20 @@ from opcost.graph.kinds.record import (
 )
 from opcost.graph.nodes import arguments_of, spec_of
 from opcost.graph.regions import Region, factors_of
-from opcost.lowering.refusals import Reason
+from opcost.lowering.refusals import Reason, Refusal
 from opcost.lowering.sizes import hint
+from opcost.lowering.strides import merged_stride
+
+_FEW_VOLUMES = 4
+_SMALL_VOLUME = 2**22  # The threads meet twice for each volume, which shows below this many multiplications.
 
 
 def _check(call: Node) -> Reason | None:
-    if reason := check_dtypes(call) or check_rank(call, 3, 4):
+    if reason := check_dtypes(call) or check_rank(call, 3, 4, 5):
         return reason
     given = arguments_of(call)
+    if _is_volume(call):
+        return _check_volume(call)
     if not given["transposed"]:
         return None
     shape = _shape(call)
@@ -39,14 +46,26 @@ def _check(call: Node) -> Reason | None:
     return OTHER_OPTIONS if has_gaps or is_grouped or shape.dilation != (1, 1) else None
 
 
+def _check_volume(call: Node) -> Reason | None:
+    given, weight, depth = arguments_of(call), spec_of(factors_of(call)[1]), _depth(call)
+    is_plain = not given["transposed"] and given["groups"] == given["dilation"][0] == 1
+    is_even = merged_stride(weight.shape[3:], weight.strides[3:]) is not None
+    if not (is_plain and is_even and hint(depth.padding) < hint(depth.kernel)):
+        return OTHER_OPTIONS
+    batch, _, *size = map(hint, spec_of(call).shape)
+    if batch > _FEW_VOLUMES and math.prod(size) * weight.elements < _SMALL_VOLUME:
+        return Reason(Refusal.NO_GAIN, "is faster in torch, on many small volumes")
+    return None
+
+
 def window_shape(
     x: Node, channels: Any, groups: int, kernel: Sequence[Any], given: dict[str, Any]
 ) -> products.ConvolutionShape:
-    """Describe a convolution or a pool as two-dimensional. `given` has the call's arguments."""
+    """Describe a convolution or a pool as 2-D, leaving out any depth. `given` has the call's arguments."""
     batch, in_channels, *size = spec_of(x).shape
 
     def pair(values: Sequence[Any], filler: int) -> Any:
-        return padded(list(values) * (len(size) // len(values)), 2, filler)
+        return padded(list(values) * (len(size) // len(values)), 2, filler)[-2:]
 
     window = pair(kernel, 1), pair(given["stride"] or kernel, 1), pair(given["padding"], 0)
     sizes: Any = batch, in_channels, channels, groups, pair(size, 1)
@@ -58,6 +77,16 @@ def _shape(call: Node) -> products.ConvolutionShape:
     return window_shape(x, spec_of(call).shape[1], given["groups"], spec_of(weight).shape[2:], given)
 
 
+def _is_volume(call: Node) -> bool:
+    return len(spec_of(call).shape) == 5
+
+
+def _depth(call: Node) -> products.DepthWindow:
+    given, (x, weight) = arguments_of(call), factors_of(call)
+    sizes: Any = spec_of(x).shape[2], spec_of(weight).shape[2]
+    return products.DepthWindow(sizes[0], sizes[1], given["stride"][0], given["padding"][0])
+
+
 def _packings(region: Region, frozen: Collection[Node]) -> list[Packing]:
     [call] = region.groups[0].products
     weight, shape = factors_of(call)[1], _shape(call)
@@ -65,13 +94,16 @@ def _packings(region: Region, frozen: Collection[Node]) -> list[Packing]:
         return []
     if arguments_of(call)["transposed"]:
         return [Packing(weight, _pack_transposed, (shape.groups, shape.stride))]
-    return [Packing(weight, _pack, (shape.groups, {*shape.stride, *shape.dilation} == {1}))]
+    unit_steps = {*shape.stride, *shape.dilation} == {1}
+    if _is_volume(call):
+        return [Packing(weight, products.pack_volume_weight, (unit_steps,))]
+    return [Packing(weight, _pack, (shape.groups, unit_steps))]
 
 
 def _roundings(region: Region, frozen: Collection[Node], format: str) -> list[Packing]:
     [call] = region.groups[0].products
     weight, given = factors_of(call)[1], arguments_of(call)
-    if weight not in frozen or given["transposed"] or given["groups"] > 1:
+    if weight not in frozen or given["transposed"] or given["groups"] > 1 or _is_volume(call):
         return []
     if min(map(hint, spec_of(weight).shape[:2])) < LEAST_ROUNDED:
         return []
@@ -100,6 +132,8 @@ def _convolution(region: Region) -> list[JobCall]:
     if region.format:
         rounded = _shape(call), arguments[0], region.format, arguments[-1]
         return [JobCall(products.integer_convolution_job, rounded, operands)]
+    if _is_volume(call):
+        return [JobCall(products.volume_convolution_job, (_shape(call), _depth(call), *arguments), operands)]
     if arguments_of(call)["transposed"]:
         out_size = padded(spec_of(call).shape[2:], 2, 1)
         return [JobCall(products.transposed_convolution_job, (_shape(call), out_size, *arguments), operands)]

@@ -21,6 +21,7 @@ from opcost.backends.cpu.products.operands import (
 from opcost.backends.cpu.products.pool import pool_job
 from opcost.backends.cpu.products.recurrent import RecurrentShape, pack_recurrent_weight, recurrent_job
 from opcost.backends.cpu.products.transposed import pack_transposed_weight, transposed_convolution_job
+from opcost.backends.cpu.products.volume import DepthWindow, pack_volume_weight, volume_convolution_job
 
 __all__ = [
     "FORMATS",
@@ -28,6 +29,7 @@ __all__ = [
     "AttentionShape",
     "BoundEpilogue",
     "ConvolutionShape",
+    "DepthWindow",
     "Epilogue",
     "RecurrentShape",
     "Scaling",
@@ -46,9 +48,11 @@ __all__ = [
     "pack_matmul_weight",
     "pack_recurrent_weight",
     "pack_transposed_weight",
+    "pack_volume_weight",
     "pool_job",
     "prefers_torch",
     "recurrent_job",
     "suits_matrix_unit",
     "transposed_convolution_job",
+    "volume_convolution_job",
 ]
