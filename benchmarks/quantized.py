@@ -137,7 +137,7 @@ def our_decoder(name, contender, cases):
         options = options | {"tolerance": 10}
 
     def generate(ids, count, **given):
-        settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+        settings = {"max_new_tokens": count, "eos_token_id": None, "do_sample": False, "pad_token_id": 0}
         return model.generate(ids, attention_mask=torch.ones_like(ids), **settings, **given)
 
     def after(length):
