@@ -6,7 +6,6 @@ The weights are trained ones from the Hugging Face hub, frozen. A time is that o
 model has loaded and run once. The memory is what the process then holds beyond what it did before.
 """
 
-import argparse
 import gc
 import json
 import os
@@ -75,20 +74,14 @@ def row(name, on_miss):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(EXAMPLES))
-    parser.add_argument("--on-miss", default="warn", choices=("warn", "capture"))
-    parser.add_argument("--here", action="store_true", help="start once, in this process")
-    options = parser.parse_args()
-    if unknown := set(options.models) - EXAMPLES.keys():
-        parser.error(f"there is no model {unknown.pop()}; choose from {', '.join(EXAMPLES)}")
+    options = traffic.parse_options(__doc__, EXAMPLES, "--here", "start once, in this process")
     if options.here:
-        return start(*options.models, options.on_miss)
+        return start(*options.names, options.on_miss)
     print(
         "| Model | Graphs | First start | Restart | Memory added | On a restart | Of that, frozen | On disk |"
     )
     print("|---|" + "--:|" * 7)
-    for name in options.models or EXAMPLES:
+    for name in options.names:
         print(f"| {' | '.join(row(name, options.on_miss))} |", flush=True)
     return None
 

@@ -132,19 +132,26 @@ def time_singles():
         print(f"{label}: {timing.median * 1e3:.2f} ms")
 
 
+def parse_options(doc, names, switch, meaning):
+    """Parse a serving benchmark's command line: which of the names to run, --on-miss and one switch."""
+    parser = argparse.ArgumentParser(description=doc.partition("\n")[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(names))
+    parser.add_argument("--on-miss", default="warn", choices=("warn", "capture"))
+    parser.add_argument(switch, action="store_true", help=meaning)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(names):
+        parser.error(f"there is no {unknown.pop()}; choose from {', '.join(names)}")
+    options.names = options.names or list(names)
+    return options
+
+
 @torch.no_grad()
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("services", nargs="*", metavar="SERVICE", help=", ".join(SERVICES))
-    parser.add_argument("--on-miss", default="warn", choices=("warn", "capture"))
-    parser.add_argument("--singles", action="store_true", help="time single sentences instead")
-    options = parser.parse_args()
-    if unknown := set(options.services) - SERVICES.keys():
-        parser.error(f"there is no service {unknown.pop()}; choose from {', '.join(SERVICES)}")
+    options = parse_options(__doc__, SERVICES, "--singles", "time single sentences instead")
     if options.singles:
         time_singles()
         return
-    for name in options.services or SERVICES:
+    for name in options.names:
         example, traffic = SERVICES[name]()
         result = opcost.accelerate(example, on_miss=options.on_miss)
         if not result.swaps:

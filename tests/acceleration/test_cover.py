@@ -49,6 +49,35 @@ def test_any_batch_and_length(example):
     assert result.hits == 10
 
 
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16)
+
+    def forward(self, first, second):
+        x, mask = (first, second) if first.size(-1) == 16 else (second, first)
+        heads = self.linear(x).unflatten(-1, (2, 8)).transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, mask).tanh()
+
+
+ARGUMENTS = {
+    "square mask": lambda x: (x, torch.randn(x.size(1), x.size(1))),
+    "mask for each row": lambda x: (x, torch.randn(len(x), 1, x.size(1), x.size(1))),
+    "mask first": lambda x: (torch.randn(x.size(1), x.size(1)), x),
+    "number first": lambda x: (torch.randn(1, 1), x),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_square_masks_and_a_batch_that_is_not_first(name):
+    model = Masked().eval()
+    result, plain = accelerated(model, ARGUMENTS[name](torch.randn(4, 6, 16)), on_miss="raise")
+    for sizes in [(1, 1), (1, 9), (3, 1), (2, 5)]:
+        arguments = ARGUMENTS[name](torch.randn(*sizes, 16))
+        assert_close(model(*arguments), plain(*arguments))
+    assert result.hits == 4
+
+
 def test_code_that_treats_one_as_special():
     model = between(Lambda(lambda self, x: (x * 2 if len(x) == 1 else x.tanh()).squeeze()))
     result, plain = accelerated(model, torch.randn(8, 16), on_miss="raise")

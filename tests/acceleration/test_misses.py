@@ -48,6 +48,7 @@ def test_a_reason_says_what_differed_and_what_to_do():
     assert reason(x, shift=x) == "`shift` is a 2-d float32 tensor, not None"
     assert reason(x.double(), shift=None) == "`args[0]` is a 2-d float64 tensor, not a 2-d float32 tensor"
     assert reason(x[:1], shift=None).startswith("no graph takes this size of `args[0]` in dimension 0")
+    assert reason(x[:0], shift=None) == "`args[0]` is an empty 2-d float32 tensor, not a 2-d float32 tensor"
     assert reason(torch.randn(16, 8).T, shift=None) == "`args[0]` has other strides than the example's"
     with model.linear.register_forward_hook(lambda *_: None):
         assert reason(x, shift=None) == "the hooks of `model.linear` have changed"

@@ -5,6 +5,7 @@ import enum
 import importlib.metadata
 import importlib.util
 import os
+import struct
 import subprocess
 import sys
 import zlib
@@ -334,6 +335,52 @@ def test_variants_and_additions_are_saved():
         assert result.cached == result.add(last).cached == is_cached
         for given in (x[:1], torch.randn(5, 3, 9, 4), last):
             assert_close(model(given), plain(given))
+
+
+@pytest.mark.variants
+@pytest.mark.parametrize(("max_norm", "checks"), [(None, 1), (1.0, 4)])
+def test_a_restart_checks_only_the_variants_that_write(monkeypatch, max_norm, checks):
+    counts, check = [], Trial.check
+    monkeypatch.setattr(Trial, "check", lambda trial: counts.append(1) or check(trial))
+    for expected in (4, checks):
+        model = nn.Sequential(nn.Embedding(64, 16, max_norm=max_norm), mlp()[0]).eval()
+        plain = copy.deepcopy(model)
+        counts.clear()
+        opcost.accelerate(model, torch.randint(64, (4, 5)), on_miss="raise")
+        assert len(counts) == expected
+        assert_close(model.state_dict(), plain.state_dict())
+        assert_close(model(tokens := torch.randint(64, (1, 1))), plain(tokens))
+
+
+@pytest.mark.variants
+def test_a_restart_quantises_its_variants():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).eval(), torch.randn(8, 64)
+    outputs = []
+    for is_cached in (False, True):
+        result = opcost.accelerate(twin := copy.deepcopy(model), x, quantize="int8", on_miss="raise")
+        assert result.cached == is_cached
+        outputs.append(twin(x[:1]))
+    assert torch.equal(*outputs) and not torch.allclose(outputs[0], model(x[:1]), atol=1e-5)
+
+
+def scaled_by_its_largest(self, x):
+    largest = x.max().item()
+    return (x / largest + self.eps).tanh() * (largest + 1)
+
+
+def test_a_float_that_is_read_from_a_tensor(folder):
+    for is_cached in (False, True):
+        torch.compiler.reset()
+        plain = copy.deepcopy(model := Lambda(scaled_by_its_largest, eps=0.5).eval())
+        x = torch.rand(8, 16)
+        result = opcost.accelerate(model, x, on_miss="raise")
+        assert result.cached == is_cached
+        for later in (3 * x, -x):
+            assert_close(model(later), plain(later))
+        files = [path.read_bytes()[32:] for path in folder.iterdir()]
+        [graphs] = [zlib.decompress(data) for data in files if data.startswith(b"\x78\x01")]
+        for value in (x.max().item(), x.max().item() + 1):
+            assert struct.pack(">d", value) not in graphs and repr(value).encode() not in graphs
 
 
 @pytest.mark.variants

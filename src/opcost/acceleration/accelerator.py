@@ -146,13 +146,11 @@ class _Accelerator:
         if not swaps.swaps:
             return swaps
         swaps = replace(swaps, error=error, quantization=quantization)
-        if self.will_serve and self.graphs.on_miss != "capture" and not example.trains:
-            calls = [seen for seen in attempt.captures.calls if seen.module in example.outermost]
-            for call in islice(variants_of(calls, bool(size_caches(example.called))), _MOST_VARIANTS):
-                self._try_variant(replace(example, call=call), attempt)
+        has_variants = self.will_serve and self.graphs.on_miss != "capture" and not example.trains
+        sound = self._cover_variants(example, attempt) if has_variants else frozenset[int]()
         frames = list({id(frame): frame for frame in attempt.frames() if frame}.values())
         if key and frames and not (is_timed and attempt.is_cached()):
-            saved.write(key, saved.Entry(frames, swaps, conditions))
+            saved.write(key, saved.Entry(frames, swaps, conditions, sound))
         return swaps
 
     def _quantize(
@@ -164,23 +162,66 @@ class _Accelerator:
         known = attempt.entry.verdict or Swaps((), (), None, None, False)
         return Quantizer(self.graphs, example, trial, self.tolerance).run(known.quantization, known.error)
 
-    def _try_variant(self, variant: Participants, parent: Attempt) -> None:
-        """Capture and check a made-up call. Nothing is kept if the model refuses it, or its graphs differ."""
+    def _cover_variants(self, example: Participants, attempt: Attempt) -> frozenset[int]:
+        """Get graphs for made-up calls. Return the numbers of those that a restart needn't check again."""
+        is_restart = attempt.is_cached() and attempt.entry.timed_under[0] == attempt.captures.sizes
+        calls = [seen for seen in attempt.captures.calls if seen.module in example.outermost]
+        variants = islice(variants_of(calls, bool(size_caches(example.called))), _MOST_VARIANTS)
+        sound = set()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They would be about calls that the user never made.
+            for number, call in enumerate(variants):
+                variant, was_sound = replace(example, call=call), number in attempt.entry.sound_variants
+                is_loaded = is_restart and was_sound and self._load_variant(variant, attempt)
+                if is_loaded or self._try_variant(variant, attempt):
+                    sound.add(number)
+        return frozenset(sound)
+
+    def _attempt_within(self, parent: Attempt) -> Attempt:
         attempt = self._new_attempt()
         attempt.forwards, attempt.captures = parent.forwards, Captures(parent.captures.saved)
         attempt.known_frames = {function: function.frame_count for function in parent.known_frames}
+        attempt.entry = parent.entry
+        return attempt
+
+    def _load_variant(self, variant: Participants, parent: Attempt) -> bool:
+        """Run a made-up call unchecked, and keep its graphs if all come from disk. Return whether they do."""
+        attempt, snapshot = self._attempt_within(parent), Snapshot(variant.call, is_repeated=True)
+        try:
+            with (
+                self.graphs.unrounded(),
+                attempt.applied(variant.call) as call,
+                self.graphs.own_run(attempt.captures),
+            ):
+                call.run()
+            if attempt.is_cached() or not attempt.frames():
+                return True
+        except Exception as error:
+            log.debug("a variant of the example fails on its saved graphs", exc_info=error)
+        finally:
+            snapshot.restore()
+        self._discard_graphs(attempt)
+        return False
+
+    def _try_variant(self, variant: Participants, parent: Attempt) -> bool:
+        """Capture and check a made-up call. Nothing is kept if the model refuses it, or its graphs differ.
+
+        Returns whether it passed, with no write to a tensor and no graphs for more layers.
+        """
+        attempt, enlisted = self._attempt_within(parent), len(parent.forwards)
         with ExitStack() as stack:
-            stack.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")  # They would be about a call that the user never made.
             try:
-                trial = stack.enter_context(attempt.trial(variant, Snapshot(variant.call, is_repeated=True)))
+                snapshot = Snapshot(variant.call, is_repeated=True)
+                trial = stack.enter_context(attempt.trial(variant, snapshot))
             except Exception as error:
                 log.debug("the model refuses a variant of the example", exc_info=error)
-                return
+                return False
             if reason := self._capture_and_check(variant, trial, attempt):
                 log.debug("a variant of the example is left to torch: %s", reason)
                 self._discard_graphs(attempt)
         parent.known_frames = attempt.known_frames | parent.known_frames  # It may have enlisted layers.
+        is_checked = not reason and all(graph.steps for graph in self.graphs.compiled[attempt.known_graphs :])
+        return is_checked and not (snapshot.has_seen_writes() or len(parent.forwards) > enlisted)
 
     def _enlist(self, modules: Iterable[nn.Module], kind: type[GraphForward], attempt: Attempt) -> None:
         """Add these modules' forwards to those that are being tried."""

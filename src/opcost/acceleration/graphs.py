@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -277,7 +277,7 @@ class ModelGraphs:
         seen = SeenCall.of(call.module, call.args, call.kwargs)
         sizes = [tensor.numel() for _, tensor in held_tensors((call.args, call.kwargs), "")]
         options = TraceOptions(self.counters, collecting_hooks(call.module), captures.saved)
-        with collector_paused() if captures.saved else nullcontext():  # Loading makes little garbage.
+        with collector_paused():  # Dynamo collects what a trace has left.
             result = call.function.capture(options, call.module, call.args, call.kwargs)
         if len(self.compiled) > known:
             self.forms.append((call.function, form))

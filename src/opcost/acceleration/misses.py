@@ -66,7 +66,11 @@ def form_of(module: nn.Module, args: Args, kwargs: Kwargs) -> Form:
 def _described(path: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], str]]:
     if isinstance(value, Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
-        yield path, f"a {value.dim()}-d {dtype} tensor" + ("" if value.is_cpu else f" on {value.device}")
+        article = "a" if value.is_nested or value.numel() else "an empty"
+        yield (
+            path,
+            f"{article} {value.dim()}-d {dtype} tensor" + ("" if value.is_cpu else f" on {value.device}"),
+        )
     elif value is None or isinstance(value, bool):
         yield path, str(value)
     elif isinstance(value, list | tuple):

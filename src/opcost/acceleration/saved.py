@@ -26,8 +26,10 @@ class Entry(NamedTuple):
 
     frames: Sequence[SavedFrame] = ()
     verdict: Swaps | None = None
-    timed_under: Any = None
-    """The sizes and the number of threads that the verdict is for."""
+    timed_under: tuple[Any, ...] = (None,)
+    """The sizes, the number of threads and the quantisation that the verdict is for."""
+    sound_variants: frozenset[int] = frozenset()
+    """The variants of an example of those sizes that passed their check and wrote to no tensor, by number."""
 
 
 def key_for(example: Participants, *options: Any) -> str | None:

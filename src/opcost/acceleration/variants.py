@@ -85,35 +85,73 @@ def variants_of(calls: Sequence[SeenCall], has_size_caches: bool) -> Iterator[Ca
 
 
 def _resized_calls(seen: SeenCall, has_size_caches: bool) -> Iterator[Call]:
-    """Yield a call with its batch and its length at 1 and above 1, on fresh tensors."""
+    """Yield calls with other sizes, taking the batch from the first tensor, and from one that outranks it."""
     tensors = [tensor for _, tensor in held_tensors((seen.args, seen.kwargs), "")]
     if not all(map(is_strided, tensors)) or (first := next((t for t in tensors if t.dim()), None)) is None:
         return
-    is_sequence = first.dim() == 3 or (first.dim() == 2 and not first.is_floating_point())
-    old = tuple(first.shape[: 2 if is_sequence and not _cache_name(seen) else 1])
+    layers = [part for part in seen.module.modules() if isinstance(part, nn.RNNBase)]
+    yield from _calls_resizing(first, seen, tensors, layers, has_size_caches)
+    largest = max(tensors, key=Tensor.dim)
+    follows_first = (
+        len(largest) == len(first) or _batch_of_state(largest, layers, first.shape[:2]) is not None
+    )
+    if not (follows_first or _cache_name(seen) or _length_of_square(largest, first.shape[:2]) is not None):
+        yield from _calls_resizing(largest, seen, tensors, layers, has_size_caches)
+
+
+def _calls_resizing(
+    lead: Tensor,
+    seen: SeenCall,
+    tensors: Sequence[Tensor],
+    layers: Sequence[nn.RNNBase],
+    has_size_caches: bool,
+) -> Iterator[Call]:
+    """Yield a call with the batch and the length of one tensor at 1 and above 1, on fresh tensors."""
+    is_sequence = lead.dim() == 3 or (lead.dim() == 2 and not lead.is_floating_point())
+    old = tuple(lead.shape[: 2 if is_sequence and not _cache_name(seen) else 1])
     if 0 in old:
         return
     choices = [(size, 1 if size > 1 else several) for size, several in zip(old, _SEVERAL, strict=False)]
     is_fresh = all(t.storage_offset() == 0 and t.stride() == _resized(t, (), ()).stride() for t in tensors)
 
-    layers = [part for part in seen.module.modules() if isinstance(part, nn.RNNBase)]
-
-    def arguments(sizes: Sequence[int]) -> Any:
+    def arguments(sizes: Sequence[int], has_squares: bool = False) -> Any:
         new = (min(sizes[0], _SEVERAL[0]), *sizes[1:])
 
         def resize(tensor: Tensor) -> Tensor:
-            if tensor is first or (batch := _batch_of_state(tensor, layers, old)) is None:
+            if tensor is lead:
                 return _resized(tensor, old, new)
-            return _resized(tensor, (len(tensor), old[batch]), (len(tensor), new[batch]))
+            if has_squares and (length := _length_of_square(tensor, old)) is not None:
+                return _resized_square(tensor, old, new, length)
+            if (batch := _batch_of_state(tensor, layers, old)) is not None:
+                return _resized(tensor, (len(tensor), old[batch]), (len(tensor), new[batch]))
+            return _resized(tensor, old, new)
 
         return _copied((seen.args, seen.kwargs), resize)
 
     if has_size_caches:  # Each size has to come after another, and after itself.
         sizes = [new for new in (old, *reversed(list(product(*choices)))) for _ in range(2)]
         yield seen.call_of(_forward_each, tuple(map(arguments, sizes)), {})
+    squares = [t for t in tensors if t is not lead and is_sequence and _length_of_square(t, old) is not None]
     for new in product(*choices):
         if new != old or not is_fresh:
-            yield seen.call_of(_forward, *arguments(new))
+            if not squares or any(t.shape[:2] == old for t in squares):  # It may be square by chance.
+                yield seen.call_of(_forward, *arguments(new))
+            if squares:
+                yield seen.call_of(_forward, *arguments(new, has_squares=True))
+
+
+def _length_of_square(tensor: Tensor, sizes: Sequence[int]) -> int | None:
+    """If a tensor is shaped like a mask of a sequence against itself, return which size its length is."""
+    places = [at for at, size in enumerate(sizes) if size > 1 and tensor.shape[-2:] == (size, size)]
+    return places[-1] if places else None
+
+
+def _resized_square(mask: Tensor, old: Sequence[int], new: Sequence[int], length: int) -> Tensor:
+    """Resize a mask's last two dimensions, and its first if that is the batch, or a multiple for heads."""
+    before, after = list(mask.shape), [*mask.shape[:-2], new[length], new[length]]
+    if mask.dim() > 2 and len(old) > 1 and len(mask) % old[1 - length] == 0:
+        after[0] = len(mask) // old[1 - length] * new[1 - length]
+    return _resized(mask, before, after)
 
 
 def _batch_of_state(tensor: Tensor, layers: Sequence[nn.RNNBase], sizes: Sequence[int]) -> int | None:

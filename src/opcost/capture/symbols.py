@@ -8,7 +8,10 @@ from opcost.lowering.fragment import StridedSpec
 from opcost.lowering.sizes import Symbolic, product
 from opcost.torch_private import dynamo_graphs
 from opcost.torch_private.dynamo_graphs import SYMBOLIC_TYPES
-from opcost.torch_private.tensor_state import is_view
+
+_ANY_FLOAT = (
+    0.75  # This stands for a float's traced value, which may come from the example and isn't to be saved.
+)
 
 
 class SymbolTable:
@@ -52,6 +55,7 @@ class SymbolTable:
             if (found := dynamo_graphs.factors_of(value, self.known)) is None:
                 return None
             constant, factors = found
+            factors = [(source, _ANY_FLOAT if type(hint) is float else hint) for source, hint in factors]
             self._converted[key] = (
                 product([constant, *(Symbolic.of(*f) for f in factors)]) if factors else constant
             )
@@ -69,7 +73,8 @@ class SymbolTable:
         if None in shape:
             return None
         # A new dense tensor's strides are derived from its shape, to avoid factoring torch's polynomials.
-        keeps_strides = is_input or is_view(tensor) or all(type(stride) is int for stride in tensor.stride())
+        is_view = dynamo_graphs.is_fake_view(tensor)
+        keeps_strides = is_input or is_view or all(type(stride) is int for stride in tensor.stride())
         if not keeps_strides and (hinted := StridedSpec.of(tensor)).is_dense:
             return hinted._replace(shape=shape).dense()
         strides = tuple(map(self.number, tensor.stride()))

@@ -106,6 +106,10 @@ class Snapshot:
         """Return whether a run has been seen to write to a tensor's memory."""
         return any(id(storage) in self._written_storages for storage in storages_of(tensor))
 
+    def has_seen_writes(self) -> bool:
+        """Return whether a run has been seen to write to any tensor that existed before it."""
+        return bool(self._written)
+
     def saved_values(self, tensor: Tensor) -> Tensor | None:
         """Return the copy of a dense tensor's values, if there is one."""
         copy = self._values.get(_geometry(tensor))

@@ -50,19 +50,20 @@ def breaking_where_eager_differs() -> Iterator[None]:
         yield
 
 
-def _break(reason: str) -> NoReturn:
+def end_graph(reason: str) -> NoReturn:
+    """Have Dynamo end the graph before the instruction that it is tracing."""
     unimplemented(gb_type="opcost", context="", explanation=reason, hints=[])
 
 
 def _draw(*_: Any, **__: Any) -> NoReturn:
-    _break("it uses one of Python's random generators")
+    end_graph("it uses one of Python's random generators")
 
 
 def _call_wrapper(call: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     """Trace through a cache only to a result that nobody can change."""
     result = call(wrapper, *args, **kwargs)
     if hasattr(wrapper.wrapper_obj, "cache_info") and not _is_immutable(result):
-        _break("it takes an object from an lru_cache")
+        end_graph("it takes an object from an lru_cache")
     return result
 
 
@@ -89,7 +90,7 @@ def _call_class(call: Callable[..., Any], kind: Any, tx: Any, args: Any, kwargs:
     ):
         value = args[0].as_python_constant()
         if not any(value is member or value == member.value for member in kind.value):
-            _break("an enum's _missing_ finds the member")
+            end_graph("an enum's _missing_ finds the member")
     return call(kind, tx, args, kwargs)
 
 
@@ -99,7 +100,7 @@ def _call_builtin(call: Callable[..., Any], builtin: Any, tx: Any, args: Any, kw
         kinds = args[1].as_python_constant()
         for kind in flatten(getattr(kinds, "__args__", kinds))[0]:
             if any(_is_own(getattr(type(kind), name, None)) for name in _CLASS_CHECKS):
-                _break("a metaclass decides what is an instance")
+                end_graph("a metaclass decides what is an instance")
     return call(builtin, tx, args, kwargs)
 
 
@@ -115,13 +116,13 @@ def _add_operator(
 ) -> Any:
     """Add a call to the graph, unless the traced code stands ready to catch an error that it may raise."""
     if _is_own(target) and any(value is target for home in _TORCH for value in vars(home).values()):
-        _break("one of torch's functions has been replaced")
+        end_graph("one of torch's functions has been replaced")
     if (
         kind.startswith("call")
         and _is_in_try(tracer.output_graph.current_tx)
         and _may_raise(target, args, kwargs)
     ):
-        _break("it may raise an error that the code catches")
+        end_graph("it may raise an error that the code catches")
     return add(tracer, kind, target, args, kwargs, *rest, **named)
 
 

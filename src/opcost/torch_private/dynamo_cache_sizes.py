@@ -27,12 +27,10 @@ def sharing_cache_sizes() -> AbstractContextManager[None]:
     """Share the symbols in the trace that this thread makes in the block. Hold Dynamo's lock meanwhile."""
     symbols: dict[Any, dict[int, Any]] = defaultdict(dict)
 
-    def create_symbol(
-        create: Any, shapes: Any, value: Any, source: Any, /, *args: Any, **options: Any
-    ) -> Any:
+    def create_symbol(create: Any, shapes: Any, val: Any, source: Any, *args: Any, **options: Any) -> Any:
         found = _LAYERS_SIZE.fullmatch(source.name)
         if not found or (args[0] if args else options.get("dynamic_dim")) not in _VARYING:
-            return create(shapes, value, source, *args, **options)
+            return create(shapes, val, source, *args, **options)
         cache, index, size = found.groups()
         layer = eval(cache + index, {"L": InstructionTranslator.current_tx().output.local_scope})
         # A layer with a sliding window stops growing, and the others don't.
@@ -42,6 +40,6 @@ def sharing_cache_sizes() -> AbstractContextManager[None]:
             patched(shapes, "settings", replace(shapes.settings, duck_shape=True)),
             patched(shapes, "val_to_var", alike),
         ):
-            return create(shapes, value, source, **options)
+            return create(shapes, val, source, **options)
 
     return patched_here(ShapeEnv, "create_symbol", create_symbol)

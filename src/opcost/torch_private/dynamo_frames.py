@@ -45,10 +45,14 @@ from opcost.torch_private.dynamo_missing_guards import adding_missing_guards, te
 from opcost.torch_private.dynamo_patches import (
     beside_other_threads,
     filling_from_tensors,
+    is_after_break,
+    letting_floats_vary,
     without_needless_guards,
     without_torchs_advice,
 )
+from opcost.torch_private.dynamo_repeats import reusing_fake_results
 from opcost.torch_private.dynamo_saved_frames import FrameRecorder, SavedFrame, restored
+from opcost.torch_private.dynamo_shortcuts import reading_each_size_once, without_stack_traces
 from opcost.torch_private.dynamo_signals import SignalWatch
 from opcost.torch_private.dynamo_tracing import Assumptions, following_inlined_calls
 from opcost.torch_private.patching import patched
@@ -74,6 +78,7 @@ _SETTINGS = {
     "allow_rnn": True,  # See `dynamo_recurrent`.
     "rewrite_assert_with_torch_assert": False,  # That would raise another kind of error.
     "record_runtime_overhead": False,
+    "side_effect_replay_policy": "silent",
     "recompile_limit": 2**20,
     "accumulated_recompile_limit": 2**20,
 }
@@ -157,6 +162,7 @@ class CapturedFunction:
         with (
             convert_frame.compile_lock,
             patched(eval_frame.TorchPatcher, "patch", staticmethod(lambda: None)),
+            patched(eval_frame, "get_compiler_fn", lambda backend: backend),  # It imports much of Inductor.
         ):
             context: Any = torch._dynamo.optimize(opcost, dynamic=True)
         # This would replace nn.Module's __init__ and __setstate__ for good.
@@ -240,7 +246,7 @@ class CapturedFunction:
         with convert_frame.compile_lock:
             self._assumptions.append(assumptions := Assumptions())
             try:
-                with allowing_any_thread_count(), telling_zeros_apart():
+                with allowing_any_thread_count(), telling_zeros_apart(), reading_each_size_once():
                     result = self._load(frame, assumptions) or self._trace(frame, rest, assumptions)
                 if result.guarded_code:
                     guard_assumptions(result.guarded_code.guard_manager, assumptions)
@@ -278,6 +284,9 @@ class CapturedFunction:
                 breaking_where_eager_differs(),
                 adding_missing_guards(),
                 filling_from_tensors(),
+                reusing_fake_results(),
+                without_stack_traces(),
+                letting_floats_vary(frame),
                 recorder.recording() if recorder else nullcontext(),
             ):
                 result = self._convert(frame, *rest)
@@ -320,7 +329,7 @@ class CapturedFunction:
             return miss or Miss(MissKind.NO_GRAPH, "another thread was changing the graphs")
         if frame.f_code is self._function.__code__:
             return Miss(MissKind.NO_GRAPH, "torch has discarded the graphs")
-        if frame.f_code.co_name.startswith("torch_dynamo_resume_in"):
+        if is_after_break(frame):
             return Miss(MissKind.NO_GRAPH, "it took a branch that no example took")
         return None
 

@@ -26,6 +26,8 @@ from opcost.torch_private.tensor_state import fake_mode_of
 
 _C: Any = torch._C
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+STANDS_FOR_VIEW = "_opcost_stands_for_view"
+"""The attribute that is true of a fake tensor that was copied from a view."""
 _BLOCKS: dict[Any, Any] = {
     autocast_mode._enter_autocast: autocast_mode._exit_autocast,
     grad_mode._enter_inference_mode: grad_mode._exit_inference_mode,
@@ -51,6 +53,11 @@ def is_plain_fake(tensor: Any) -> bool:
     if type(tensor) is not FakeTensor or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     return not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized or tensor._is_zerotensor())
+
+
+def is_fake_view(tensor: Any) -> bool:
+    """Return whether a fake tensor stands for a view."""
+    return bool(tensor._is_view() or getattr(tensor, STANDS_FOR_VIEW, False))
 
 
 def is_weight(placeholder: Node) -> bool:

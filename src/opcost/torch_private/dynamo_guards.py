@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
+import torch._functorch._aot_autograd.utils  # Dynamo's guards use this, and don't import it.
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 
 from opcost.torch_private.dynamo_module_guards import ModuleGuard

@@ -112,8 +112,8 @@ class _Collector:
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and type(value) in DICTS and not value:
             if not source.name.endswith("_with_kwargs"):  # Those only say how to call the others' hooks.
                 tests = [Test.NO_HOOKS]
-        elif kind in ("HASATTR", "NOT_PRESENT_IN_GENERIC_DICT") and _is_plain_module(value):
-            if (options["attr"] in vars(value)) != (kind == "HASATTR"):
+        elif kind in ("HASATTR", "NOT_PRESENT_IN_GENERIC_DICT") and "attr" in options:
+            if not _is_plain_module(value) or (options["attr"] in vars(value)) != (kind == "HASATTR"):
                 return False
             place, tests = self._step(self._step(place, None), options["attr"]), [Test.PRESENCE]
         elif kind == "DUPLICATE_INPUT" and (other := self._find(options["source_b"])):

@@ -15,7 +15,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._dynamo.variables import TensorVariable
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import LocalSource
+from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables.builder import VariableBuilder
 
 from opcost.torch_private.patching import patched
 
@@ -70,6 +73,29 @@ def _routine_for_any_size(
         if routine == _C._ConvBackend.Mkldnn:
             return routine
     return select(x, weight, *args, **kwargs)
+
+
+def is_after_break(frame: Any) -> bool:
+    """Return whether a frame is one in which Dynamo carries on with a function after a graph break."""
+    return bool(frame.f_code.co_name.startswith("torch_dynamo_resume_in"))
+
+
+@contextmanager
+def letting_floats_vary(frame: Any) -> Iterator[None]:
+    """Trace the floats that a frame holds after a graph break as inputs. They may come from `item`."""
+    with ExitStack() as patches:
+        if is_after_break(frame) and float in map(type, frame.f_locals.values()):
+            patches.enter_context(torch._dynamo.config.patch(specialize_float=False))
+            patches.enter_context(patched_here(VariableBuilder, "wrap_symfloat", _wrap_float))
+        yield
+
+
+def _wrap_float(as_input: Callable[..., Any], builder: Any, value: float) -> Any:
+    """Keep any other float a constant, such as a module's setting."""
+    if type(builder.source) is LocalSource:
+        return as_input(builder, value)
+    builder.install_guards(GuardBuilder.CONSTANT_MATCH)
+    return ConstantVariable.create(value=value, source=builder.source)
 
 
 def filling_from_tensors() -> AbstractContextManager[None]:
