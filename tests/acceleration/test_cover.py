@@ -133,10 +133,11 @@ def test_smaller_and_larger_images(memory_format):
     assert result.hits == 4
 
 
-def test_an_encoder_with_and_without_padding():
+@pytest.mark.parametrize("example", [(4, 6), (5, 5)])
+def test_an_encoder_with_and_without_padding(example):
     transformers = pytest.importorskip("transformers")
     model = transformers.BertModel(transformers.BertConfig(**SIZES, num_attention_heads=2)).eval()
-    result, plain = accelerated(model, prompts(4, 6), on_miss="raise")
+    result, plain = accelerated(model, prompts(*example), on_miss="raise")
     for inputs in (prompts(1, 9), prompts(1, 1), prompts(3, 1), prompts(33, 5, True), prompts(1, 4, True)):
         assert_close(model(**inputs).last_hidden_state, plain(**inputs).last_hidden_state)
     assert result.hits == 5

@@ -114,16 +114,17 @@ def _calls_resizing(
     choices = [(size, 1 if size > 1 else several) for size, several in zip(old, _SEVERAL, strict=False)]
     is_fresh = all(t.storage_offset() == 0 and t.stride() == _resized(t, (), ()).stride() for t in tensors)
 
-    def arguments(sizes: Sequence[int], has_squares: bool = False) -> Any:
+    def arguments(sizes: Sequence[int]) -> Any:
         new = (min(sizes[0], _SEVERAL[0]), *sizes[1:])
 
         def resize(tensor: Tensor) -> Tensor:
             if tensor is lead:
                 return _resized(tensor, old, new)
-            if has_squares and (length := _length_of_square(tensor, old)) is not None:
-                return _resized_square(tensor, old, new, length)
             if (batch := _batch_of_state(tensor, layers, old)) is not None:
                 return _resized(tensor, (len(tensor), old[batch]), (len(tensor), new[batch]))
+            is_like_lead = tensor.shape in (old, lead.shape)  # It is square only by chance.
+            if is_sequence and not is_like_lead and (length := _length_of_square(tensor, old)) is not None:
+                return _resized_square(tensor, old, new, length)
             return _resized(tensor, old, new)
 
         return _copied((seen.args, seen.kwargs), resize)
@@ -131,13 +132,9 @@ def _calls_resizing(
     if has_size_caches:  # Each size has to come after another, and after itself.
         sizes = [new for new in (old, *reversed(list(product(*choices)))) for _ in range(2)]
         yield seen.call_of(_forward_each, tuple(map(arguments, sizes)), {})
-    squares = [t for t in tensors if t is not lead and is_sequence and _length_of_square(t, old) is not None]
     for new in product(*choices):
         if new != old or not is_fresh:
-            if not squares or any(t.shape[:2] == old for t in squares):  # It may be square by chance.
-                yield seen.call_of(_forward, *arguments(new))
-            if squares:
-                yield seen.call_of(_forward, *arguments(new, has_squares=True))
+            yield seen.call_of(_forward, *arguments(new))
 
 
 def _length_of_square(tensor: Tensor, sizes: Sequence[int]) -> int | None:
