@@ -32,8 +32,8 @@ def _serve(connection, setup, arguments, threads):
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts here, after the model is built.
     start = time.perf_counter()
     call = first_call()
-    calls = call if isinstance(call, dict) else {"turn": call}
-    result = next(iter(calls.values()))()
+    named = call if isinstance(call, dict) else {"turn": call}
+    result = next(iter(named.values()))()
     connection.send(
         (time.perf_counter() - start, result.detach().numpy() if torch.is_tensor(result) else result)
     )
@@ -43,7 +43,7 @@ def _serve(connection, setup, arguments, threads):
         elif isinstance(request, int):
             connection.send(torch.set_num_threads(request))
         else:
-            call = calls[request]
+            call = named[request]
             call()  # The other processes have emptied the caches.
             start, calls = time.perf_counter(), 0
             while not calls or time.perf_counter() - start < TURN_SECONDS:
