@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
+from opcost.backends.cpu.huge_pages import in_huge_pages
 from opcost.graph.aliasing import Aliasing
 from opcost.graph.builder import GraphBuilder
 from opcost.graph.kinds import KINDS
@@ -50,11 +51,11 @@ class PackedWeights:
         """Return `packer(weight, *options)`, from the cache if the weight is a view of a parameter."""
         source = getattr(base_of(weight), _SOURCE, None)
         if source is None or not isinstance(owner := source(), nn.Parameter):
-            return packer(weight, *options)
+            return in_huge_pages(packer(weight, *options))
         layout = weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
         key = id(owner), version_of(owner), layout, packer, options
         if (found := self._cache.get(key)) is None:
-            found = self._cache[key] = packer(weight, *options)
+            found = self._cache[key] = in_huge_pages(packer(weight, *options))
         if self._kept is not None:
             self._kept[key] = found
         return found
