@@ -99,7 +99,7 @@ def _source_ops_of(region: Region) -> tuple[list[Size], str]:
         args, kwargs = map_leaves(
             (node.args, node.kwargs), lambda v: described(spec_of(v)) if isinstance(v, Node) else v
         )
-        specs = [spec_of(node)] if is_tensor(node) else node.meta["val"]
+        specs = [spec_of(node)] if is_tensor(node) else node.meta["val"] or ()
         calls.append(AtenCall(node.target, args, kwargs, tuple(map(described, specs))))
     return list(axes), serialize_source_ops(calls, dims, len(axes))
 

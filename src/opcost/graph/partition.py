@@ -123,7 +123,8 @@ class _Partitioner:
         if isinstance(kind, Reason):
             self._append(TorchCall(call, kind))
         elif kind != "kernel" and (origin_of(call).needs_grad or not KINDS[kind].has_epilogue):
-            self._append(Region(kind, [call], call.all_input_nodes, results_of(call)))
+            results = [] if written_by(call) else results_of(call)
+            self._append(Region(kind, [call], call.all_input_nodes, results))
         elif isinstance(alone := self.builder.group([call]), Reason):
             if not (kind == "kernel" and self._join(call)):
                 self._append(self._fallback(call, alone))

@@ -133,11 +133,21 @@ def _use_grouped_query_attention(graph: Graph) -> None:
 
     The attention kernel reads one key and value head for each group of queries, so the copies aren't needed.
     """
-    aliasing = Aliasing(graph)
+    aliasing, position = Aliasing(graph), {node: index for index, node in enumerate(graph.nodes)}
+
+    def may_change(value: Node, start: Node, end: Node) -> bool:
+        writes = aliasing.writes.get(aliasing.base(value), ())
+        is_written = any(position[start] < position[write] < position[end] for write in writes)
+        return is_written or aliasing.barrier_reaches(value)
+
     for node in graph.nodes:
         if aten_name(node) == ATTENTION and not origin_of(node).needs_grad:
             key, value = (_before_repeating(part) for part in node.args[1:3])
-            if not (key and value) or any(map(aliasing.may_change, (key, value, *node.all_input_nodes))):
+            if not (key and value) or any(map(aliasing.may_change, node.all_input_nodes)):
+                continue
+            # A static cache is written before its heads are repeated.
+            copies = (aliasing.base(part) for part in node.all_input_nodes if part in node.args[1:3])
+            if any(may_change(part, copy, node) for copy in copies for part in (key, value)):
                 continue
             if spec_of(key).shape[1] == spec_of(value).shape[1]:
                 node.args = (node.args[0], key, value, *node.args[3:])

@@ -33,14 +33,17 @@ from opcost.graph.nodes import (
     results_of,
     spec_of,
     without_detaches,
+    written_by,
 )
 from opcost.graph.regions import GraphStep, Region, TorchCall
 from opcost.graph.runtime_helpers import (
+    OverlapCheck,
     cached_arange,
     may_overlap,
     require_spec,
     require_strides,
     run_in_place,
+    start_writing,
 )
 from opcost.graph.trained_products import arguments_for, multiply
 from opcost.lowering.products import ATTENTION
@@ -57,7 +60,7 @@ _VARIABLE = re.compile(r"\bv\d+\b")
 
 
 def can_run_natively(step: GraphStep) -> bool:
-    """Return whether a step is a CPU region that needs no gradient and changes no input."""
+    """Return whether a step is a CPU region that needs no gradient and has no write-backs."""
     if not isinstance(step, Region) or step.needs_grad or step.in_place:
         return False
     return all(
@@ -142,7 +145,13 @@ class WrapperCodegen:
                 lines.append(f"{self._variables[node]} = {self.call(require_spec, node, *spec_of(node)[:3])}")
         others = [node for node in inputs if is_tensor(node) and node not in written]
         if written and len(written) + len(others) > 1:
-            lines.append(f"if {self.call(may_overlap, written, others)}: {give_up}")
+            check = self.call(may_overlap, written, others)
+            if self._natives:
+                arguments = ", ".join([self.literal(written), self.literal(others), *known])
+                check = f"{self.name(OverlapCheck())}({arguments})"
+            lines.append(f"if {check}: {give_up}")
+        if targets := list(dict.fromkeys(x for step in self._natives for x in written_by(step.nodes[0]))):
+            lines.append(f"if not {self.call(start_writing, targets)}: {give_up}")
         if self._natives:
             from opcost.backends.cpu.arena import acquire
 
@@ -175,7 +184,7 @@ class WrapperCodegen:
 
     def assign(self, nodes: Sequence[Node], code: str) -> None:
         """Emit a line that unpacks the result of `code` into new variables for the nodes."""
-        self.lines.append(f"{''.join(f'{self.define(node)}, ' for node in nodes)}= {code}")
+        self.lines.append(f"[{', '.join(map(self.define, nodes))}] = {code}")
 
     def variable(self, node: Node) -> str:
         """Return the variable that holds a node's value.

@@ -123,3 +123,27 @@ def may_overlap(written: TensorSequence, others: TensorSequence) -> bool:
             return True
         reach, written_reach = max(reach, end), max(written_reach, end * is_written)
     return False
+
+
+class OverlapCheck:
+    """Does `may_overlap` for one graph. Tensors that lie where they did in its latest call pass at once."""
+
+    def __init__(self) -> None:
+        self._apart: Any = None
+
+    def __call__(self, written: TensorSequence, others: TensorSequence, *symbols: Any) -> bool:
+        """`symbols` are the values that decide all the tensors' sizes and strides."""
+        places = symbols, list(map(Tensor.data_ptr, written)), list(map(Tensor.data_ptr, others))
+        if places != self._apart:
+            if may_overlap(written, others):
+                return True
+            self._apart = places
+        return False
+
+
+def start_writing(targets: list[Tensor]) -> bool:
+    """Tell autograd that native code is about to change these tensors, or return False if torch has to."""
+    if not all(map(_is_writable, targets)):
+        return False
+    torch.autograd.graph.increment_version(targets)
+    return True

@@ -12,6 +12,7 @@ from opcost.compiler.program import COMPUTE_DTYPES
 from opcost.graph.integers import may_round_integers
 from opcost.graph.kinds import KIND_OF_OPERATOR, KINDS
 from opcost.graph.kinds.record import Kind
+from opcost.graph.kinds.updates import update_kind
 from opcost.graph.nodes import (
     aten_name,
     is_aten,
@@ -60,6 +61,8 @@ def region_kind_for(node: Node, policy: Policy) -> str | Reason:
         name = schema_of(node.target).name
         ours = "checks that values are in range" if name == "opcost.require" else "is opcost's already"
         return Reason(Refusal.OPAQUE, ours if name.startswith("opcost.") else "is another library's operator")
+    if written_by(node) and policy.whole_model and (update := update_kind(node)):
+        return update
     if written_by(node):
         return _SEEN_IN_PLACE if name in COMPUTE_OPS else _no_kernel_reason(node)
     if view_parent(node) is not None:
@@ -79,7 +82,8 @@ def region_kind_for(node: Node, policy: Policy) -> str | Reason:
         if not (reason and name in COMPUTE_OPS):
             return reason or KIND_OF_OPERATOR[name]
     if may_round_integers(node):
-        return Reason(Refusal.INEXACT, "works on 64-bit integers")
+        update = update_kind(node) if policy.whole_model else None
+        return update or Reason(Refusal.INEXACT, "works on 64-bit integers")
     return Reason(Refusal.DEVICE, "asks for pinned memory") if node.kwargs.get("pin_memory") else "kernel"
 
 

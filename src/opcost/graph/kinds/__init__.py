@@ -7,6 +7,7 @@ from opcost.graph.kinds.lookup import LOOKUP
 from opcost.graph.kinds.product import PRODUCT
 from opcost.graph.kinds.recurrence import RECURRENCE
 from opcost.graph.kinds.resizing import INTERPOLATION, POOLING
+from opcost.graph.kinds.updates import INTEGER_SUM, SCATTER
 
 KINDS = {
     "kernel": KERNEL,
@@ -17,6 +18,8 @@ KINDS = {
     "interpolation": INTERPOLATION,
     "recurrence": RECURRENCE,
     "lookup": LOOKUP,
+    "scatter": SCATTER,
+    "integer_sum": INTEGER_SUM,
     "concatenation": CONCATENATION,
 }
 KIND_OF_OPERATOR = {operator: name for name, kind in KINDS.items() for operator in kind.operators}

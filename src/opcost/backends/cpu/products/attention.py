@@ -1,7 +1,8 @@
 """Scaled dot-product attention in tiles, as in FlashAttention: only one tile of scores exists at a time.
 
 A block is a range of one head's queries. Both of its products run block.py's routine, with the keys and then
-the values as the weights.
+the values as the weights. Few queries with many keys, as in generating after a long context, would leave
+threads idle, so their keys are cut into chunks, and a second stage merges the chunks' sums.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import F32, F64, IRValue, size_of
+from opcost.backends.cpu.builder import F32, F64, IRValue, constant, size_of
 from opcost.backends.cpu.integers import Int, IntLike
-from opcost.backends.cpu.job import Job
+from opcost.backends.cpu.job import CONTEXT_STAGE, Job
 from opcost.backends.cpu.memory import Access, Span, Stream
 from opcost.backends.cpu.primitives import STORAGE
 from opcost.backends.cpu.products import machine as machines
@@ -44,6 +45,8 @@ from opcost.compiler.layout import ceil_div
 
 LONG_SEQUENCE = 512  # with more queries, even large causal blocks waste little work on masked scores
 STREAMED_KEYS = 1024  # the most keys in a tile, where few queries use the matrix-vector routines
+CHUNK_KEYS = 256  # where few queries see more than twice as many keys, threads share out chunks of this many
+MOST_CHUNKS = 64
 SOFTMAX_TERMS = 24  # a score's softmax takes as long as this many multiplications
 _DtypeAndAccess = tuple[str, Access]
 
@@ -68,6 +71,10 @@ class _AttentionPlan(NamedTuple):
     block_keys: IntLike
     block_width: IntLike
     streams: IntLike
+    chunks: IntLike
+    chunk_keys: IntLike
+    partials: IntLike
+    """The index of the tensor that holds the sums and the softmax state of each row of each chunk."""
 
 
 class _AttentionTensor(NamedTuple):
@@ -109,18 +116,34 @@ def attention_job(
             mask and _heads_as_rows(mask, group),
         )
         shape = shape._replace(heads=shape.kv_heads, queries=group)
-    queries = _block_queries(shape, streams)
-    keys = even_block(shape.keys, STREAMED_KEYS if streams else machine.depth, machine.panel)
+    chunk_keys = _chunk_keys(shape, streams)
+    chunks = ceil_div(shape.keys, chunk_keys)
+    queries = _block_queries(shape, streams, chunks)
+    keys = even_block(chunk_keys, STREAMED_KEYS if streams else machine.depth, machine.panel)
     width = SHORT_TERMS if shape.keys < NARROW_SIDE and not streams else machine.depth
     kernel = compile_routine(
         emit_attention, machine, q.dtype, _dtype_and_access(mask) if mask else None, _dtype_and_access(out)
     )
-    products = max(queries, FEW_ROWS) * shape.keys * (shape.width + shape.value_width + SOFTMAX_TERMS)
-    blocks = shape.batch * shape.heads * ceil_div(shape.queries, queries)
-    plan = _AttentionPlan(*shape._replace(scale=float_bits(shape.scale)), queries, keys, width, streams)
+    products = max(queries, FEW_ROWS) * chunk_keys * (shape.width + shape.value_width + SOFTMAX_TERMS)
+    blocks = shape.batch * shape.heads * ceil_div(shape.queries, queries) * chunks
+    plan = _AttentionPlan(
+        *shape._replace(scale=float_bits(shape.scale)),
+        queries,
+        keys,
+        width,
+        streams,
+        chunks,
+        chunk_keys,
+        len(tensors),
+    )
     buffers = [queries * stride for stride in _row_strides(machine, plan)]
+    if chunks > 1:
+        tensors.append(builder.reserve(blocks * queries * _partial_bytes(machine, plan)))
     buffers.append(max(keys, shape.width) * 4 * machine.panel)
-    table = [*table_head(kernel, blocks, products / (2 * machine.lanes), buffers), *plan]
+    table = [
+        *table_head(kernel, blocks, products / (2 * machine.lanes), buffers, stages=1 + (chunks > 1)),
+        *plan,
+    ]
     for index, matrix in zip((0, 1, 2, 3, builder.operands - 1), (q, k, v, mask or out, out), strict=True):
         table += index, *matrix.byte_strides
     table += plain_weight(machine, 1, StridedOperand(k.dtype, (0, k.strides[3], k.strides[2]))).plan
@@ -136,18 +159,31 @@ def _row_strides(machine: Machine, plan: _AttentionPlan) -> list[IntLike]:
     return [*strides, softmax.state_bytes(machine.lanes), 4 * machine.lanes, 8, 8]
 
 
+def _partial_bytes(machine: Machine, plan: _AttentionPlan) -> IntLike:
+    """Return the size of one row of one chunk's results: its softmax state, and then its sums."""
+    lanes = machine.lanes
+    return softmax.state_bytes(lanes) + (plan.value_width + (lanes - 1)) // lanes * (4 * lanes)
+
+
+def _chunk_keys(shape: AttentionShape, streams: bool) -> int:
+    """Return the number of keys in a chunk. It depends on their number alone, and so do the result's bits."""
+    if not streams or shape.causal or shape.keys <= 2 * CHUNK_KEYS:
+        return shape.keys
+    return even_block(shape.keys, max(CHUNK_KEYS, ceil_div(shape.keys, MOST_CHUNKS)), 16)
+
+
 def _heads_as_rows(matrix: StridedOperand, group: int) -> StridedOperand:
     """View a tensor that has one row for each head as one with a row for each of `group` adjacent heads."""
     batch, head, _, column = matrix.strides
     return StridedOperand(matrix.dtype, (batch, head * group, head, column))
 
 
-def _block_queries(shape: AttentionShape, streams: bool) -> int:
+def _block_queries(shape: AttentionShape, streams: bool, chunks: int) -> int:
     """Return the number of queries in a block."""
     heads = shape.batch * shape.heads
     if streams:
         # These routines treat each row alike, so the number of threads doesn't change the result's bits.
-        share = heads * shape.queries // torch.get_num_threads()
+        share = heads * shape.queries * chunks // torch.get_num_threads()
         return even_block(shape.queries, max(1, min(FEW_ROWS, share)))
     queries = even_block(shape.queries, 32 if shape.causal and shape.queries <= LONG_SEQUENCE else 128)
     if heads * ceil_div(shape.queries, queries) < FEW_BLOCKS and queries > 64:
@@ -228,13 +264,24 @@ class _AttentionEmitter:
         with f.for_range(0, plan.block_queries) as row:
             f.write_words(self.query_list.at(row), [self.queries.at(row)])
             f.write_words(self.score_list.at(row), [self.scores.at(row)])
+        merges = f.word_at(f.context, CONTEXT_STAGE) > 0
         with f.for_range(f.begin, f.end) as number:
-            self._run(self._query_block(number), self._query_block((number + 1).at_most(f.end - 1)))
+            block = self._query_block(number)
+            with f.if_then(f.not_(merges)):
+                self._run(block, self._query_block((number + 1).at_most(f.end - 1)))
+            with f.if_then(f.and_(f.not_(merges), plan.chunks > 1)), f.for_range(0, block.rows) as row:
+                self._save_row(row, self._partial(number, row))
+            is_merging = f.and_(merges, (number % plan.chunks).equals(0))
+            with f.if_then(f.or_(is_merging, plan.chunks.equals(1))), f.for_range(0, block.rows) as row:
+                with f.if_then(merges):
+                    self._merge_row(row, number)
+                self._store_row(row, block.out + row * self.out.row)
         return f.finish()
 
     def _query_block(self, number: Int) -> _QueryBlock:
-        """Return the block with this number. Blocks are ordered by batch and then by head."""
+        """Return the block with this number. Blocks are ordered by batch and by head, and last by chunk."""
         f, plan = self.f, self.plan
+        number, key = number // plan.chunks, number % plan.chunks * plan.chunk_keys
         count = plan.queries.ceil_div(plan.block_queries)
         batch, head, turn = number // count // plan.heads, number // count % plan.heads, number % count
         # Early and late blocks alternate, which evens out the threads' shares of causal work.
@@ -242,15 +289,15 @@ class _AttentionEmitter:
         rows, shared = (plan.queries - first).at_most(plan.block_queries), head * plan.kv_heads // plan.heads
         origins = [
             (self.q, head, first),
-            (self.k, shared, 0),
-            (self.v, shared, 0),
+            (self.k, shared, key),
+            (self.v, shared, key),
             (self.mask, head, first),
             (self.out, head, first),
         ]
         starts = [f.tensor(t.tensor) + batch * t.batch + t.head * at + t.row * row for t, at, row in origins]
-        return _QueryBlock(
-            first, rows, f.choose(plan.causal > 0, plan.keys.at_most(first + rows), plan.keys), *starts
-        )
+        keys = f.choose(plan.causal > 0, first + rows, plan.chunk_keys).at_most(plan.keys - key)
+        block = _QueryBlock(first, rows, keys, *starts)
+        return block._replace(mask=block.mask + key * self.mask.column)
 
     def _run(self, block: _QueryBlock, following: _QueryBlock) -> None:
         """Emit one block: for each tile of keys, compute scores, take their softmax and add the values."""
@@ -272,8 +319,33 @@ class _AttentionEmitter:
             self._softmax_tile(rows, key, keys, f.choose(plan.causal > 0, block.first + 1 - key, keys), masks)
             product = self.values, block.v + key * self.v.row, plan.value_width, self.sums, key
             self._multiply(self.score_list, 0, rows, keys, *product)
-        with f.for_range(0, rows) as row:
-            self._store_row(row, block.out + row * self.out.row)
+
+    def _partial(self, number: Int, row: Int) -> Int:
+        """Return the address of one row's results for the chunk in block `number`."""
+        f, plan = self.f, self.plan
+        return f.tensor(plan.partials) + (number * plan.block_queries + row) * _partial_bytes(f.machine, plan)
+
+    def _save_row(self, row: Int, partial: Int) -> None:
+        f = self.f
+        f.store_at(f.load_at(self.states.at(row), 2 * f.lanes), partial)
+        with f.for_range(0, self.plan.value_width * 4, 4 * f.lanes) as offset:
+            sums = f.load_at(self.sums.at(row) + offset, f.lanes)
+            f.store_at(sums, partial + offset, softmax.state_bytes(f.lanes))
+
+    def _merge_row(self, row: Int, first: Int) -> None:
+        """Add up, in order, one row's results for all the chunks from block `first` on."""
+        f, sums = self.f, self.sums.at(row)
+        softmax.start_row(f, self.states.at(row))
+        with f.for_range(0, self.plan.value_width * 4, 4 * f.lanes) as offset:
+            f.store_at(constant(F32, 0, f.lanes), sums, offset)
+        with f.for_range(first, first + self.plan.chunks) as number:
+            partial = self._partial(number, row)
+            ours, theirs = softmax.merge_states(f, self.states.at(row), partial)
+            with f.for_range(0, self.plan.value_width * 4, 4 * f.lanes) as offset:
+                added = f.fmul(
+                    f.load_at(partial + offset, f.lanes, F32, softmax.state_bytes(f.lanes)), theirs
+                )
+                f.store_at(f.multiply_add(f.load_at(sums, f.lanes, F32, offset), ours, added), sums, offset)
 
     def _prefetch(self, block: _QueryBlock, following: _QueryBlock, key: Int, keys: Int) -> None:
         """Schedule prefetches of the next tile's keys and values.

@@ -21,6 +21,7 @@ from opcost.backends.cpu.products.operands import (
 from opcost.backends.cpu.products.pool import pool_job
 from opcost.backends.cpu.products.recurrent import RecurrentShape, pack_recurrent_weight, recurrent_job
 from opcost.backends.cpu.products.transposed import pack_transposed_weight, transposed_convolution_job
+from opcost.backends.cpu.products.updates import integer_sum_job, scatter_job
 from opcost.backends.cpu.products.volume import DepthWindow, pack_volume_weight, volume_convolution_job
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "convolution_job",
     "has_integer_products",
     "integer_convolution_job",
+    "integer_sum_job",
     "interpolation_job",
     "lookup_job",
     "matmul_job",
@@ -52,6 +54,7 @@ __all__ = [
     "pool_job",
     "prefers_torch",
     "recurrent_job",
+    "scatter_job",
     "suits_matrix_unit",
     "transposed_convolution_job",
     "volume_convolution_job",

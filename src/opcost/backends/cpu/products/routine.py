@@ -197,14 +197,16 @@ def compile_routine(emit: Callable[..., ir.Module], machine: Machine, *variant: 
     return target.load(emit(machine, *variant), NAME)
 
 
-def table_head(kernel: int, blocks: int, cycles: float, buffers: Sequence[int] = ()) -> list[int]:
-    """Return the start of a one-stage kernel's table: its `Head`, and where its buffers lie in a workspace.
+def table_head(
+    kernel: int, blocks: int, cycles: float, buffers: Sequence[int] = (), stages: int = 1
+) -> list[int]:
+    """Return the start of a kernel's table: its `Head`, and where its buffers lie in a workspace.
 
     Each block takes about `cycles`. `buffers` gives the size in bytes of each buffer that a thread needs.
     """
     *offsets, size = accumulate(map(whole_lines, buffers), initial=0)
     padding = [0] * (MOST_BUFFERS - len(offsets))
-    return [*Head(kernel, 0, 0, blocks, grain(cycles), size), *offsets, *padding]
+    return [*Head(kernel, 0, stages - 1, blocks, grain(cycles), size), *offsets, *padding]
 
 
 def float_bits(number: float) -> int:

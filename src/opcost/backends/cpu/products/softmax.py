@@ -61,7 +61,7 @@ def exponentiate_row(
     old = f.load_at(state, lanes)
     peak = f.primitives.combine("peak", old, f.load_at(peak_address, lanes))
     f.store_at(peak, state)
-    shift = f.select(f.fcmp_ordered("==", peak, constant(F32, -math.inf, lanes)), zero, peak)
+    shift = _shift(f, peak)
     total, scored = f.zeros(lanes), (visible + (lanes - 1)) & -lanes
     for key, width in f.strip_mine(scored, [UNROLL * lanes, lanes]):
         weights = _exponential(
@@ -76,6 +76,23 @@ def exponentiate_row(
         f.multiply_add(f.load_at(state, lanes, offset=4 * lanes), rescale, f.get(total)), state, 4 * lanes
     )
     return rescale
+
+
+def merge_states(f: RoutineBuilder, state: Int, other: Int) -> tuple[IRValue, IRValue]:
+    """Add to a row's state that of other keys, and return the factors for the two outputs."""
+    lanes, peaks = f.lanes, [f.load_at(address, f.lanes) for address in (state, other)]
+    peak = f.primitives.combine("peak", *peaks)
+    ours, theirs = (_exponential(f, f.fsub(each, _shift(f, peak))) for each in peaks)
+    added = f.fmul(f.load_at(other, lanes, offset=4 * lanes), theirs)
+    f.store_at(peak, state)
+    f.store_at(f.multiply_add(f.load_at(state, lanes, offset=4 * lanes), ours, added), state, 4 * lanes)
+    return ours, theirs
+
+
+def _shift(f: RoutineBuilder, peak: IRValue) -> IRValue:
+    """Return what to subtract from the scores: their largest, or 0 if all are masked."""
+    is_masked = f.fcmp_ordered("==", peak, constant(F32, -math.inf, f.lanes))
+    return f.select(is_masked, constant(F32, 0, f.lanes), peak)
 
 
 def row_total(f: RoutineBuilder, state: Int) -> IRValue:
