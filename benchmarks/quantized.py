@@ -71,7 +71,9 @@ def onnx_encoder(case, folder):
     onnxruntime.disable_telemetry_events()
     name, *sizes = ENCODERS[case]
     ids, paths = tokens_of(name, "execmodel", *sizes), [f"{folder}/{step}.onnx" for step in range(3)]
-    torch.onnx.export(HiddenStates(name).eval(), (ids,), paths[0], opset_version=20, verbose=False)
+    torch.onnx.export(
+        HiddenStates(name).eval(), (ids,), paths[0], opset_version=20, external_data=False, verbose=False
+    )
     quant_pre_process(paths[0], paths[1], skip_symbolic_shape=True)
     is_reduced = host().x86 and not host().has("avx512vnni")
     quantize_dynamic(*paths[1:], op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=is_reduced)

@@ -116,7 +116,7 @@ class _AtenTracer:
         if origin.needs_grad or origin.autocast or not all(map(is_tensor, operands)):
             return None
         fakes: dict[Node, Any] = {value: self.restrided.get(value, examples[value]) for value in plain}
-        arguments = example, fakes[x], fakes.get(bias), parts
+        arguments = example, fakes[x], bias and fakes[bias], parts
         tensors = [*map(fakes.__getitem__, plain), *parts.values()]
         template = record_template(torchao_weights.linear, arguments, {}, tensors, self.symbols)
         if template.calls is None:

@@ -33,7 +33,7 @@ class _Slabs:
         """Return uninitialised bytes, whose pages go back to the system when they are freed."""
         length = ceil_div(size, mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
-            slab = self._latest and self._latest()
+            slab = self._latest() if self._latest else None
             if slab is None or self._used + length > len(slab):
                 slab = mmap.mmap(-1, max(length, SLAB_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
                 with suppress(OSError):  # This kernel has no huge pages.

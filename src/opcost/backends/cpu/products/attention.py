@@ -323,7 +323,8 @@ class _AttentionEmitter:
     def _partial(self, number: Int, row: Int) -> Int:
         """Return the address of one row's results for the chunk in block `number`."""
         f, plan = self.f, self.plan
-        return f.tensor(plan.partials) + (number * plan.block_queries + row) * _partial_bytes(f.machine, plan)
+        offset: Int = (number * plan.block_queries + row) * _partial_bytes(f.machine, plan)
+        return f.tensor(plan.partials) + offset
 
     def _save_row(self, row: Int, partial: Int) -> None:
         f = self.f
