@@ -47,6 +47,7 @@ bench: .venv/benchmarks
 	$(BIN)/python benchmarks/layer_speed.py
 	$(BIN)/python benchmarks/model_speed.py
 	$(BIN)/python benchmarks/acceleration.py
+	$(BIN)/python benchmarks/quantized.py
 
 # Only opcost and its dependencies, in the versions that the tests use, so that `make test` can add to them.
 .venv/demo: pyproject.toml

@@ -48,6 +48,8 @@ RESULT_TYPES = {
     "Traffic": "opcost.Report.by_collective",
     "Rank": "opcost.Report.ranks",
     "Swaps": "opcost.Report.accelerated",
+    "Quantization": "opcost.Acceleration.quantization",
+    "WiderLayer": "Quantization.wider",
     "Swap": "opcost.Acceleration.swaps",
     "Left": "opcost.Acceleration.left",
     "Comparison": "opcost.table",

@@ -12,6 +12,7 @@ from torch import nn
 
 import opcost
 from opcost.backends.cpu import products
+from opcost.cli.model_command import ModelCommand
 from opcost.graph.freezing import PackedWeights
 
 pytestmark = pytest.mark.skipif(not products.has_integer_products(), reason="needs an 8-bit dot product")
@@ -260,3 +261,22 @@ def test_the_compile_back_end_leaves_training_exact():
 def test_without_quantize_the_error_is_that_of_rounding():
     result = opcost.accelerate(*mlp())
     assert result.error < 1e-5 and result.quantization is None
+
+
+def test_the_command_saves_and_shows_the_error(tmp_path, monkeypatch):
+    source = (
+        "from torch import nn\ndef build():\n    return nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))"
+    )
+    (tmp_path / "net.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    command = ModelCommand(model="net.py:build", input=["4x64"], quantize="int4", tolerance=0.09)
+    report = command.profile(repeats=1, accelerate=True, remedies=False)
+    for name in ("report.json", "report.html", "report.md"):
+        report.save(name)
+    loaded = opcost.load("report.json")
+    assert loaded.accelerated == report.accelerated and len(loaded.accelerated.quantization.wider) == 1
+    for text in (
+        str(loaded),
+        *((tmp_path / name).read_text("utf-8") for name in ("report.html", "report.md")),
+    ):
+        assert "Kept in int8" in text

@@ -9,7 +9,6 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from itertools import pairwise
 
 from opcost.graph.widths import FLOAT, Layer, Widths
@@ -29,21 +28,34 @@ def widths_within(
         return Widths(bits)
     for narrow, wide in pairwise(width for width in (4, 8, FLOAT) if width >= bits):
         if wide == FLOAT or error_of(Widths(wide)) <= tolerance:
-            return _mixed(tolerance, narrow, wide, _ranked(sizes, narrow, probe), error_of)
+            ranked = {layer: sizes[layer] for layer in _ranked(sizes, narrow, probe)}
+            return _mixed(tolerance, narrow, wide, ranked, error_of)
     return None
 
 
 def _mixed(
-    tolerance: float, narrow: int, wide: int, layers: Sequence[Layer], error_of: ErrorOf
+    tolerance: float, narrow: int, wide: int, sizes: Mapping[Layer, int], error_of: ErrorOf
 ) -> Widths | None:
-    """Widen the fewest of the first layers that meet the tolerance, which all of them together do."""
+    """Widen the first layers that are enough for the tolerance. All of them together are."""
 
-    def widths(count: int) -> Widths:
-        return Widths(narrow, {module: wide for layer in layers[:count] for module in layer})
+    def widths(layers: Sequence[Layer]) -> Widths:
+        return Widths(narrow, {module: wide for layer in layers for module in layer})
 
-    is_enough = cache(lambda count: error_of(widths(count)._replace(packs_floats=False)) <= tolerance)
-    count = bisect_left(range(len(layers)), True, lo=1, key=is_enough)
-    return None if count >= len(layers) and wide == FLOAT else widths(count)
+    def fewest(layers: Sequence[Layer]) -> Sequence[Layer]:
+        def is_enough(count: int) -> bool:
+            return error_of(widths(layers[:count])._replace(packs_floats=False)) <= tolerance
+
+        return layers[: bisect_left(range(len(layers)), True, lo=1, key=is_enough)]
+
+    def size(layers: Sequence[Layer]) -> int:
+        return sum(map(sizes.__getitem__, layers))
+
+    chosen = fewest(list(sizes))
+    # A large last layer, such as a language model's head, may be far more than was still needed.
+    if size(chosen[-1:]) > size(chosen[:-1]) > 0:
+        others = [layer for layer in sizes if layer != chosen[-1]]
+        chosen = min(chosen, fewest([*others, chosen[-1]]), fewest([chosen[-1], *others]), key=size)
+    return None if len(chosen) == len(sizes) and wide == FLOAT else widths(chosen)
 
 
 def _ranked(sizes: Mapping[Layer, int], bits: int, probe: ErrorOf) -> list[Layer]:

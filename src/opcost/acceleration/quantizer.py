@@ -23,7 +23,7 @@ from opcost.reports.swaps import Quantization, WiderLayer
 from opcost.trials.discovery import Participants
 from opcost.trials.trial import Trial
 
-DEFAULT_TOLERANCES = {"int8": 0.05, "int4": 0.25}
+DEFAULT_TOLERANCES = {"int8": 0.05, "int4": 0.17}
 _PROBED_CALLS = 3
 
 log = logging.getLogger("opcost")

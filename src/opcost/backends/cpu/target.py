@@ -11,6 +11,7 @@ from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 
 from opcost import disk_cache
@@ -97,6 +98,9 @@ def host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM can't list them on some Arm systems, where the CPU's name suffices
         features = ""
+    simd = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    if "ASIMDDP" in (*simd.get("baseline", ()), *simd.get("found", ())):  # LLVM doesn't list this one.
+        features = f"{features},+dotprod".lstrip(",")
     target = Target(triple, llvm.get_host_cpu_name(), features)
     if not (name := os.environ.get("OPCOST_CPU")):
         return target
