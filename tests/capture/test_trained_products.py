@@ -110,6 +110,12 @@ class TestAutograd:
             args = leaf(rows, 30), weight
             assert_close(*(gradients(side(*args), args) for side in (compiled, function)))
 
+    def test_with_frozen_weights(self):
+        model, x = torch.nn.Linear(30, 40).requires_grad_(False), leaf(20, 30)
+        compiled = Compiled(model, freeze=True)
+        assert_close(*(gradients(side(x), [x]) for side in (compiled, model)))
+        assert compiled.regions == ["product addmm"]
+
     def test_a_replaced_weight_raises_in_backward(self):
         x, weight = leaf(20, 30), leaf(30, 40)
         result = Compiled(torch.mm)(x, weight)

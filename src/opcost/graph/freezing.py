@@ -171,7 +171,7 @@ def freeze_weights(
         if frozen.issuperset((*step.nodes, *step.outputs)) and all(map(is_tensor, step.outputs)):
             once.append(step)
             continue
-        if isinstance(step, Region):
+        if isinstance(step, Region) and not step.needs_grad:
             step = replace(step, packed={})
             once += _pack_weights(step, _packings(step, frozen, widths), builder, packed)
         always.append(step)

@@ -13,7 +13,7 @@ from opcost.lowering.dequantize import DEQUANTIZE
 def read_stored_weights(steps: list[GraphStep]) -> list[GraphStep]:
     """Return the steps without each `dequantize` whose every reader can do without it."""
     for region in steps:
-        if isinstance(region, Region) and region.kind == "product":
+        if isinstance(region, Region) and region.kind == "product" and not region.needs_grad:
             weights = [factors_of(call)[1] for group in region.groups for call in group.products]
             if all(map(_is_stored, weights)):
                 region.stored = {weight: base_and_offset(weight)[0] for weight in weights}
