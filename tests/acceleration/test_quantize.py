@@ -269,7 +269,8 @@ def test_the_command_saves_and_shows_the_error(tmp_path, monkeypatch):
     )
     (tmp_path / "net.py").write_text(source)
     monkeypatch.chdir(tmp_path)
-    command = ModelCommand(model="net.py:build", input=["4x64"], quantize="int4", tolerance=0.09)
+    monkeypatch.setattr("opcost.profiling.profiler.profile_call", lambda call, *_: opcost.count(call))
+    command = ModelCommand(model="net.py:build", inputs=["4x64"], quantize="int4", tolerance=0.06)
     report = command.profile(repeats=1, accelerate=True, remedies=False)
     for name in ("report.json", "report.html", "report.md"):
         report.save(name)
