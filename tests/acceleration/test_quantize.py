@@ -281,3 +281,90 @@ def test_the_command_saves_and_shows_the_error(tmp_path, monkeypatch):
         *((tmp_path / name).read_text("utf-8") for name in ("report.html", "report.md")),
     ):
         assert "Kept in int8" in text
+
+
+class Regressor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(64, 64, bias=False)
+        nn.init.orthogonal_(self.fc.weight)
+
+    def forward(self, x):
+        return self.fc(x)
+
+
+@torch.no_grad()
+def test_a_loop_is_judged_by_its_result():
+    model, x = Regressor(), torch.randn(8, 64)
+
+    def roll_out(x):
+        for _ in range(20):
+            x = model(x)
+        return x
+
+    expected = roll_out(x)
+    result = opcost.accelerate(roll_out, x, quantize="int8", tolerance=0.5)
+    assert result.error == pytest.approx(distance(roll_out(x), expected), rel=1e-3)
+    assert result.quantization.divergence is None
+
+
+@torch.no_grad()
+def test_the_last_of_many_modules_is_measured_and_found(monkeypatch):
+    monkeypatch.setattr("opcost.acceleration.fidelity._MOST_BYTES", 100)
+    stages, x = [nn.Sequential(nn.Linear(32, 32)) for _ in range(4)] + [Branches()], torch.randn(16, 32)
+
+    def pipeline(x):
+        for stage in stages:
+            x = stage(x)
+        return x
+
+    expected = pipeline(x)
+    result = opcost.accelerate(pipeline, x, quantize="int8")
+    assert [layer.module for layer in result.quantization.wider] == ["Branches.branches.2"]
+    assert distance(pipeline(x), expected) < 0.05
+
+
+class Outputs(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.wide, self.fc, self.function = nn.Linear(64, 256), nn.Linear(64, 8), function
+
+    def forward(self, x):
+        return self.function(self.wide(x), self.fc(x), x)
+
+
+@torch.no_grad()
+def test_labels_count_beside_floats():
+    model, x = Outputs(lambda y, _, x: (y.argmax(-1), x.mean(0))), torch.randn(400, 64)
+    labels, _ = model(x)
+    result = opcost.accelerate(model, x, quantize="int4", tolerance=0.5)
+    assert result.error == (model(x)[0] != labels).sum().item() / 400 > 0.02
+
+
+@torch.no_grad()
+def test_a_narrow_layer_on_the_same_input_keeps_no_other_in_floats():
+    model = Outputs(lambda y, z, _: {"y": y, "logits": z.expand(3, -1, -1)})
+    result = opcost.accelerate(model, torch.randn(16, 64), quantize="int8")
+    assert result.quantization.layers == 2 and result.quantization.bytes_after == result.frozen_bytes
+
+
+@torch.no_grad()
+def test_the_sizes_are_those_of_the_distinct_weights():
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+    model.layers[1].linear1.weight = model.layers[0].linear1.weight
+    found = opcost.accelerate(model, torch.randn(2, 9, 64), quantize="int8").quantization
+    weights = [weight.numel() for weight in model.parameters() if weight.dim() == 2]
+    assert (found.layers, found.bytes_before, found.bytes_after) == (
+        7,
+        4 * sum(weights),
+        sum(weights) * 8.5 / 8,
+    )
+
+
+@torch.no_grad()
+def test_a_copy_that_captures_keeps_the_wider_layers():
+    model, x = Branches(), torch.randn(16, 32)
+    expected = model(x[:1])
+    result = opcost.accelerate(model, x, quantize="int8", on_miss="capture")
+    assert distance(copy.deepcopy(model)(x[:1]), expected) < 0.05 and result.hits == 1

@@ -213,3 +213,19 @@ def test_an_encoders_padding_is_as_in_eager(machine, example, is_float, is_hooke
         assert_close(output, plain(x, padding))
         assert regions
     assert is_hooked or not result.misses
+
+
+class CacheUpdate(nn.Module):
+    def forward(self, new, keys, length):
+        keys.index_copy_(2, length + 1, new.exp())
+        length.add_(1)
+        return keys.sum(2)
+
+
+@torch.no_grad()
+def test_a_profile_has_rows_for_a_static_caches_update():
+    model, args = CacheUpdate(), (torch.randn(1, 2, 1, 8), torch.zeros(1, 2, 5, 8), torch.tensor([0]))
+    assert opcost.accelerate(model, args).swaps
+    report = opcost.profile(model, args, repeats=1, remedies=False)
+    assert {"opcost.scatter", "opcost.integer_sum"} <= report.by_op().keys()
+    assert args[2].item() == 0 and not args[1].any()

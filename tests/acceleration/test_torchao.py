@@ -80,3 +80,15 @@ def test_quantize_repacks_them():
     expected = model(x)
     result = opcost.accelerate(model, x, quantize="int8")
     assert result.quantization.layers == 2 and distance(model(x), expected) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("int4", {"quantize": "int8"}), ("int8 whole", {"freeze": True})]
+)
+@torch.no_grad()
+def test_frozen_copies_follow_a_loaded_state(name, options):
+    model, other, x = quantised(name), quantised(name), torch.randn(4, 96)
+    other[2].weight.scale.mul_(2)
+    result = opcost.accelerate(model, x, **options)
+    model.load_state_dict(other.state_dict())
+    assert distance(model(x), other(x)) < 0.02 and result.hits == 1

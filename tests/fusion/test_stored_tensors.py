@@ -1,5 +1,6 @@
 """What a fused function stores, in objects, lists and tensors, is left as eager code leaves it."""
 
+import operator
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -151,6 +152,10 @@ def is_the_global(x):
     return x is X
 
 
+def same(first, second):
+    return first is second
+
+
 class Memo(nn.Module):
     last = None
 
@@ -168,6 +173,10 @@ class Memo(nn.Module):
         lambda x: x * (2 if x is X else 3),
         lambda x: x * (2 if X is not x else 3),
         lambda x: x * (2 if is_the_global(x) else 3),
+        lambda x: x * (2 if same(x, X) else 3),
+        lambda x, y=X: x * (2 if x is y else 3),
+        lambda x: x * (2 if operator.is_(x, X) else 3),
+        lambda x: x * (2 if x is (X if x.dim() else None) else 3),
         lambda x: x * (2 if id(x) == id(X) else 3),
         lambda x: x * (2 if any(x is known for known in [X]) else 3),
         lambda x: x * (2 if type(x) is torch.Tensor else 3),

@@ -454,8 +454,7 @@ def accelerate(
             call. "capture" captures and checks a graph for it, while the caller waits. "raise" runs the
             original and then raises `OpcostError`.
         quantize: "int8" or "int4", to run linear layers and convolutions on rounded copies of their weights,
-        on a CPU. This
-            changes the numbers, and implies ``freeze``.
+            on a CPU. This changes the numbers, and implies ``freeze``.
         tolerance: With ``quantize``, the most relative error of the outputs to accept on the example. The
             layers that cost most accuracy stay wider until it is met. By default it is 0.05 for int8, and
             0.17 for int4.

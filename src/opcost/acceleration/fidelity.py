@@ -1,13 +1,14 @@
 """Measuring how far a quantised call's outputs are from the original's.
 
-A function such as `generate` is judged by the outputs of the modules that it calls. It is handed the
-original's logits at each step, so that both runs follow the same tokens.
+A function that chooses from logits again and again, as `generate` does, is *led*: it is handed the original's
+logits at each step, so that both runs follow the same tokens. It is then judged by the outputs of its
+modules.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,7 +23,8 @@ from opcost.torch_private.module_state import calls_wrapped
 from opcost.trials.discovery import Participants
 from opcost.trials.values import copy_of, held_data, is_object, parts_of
 
-_MOST_BYTES = 64 << 20  # A run ends early once its modules' outputs take this much.
+_MOST_BYTES = 64 << 20  # A module's later calls aren't recorded once its outputs take this much.
+_GUESSED = ".guessed logits"  # The name of a bare tensor that seems to come from a classifier.
 _CLASSIFIERS = frozenset({"fc", "head", "heads", "classifier", "lm_head"})
 Outputs = dict[str, Tensor]
 
@@ -42,46 +44,84 @@ class Fidelity(NamedTuple):
 class Recording:
     """Copies of the outputs of one run."""
 
-    calls: list[Outputs] = field(default_factory=list)
-    """Those of each call of an outermost module."""
+    calls: dict[nn.Module, list[Outputs]] = field(default_factory=lambda: defaultdict(list))
+    """Those of the first calls of each outermost module."""
     result: Outputs = field(default_factory=dict)
     """The function's own, unless the run ended early."""
+    is_led: bool = False
+    """Whether a later run is handed these logits, and so is judged by its modules and not by its result."""
 
 
 class _Enough(BaseException):
-    """Ends a run whose recording is full. The caller's `except Exception` mustn't catch it."""
+    """Ends a run that has nothing more to record. The caller's `except Exception` mustn't catch it."""
 
 
-def record(
-    example: Participants, call: Call, like: Recording | None = None, most_calls: float = math.inf
-) -> Recording:
-    """Run a call once. Its logits are replaced by those of the recording that it should be `like`."""
-    recording, names, size, is_inside = Recording(), example.names(), 0, False
-    expected = iter(like.calls if like else ())
+class _Recorder:
+    """Stands around each call of an outermost module, and records its outputs."""
 
-    def around(module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal size, is_inside
-        if is_inside:
+    def __init__(self, example: Participants, original: Recording | None, most_calls: float) -> None:
+        self.recording, self._original, self._names = Recording(), original, example.names()
+        self._bytes: Counter[nn.Module] = Counter()
+        self._is_inside = False
+        self._wanted = (
+            {module: min(len(calls), most_calls) for module, calls in original.calls.items()}
+            if original
+            else {}
+        )
+
+    def __call__(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_inside:
             return run(*args, **kwargs)
-        if len(recording.calls) >= most_calls or size > _MOST_BYTES:
+        original, calls = self._original, self.recording.calls
+        if original and original.is_led and all(len(calls[each]) >= n for each, n in self._wanted.items()):
             raise _Enough
-        is_inside = True
+        self._is_inside = True
         try:
             output = run(*args, **kwargs)
         finally:
-            is_inside = False
-        is_classifier = isinstance(output, Tensor) and _ends_in_classifier(module)
-        parts = _parts(output, names[module] + ".logits" * is_classifier)
-        wanted = next(expected, {})
-        recording.calls.append(_copies(parts))
-        size += sum(copy.nbytes for copy in recording.calls[-1].values())
-        for name in filter(_is_logits, wanted.keys() & parts.keys()):
-            if isinstance(parts[name], Tensor) and parts[name].shape == wanted[name].shape:
-                parts[name].data.copy_(wanted[name])
+            self._is_inside = False
+        if (
+            len(calls[module]) < self._wanted.get(module, 0)
+            if original
+            else self._bytes[module] < _MOST_BYTES
+        ):
+            self._record(module, output)
         return output
 
-    with suppress(_Enough), call.grad_mode(), calls_wrapped(example.outermost, around):
+    def _record(self, module: nn.Module, output: Any) -> None:
+        is_classifier = isinstance(output, Tensor) and _ends_in_classifier(module)
+        parts, calls = (
+            _parts(output, self._names[module] + _GUESSED * is_classifier),
+            self.recording.calls[module],
+        )
+        calls.append(_copies(parts))
+        self._bytes[module] += sum(copy.nbytes for copy in calls[-1].values())
+        if self._original and self._original.is_led:
+            for name, wanted in self._original.calls[module][len(calls) - 1].items():
+                found = parts.get(name)
+                if (
+                    _is_logits(name)
+                    and isinstance(found, Tensor)
+                    and found.shape == wanted.shape
+                    and all(found.stride())
+                ):
+                    found.data.copy_(wanted)
+
+
+def record(
+    example: Participants, call: Call, original: Recording | None = None, most_calls: float = math.inf
+) -> Recording:
+    """Run a call once. Beside an `original`, no more than `most_calls` calls of each module are recorded."""
+    recorder = _Recorder(example, original, most_calls)
+    recording = recorder.recording
+    with suppress(_Enough), call.grad_mode(), calls_wrapped(example.outermost, recorder):
         recording.result = _copies(_parts(call.forward(), "output"))
+    names = [
+        name for calls in recording.calls.values() if len(calls) > 1 for name in calls[0] if _is_logits(name)
+    ]
+    if not all(map(is_discrete, recording.result.values())):  # The function may be a regressor's loop.
+        names = [name for name in names if not name.endswith(_GUESSED)]
+    recording.is_led = bool(names)
     return recording
 
 
@@ -111,15 +151,23 @@ def _copies(parts: dict[str, Any]) -> Outputs:
 
 
 def compare(original: Recording, found: Recording) -> Fidelity | None:
-    """Compare two runs, as far as both went. Returns None if there is nothing to compare."""
-    pairs = _paired(list(zip(original.calls, found.calls, strict=False)))
+    """Compare two runs, as far as both were recorded. Returns None if there is nothing to compare."""
+    runs = [
+        pair
+        for module, calls in original.calls.items()
+        for pair in zip(calls, found.calls[module], strict=False)
+    ]
+    pairs = _paired(runs)
     logits = [pair for name in filter(_is_logits, pairs) for pair in pairs[name] if not is_discrete(pair[0])]
-    if found.result and not logits and _has_floats(own := _paired([(original.result, found.result)])):
-        pairs = own
+    if not original.is_led:
+        own = _paired([(original.result, found.result)])
+        # A function that gives only labels or text hides most of the error, so its modules count too.
+        pairs = own if _has_floats(own) else pairs | own
+        if any(len(calls) > 1 for calls in original.calls.values()):
+            logits = []
     if not pairs:
         return None
-    has_floats = _has_floats(pairs)  # A label that a near tie has tipped would hide their error.
-    error = max(_distance(each) for each in pairs.values() if is_discrete(each[0][0]) != has_floats)
+    error = max(map(_distance, pairs.values()))
     choices = [pair for pair in logits if pair[0].dim() and pair[0].size(-1) > 1]
     return (
         Fidelity(error, *_compare_choices(choices)) if choices and math.isfinite(error) else Fidelity(error)

@@ -104,6 +104,7 @@ class GraphForward:
         finally:
             attributes["__deepcopy__"] = self._attributes["__deepcopy__"]
         if attributes.get("forward") is self and self.graphs:
+            self.graphs.note_copy(module, twin)
             type(self)(twin, self.graphs, self.function).install()
         return twin
 

@@ -146,6 +146,16 @@ class ModelGraphs:
         for graph in self.compiled:
             graph.quantize(self.packed, widths)
 
+    def note_copy(self, module: nn.Module, copy: nn.Module) -> None:
+        """Give a deep copy's layers the widths of the original's, for any graph that is captured from it."""
+        if (widths := self.widths) and widths.exceptions:
+            pairs = zip(module.modules(), copy.modules(), strict=False)
+            own = {id(twin): widths.exceptions.get(id(layer), widths.usual) for layer, twin in pairs}
+            merged = {**widths.exceptions, **own}
+            self.widths = widths._replace(
+                exceptions={k: bits for k, bits in merged.items() if bits != widths.usual}
+            )
+
     @contextmanager
     def unrounded(self) -> Iterator[None]:
         """Run no quantised layer inside the block. The graphs that it captures are quantised after."""

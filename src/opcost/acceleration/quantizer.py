@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 
+import torch
+
 from opcost.acceleration import fidelity
 from opcost.acceleration.budget import widths_within
 from opcost.acceleration.fidelity import Fidelity
 from opcost.acceleration.graphs import ModelGraphs
 from opcost.backends.cpu import products
 from opcost.errors import OpcostError
+from opcost.graph.freezing import source_bytes
 from opcost.graph.nodes import spec_of
 from opcost.graph.regions import Region
 from opcost.graph.widths import FLOAT, Layer, Quantize, Widths, layer_of
@@ -131,19 +134,15 @@ class Quantizer:
         return Widths(known.bits, wider)
 
     def _description(self, widths: Widths, found: Fidelity) -> Quantization:
-        regions = {layer_of(region): region for region in self._rounded_regions()}.values()
-        before = after = 0
-        for region in regions:
-            stored = products.FORMATS[region.format]
-            before += _weights_in(region) * spec_of(next(iter(region.packed))).dtype.itemsize
-            after += _weights_in(region) * stored.weight_bytes // stored.terms
-        layers = len({module for region in regions for module in layer_of(region)})
+        copies = {id(copy): copy for values in self._graphs.frozen() for copy in values.tensors()}.values()
+        rounded = [copy for copy in copies if copy.dtype == torch.uint8 and source_bytes(copy)]
+        before, after = sum(map(source_bytes, rounded)), sum(copy.nbytes for copy in rounded)
         wider = tuple(
             WiderLayer(name, "int8" if widths.exceptions[module] == 8 else "float")
             for module, name in self._names.items()
             if module in widths.exceptions
         )
-        return Quantization(widths.usual, self._tolerance, layers, before, after, wider, *found[1:])
+        return Quantization(widths.usual, self._tolerance, len(rounded), before, after, wider, *found[1:])
 
 
 def _weights_in(region: Region) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Any
 
 from opcost.capture.executable import Executable
 from opcost.graph.freezing import FrozenValues, PackedWeights, freeze_weights
 from opcost.graph.observed import ObservedCodegen
 from opcost.graph.runner import GraphFunction, WrapperCodegen, inputs_of, outputs_of
 from opcost.graph.widths import Widths
+from opcost.torch_private.tensor_state import total_version
 
 
 class Link:
@@ -36,7 +38,18 @@ class Link:
             return codegen.function(inputs, outputs, module.forward)
         # The graph's last inputs are attributes of Dynamo's.
         run = codegen.function(inputs, outputs, lambda *given: module.forward(*given[: -len(parts)]))
-        return lambda *given: run(*given, *[getattr(given[index], name) for index, name in parts])
+        frozen, versions = self.frozen, dict[tuple[int, ...], int]()
+
+        def with_parts(*given: Any) -> Any:
+            wholes = [given[index] for index, _ in parts]
+            if frozen:  # torch records a write to a quantised weight on the whole, and not on its parts.
+                key, version = tuple(map(id, wholes)), total_version(wholes)
+                if versions.setdefault(key, version) != version:
+                    frozen.clear()
+                    versions[key] = version
+            return run(*given, *[getattr(given[index], name) for index, name in parts])
+
+        return with_parts
 
     def discard(self) -> None:
         """Free this link's copies of weights, and take the nodes that it added out of the graph."""

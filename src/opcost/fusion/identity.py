@@ -27,7 +27,11 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 def compares_identities(function: Any, args: Sequence[Any]) -> bool:
     """Return whether a function, or code that it can name, may ask which object a tensor is."""
     functions = (value for value in _reachable(function, args) if type(value) is FunctionType)
-    return any(_compares(code, each) for each in functions for code in _codes_of(each))
+    return any(
+        _compares(code, each, code is getattr(function, "__code__", None))
+        for each in functions
+        for code in _codes_of(each)
+    )
 
 
 def has_another_name(items: list[Any], function: Any, args: Sequence[Any]) -> bool:
@@ -93,10 +97,13 @@ def _parts_of(value: Any, names: set[str]) -> list[Any]:
     return [space[name] for space in spaces for name in wanted.intersection(space)]
 
 
-def _compares(code: CodeType, function: FunctionType) -> bool:
+def _compares(code: CodeType, function: FunctionType, is_fused: bool) -> bool:
+    if not {"is_", "is_not"}.isdisjoint(code.co_names):
+        return True
     if "id" in code.co_names and "id" not in function.__globals__ and _loads_global(code, "id"):
         return True
-    return not all(_is_no_tensor(path, function) for path in _compared_paths(code))
+    required = code.co_argcount - len(function.__defaults__ or ()) if is_fused else 0
+    return not all(_is_no_tensor(path, function) for path in _compared_paths(code, required))
 
 
 @lru_cache(maxsize=256)
@@ -105,19 +112,22 @@ def _loads_global(code: CodeType, name: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _compared_paths(code: CodeType) -> list[list[str]]:
+def _compared_paths(code: CodeType, passed: int) -> list[list[str]]:
     """Return the right operand of each `is` that may be a tensor, as a global's name and its attributes.
 
-    The path is empty for any other kind of operand. Constants, dtypes and pairs of parameters are left out,
-    as proxies answer rightly for those.
+    The path is empty for any other kind of operand. Constants, dtypes and pairs of the first `passed`
+    parameters are left out, as proxies answer rightly for those.
     """
     steps, paths = list(dis.get_instructions(code)), []
-    parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    parameters = set(code.co_varnames[:passed])
     parameters -= {step.argval for step in steps if step.opname == "STORE_FAST"}
     for at in (at for at, step in enumerate(steps) if step.opname == "IS_OP"):
         *_, left, right = steps[:at]
         is_pair = all(step.opname == "LOAD_FAST" and step.argval in parameters for step in (left, right))
-        if is_pair or right.opname == "LOAD_CONST" or right.argval == "dtype":
+        if steps[at].is_jump_target:  # The operand is a conditional expression.
+            paths.append([])
+            continue
+        if (is_pair and not right.is_jump_target) or right.opname == "LOAD_CONST" or right.argval == "dtype":
             continue
         start = at - 1
         while steps[start].opname in _ATTRIBUTE_LOADS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ from opcost.torch_private.dispatch import unobserved
 from opcost.torch_private.kernels import without_autocast
 from opcost.torch_private.tensor_state import base_of, total_version, version_of
 
-_SOURCE = "_opcost_weight"
+_SOURCE, _SOURCE_BYTES = "_opcost_weight", "_opcost_weight_bytes"
 
 
 class PackedWeights:
@@ -48,17 +49,28 @@ class PackedWeights:
             self._kept = None
 
     def pack(self, weight: Tensor, packer: Callable[..., Tensor], *options: Any) -> Tensor:
-        """Return `packer(weight, *options)`, from the cache if the weight is a view of a parameter."""
-        source = getattr(base_of(weight), _SOURCE, None)
-        if source is None or not isinstance(owner := source(), nn.Parameter):
-            return in_huge_pages(packer(weight, *options))
-        layout = weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
-        key = id(owner), version_of(owner), layout, packer, options
+        """Return `packer(weight, *options)`, or an equal copy that the cache has.
+
+        A view of a parameter is found without packing it. Any other weight is found by its copy's bytes.
+        """
+        source, packed = getattr(base_of(weight), _SOURCE, None), None
+        if source is not None and isinstance(owner := source(), nn.Parameter):
+            layout = weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
+            key: Any = id(owner), version_of(owner), layout, packer, options
+        else:
+            packed = packer(weight, *options).contiguous()
+            key = packed.shape, packed.dtype, hashlib.blake2b(packed.view(torch.uint8).numpy().data).digest()
         if (found := self._cache.get(key)) is None:
-            found = self._cache[key] = in_huge_pages(packer(weight, *options))
+            found = self._cache[key] = in_huge_pages(packer(weight, *options) if packed is None else packed)
+            setattr(found, _SOURCE_BYTES, weight.nbytes)
         if self._kept is not None:
             self._kept[key] = found
         return found
+
+
+def source_bytes(packed: Tensor) -> int:
+    """Return the size of the weight that a packed copy was made from, or 0 for any other tensor."""
+    return getattr(packed, _SOURCE_BYTES, 0)
 
 
 def _held(weight: Tensor) -> Tensor:

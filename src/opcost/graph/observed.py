@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 
 from opcost.graph.kinds import KINDS
 from opcost.graph.memory import MemoryPlan
-from opcost.graph.nodes import is_tensor, origin_of, spec_of
+from opcost.graph.nodes import is_tensor, origin_of, spec_of, written_by
 from opcost.graph.regions import GraphStep, Region
 from opcost.graph.runner import GraphFunction, WrapperCodegen
 from opcost.lowering.fragment import AtenCall, StridedSpec, TensorRef, map_leaves
@@ -99,7 +99,7 @@ def _source_ops_of(region: Region) -> tuple[list[Size], str]:
         args, kwargs = map_leaves(
             (node.args, node.kwargs), lambda v: described(spec_of(v)) if isinstance(v, Node) else v
         )
-        specs = [spec_of(node)] if is_tensor(node) else node.meta["val"] or ()
+        specs = [spec_of(node)] if is_tensor(node) else node.meta["val"] or map(spec_of, written_by(node))
         calls.append(AtenCall(node.target, args, kwargs, tuple(map(described, specs))))
     return list(axes), serialize_source_ops(calls, dims, len(axes))
 

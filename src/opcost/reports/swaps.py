@@ -58,9 +58,9 @@ class Quantization:
 
     bits: int  # Of the layers that aren't wider.
     tolerance: float  # The most relative error that was allowed.
-    layers: int  # How many are quantised.
-    bytes_before: int  # The size of their weights in the model.
-    bytes_after: int  # That of the rounded copies, with their scales.
+    layers: int  # How many distinct weights are quantised.
+    bytes_before: int  # Their size as floats.
+    bytes_after: int  # That of the rounded copies, with their scales and padding.
     wider: tuple[WiderLayer, ...] = ()  # The layers that cost most accuracy.
     divergence: float | None = None  # The mean KL divergence from the original, in nats. None without logits.
     agreement: float | None = None  # The share of rows of logits whose top choice is the original's.

@@ -76,7 +76,7 @@ def _packings(region: Region, frozen: Collection[Node]) -> list[Packing]:
 
 def _roundings(region: Region, frozen: Collection[Node], format: str) -> list[Packing]:
     weights = _frozen_matrices(region, frozen)
-    if not weights or any(hint(size) < LEAST_ROUNDED for weight in weights for size in spec_of(weight).shape):
+    if all(min(map(hint, spec_of(weight).shape)) < LEAST_ROUNDED for weight in weights):
         return []
     return _all_packed(weights, format)
 
