@@ -32,6 +32,7 @@ from opcost.acceleration.swaps import swaps_of, uncaptured_layers, unswapped_mod
 from opcost.acceleration.timing import time_regions
 from opcost.acceleration.variants import variants_of
 from opcost.acceleration.workers import pool
+from opcost.backends.cpu.buffers import return_free_memory
 from opcost.errors import OpcostError
 from opcost.graph.widths import FLOAT, Quantize, bits_for
 from opcost.measure.timers import HostTimer, timer_for
@@ -85,6 +86,8 @@ class _Accelerator:
         finally:
             for function in attempt.known_frames:
                 function.forget_saved()
+            if self.will_serve:
+                return_free_memory()  # Tracing and packing leave much of the heap free, but in pieces.
 
     def _new_attempt(self) -> Attempt:
         graphs = self.graphs
