@@ -38,6 +38,8 @@ class CallTemplate(NamedTuple):
     """Whether a call that isn't decomposed only computes new tensors, with no side effects."""
     fakes: Any = None
     """The call's result as fake tensors with eager's strides, which Dynamo's own may lack."""
+    is_guessed: bool = False
+    """Whether those strides are only the fake kernels', as the call couldn't be put to torch's real ones."""
 
 
 class _FakeRecording(Recording):
@@ -52,6 +54,17 @@ class _FakeRecording(Recording):
 
     def convert(self, value: Any) -> Any:
         return self._symbols.number(value)
+
+    def run(self, op: Any, args: Args, kwargs: Kwargs, described: tuple[Args, Kwargs]) -> Any:
+        """Run an operator. A view's dimensions of size 1 get the strides of the real kernel."""
+        result = super().run(op, args, kwargs, described)
+        if op is not torch.ops.aten.view.default or not StridedSpec.of(result).has_ambiguous_order:
+            return result
+        shape, strides, step = StridedSpec.of(result).shape, list(result.stride()), args[0].stride(-1)
+        for at in reversed(range(len(shape))):
+            strides[at] = step if shape[at] == 1 else strides[at]
+            step = strides[at] * result.size(at)
+        return result.as_strided(result.shape, strides)
 
 
 def record_template(
@@ -82,7 +95,7 @@ def record_template(
     has_own_backward = needs_gradient and any(call.detached for call in calls)
     describable = all(value is None or isinstance(value, Tensor) for value in leaves(result))
     is_pure = recording.is_pure and not any(map(recording.is_input_memory, tensors))
-    whole = CallTemplate(is_pure=is_pure, fakes=result)
+    whole = CallTemplate(is_pure=is_pure, fakes=result, is_guessed=not recording.is_complete)
     if has_own_backward or not (recording.is_complete and describable and len(results) == len(tensors)):
         return whole
     if whole.is_pure and sum(not _is_kept_apart(call.op) for call in calls) > 1:

@@ -198,7 +198,9 @@ class _AtenTracer:
             if works_in_place or not template.is_pure:
                 return self._opaque(node, target, args, kwargs, "")
             whole = self._opaque(node, target, args, kwargs, "", Effects.NONE)
-            if isinstance(template.fakes, Tensor):
+            if template.is_guessed and any(spec_of(operand).has_ambiguous_order for operand in operands):
+                whole.meta["val"] = self.restrided[whole] = None
+            elif isinstance(template.fakes, Tensor):
                 whole.meta["val"] = self.symbols.spec(template.fakes)
                 self._note_strides(whole, template.fakes, example)
             return whole
@@ -215,7 +217,10 @@ class _AtenTracer:
     def _note_strides(self, value: Node, ours: Tensor, dynamos: Tensor) -> None:
         """Have later calls traced on our fake tensor for a value, if Dynamo's has other strides."""
         self.restrided.pop(value, None)
-        if is_tensor(value) and not StridedSpec.of(ours).same_layout(StridedSpec.of(dynamos)):
+        if not is_tensor(value):
+            return
+        own, theirs = StridedSpec.of(ours), StridedSpec.of(dynamos)
+        if not own.same_layout(theirs) or (own.has_ambiguous_order and own.strides != theirs.strides):
             self.restrided[value] = torch.ops.aten.alias.default(ours)  # Each value needs a fake of its own.
 
     def _fakes(self, node: Node, operands: list[Node]) -> dict[Node, Any]:

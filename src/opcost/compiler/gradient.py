@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from opcost.compiler.elementary import sign
-from opcost.compiler.function import Formula, function
+from opcost.compiler.elementary import maximum, sign
+from opcost.compiler.function import Formula, NamedFunction, function
 from opcost.compiler.graph import (
     NO_AXES,
     REDUCTIONS,
@@ -70,8 +70,13 @@ def _divisor_gradient(y: Node, g: Node, b: Node) -> Node:
     return -(g * y) / b if statistic else -g * (y / b)
 
 
-def _chained(g: Node, slope: Node) -> Node:
-    """Return g times a function's slope. As in torch, a step function gives 0 even if g isn't finite."""
+def _chained(g: Node, slope: Node, function: NamedFunction) -> Node:
+    """Return g times a function's slope.
+
+    As in torch, a step function, and the side that a maximum doesn't take, give 0 even if g isn't finite.
+    """
+    if function is maximum:
+        return where(equal(slope, 0), 0, g * slope)
     return slope if slope.is_const(0) else g * slope
 
 
@@ -99,7 +104,7 @@ RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "round": lambda y, g, x: (g,),
     "pair": lambda y, g, high, low: (g, g),
     "detach": lambda y, g, x: (),
-    "call": lambda y, g, *args: [_chained(g, partial(*args)) for partial in y.attr.derivatives],
+    "call": lambda y, g, *args: [_chained(g, partial(*args), y.attr) for partial in y.attr.derivatives],
     "total": lambda y, g, x: (cast(g, x.compute_dtype),),
     # The caller has summed the incoming gradient of a scan in the other direction.
     **dict.fromkeys(SCANS, lambda y, g, x: (g,)),

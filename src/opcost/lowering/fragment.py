@@ -44,6 +44,11 @@ class StridedSpec(NamedTuple):
         """Whether the elements fill a stretch of memory, with no gap and no overlap."""
         return self.same_layout(self.dense())
 
+    @property
+    def has_ambiguous_order(self) -> bool:
+        """Whether the stride of a dimension of size 1, which moves no element, may decide a later layout."""
+        return 1 in self.shape and not self.same_layout(self.dense(range(len(self.shape))))
+
     def dense(self, order: Sequence[int] | None = None) -> StridedSpec:
         """Return this spec with dense strides, in the given memory order or else in its own."""
         strides: list[Size] = [0] * len(self.shape)
