@@ -1,5 +1,5 @@
 """Capturing a model's graphs, checking and timing them, and putting them in its place."""
 
-from opcost.acceleration.accelerator import Acceleration, accelerate
+from opcost.acceleration.interface import Acceleration, accelerate
 
 __all__ = ["Acceleration", "accelerate"]

@@ -99,7 +99,7 @@ class ModelCommand(ModelOptions):
         **options: Any,
     ) -> Report:
         """Profile a built model. If that tries `accelerate` as a remedy, the same result is shown."""
-        from opcost.acceleration.accelerator import acceleration_of
+        from opcost.acceleration.interface import acceleration_of
         from opcost.profiling.profiler import profile_call
         from opcost.runtime.call import Call
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from opcost.acceleration.accelerator import acceleration_of
 from opcost.acceleration.forwards import installed_on
+from opcost.acceleration.interface import acceleration_of
 from opcost.counting import count
 from opcost.errors import OpcostError
 from opcost.hardware import memory_bytes
