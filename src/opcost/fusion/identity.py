@@ -118,7 +118,7 @@ def _compared_paths(code: CodeType, passed: int) -> list[list[str]]:
     The path is empty for any other kind of operand. Constants, dtypes and pairs of the first `passed`
     parameters are left out, as proxies answer rightly for those.
     """
-    steps, paths = list(dis.get_instructions(code)), []
+    steps, paths = list(dis.get_instructions(code)), list[list[str]]()
     parameters = set(code.co_varnames[:passed])
     parameters -= {step.argval for step in steps if step.opname == "STORE_FAST"}
     for at in (at for at, step in enumerate(steps) if step.opname == "IS_OP"):
