@@ -139,10 +139,12 @@ class Program:
     def truer_function(self):
         """Return the function with two things closer to their true values, as kernels have them.
 
-        A norm's variance doesn't overflow, and a gradient isn't rounded where it passes a cast to 16 bits.
+        A mean or a norm's variance doesn't overflow, and a gradient isn't rounded where it passes a cast to
+        16 bits.
         """
         source = re.sub(r"(\w+)\.half\(\)", r"Rounded.apply(\1)", self.source)
         source = re.sub(r"(F\.\w+_norm)\((\w+)(.*eps=0.5\))", r"\1(\2.double()\3.to(\2.dtype)", source)
+        source = re.sub(r"(\w+)(\.mean\([^()]*\))", r"\1.double()\2.to(\1.dtype)", source)
         namespace = {"torch": torch, "F": F, "Rounded": _Rounded}
         exec(source, namespace)
         return namespace["function"]
@@ -334,7 +336,9 @@ def assert_like_eager(program, function, batch):
         true = observe(program, program.truer_function(), batch, unsaved)
         try:
             _assert_same(program, "results", eager.get("results"), true.get("results"))
-        except AssertionError:  # A norm's inputs are past 1e30, where its gradient has no stated bound.
+        except (
+            AssertionError
+        ):  # Eager has overflowed on inputs past 1e30, where gradients have no stated bound.
             true = {
                 name: value for name, value in true.items() if not name.startswith(("gradients", "hooks"))
             }
