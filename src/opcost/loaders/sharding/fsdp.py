@@ -20,7 +20,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from opcost.counting.plan import Plan
 from opcost.loaders.blocks import repeated_blocks, stacked_experts
 from opcost.loaders.sharding.cluster import Cluster
-from opcost.runtime.tensors import named_tensors
+from opcost.runtime.tensors import named_tensors, on_gradient
 from opcost.torch_private import fake_ranks
 
 
@@ -110,4 +110,4 @@ class _QuantisedShards:
     def _gather_for_backward(self, block: nn.Module, args: Any, output: Any) -> None:
         for _, tensor in named_tensors(output):
             if tensor.requires_grad:
-                tensor.register_hook(partial(self._gather, block))
+                on_gradient(tensor, partial(self._gather, block))
