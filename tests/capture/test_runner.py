@@ -92,11 +92,11 @@ def test_thousands_of_shapes_do_not_grow_memory():
         return tracemalloc.get_traced_memory()[0]
 
     opcost.release_memory()
-    compiled(torch.ones(3000, 4))
+    compiled(torch.ones(5000, 4))
     tracemalloc.start()
     try:
-        with_full_caches = held_after(range(2, 300))
-        assert held_after(range(300, 2300)) - with_full_caches < 100_000
+        with_full_caches = held_after(range(2, 2100))  # A graph keeps up to 2,048 plans.
+        assert held_after(range(2100, 4100)) - with_full_caches < 100_000
     finally:
         tracemalloc.stop()
     assert len(buffers.IDLE_ARENAS) == 1

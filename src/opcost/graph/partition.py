@@ -67,7 +67,7 @@ class _Partitioner:
     def __init__(self, graph: Graph, policy: Policy) -> None:
         self.policy, self.aliasing = policy, Aliasing(graph)
         self.position = {node: index for index, node in enumerate(graph.nodes)}
-        needs_grad = any(origin_of(node).needs_grad for node in graph.nodes)
+        self.needs_grad = needs_grad = any(origin_of(node).needs_grad for node in graph.nodes)
         self.gradients = GradientFlow(graph, self.aliasing)
         self.builder = GroupBuilder(graph, self.gradients, share_views=needs_grad or not policy.whole_model)
         self.order: list[_PendingRegion | GraphStep] = []
@@ -115,7 +115,10 @@ class _Partitioner:
             return Reason(
                 Refusal.GRADIENT, "saves a tensor for backward that is then changed through `.data`"
             )
-        return region_kind_for(call, self.policy)
+        kind = region_kind_for(call, self.policy)
+        if self.needs_grad and kind in ("scatter", "integer_sum"):  # There is no native run to keep whole.
+            return Reason(Refusal.NO_GAIN, "is as fast in torch, alone")
+        return kind
 
     def _add(self, call: Node) -> None:
         """Put a call into a region that exists, into a new region, or among those left to torch."""
