@@ -4,6 +4,7 @@ OLDEST_PYTHON ?= python3.10
 OLDEST ?= .venv-oldest
 ARM ?= .venv-arm
 ARM_TESTS ?= tests/backends/cpu/products tests/backends/cpu/test_entry.py tests/functional/test_contract.py
+BENCHMARKS ?= model_speed quantized startup traffic single_speed training_speed kernel_speed layer_speed count_speed meter_overhead
 
 .PHONY: demo test test-oldest test-arm lint docs sweep bench
 
@@ -40,14 +41,9 @@ sweep: .venv/development
 	$(BIN)/python -m tools.sweep_functions
 	$(BIN)/python -m tools.accuracy_table
 
-# Needs a C++ compiler, for torch.compile, and an otherwise idle machine.
+# Rewrites the tables of docs/speed.md. Needs Linux, a C++ compiler for torch.compile, and an idle machine.
 bench: .venv/benchmarks
-	$(BIN)/python benchmarks/kernel_speed.py
-	$(BIN)/python benchmarks/kernel_tables.py
-	$(BIN)/python benchmarks/layer_speed.py
-	$(BIN)/python benchmarks/model_speed.py
-	$(BIN)/python benchmarks/acceleration.py
-	$(BIN)/python benchmarks/quantized.py
+	status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 # Only opcost and its dependencies, in the versions that the tests use, so that `make test` can add to them.
 .venv/demo: pyproject.toml

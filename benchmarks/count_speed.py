@@ -1,13 +1,5 @@
-"""Time counting a Llama of 70B shape at 4,096 tokens on meta tensors, against torch's FlopCounterMode.
+"""Time counting a Llama of 70B shape at 4,096 tokens on meta tensors, against torch's FlopCounterMode."""
 
-    python -m benchmarks.count_speed
-
-The exit status is 1 unless opcost is at least 3 times as fast in each pass, needs under 1 GB more than the
-imports, and takes time in proportion to the number of layers. Memory is measured on Linux and macOS.
-"""
-
-import sys
-import time
 from functools import partial
 
 import torch
@@ -15,10 +7,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import opcost
-from opcost.measure.timers import take_turns
+from benchmarks import runner
+from opcost.measure.timers import HostTimer, compare
 
-TOKENS, LAYERS, REPEATS = 4096, 80, 5
-PASSES = {"forward, no_grad": (False, False), "forward": (True, False), "with backward": (True, True)}
+TOKENS = 4096
+# layers, whether gradients are on, whether backward runs
+PASSES = {
+    "Forward under `no_grad`": (80, False, False),
+    "Forward": (80, True, False),
+    "With backward": (80, True, True),
+    "With backward, a quarter of the layers": (20, True, True),
+}
 
 
 def llama(layers):
@@ -48,53 +47,29 @@ def with_torch(model, ids, backward):
     return counter.get_total_flops()
 
 
-def best_times(*functions):
-    """Return each function's best time and its result. They take turns, so a busy moment slows all alike."""
+def measure(name, rounds):
+    layers, has_gradients, backward = PASSES[name]
+    model, ids = llama(layers)
+    counters, flops = {"opcost": with_opcost, "torch": with_torch}, {}
 
-    def turn(function):
-        start = time.perf_counter()
-        result = function()
-        return time.perf_counter() - start, result
+    def count(label):
+        flops[label] = counters[label](model, ids, backward)
 
-    taken = take_turns(
-        [partial(turn, function) for function in functions], lambda runs: len(runs[0]) >= REPEATS
-    )
-    return [min(runs, key=lambda run: run[0]) for runs in taken]
-
-
-def peak_megabytes():
-    if sys.platform == "win32":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    with torch.set_grad_enabled(has_gradients):
+        calls = [partial(count, label) for label in counters]
+        timings = compare(calls, HostTimer(), min_rounds=rounds, max_rounds=rounds)
+    if flops["opcost"] != flops["torch"]:
+        raise RuntimeError(f"the two counts differ: {flops}")
+    return runner.summarise(dict(zip(counters, timings, strict=True)))
 
 
-def main():
-    after_imports = peak_megabytes()
-    model, ids = llama(LAYERS)
-    with_opcost(model, ids, backward=True)
-    megabytes = peak_megabytes() - after_imports
-    passed = megabytes < 1000
-    print(f"{sum(p.numel() for p in model.parameters()):,} parameters, torch {torch.__version__}")
-    print(f"memory above the imports: {megabytes:.0f} MB")
-
-    for name, (grad, backward) in PASSES.items():
-        with torch.set_grad_enabled(grad):
-            ours, theirs = best_times(*(partial(f, model, ids, backward) for f in (with_opcost, with_torch)))
-        passed &= theirs[0] / ours[0] >= 3
-        print(
-            f"{name:16}  opcost {ours[0]:.2f} s, {ours[1]:,} FLOPs;  "
-            f"FlopCounterMode {theirs[0]:.2f} s, {theirs[1]:,} FLOPs;  {theirs[0] / ours[0]:.1f} times"
-        )
-
-    depths = LAYERS // 2, LAYERS, LAYERS * 2
-    timed = best_times(*(partial(with_opcost, *llama(layers), True) for layers in depths))
-    each = {layers: seconds / layers for layers, (seconds, _) in zip(depths, timed, strict=True)}
-    print("with backward, for each layer:", ", ".join(f"{1e3 * each[n]:.1f} ms of {n}" for n in depths))
-    passed &= each[LAYERS * 2] < 1.5 * each[LAYERS // 2]
-    return 0 if passed else 1
+def tables(results):
+    rows = []
+    for name, figures in results.items():
+        ours, theirs = figures["opcost"]["seconds"], figures["torch"]["seconds"]
+        rows.append([name, f"{ours:.2f} s", f"{theirs:.2f} s", runner.ratio(theirs / ours)])
+    return [runner.table(["Pass", "opcost", "`FlopCounterMode`", "Speedup"], rows)]
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    runner.run("count_speed", __doc__, PASSES, measure, tables, peers=["transformers"])

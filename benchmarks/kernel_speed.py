@@ -1,96 +1,122 @@
 """Time the CPU kernels against eager torch, torch.compile, ONNX Runtime and torch on huge pages.
 
-    python benchmarks/kernel_speed.py [NAME ...] [--shape 512x3072] [--dtype float32] [--threads 1]
-
-Each case goes into benchmarks/results/kernels.csv as it is measured, replacing its older figures.
-benchmarks/kernel_tables.py turns that file into the tables and the chart of docs/benchmarks.md.
+The slow cases add a huge shape, two threads, and bfloat16 at every shape.
 """
 
-import argparse
-import csv
 import itertools
 import warnings
-from pathlib import Path
+from functools import partial
+from statistics import geometric_mean
+from typing import NamedTuple
 
-import kernel_peers
 import torch
 
+from benchmarks import kernel_peers, runner
 from opcost.benchmark.cases import CASES
 from opcost.benchmark.timing import KernelBenchmark, time_in_turns
 
-RESULTS = Path(__file__).parent / "results" / "kernels.csv"
-NAMES = list(CASES)[: list(CASES).index("users_norm") + 1]
-SHAPES = ["1x768", "128x768", "512x3072", "257x252x192"]
-KEY = ["name", "shape", "dtype", "threads", "mode"]
-CONTENDERS = ["opcost", "eager", "compile", "onnxruntime", "huge_pages", "floor"]
-COLUMNS = KEY + [f"{name}_{part}" for name in CONTENDERS for part in ("us", "spread")]
+KERNELS = list(CASES)[: list(CASES).index("users_norm") + 1]
+PEERS = {"eager": "Eager", "compile": "Inductor", "onnxruntime": "ONNX Runtime", "huge_pages": "Huge pages"}
 
 
-def measure(cell, huge_pages):
-    operands = cell.operands()
-    contenders = cell.alternatives(operands) | {
-        "compile": kernel_peers.compiled(cell, operands),
-        "onnxruntime": kernel_peers.onnx_runtime(cell, operands),
-        "huge_pages": huge_pages.contender(cell),
-    }
-    present = {name: contender for name, contender in contenders.items() if contender}
-    row = {}
-    for name, timing in time_in_turns(present, rounds=5, pause=torch.get_num_threads() > 1).items():
-        row |= {
-            f"{name}_us": f"{timing.median * 1e6:.4g}",
-            f"{name}_spread": f"{timing.spread / timing.median:.3f}",
-        }
-    return row
+class Workload(NamedTuple):
+    """What each kernel is timed on."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    threads: int
+    backward: bool
+
+    def __str__(self):
+        parts = ["x".join(map(str, self.shape))]
+        if self.dtype != "float32":
+            parts.append(self.dtype)
+        if self.threads > 1:
+            parts.append(f"{self.threads} threads")
+        parts.append("with backward" if self.backward else "forward")
+        return ", ".join(parts)
 
 
-def load(path=RESULTS):
-    if not path.exists():
-        return {}
-    with path.open(newline="") as file:
-        return {tuple(row[key] for key in KEY): row for row in csv.DictReader(file)}
-
-
-def save(rows, path):
-    path.parent.mkdir(exist_ok=True)
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows[key] for key in sorted(rows))
-
-
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+ROW, SMALL, LARGE, HUGE = (1, 768), (128, 768), (512, 3072), (257, 252, 192)
+PASSES = False, True
+USUAL = [
+    Workload(shape, dtype, 1, backward)
+    for shape, dtype in ((ROW, "float32"), (SMALL, "float32"), (LARGE, "float32"), (SMALL, "bfloat16"))
+    for backward in PASSES
+]
+EVERY = list(
+    itertools.starmap(
+        Workload, itertools.product((ROW, SMALL, LARGE, HUGE), ("float32", "bfloat16"), (1, 2), PASSES)
     )
-    parser.add_argument("names", nargs="*", default=NAMES, metavar="NAME")
-    parser.add_argument("--shape", nargs="+", default=SHAPES)
-    parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--threads", nargs="+", default=["1", "2"])
-    parser.add_argument("--mode", nargs="+", default=["forward", "backward"], choices=["forward", "backward"])
-    parser.add_argument("--output", type=Path, default=RESULTS)
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    rows = load(options.output)
-    with kernel_peers.HugePages() as huge_pages:
-        for threads, dtype, mode, shape, name in itertools.product(
-            options.threads, options.dtype, options.mode, options.shape, options.names
-        ):
-            torch.set_num_threads(int(threads))
-            key = (name, shape, dtype, threads, mode)
-            row = measure(
-                KernelBenchmark(name, tuple(map(int, shape.split("x"))), dtype, mode == "backward"),
-                huge_pages,
-            )
-            rows[key] = dict(zip(KEY, key, strict=True)) | row
-            save(rows, options.output)
-            ours = float(row["opcost_us"])
-            ratios = [
-                f"{peer} {float(row[f'{peer}_us']) / ours:.2f}"
-                for peer in CONTENDERS[1:]
-                if f"{peer}_us" in row
-            ]
-            print(*key, f"{ours:g} us:", ", ".join(ratios), flush=True)
+)
+
+
+def cases_of(workloads):
+    return {f"{kernel} {workload}": (kernel, workload) for workload in workloads for kernel in KERNELS}
+
+
+def measure(case, rounds, huge_pages):
+    kernel, workload = cases_of(EVERY)[case]
+    torch.set_num_threads(workload.threads)
+    cell = KernelBenchmark(kernel, workload.shape, workload.dtype, workload.backward)
+    operands = cell.operands()
+    contenders = cell.alternatives(operands)
+    contenders["huge_pages"] = huge_pages.contender(cell)
+    if onnx_runtime := kernel_peers.onnx_runtime(cell, operands):
+        contenders["onnxruntime"] = onnx_runtime
+    # Compiling takes most of a run, and on one row torch.compile's time is mostly its guards'.
+    if workload.shape != ROW:
+        contenders["compile"] = kernel_peers.compiled(cell, operands)
+    return runner.summarise(time_in_turns(contenders, rounds, pause=workload.threads > 1))
+
+
+def speedups(figures):
+    """Return each peer's time divided by opcost's, for the peers that ran."""
+    return {
+        peer: figures[peer]["seconds"] / figures["opcost"]["seconds"] for peer in PEERS if peer in figures
+    }
+
+
+def over_fastest(figures):
+    return min(speedups(figures).values())
+
+
+def summary_row(workload, measured):
+    """Return the mean speedups, the losses and the worst case, over the kernels of one workload."""
+    cells = [str(workload)]
+    for peer in PEERS:
+        found = [speedups(figures)[peer] for figures in measured if peer in figures]
+        cells.append(runner.ratio(geometric_mean(found)) if found else "")
+    least = [over_fastest(figures) for figures in measured]
+    losses = f"{sum(value < 1 for value in least)} of {len(least)}"
+    return [*cells, runner.ratio(geometric_mean(least)), losses, runner.ratio(min(least))]
+
+
+def tables(results):
+    summary = []
+    for workload in dict.fromkeys([*USUAL, *EVERY]):
+        if measured := [results[case] for case in cases_of([workload]) if case in results]:
+            summary.append(summary_row(workload, measured))
+    shown = [workload for workload in USUAL if workload.shape != ROW and workload.dtype == "float32"]
+    kernels = []
+    for kernel in KERNELS:
+        found = [results.get(f"{kernel} {workload}") for workload in shown]
+        kernels.append([f"`{kernel}`", *(runner.ratio(over_fastest(each)) if each else "" for each in found)])
+    return [
+        runner.table(["All kernels, over", *PEERS.values(), "Fastest peer", "Losses", "Worst"], summary),
+        runner.table(["Over the fastest peer", *map(str, shown)], kernels),
+    ]
 
 
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    with kernel_peers.HugePages() as process:
+        runner.run(
+            "kernel_speed",
+            __doc__,
+            cases_of(USUAL),
+            partial(measure, huge_pages=process),
+            tables,
+            peers=["onnxruntime"],
+            slow_cases=cases_of(workload for workload in EVERY if workload not in USUAL),
+        )

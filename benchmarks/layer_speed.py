@@ -1,15 +1,12 @@
-"""Fused layers, losses and optimisers against eager torch and torch.compile. Run it on an idle machine.
+"""Time fused layers, losses and optimizers against eager torch and torch.compile. Use an idle machine."""
 
-python benchmarks/layer_speed.py [WORD ...]
-"""
-
-import sys
 from functools import partial
 
 import torch
 from torch.nn import functional as F
 
 import opcost
+from benchmarks import runner
 from opcost import functional
 from opcost.benchmark.timing import time_in_turns, timed
 
@@ -102,23 +99,36 @@ def gather():
     return _fused_with_backward(lambda x, index: x.gather(-1, index) * 2, leaf(8, 512, 768), index)
 
 
-LAYERS = (
-    *(cross_entropy, batch_norm_relu, rotary_embedding, rotary_as_llama_writes_it, adamw_step),
-    *(token_shift, pooling_mixer, running_sum, reflection_pad, gather),
-)
+LAYERS = {
+    "`cross_entropy`, 2048x32000": cross_entropy,
+    "Batch norm and ReLU, 32x64x56x56": batch_norm_relu,
+    "`rotary_embedding`, 8x12x512x64": rotary_embedding,
+    "The same as Llama's code writes it": rotary_as_llama_writes_it,
+    "An AdamW step, 1024x4096": adamw_step,
+    "RWKV's token shift, 8x512x768": token_shift,
+    "PoolFormer's mixer, 8x64x56x56": pooling_mixer,
+    "Running sums of a sigmoid, 8x512x768": running_sum,
+    "A reflecting pad, scaled, 8x64x56x56": reflection_pad,
+    "A gather of 256 a row, scaled, 8x512x768": gather,
+}
+
+
+def measure(name, rounds):
+    call, ours, plain, operands = LAYERS[name]()
+    functions = {"opcost": ours, "eager": plain, "compile": torch.compile(plain, dynamic=False)}
+    calls = {label: timed(call(function, *operands)) for label, function in functions.items()}
+    return runner.summarise(time_in_turns(calls, rounds))
+
+
+def tables(results):
+    rows = []
+    for name, figures in results.items():
+        ours = figures["opcost"]["seconds"]
+        speedups = [runner.ratio(figures[peer]["seconds"] / ours) for peer in ("eager", "compile")]
+        rows.append([name, runner.milliseconds(ours), *speedups])
+    return [runner.table(["Layer", "opcost", "Over eager", "Over Inductor"], rows)]
+
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for layer in LAYERS:
-        if not sys.argv[1:] or any(word in layer.__name__ for word in sys.argv[1:]):
-            call, ours, plain, operands = layer()
-            functions = {"opcost": ours, "eager": plain, "compile": torch.compile(plain, dynamic=False)}
-            found = time_in_turns(
-                {name: timed(call(function, *operands)) for name, function in functions.items()}
-            )
-            taken, eager, compiled = (timing.median for timing in found.values())
-            print(
-                f"{layer.__name__:27}{1e3 * taken:7.1f} ms: {eager / taken:.2f}x eager, "
-                f"{compiled / taken:.2f}x torch.compile",
-                flush=True,
-            )
+    runner.run("layer_speed", __doc__, LAYERS, measure, tables, rounds=7)

@@ -2,13 +2,12 @@
 
 import os
 import sys
-import tempfile
 from functools import partial
 
 import torch
-from models import build
 
 import opcost
+from benchmarks.models import build
 
 
 def _inference(model, args):
@@ -31,13 +30,13 @@ def accelerated(name, folder, freeze):
     return prepare
 
 
-def compiled(name, folder, backend):
-    """With an empty cache, and for Inductor with freezing."""
-    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=folder), "TORCHINDUCTOR_FREEZING": "1"}
+def inductor(name, folder):
+    os.environ["TORCHINDUCTOR_FREEZING"] = "1"
     from torch._inductor import config
 
-    config.freezing, (model, args) = True, build(name)
-    return lambda: partial(torch.no_grad()(torch.compile(model, backend=backend)), *args)
+    config.freezing = True
+    model, args = build(name)
+    return lambda: partial(torch.no_grad()(torch.compile(model)), *args)
 
 
 def export(name, folder):
@@ -45,7 +44,6 @@ def export(name, folder):
     model, args = build(name)
     torch.onnx.export(model, args, f"{folder}/model.onnx", opset_version=20, verbose=False)
     torch.save(args, f"{folder}/args.pt")
-    return lambda: lambda: None
 
 
 def onnx_runtime(name, folder):
@@ -83,9 +81,5 @@ def open_vino(name, folder):
 
 
 OURS = {"opcost": partial(accelerated, freeze=False), "opcost frozen": partial(accelerated, freeze=True)}
-PEERS = {
-    "Inductor": partial(compiled, backend="inductor"),
-    "ONNX Runtime": onnx_runtime,
-    "OpenVINO": open_vino,
-}
+PEERS = {"Inductor": inductor, "ONNX Runtime": onnx_runtime, "OpenVINO": open_vino}
 CONTENDERS = {"eager": eager, **OURS, **PEERS}

@@ -5,12 +5,12 @@ from functools import partial
 import torch
 import torchvision
 import transformers
-from architectures import Detector, Tagger, UNet
 from torch import nn
+from transformers import BertModel, GPT2LMHeadModel, WhisperModel
+
+from benchmarks.architectures import Detector, Tagger, UNet
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
-SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
-SMOLLM2 |= {"num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True, "eos_token_id": None}
 
 
 class FirstResult(nn.Module):
@@ -32,17 +32,17 @@ def texts(batch, length):
 
 
 def bert(batch, length, **sizes):
-    model = transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
+    model = BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
     return FirstResult(model, "input_ids", "attention_mask"), texts(batch, length)
 
 
 def gpt2(batch=1):
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+    model = GPT2LMHeadModel(transformers.GPT2Config())
     return FirstResult(model, "input_ids", use_cache=False), texts(batch, 128)[:1]
 
 
 def whisper_encoder():
-    model = transformers.WhisperModel(transformers.WhisperConfig()).encoder
+    model = WhisperModel(transformers.WhisperConfig()).encoder
     return FirstResult(model, "input_features"), (torch.randn(1, 80, 3000),)
 
 
@@ -90,15 +90,3 @@ def build(name):
     torch.manual_seed(0)
     model, args = MODELS[name]()
     return model.eval(), args
-
-
-def smollm2(dtype):
-    torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(
-        transformers.LlamaConfig(**SMOLLM2), dtype=dtype
-    ).eval()
-
-
-def chosen(words):
-    """The models whose names hold one of these words, or all of them."""
-    return [name for name in MODELS if not words or any(word.lower() in name.lower() for word in words)]

@@ -1,31 +1,32 @@
 """Speed and accuracy in 8 and 4 bits: encoders against ONNX Runtime, and decoders against llama.cpp.
 
-The weights are trained ones, but for the decoder of 1 B. Errors are measured on other text than the example.
+The weights are trained ones, but for the slow case, a decoder of 1 B.
+Errors are measured on other text than the example.
 """
 
-import argparse
 import copy
 import os
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pydoc_data.topics import topics
 
-import llama_cpp_peer
 import torch
 import transformers
-from workers import Worker, race
 
 import opcost
+from benchmarks import llama_cpp_peer, runner
+from benchmarks.workers import race, started
 
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
 ENCODERS = {
-    "MiniLM 1x16": (MINILM, 1, 16),
-    "MiniLM 8x128": (MINILM, 8, 128),
+    "MiniLM-L6 1x16": (MINILM, 1, 16),
+    "MiniLM-L6 8x128": (MINILM, 8, 128),
     "BERT-base 1x128": (BERT, 1, 128),
 }
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, SHORT, LONG, TOKENS = 128, 16, 2048, 32
-CASES = {"prompt": PROMPT, "generating": TOKENS, "after 2,048": TOKENS}
+TRAINED, RANDOM = "SmolLM2-135M", "Llama 1B"
+TASKS = {"prompt": PROMPT, "generating": TOKENS, "after 2,048": TOKENS}  # and the tokens of each
 OUR_DECODERS = {
     "opcost bfloat16": (torch.bfloat16, {"freeze": True}),
     "opcost int8": (torch.bfloat16, {"quantize": "int8"}),
@@ -35,11 +36,14 @@ OUR_DECODERS = {
 }
 
 
+@cache
+def tokenizer_of(name):
+    return transformers.AutoTokenizer.from_pretrained(name)
+
+
 def tokens_of(name, topic, batch, length):
     """Prose from Python's reference manual, as token ids."""
-    ids = transformers.AutoTokenizer.from_pretrained(name)(
-        " ".join(topics[topic].split()), verbose=False
-    ).input_ids
+    ids = tokenizer_of(name)(" ".join(topics[topic].split()), verbose=False).input_ids
     return torch.tensor(ids[: batch * length]).view(batch, length)
 
 
@@ -83,31 +87,24 @@ def onnx_encoder(case, folder):
     return lambda: lambda: session.run(None, {"ids": ids.numpy()})[0]
 
 
-def encoders(options):
-    print("| Model | Contender | ms | Times ONNX Runtime's speed | Error |\n|---|---|--:|--:|--:|")
-    for case in options.encoders:
-        with tempfile.TemporaryDirectory() as folder:
-            setups = {
-                "eager": (our_encoder, (case, None)),
-                "opcost frozen": (our_encoder, (case, {"freeze": True})),
-                "opcost int8": (our_encoder, (case, {"quantize": "int8"})),
-                "ONNX Runtime int8": (onnx_encoder, (case, folder)),
-            }
-            workers = {name: Worker(*setup, options.threads) for name, setup in setups.items()}
-        times = race({name: worker.ask for name, worker in workers.items()}, options.rounds)
-        exact = torch.from_numpy(workers["eager"].result)
-        for name, worker in workers.items():
-            error = (torch.from_numpy(worker.result) - exact).norm() / exact.norm()
-            seconds, theirs = times[name].median, times["ONNX Runtime int8"].median
-            print(
-                f"| {case} | {name} | {seconds * 1e3:.3g} | {theirs / seconds:.2f} | {error:.3f} |",
-                flush=True,
-            )
-            worker.close()
+def measure_encoder(case, rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        setups = {
+            "eager": (our_encoder, (case, None)),
+            "opcost frozen": (our_encoder, (case, {"freeze": True})),
+            "opcost int8": (our_encoder, (case, {"quantize": "int8"})),
+            "ONNX Runtime int8": (onnx_encoder, (case, folder)),
+        }
+        with started(setups) as workers:
+            figures = runner.summarise(race({name: worker.ask for name, worker in workers.items()}, rounds))
+    exact = torch.from_numpy(workers["eager"].result)
+    for name, worker in workers.items():
+        figures[name]["error"] = float((torch.from_numpy(worker.result) - exact).norm() / exact.norm())
+    return figures
 
 
 def decoder(name, dtype):
-    if name == "SmolLM2":
+    if name == TRAINED:
         return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype).eval()
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 49152}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 4096}
@@ -122,9 +119,9 @@ def text(length):
 
 def write_files(name, folder):
     """Write llama.cpp's files. Give their bits for a weight, and the float32 logits of a trained model."""
-    model = decoder(name, torch.float32 if name == "SmolLM2" else torch.float16)
+    model = decoder(name, torch.float32 if name == TRAINED else torch.float16)
     bits = llama_cpp_peer.write(model, folder)
-    return lambda: lambda: (bits, all_logits(model) if name == "SmolLM2" else None)
+    return bits, all_logits(model) if name == TRAINED else None
 
 
 @torch.no_grad()
@@ -132,10 +129,10 @@ def all_logits(model):
     return model(tokens_of(SMOLLM, "execmodel", 1, 512), use_cache=False).logits[0].float().numpy()
 
 
-def our_decoder(name, contender, cases):
+def our_decoder(name, contender, tasks):
     dtype, options = OUR_DECODERS[contender]
     model, example = decoder(name, dtype), tokens_of(SMOLLM, "types", 1, 64)
-    if name != "SmolLM2" and "quantize" in options:  # The error of random weights says nothing.
+    if name != TRAINED and "quantize" in options:  # The error of random weights says nothing.
         options = options | {"tolerance": 10}
 
     def generate(ids, count, **given):
@@ -155,24 +152,24 @@ def our_decoder(name, contender, cases):
         return call
 
     result = opcost.accelerate(
-        generate, (example, 32 if name == "SmolLM2" else 3), on_miss="capture", **options
+        generate, (example, 32 if name == TRAINED else 3), on_miss="capture", **options
     )
     if not result.swaps:
         raise RuntimeError(str(result))
     found = result.quantization
     bits = 8 * found.bytes_after * dtype.itemsize / found.bytes_before if found else 16
-    calls = {"accuracy": lambda: (bits, all_logits(model) if name == "SmolLM2" else None)}
+    calls = {"accuracy": lambda: (bits, all_logits(model) if name == TRAINED else None)}
     calls |= {"prompt": partial(generate, text(PROMPT), 1), "generating": after(SHORT)}
-    if "after 2,048" in cases:
+    if "after 2,048" in tasks:
         calls["after 2,048"] = after(LONG)
     return lambda: calls
 
 
-def their_decoder(name, path, bits, cases):
+def their_decoder(name, path, bits, tasks):
     short, long = (llama_cpp_peer.Decoder(path, 49152, size) for size in (512, LONG + 256))
     ids, other = text(LONG + 1)[0].tolist(), tokens_of(SMOLLM, "execmodel", 1, 512)[0].tolist()
-    logits = short.logits(other, 0, every=True).copy() if name == "SmolLM2" else None
-    if "after 2,048" in cases:
+    logits = short.logits(other, 0, every=True).copy() if name == TRAINED else None
+    if "after 2,048" in tasks:
         long.logits(ids[:LONG], 0)
     return lambda: {
         "accuracy": lambda: (bits, logits),
@@ -183,47 +180,73 @@ def their_decoder(name, path, bits, cases):
 
 
 def accuracy(exact, logits):
-    """The mean KL divergence and the share of top choices that agree, as two cells."""
-    if exact is None:
-        return " | "
+    """The mean KL divergence, and the share of top choices that agree."""
     expected, found = (torch.from_numpy(each).double().log_softmax(-1) for each in (exact, logits))
     divergence = (expected.exp() * (expected - found)).sum(-1).mean()
-    return f"{divergence:.2g} | {(expected.argmax(-1) == found.argmax(-1)).double().mean():.1%}"
+    agreement = (expected.argmax(-1) == found.argmax(-1)).double().mean()
+    return {"divergence": float(divergence), "agreement": float(agreement)}
 
 
-def decoders(options):
-    print(f"\n| Model | Contender | Bits | {' | '.join(CASES)} | KL | Top choice |\n|---|---|" + "--:|" * 6)
-    for name in options.decoders:
-        cases = list(CASES) if name == "SmolLM2" else ["prompt", "generating"]
-        with tempfile.TemporaryDirectory() as folder:
-            writer = Worker(write_files, (name, folder), options.threads)
-            writer.close()
-            bits, exact = writer.result
-            setups = {
-                f"llama.cpp {kind}": (their_decoder, (name, f"{folder}/{kind}.gguf", bits[kind], cases))
-                for kind in llama_cpp_peer.FORMATS
-            }
-            ours = [each for each in options.contenders if name == "SmolLM2" or "float32" not in each]
-            setups |= {each: (our_decoder, (name, each, cases)) for each in ours}
-            workers = {each: Worker(*setup, options.threads) for each, setup in setups.items()}
-        turns = {(each, case): partial(workers[each].ask, case) for case in cases for each in workers}
-        times = race(turns, options.rounds)
-        for each, worker in workers.items():
-            rates = (
-                f"{CASES[case] / times[each, case].median:.4g}" if case in cases else "" for case in CASES
-            )
-            cells = name, each, f"{worker.result[0]:.3g}", *rates, accuracy(exact, worker.result[1])
-            print(f"| {' | '.join(cells)} |", flush=True)
-            worker.close()
+def measure_decoder(name, rounds):
+    tasks = list(TASKS) if name == TRAINED else ["prompt", "generating"]
+    with tempfile.TemporaryDirectory() as folder:
+        bits, exact = write_files(name, folder)
+        setups = {
+            f"llama.cpp {kind}": (their_decoder, (name, f"{folder}/{kind}.gguf", bits[kind], tasks))
+            for kind in llama_cpp_peer.FORMATS
+        }
+        for label in OUR_DECODERS:
+            if name == TRAINED or "float32" not in label:
+                setups[label] = our_decoder, (name, label, tasks)
+        with started(setups) as workers:
+            turns = {(label, task): partial(workers[label].ask, task) for task in tasks for label in workers}
+            times = runner.summarise(race(turns, rounds))
+    figures = {}
+    for label, worker in workers.items():
+        own_bits, logits = worker.result
+        figures[label] = {"bits": own_bits} | {task: times[label, task] for task in tasks}
+        if name == TRAINED:
+            figures[label] |= accuracy(exact, logits)
+    return figures
+
+
+def measure(case, rounds):
+    return measure_encoder(case, rounds) if case in ENCODERS else measure_decoder(case, rounds)
+
+
+def encoder_table(results):
+    rows = []
+    for case, figures in results.items():
+        ours, theirs = figures["opcost int8"], figures["ONNX Runtime int8"]
+        times = [runner.milliseconds(each["seconds"]) for each in figures.values()]
+        speedup = runner.ratio(theirs["seconds"] / ours["seconds"])
+        rows.append([case, *times, speedup, f"{ours['error']:.1%}", f"{theirs['error']:.1%}"])
+    header = ["Model", "Eager", "opcost frozen", "opcost int8", "ONNX Runtime int8", "Speedup over it"]
+    return runner.table([*header, "opcost's error", "ONNX Runtime's"], rows)
+
+
+def decoder_table(name, contenders):
+    header = [f"{name}, tokens a second", "Bits", "Prompt", "Generating"]
+    if name == TRAINED:
+        header += ["After 2,048", "KL divergence", "Same top choice"]
+    rows = []
+    for label, figures in sorted(contenders.items(), key=lambda item: -item[1]["bits"]):
+        rates = [
+            f"{tokens / figures[task]['seconds']:,.0f}" for task, tokens in TASKS.items() if task in figures
+        ]
+        cells = [label, f"{figures['bits']:.3g}", *rates]
+        if name == TRAINED:
+            cells += [f"{figures['divergence']:.2g}", f"{figures['agreement']:.1%}"]
+        rows.append(cells)
+    return runner.table(header, rows)
+
+
+def tables(results):
+    encoders = {case: figures for case, figures in results.items() if case in ENCODERS}
+    decoders = [decoder_table(name, figures) for name, figures in results.items() if name not in ENCODERS]
+    return [encoder_table(encoders), *decoders] if encoders else decoders
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--encoders", nargs="*", choices=list(ENCODERS), default=list(ENCODERS))
-    parser.add_argument("--decoders", nargs="*", choices=["SmolLM2", "1B"], default=["SmolLM2", "1B"])
-    parser.add_argument("--contenders", nargs="*", choices=list(OUR_DECODERS), default=list(OUR_DECODERS))
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-    encoders(arguments)
-    decoders(arguments)
+    peers = "transformers", "onnxruntime", "llama-cpp-python"
+    runner.run("quantized", __doc__, [*ENCODERS, TRAINED], measure, tables, peers=peers, slow_cases=[RANDOM])

@@ -1,13 +1,9 @@
 """Count the hits and misses of mixed traffic after one example, through the libraries that people serve with.
 
-    python benchmarks/traffic.py [SERVICE ...] [--on-miss capture]
-    python benchmarks/traffic.py --singles    # on an idle machine
-
 The weights are trained ones from the Hugging Face hub, except YOLO's, which are random. Each answer is
 compared with the original model's.
 """
 
-import argparse
 from functools import partial
 
 import numpy as np
@@ -15,7 +11,7 @@ import torch
 import transformers
 
 import opcost
-from opcost.measure.timers import HostTimer, compare
+from benchmarks import runner
 from opcost.trials.values import parts_of
 
 TEXTS = [" ".join(["The quick brown fox jumps."] * (1 + number % 5)) for number in range(40)]
@@ -103,7 +99,15 @@ def yolo():
     return calls[0], calls
 
 
-SERVICES = {service.__name__: service for service in (encode, rerank, pipeline, chat, t5, whisper, yolo)}
+SERVICES = {
+    "sentence-transformers' `encode`, MiniLM": encode,
+    "A cross-encoder's `predict`, MiniLM": rerank,
+    "A transformers pipeline, DistilBERT": pipeline,
+    "Chat, SmolLM2-135M": chat,
+    "`generate`, T5-small": t5,
+    "`generate`, Whisper-tiny": whisper,
+    "ultralytics' `predict`, YOLO11n": yolo,
+}
 
 
 def answers(traffic):
@@ -121,50 +125,30 @@ def agree(ours, theirs):
     return all(a.shape == b.shape and np.allclose(a, b, rtol=1e-4, atol=1e-4) for a, b in pairs)
 
 
-def time_singles():
-    """Time one sentence on the graph that a batch's example gave, and on one that was captured for it."""
-    (batch, (single, *_)), (_, (own, *_)), (_, (eager, *_)) = (encode() for _ in range(3))
-    results = [opcost.accelerate(example, freeze=True, on_miss="raise") for example in (batch, own)]
-    timings = compare([single, own, eager], HostTimer(), budget=10, max_rounds=1000)
-    if not all(result.hits for result in results):
-        print("A graph wasn't kept, so its row is eager's.")
-    for label, timing in zip(("After a batch example", "After its own", "Eager"), timings, strict=True):
-        print(f"{label}: {timing.median * 1e3:.2f} ms")
-
-
-def parse_options(doc, names, switch, meaning):
-    """Parse a serving benchmark's command line: which of the names to run, --on-miss and one switch."""
-    parser = argparse.ArgumentParser(description=doc.partition("\n")[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(names))
-    parser.add_argument("--on-miss", default="warn", choices=("warn", "capture"))
-    parser.add_argument(switch, action="store_true", help=meaning)
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(names):
-        parser.error(f"there is no {unknown.pop()}; choose from {', '.join(names)}")
-    options.names = options.names or list(names)
-    return options
-
-
 @torch.no_grad()
-def main():
-    options = parse_options(__doc__, SERVICES, "--singles", "time single sentences instead")
-    if options.singles:
-        time_singles()
-        return
-    for name in options.names:
-        example, traffic = SERVICES[name]()
-        result = opcost.accelerate(example, on_miss=options.on_miss)
-        if not result.swaps:
-            print(f"{name}: {result}", flush=True)
-            continue
-        ours = answers(traffic)
-        result.undo()
-        agreeing = sum(map(agree, ours, answers(traffic)))
-        counts = f"{result.hits} hits, {sum(result.misses.values())} misses"
-        print(f"{name}: {len(traffic)} requests, {agreeing} as the original's, {counts}", flush=True)
-        for reason, count in result.misses.items():
-            print(f"  {count}: {reason}", flush=True)
+def measure(name, rounds):
+    example, traffic = SERVICES[name]()
+    result = opcost.accelerate(example)
+    if not result.swaps:
+        raise RuntimeError(str(result))
+    ours = answers(traffic)
+    result.undo()
+    agreeing = sum(map(agree, ours, answers(traffic)))
+    return {
+        "requests": len(traffic),
+        "agreeing": agreeing,
+        "hits": result.hits,
+        "misses": dict(result.misses),
+    }
+
+
+def tables(results):
+    rows = []
+    for name, figures in results.items():
+        counts = figures["requests"], figures["agreeing"], figures["hits"], sum(figures["misses"].values())
+        rows.append([name, *map(str, counts)])
+    return [runner.table(["Service", "Requests", "Same answers", "Hits", "Misses"], rows)]
 
 
 if __name__ == "__main__":
-    main()
+    runner.run("traffic", __doc__, SERVICES, measure, tables, peers=["transformers"])

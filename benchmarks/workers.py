@@ -7,15 +7,18 @@ import multiprocessing
 import os
 import signal
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import torch
 
 from opcost.measure.timers import Timing, take_turns
 
+THREADS = 2
 TURN_SECONDS = 0.15
-os.environ["OPCOST_CACHE"] = "off"  # A first call includes compiling.
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["models", "torch._dynamo", "transformers.modeling_utils"])
+_context.set_forkserver_preload(["benchmarks.models", "torch._dynamo"])
 
 
 def megabytes(field):
@@ -23,10 +26,8 @@ def megabytes(field):
     return int(line.split()[1]) / 1024
 
 
-def _serve(connection, setup, arguments, threads):
-    import torch
-
-    torch.set_num_threads(threads)
+def _serve(connection, setup, arguments):
+    torch.set_num_threads(THREADS)
     libraries = megabytes("VmRSS")
     first_call = setup(*arguments)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts here, after the model is built.
@@ -58,9 +59,9 @@ class Worker:
     That may also give several calls by name, each of which `ask` then takes. `result` is the first one's.
     """
 
-    def __init__(self, setup, arguments, threads):
+    def __init__(self, setup, arguments):
         self._connection, theirs = _context.Pipe()
-        self._process = _context.Process(target=_serve, args=(theirs, setup, arguments, threads))
+        self._process = _context.Process(target=_serve, args=(theirs, setup, arguments))
         self._process.start()
         theirs.close()
         self.first_seconds, self.result = self._connection.recv()
@@ -75,9 +76,21 @@ class Worker:
         return answer
 
     def close(self):
-        os.kill(self._process.pid, signal.SIGCONT)
-        self._connection.send(None)
+        if self._process.is_alive():
+            os.kill(self._process.pid, signal.SIGCONT)
+            self._connection.send(None)
         self._process.join()
+
+
+@contextmanager
+def started(setups):
+    """Start a worker for each named pair of a setup and its arguments, one at a time. End them afterwards."""
+    with ExitStack() as stack:
+        workers = {}
+        for name, (setup, arguments) in setups.items():
+            workers[name] = Worker(setup, arguments)
+            stack.callback(workers[name].close)
+        yield workers
 
 
 def race(turns, rounds):

@@ -25,7 +25,6 @@ parser.add_argument("--workers", type=int, default=2)
 parser.add_argument("--threads", type=int, default=1, help="for each worker")
 options = parser.parse_args()
 
-torch.set_num_threads(1)  # A thread pool doesn't survive a fork, so the parent mustn't start one.
 tokenizer, model = AutoTokenizer.from_pretrained(options.model), AutoModel.from_pretrained(options.model)
 
 

@@ -39,6 +39,19 @@ def test_importing_opcost_and_its_command_loads_nothing_heavy():
     assert not {"torch", "numpy", "llvmlite", "plotly"} & set(loaded.split())
 
 
+def test_loading_names_and_printing_a_report_leave_pythons_random_state():
+    code = """
+import random
+state = random.getstate()
+import opcost.compat.thop
+for name in opcost.__all__:
+    getattr(opcost, name)
+print(opcost.Report())
+assert random.getstate() == state
+"""
+    subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+
+
 def test_every_public_name_loads():
     assert all(getattr(opcost, name) is not None for name in opcost.__all__)
     with pytest.raises(AttributeError, match="no attribute 'cout'"):

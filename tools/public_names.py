@@ -59,7 +59,6 @@ RESULT_TYPES = {
 name's annotation, so the class itself may be moved or renamed."""
 
 INTERNAL = (
-    r"Estimate\.(title|headline|table)",
     r"Comparison\.(?!(save|records|reports|failures)$).*",
     r"KVCache\.longest_within",
     r"Traffic\.total",

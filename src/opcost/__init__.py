@@ -1,6 +1,5 @@
 """Count, profile and accelerate the operators of PyTorch models."""
 
-import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -75,10 +74,9 @@ def __getattr__(name: str) -> Any:
     """Import a public name from its package on first use."""
     if name not in __all__:
         raise AttributeError(f"module 'opcost' has no attribute {name!r}")
-    state = random.getstate()  # rich draws a number when it is imported.
     module = import_module(f"opcost.{_DEFINED_IN.get(name, name)}")
-    random.setstate(state)
-    value = globals()[name] = getattr(module, name) if name in _DEFINED_IN else module
+    value = getattr(module, name) if name in _DEFINED_IN else module
+    globals()[name] = value
     return value
 
 

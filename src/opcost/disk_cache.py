@@ -28,11 +28,16 @@ _room: dict[Path, int] = {}
 
 
 def folder() -> Path | None:
-    """Return the cache's folder, or None if `OPCOST_CACHE` turns the cache off."""
+    """Return the cache's folder, or None if there is none or `OPCOST_CACHE` turns the cache off."""
     chosen = os.environ.get("OPCOST_CACHE", "")
     if chosen.lower() in ("off", "0"):
         return None
-    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("opcost", False)
+    if chosen:
+        return Path(os.path.expanduser(chosen))
+    try:
+        return platformdirs.user_cache_path("opcost", False)
+    except RuntimeError:  # A container's user may have no home.
+        return None
 
 
 @cache

@@ -41,11 +41,9 @@ def caches(device: torch.device, threads: int) -> dict[str, int]:
         return {"L2": torch.cuda.get_device_properties(device).L2_cache_size}
     cores = _sysctl_number("hw.perflevel0.logicalcpu") or os.cpu_count() or 1
     # Each is a size, and how many logical processors share one such cache.
-    levels = (
-        linux_caches(_LINUX_CPU)
-        or _macos_caches(cores)
-        or {1: (32 * _KIB, 1), 2: (_MIB, 1), 3: (16 * _MIB, cores)}
-    )
+    levels = linux_caches(_LINUX_CPU) or _macos_caches(cores)
+    if not levels:
+        levels = {1: (32 * _KIB, 1), 2: (_MIB, 1), 3: (16 * _MIB, cores)}
     return {
         f"L{level}": size * min(threads, max(cores // sharers, 1))
         for level, (size, sharers) in sorted(levels.items())

@@ -11,6 +11,7 @@ from torch import nn
 
 import opcost
 from tests.acceleration.helpers import Lambda, accelerated, assert_close, between, mlp
+from tests.versions import needs_torch
 
 pytestmark = pytest.mark.variants
 SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -229,6 +230,7 @@ class Head(nn.Module):
         return self.grid
 
 
+@needs_torch("2.14", "an older Dynamo has more guards on a kept shape")
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_module_that_keeps_something_for_the_last_size(has_run):
     model, x = Head().eval(), torch.randn(1, 3, 4, 6)

@@ -84,6 +84,7 @@ def test_an_efficientnet_block():
     model = efficientnet.MBConv(efficientnet.MBConvConfig(2, 3, 1, 8, 8, 1), 0.5, torch.nn.BatchNorm2d).eval()
     x = torch.randn(2, 8, 6, 6)
     result, plain = accelerated(model, x)
-    assert [swap.kind for swap in result.swaps].count("Conv2d + BatchNorm2d + SiLU") == 2
+    expansion, depthwise = (swap.kind for swap in result.swaps[:2])
+    assert expansion == "Conv2d + BatchNorm2d + SiLU" and depthwise == f"{expansion} + AdaptiveAvgPool2d"
     assert_same_output(model, plain, x)
     assert_close(gradients(model.train(), x), gradients(plain.train(), x))

@@ -14,6 +14,7 @@ import opcost
 from opcost.backends.cpu import products
 from opcost.cli.model_command import ModelCommand
 from opcost.graph.freezing import PackedWeights
+from tests.versions import needs_torch
 
 pytestmark = pytest.mark.skipif(not products.has_integer_products(), reason="needs an 8-bit dot product")
 
@@ -214,6 +215,7 @@ def test_a_later_example_over_the_budget_changes_nothing():
     assert torch.equal(model(x), expected)
 
 
+@needs_torch("2.14", "graphs on disk")
 @torch.no_grad()
 def test_a_restart_with_other_weights_chooses_again(tmp_path, monkeypatch):
     monkeypatch.setenv("OPCOST_CACHE", str(tmp_path / "cache"))
@@ -269,7 +271,10 @@ def test_the_command_saves_and_shows_the_error(tmp_path, monkeypatch):
     )
     (tmp_path / "net.py").write_text(source)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("opcost.profiling.profiler.profile_call", lambda call, *_: opcost.count(call))
+    monkeypatch.setattr(
+        "opcost.profiling.profiler.profile_call",
+        lambda call, **_: (opcost.count(call.model, call.args, call.kwargs), {}),
+    )
     command = ModelCommand(model="net.py:build", inputs=["4x64"], quantize="int4", tolerance=0.06)
     report = command.profile(repeats=1, accelerate=True, remedies=False)
     for name in ("report.json", "report.html", "report.md"):
@@ -348,6 +353,7 @@ def test_a_narrow_layer_on_the_same_input_keeps_no_other_in_floats():
     assert result.quantization.layers == 2 and result.quantization.bytes_after == result.frozen_bytes
 
 
+@needs_torch("2.13", "Dynamo has to trace the fused encoder layer")
 @torch.no_grad()
 def test_the_sizes_are_those_of_the_distinct_weights():
     layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)

@@ -303,7 +303,7 @@ def test_other_options_and_modes():
     assert not any([is_cached(nn.Module.double), is_cached(nn.Module.train)])
     with torch.autocast("cpu"):
         assert not is_cached()
-    assert [is_cached(), is_cached()] == [False, True]
+    assert is_cached()  # The graph under autocast has joined its entry.
     with torch._dynamo.config.patch(skip_no_tensor_aliasing_guards_on_parameters=False):
         assert not is_cached()
 

@@ -21,6 +21,7 @@ from tests.acceleration.helpers import (
     mlp,
 )
 from tests.reports.helpers import CEILINGS
+from tests.versions import needs_torch
 
 
 @pytest.fixture(params=[mlp, convnet])
@@ -174,6 +175,7 @@ def test_a_profile_shows_the_kernels_that_run(machine, monkeypatch, make, backwa
     assert not report.uncounted and not result.misses
 
 
+@needs_torch("2.13", "Dynamo has to trace the fused encoder layer")
 @torch.no_grad()
 def test_torchs_transformer_encoder():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
@@ -222,6 +224,7 @@ class CacheUpdate(nn.Module):
         return keys.sum(2)
 
 
+@needs_torch("2.14", "a trace has to learn that index_copy_'s sizes are equal")
 @torch.no_grad()
 def test_a_profile_has_rows_for_a_static_caches_update():
     model, args = CacheUpdate(), (torch.randn(1, 2, 1, 8), torch.zeros(1, 2, 5, 8), torch.tensor([0]))

@@ -20,36 +20,68 @@ from tests.acceleration.conftest import fake_machine
 fake_machine(pytest.MonkeyPatch())
 """
 FORK = """
-import os, signal, torch
+import os, signal, sys, threading, torch
+from torch._dynamo.convert_frame import compile_lock
 from tests.acceleration.helpers import accelerated, assert_close, mlp
-from tests.capture.helpers import logged
+
+def in_child(function):
+    if os.fork() == 0:
+        signal.alarm(120)
+        function()
+        os._exit(0)
+    assert os.wait()[1] == 0
+
+def serve():
+    torch.set_num_threads(2)
+    assert_close(model(x * 1), expected)
+    assert_close(model(x[:1]), expected[:1])  # This one captures.
+    assert result.hits == 2 and torch.get_num_threads() == 2
+
+def trace_for_a_while():
+    with compile_lock:
+        is_tracing.set()
+        threading.Event().wait(0.2)
 
 torch.set_grad_enabled(False)
 torch.set_num_threads(2)
 model, x = mlp()[0], torch.randn(16384, 16)
-result, plain = accelerated(model, x, on_miss="capture")
-expected = plain(x)
+expected = model(x)
+torch.set_num_threads(int(sys.argv[1]))
+result, _ = accelerated(model, x, on_miss="capture")
+is_tracing = threading.Event()
+threading.Thread(target=trace_for_a_while).start()
+is_tracing.wait()
+in_child(serve)
+serve()
+"""
+LOST_EARLIER = """
+import os, signal, torch
+torch.set_num_threads(2)
+torch.ones(2**20).exp()
 if os.fork() == 0:
     signal.alarm(120)
-    with logged() as messages:
-        assert_close(model(x * 1), expected)
-        torch.set_num_threads(2)
-        assert_close(model(x), expected)
-    assert result.hits == 2 and len(messages) == 1 and "set_num_threads(1) before" in messages[0]
-    os._exit(0)
-assert os.wait()[1] == 0 and torch.get_num_threads() == 2
+    torch.set_num_threads(1)
+    import opcost.acceleration.workers
+    os._exit(os.fork() and os.wait()[1])
+assert os.wait()[1] == 0
 """
 
 
-def test_a_child_runs_without_its_parents_thread_pool():
-    subprocess.run([sys.executable, "-c", ON_A_FAKE_CLOCK + FORK], cwd=ROOT, check=True, timeout=600)
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_a_child_has_threads_of_its_own(threads):
+    subprocess.run([sys.executable, "-c", ON_A_FAKE_CLOCK + FORK, threads], cwd=ROOT, check=True, timeout=600)
+
+
+def test_a_process_that_has_lost_its_threads_can_still_fork():
+    subprocess.run([sys.executable, "-c", LOST_EARLIER], check=True, timeout=600)
 
 
 @torch.no_grad()
 def test_the_example_server(tmp_path):
     transformers = pytest.importorskip("transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two", "three"]
-    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    tokenizer = transformers.BertTokenizer.from_pretrained(tmp_path)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).eval()
     for part in (model, tokenizer):

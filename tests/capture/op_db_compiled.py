@@ -20,6 +20,8 @@ from tests.capture.helpers import Compiled, assert_close, gradients, tensors_of
 
 # These operators' results are whatever the memory held.
 SKIPPED = ("empty", "new_empty", "resize_", "resize_as_", "as_strided.partial_views")
+if torch.__version__ < "2.13":
+    SKIPPED += ("fft.",)  # Their fake kernels give other strides than the real ones.
 
 
 def outcome(function, sample):

@@ -95,8 +95,9 @@ def test_thousands_of_shapes_do_not_grow_memory():
     compiled(torch.ones(5000, 4))
     tracemalloc.start()
     try:
-        with_full_caches = held_after(range(2, 2100))  # A graph keeps up to 2,048 plans.
-        assert held_after(range(2100, 4100)) - with_full_caches < 100_000
+        # A graph keeps up to 2,048 plans, and the table of those grows once more after 2,730 insertions.
+        with_full_caches = held_after(range(2, 3000))
+        assert held_after(range(3000, 5000)) - with_full_caches < 100_000
     finally:
         tracemalloc.stop()
     assert len(buffers.IDLE_ARENAS) == 1

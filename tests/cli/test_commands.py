@@ -13,7 +13,7 @@ import opcost
 from opcost.cli import main
 from opcost.cli.messages import Progress
 from opcost.cli.options import Sort
-from opcost.reports.tables import SORT_KEYS
+from opcost.reports.render.tables import SORT_KEYS
 from tests.reports.helpers import AWKWARD_NAMES, counted, named, profiled
 
 NETS = """

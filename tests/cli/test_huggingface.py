@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 
+import opcost
+
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = {**SMALL, "vocab_size": 64, "num_key_value_heads": 1, "max_position_embeddings": 32}
 IMAGE = {**SMALL, "image_size": 16, "patch_size": 8}
@@ -90,6 +92,14 @@ def test_the_dtype_is_the_configs_unless_given(cli):
         ("t5", "--seq 8 --input decoder_input_ids=1x4", "input_ids=1x8:int64 decoder_input_ids=1x4:int64"),
         ("t5", "--seq 8 --decode 2", "decoder_input_ids=1x1:int64 encoder_outputs=1x8x16:float32"),
         ("bart", "--seq 8", "input_ids=1x8:int64 decoder_input_ids=1x8:int64"),
+        ("bart", "--seq 8 --dtype fp16", "input_ids=1x8:int64 decoder_input_ids=1x8:int64"),
+        (
+            "bart",
+            "--seq 8 --dtype fp16 --decode 2",
+            "decoder_input_ids=1x1:int64 encoder_outputs=1x8x16:float16",
+        ),
+        ("bart", "--seq 8 --input labels=2x4 --backward", "input_ids=2x8:int64 labels=2x4:int64"),
+        ("whisper", "--input labels=2x4", "input_features=2x8x20:float32 labels=2x4:int64"),
         ("whisper", "--seq 4 --batch 2", "input_features=2x8x20:float32 decoder_input_ids=2x4:int64"),
         ("vit", "--backward", "pixel_values=1x3x16x16:float32"),
         ("clip", "", "input_ids=1x32:int64 pixel_values=1x3x16x16:float32"),
@@ -120,6 +130,31 @@ def test_layerdrop_hides_no_layer(cli):
 def test_decode_after_speech_has_a_prompt_of_seq(cli):
     short, long = (cli.report("count", folder("whisper"), "--decode", 1, "--seq", n).macs for n in (1, 5))
     assert long - short == 4 * 2 * 16
+
+
+def test_labels_size_the_decoders_input(cli):
+    model = folder("t5", decoder_start_token_id=0)
+    rows = cli.report("count", model, "--input", "input_ids=2x8", "--input", "labels=2x3").by_module()
+    assert rows["lm_head"].macs == 2 * 3 * 16 * 64
+    assert "takes no labels" in cli.error("count", model, "--input", "labels=2x3", "--decode", 1)
+
+
+def test_decode_after_an_encoder_counts_the_decoders_steps_alone(cli):
+    report = cli.report("count", folder("bart"), "--seq", 8, "--decode", 2)
+    weights = (4 + 2) * 16 * 16 + 2 * 16 * 32 + 16 * 64  # Cross-attention's keys and values are cached.
+    assert report.macs == 2 * weights + 2 * 16 * ((2 + 8) + (3 + 8))
+    assert any("1 in the decoder's cache and 8 from the encoder" in note for note in report.setup.notes)
+
+
+@pytest.mark.parametrize("options", [[], ["--decode", 2]])
+def test_a_small_model_that_needs_values_falls_back_to_the_cpu_and_says_so(cli, monkeypatch, options):
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda x, **_: x if x.sum() > 0 else -x)
+    command = ("count", folder("llama"), "--seq", 4, *options)
+    status, _, err = cli(*command, "--json", "saved.json")
+    assert (status, opcost.load("saved.json").setup.device) == (0, "cpu")
+    assert "now runs on the CPU" in err
+    assert "add --device cpu" in cli.error(*command, "--device", "meta")
+    assert "add --device cpu" in cli.error(*command, "--set", f"vocab_size={2**25}")  # 4 GiB
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_is_built(cli):

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-import transformers
 
 import opcost
 from tests.cli.test_configs import rewrite
 from tests.cli.test_huggingface import folder
+from tests.versions import needs_transformers_5
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 2, "dtype": "bfloat16"}
 # The weights of two layers, and the numbers of their matrices, outputs and inputs.
@@ -18,7 +18,7 @@ EXPERTS, ROUTERS = 4 * MLP, 2 * 4 * 256
 NVFP4, MXFP4 = 1 / 2 + 1 / 16, 1 / 2 + 1 / 32
 FP4_WEIGHTS = {"num_bits": 4, "type": "float", "group_size": 16}
 
-stacked = pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are linear layers")
+stacked = needs_transformers_5("in 4, experts are linear layers")
 
 
 def saved_bytes(cli, kind, settings, *options, beside=None):

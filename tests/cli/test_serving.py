@@ -9,6 +9,7 @@ import transformers
 
 import opcost
 from tests.cli.test_huggingface import LLAMA_PAIR, LLAMA_WEIGHTS, TEXT, folder
+from tests.versions import needs_transformers_5
 
 BF16 = {"dtype": "bfloat16", "max_position_embeddings": 4096}
 LATENT = {
@@ -90,7 +91,7 @@ def test_the_longest_context_fits_and_one_more_token_does_not(cli):
     assert served(longest).on(card).largest_batch == 4
 
 
-@pytest.mark.skipif(transformers.__version__ < "5", reason="it caches the expanded keys")
+@needs_transformers_5("in 4, the cache holds the expanded keys")
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_latent_attention_is_never_expanded(cli, implementation):
     model = model_of("deepseek_v3", **LATENT, attn_implementation=implementation)
@@ -185,6 +186,14 @@ def test_an_engine_runs_a_long_prompt_in_chunks(cli):
     assert (estimate.fits, estimate.largest_batch, estimate.longest_context) == (True, 10, 5 * 16384)
 
 
+@torch.no_grad()
+def test_a_chunk_holds_tokens_also_where_the_weight_is_on_the_left():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT)).eval()
+    model.model.norm.register_forward_hook(lambda norm, _, y: y + (norm.weight[None] @ y[0].T).sum())
+    report = opcost.count(model, torch.zeros(1, 32, dtype=torch.int64))
+    assert report.cache.chunk_bytes == 2048 * 4 * (16 + 64)  # The head's input and output.
+
+
 def test_a_config_that_training_left_without_a_cache_is_served_with_one(cli):
     model = folder("llama", **BF16, use_cache=False)
     assert cli.report("count", model).cache.bytes_per_token == 64
@@ -219,7 +228,7 @@ def test_tokens_that_choose_independently_share_experts(cli):
     assert [read(batch) for batch in (1, 2, 3)] == [every * (1 - 0.5**batch) for batch in (1, 2, 3)]
 
 
-@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are linear layers")
+@needs_transformers_5("in 4, experts are linear layers")
 def test_a_router_that_picks_one_expert_at_a_time_has_them_all_active(cli):
     model = model_of("phimoe", **TEXT, num_local_experts=8, num_experts_per_tok=2)
     report = cli.report("count", model, "--decode", 1)
@@ -261,7 +270,7 @@ def test_a_built_decoder_keeps_no_graph(cli):
     assert report.saved_bytes == 0 and report.cache.tokens == 10
 
 
-@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are linear layers")
+@needs_transformers_5("in 4, experts are linear layers")
 @pytest.mark.parametrize(
     ("options", "rows", "batches", "exchanged"),
     [("--ep 4", 16, 4, 3 / 4), ("--ep 2 --tp 2", 8, 1, 0), ("--ep 4 --tp 2", 8, 2, 1 / 2)],
@@ -278,6 +287,7 @@ def test_ep_gives_a_rank_its_experts_and_their_tokens(cli, options, rows, batche
         assert whole.memory.weights - part.memory.weights == 4 * 2 * 3 * 3 * 16 * 32
 
 
+@needs_transformers_5("in 4, rotary positions take a product too")
 def test_the_answer_comes_first_everywhere(cli):
     options = ("count", folder("llama"), "--seq", 8, "--decode", 1, "--on", "h100")
     text = cli.output(*options, "--html", "r.html", "--md", "r.md", "--json", "r.json")

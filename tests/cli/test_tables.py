@@ -87,7 +87,7 @@ def test_names_stay_text_in_every_format(tmp_path):
     for suffix in (".md", ".csv", ".tex", ".html"):
         table.save(tmp_path / f"t{suffix}")
     assert not any(row["name"].startswith(tuple("=+-@")) for row in rows_of(tmp_path / "t.csv"))
-    cells = re.findall("<tr><td>([^<]*)</td>", (tmp_path / "t.html").read_text("utf-8"))
+    cells = re.findall("<tr><td[^>]*>([^<]*)</td>", (tmp_path / "t.html").read_text("utf-8"))
     assert list(map(unescape, cells[-5:])) == NAMES[-5:]
     lines = [line for line in (tmp_path / "t.md").read_text("utf-8").splitlines() if line.startswith("|")]
     assert len(lines) == 2 + len(NAMES) and len({len(re.findall(r"(?<!\\)\|", line)) for line in lines}) == 1

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 
 import opcost
 from opcost.loaders.options import ModelOptions
 from opcost.reports import units
 from tests.cli.test_huggingface import LLAMA_PAIR, LLAMA_WEIGHTS, TEXT, folder
 from tests.cli.test_serving import model_of
+from tests.versions import needs_transformers_5
 
 HEAD = 16 * 64
 LAYERS = LLAMA_WEIGHTS - HEAD
@@ -96,7 +96,7 @@ def test_tp_splits_the_products_and_reduces_twice_a_layer(count):
     assert "With one tensor-parallel rank, every layer stays whole." in count("--tp", 1).setup.notes
 
 
-@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are linear layers")
+@needs_transformers_5("in 4, experts are linear layers")
 def test_tp_splits_each_expert(count):
     whole, part = (
         count("--backward", *more, kind="mixtral", num_key_value_heads=2) for more in ([], ["--tp", 2])
@@ -186,6 +186,7 @@ def test_adapters_that_the_model_bypasses_get_a_note(cli, count):
     assert not any("doesn't call" in note for note in count("--lora", 2).setup.notes)
 
 
+@needs_transformers_5("in 4, the plan leaves the head whole")
 def test_days_and_gpu_hours_are_the_whole_clusters(cli, count):
     report = count("--tp", 2, "--fsdp", 4, "--checkpointing", "--optimizer", "sgd", num_key_value_heads=2)
     card = opcost.Hardware("card", flops=1e9, bandwidth=1e15, interconnect=1e6)
@@ -200,6 +201,28 @@ def test_days_and_gpu_hours_are_the_whole_clusters(cli, count):
     )
     days = units.whole_or_digits(report.on("h100", mfu=0.4, total_tokens=1e12).days)
     assert f"1.00 T tokens take {days} days on 8 devices" in text and "at 450 GB/s" in text
+
+
+@pytest.mark.parametrize(
+    ("dtype", "peak", "rate", "is_beyond_this_code"),
+    [
+        (torch.bfloat16, "float32 peak of 8.10", 8.1e12, False),
+        (torch.float16, "float16 peak of 65.0", 65e12, True),
+    ],
+)
+def test_an_mfu_names_its_peak_and_says_if_this_code_falls_short(dtype, peak, rate, is_beyond_this_code):
+    x = torch.empty(4096, 4096, device="meta", dtype=dtype)
+    estimate = opcost.count(lambda x: (x @ x).relu().relu().relu(), x).on("t4", mfu=0.9)
+    text = " ".join(str(estimate).split())
+    assert f"90% of the {peak} TFLOP/s, a step takes {units.duration(2 * 4096**3 / (0.9 * rate))}" in text
+    assert ("This code is too slow for that MFU" in text) == is_beyond_this_code
+
+
+def test_adapters_and_their_state_are_float32_in_a_16_bit_model(count):
+    pytest.importorskip("peft")
+    report = count("--lora", 2, "--lora-targets", "q_proj", "--dtype", "bf16", "--optimizer", "adamw")
+    adapters = 2 * 2 * (16 + 16)
+    assert report.memory.optimizer == pytest.approx(2 * 4 * adapters, abs=4 * 4)  # And four step counts.
 
 
 @pytest.mark.parametrize("options", [{"mfu": 40}, {"mfu": "0.4"}, {"total_tokens": 0}, {"total_tokens": 1e9}])
@@ -260,7 +283,7 @@ def test_lora_targets_choose_the_layers(count):
     assert split.trainable_params == count("--lora", 2, num_key_value_heads=2).trainable_params
 
 
-@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are linear layers")
+@needs_transformers_5("in 4, experts are linear layers")
 def test_each_expert_has_adapters_of_which_a_token_uses_its_own(count):
     plain, report = count("--backward", kind="mixtral"), count("--lora", 2, kind="mixtral")
     attention, experts = 2 * 2 * (32 + 24 + 24 + 32), 2 * 4 * (4 * (16 + 64) + 2 * (32 + 16))

@@ -19,6 +19,7 @@ from opcost.torch_private.dispatch import all_operator_names, overloads_of, sche
 from tests.counting import transformer_models
 from tests.counting.helpers import count, meta
 from tests.counting.transformer_models import BATCH, TOKENS
+from tests.versions import needs_transformers_5
 
 sweep = pytest.mark.sweep
 VISION_MODELS = torchvision.models.list_models(torchvision.models)
@@ -101,6 +102,7 @@ def test_gpt2():
     assert (report.macs, report.params) == (16_114_089_984, 124_439_808)
 
 
+@needs_transformers_5("in 4, models read values, or branch on a tensor's being fake")
 @pytest.mark.parametrize("name", transformer_models.BUILDERS)
 def test_transformers_models_count_alike_on_cpu_meta_and_fake_tensors(name):
     with FakeTensorMode():
@@ -117,6 +119,7 @@ def test_transformers_models_count_alike_on_cpu_meta_and_fake_tensors(name):
         )
 
 
+@needs_transformers_5("in 4, rotary positions take a product too")
 @pytest.mark.parametrize(("name", "experts_used"), [("llama", 1), ("mixtral", 2)])
 def test_decoders_match_the_closed_formula(name, experts_used):
     report = opcost.count(*transformer_models.build(name, "meta"), backward=True)

@@ -6,6 +6,7 @@ from torch import nn
 import opcost
 from tests.counting import transformer_models
 from tests.counting.helpers import count
+from tests.versions import needs_transformers_5
 
 
 @pytest.mark.parametrize(("device", "is_noted"), [("cpu", False), ("meta", True)])
@@ -17,6 +18,7 @@ def test_only_the_experts_that_get_a_token_are_read(device, is_noted):
     assert any("evenly" in note for note in report.setup.notes) == is_noted
 
 
+@needs_transformers_5("in 4, experts are linear layers")
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
 def test_a_mixture_counts_alike_on_meta_with_a_note(implementation):
     reports = {}

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import opcost
 from tests.counting import transformer_models
 from tests.counting.helpers import count
+from tests.versions import needs_transformers_5
 
 pytestmark = pytest.mark.filterwarnings("error")
 DEVICES = pytest.mark.parametrize("device", ["cpu", "meta"])
@@ -180,6 +181,7 @@ def test_activations_and_the_note_on_optimizer_state(device):
     assert (report.modules["2"].inputs, report.modules["2"].outputs) == (("100x20",), ("100x5",))
 
 
+@needs_transformers_5("in 4, Llama can't run on meta tensors outside `count`")
 @DEVICES
 @torch.no_grad()
 def test_a_key_value_cache_counts_once(device):
@@ -200,7 +202,7 @@ def test_fsdps_buffers_do_not_grow_with_the_batch():
 
     def gather(x):
         gathered = torch.empty(1000)
-        torch.ops.fsdp.split_with_sizes_copy(gathered, [1000], 0, out=[torch.empty(1000)])
+        torch.ops.fsdp.split_with_sizes_copy(gathered, [1000], -1, out=[torch.empty(1000)])
         return gathered, x * 2
 
     report = count(gather, torch.ones(10))

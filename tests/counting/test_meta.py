@@ -3,6 +3,7 @@ import torch
 
 import opcost
 from opcost.counting import meta as meta_tensors
+from opcost.counting.assumptions import FINITE_VALUES
 from tests.counting import transformer_models
 from tests.counting.helpers import count, meta
 
@@ -21,6 +22,28 @@ def test_the_cache_changes_no_figure(name, monkeypatch):
     cached = opcost.count(model, inputs, backward=True)
     monkeypatch.setattr(meta_tensors.MetaCache, "replay", lambda *_: None)
     assert opcost.count(model, inputs, backward=True) == cached
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "overflows",
+    [
+        lambda x: not torch.isfinite(x).all(),
+        lambda x: torch.isinf(x).any() or torch.isnan(x).any(),
+        lambda x: (x.isinf() | x.isnan()).any(),
+    ],
+)
+def test_unknown_values_of_any_size_are_taken_as_finite_and_known_ones_are_tested(overflows, mode):
+    def model(x):
+        assert not overflows(x)
+
+    def known(x):
+        assert overflows(x.new_full((2,), torch.inf))
+
+    with mode():
+        x = meta(2**20, 2**20, dtype=torch.float16)
+        assert FINITE_VALUES in count(model, x).setup.notes
+        assert FINITE_VALUES not in count(known, x).setup.notes
 
 
 def test_calls_that_only_look_alike_are_told_apart():

@@ -1,6 +1,8 @@
 """State that lives outside a module's own attributes, and interrupts."""
 
+import contextlib
 import copy
+import faulthandler
 import functools
 import signal
 import sys
@@ -180,6 +182,8 @@ def surroundings():
         signal.getsignal(signal.SIGINT),
         sys.getprofile(),
         sys.getrecursionlimit(),
+        sys.unraisablehook,
+        torch._C._dispatch_get_registrations_for_dispatch_key("TESTING_ONLY_GenericMode"),
     )
 
 
@@ -230,6 +234,51 @@ def test_ctrl_c_in_a_finaliser_is_not_swallowed(ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         opcost.count(model, R(2))
     assert not reached
+
+
+def test_a_count_keeps_a_handler_that_was_set_outside_python(ctrl_c, tmp_path):
+    with open(tmp_path / "stacks", "w") as file:
+        faulthandler.register(signal.SIGINT, file)
+        try:
+            opcost.count(torch.sin, R(2))
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert "test_a_count_keeps_a_handler" in (tmp_path / "stacks").read_text()
+
+
+def test_pythons_hooks_are_left_alone_while_no_signal_comes():
+    def settings():
+        return sys.getprofile(), sys.unraisablehook
+
+    seen = []
+    opcost.count(lambda: seen.append(settings()))
+    assert seen == [settings()]
+
+
+def test_no_kernel_stays_in_the_dispatcher():
+    def with_kernels():
+        keys = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
+        return [torch._C._dispatch_has_kernel_for_dispatch_key("aten::conv2d", key) for key in keys]
+
+    model, x = nn.Conv2d(2, 2, 1, device="meta"), R(1, 2, 4, 4, device="meta")
+    with torch.autocast("cpu", torch.bfloat16), opcost.Counter(model):
+        assert model(x).dtype == torch.bfloat16
+        opcost.count(model, x)
+        assert with_kernels() == [True, True]  # The outer count still needs them.
+    assert with_kernels() == [False, False]
+
+
+def test_the_statistics_of_a_norm_with_out_arguments_are_put_back():
+    mean, variance = nn.Parameter(torch.zeros(2), False), nn.Parameter(torch.ones(2), False)
+
+    def normalise(x):
+        outs = torch.empty(0), torch.empty(0), torch.empty(0)
+        torch.native_batch_norm(x, None, None, mean, variance, True, 0.1, 1e-5, out=outs)
+
+    opcost.count(normalise, R(3, 2))
+    assert (mean.tolist(), variance.tolist()) == ([0, 0], [1, 1])
 
 
 def test_ctrl_c_does_not_cut_a_restore_short(ctrl_c):

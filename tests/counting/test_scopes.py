@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import opcost
 from tests.counting import transformer_models
 from tests.counting.helpers import count, leaf
+from tests.versions import needs_transformers_5
 
 R = torch.randn
 
@@ -168,7 +169,10 @@ def test_a_training_step(with_closure):
     assert report.flops == report.forward.flops + report.backward.flops + report.optimizer.flops
 
 
-@pytest.mark.parametrize("name", ["t5", "mixtral"])
+@pytest.mark.parametrize(
+    "name",
+    ["t5", pytest.param("mixtral", marks=needs_transformers_5("in 4, rotary positions take a product too"))],
+)
 def test_children_never_add_up_to_more_than_their_parent(name):
     model, inputs = transformer_models.build(name, "meta")
     rows = opcost.count(model, inputs, backward=True).by_module()

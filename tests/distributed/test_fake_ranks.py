@@ -13,6 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import opcost
 from examples.llama_70b_on_1024_ranks import count_step
 from opcost.reports.ranks import Collective
+from tests.versions import needs_torch
 
 
 @pytest.fixture
@@ -22,6 +23,7 @@ def eight_ranks():
     dist.destroy_process_group()
 
 
+@needs_torch("2.13", "an all-gather of fake tensors")
 @pytest.mark.parametrize("layers", [2, pytest.param(80, marks=pytest.mark.sweep)])
 def test_the_example_matches_the_closed_formulas(layers, tmp_path):
     report = count_step(layers=layers)

@@ -219,6 +219,12 @@ def test_symbolic_sizes_arent_frozen_into_numbers():
     assert_close(graph(X[:3]), X[:3] / 3)
 
 
+def test_the_python_runs_once_with_symbolic_sizes():
+    runs = []
+    make_fx(opcost.fuse(lambda x: runs.append(1) or x * 2), tracing_mode="symbolic")(X)
+    assert runs == [1]
+
+
 def test_a_module_with_a_fused_method_pickles_and_copies():
     module = Norm()
     for twin in (pickle.loads(pickle.dumps(module)), copy.deepcopy(module)):

@@ -205,3 +205,66 @@ def test_work_on_a_member_alone_is_done_each_time(method):
         assert_close(fused(ours, X), method(theirs, X))
         ours.scale += 1
         theirs.scale += 1
+
+
+def test_calls_that_take_turns_are_all_repeated_without_python():
+    fused = opcost.fuse(norm)
+    calls = [(X, W), (X, W, 0.5), (X.double(), W), (X[:2], W), (X, 3.0, W.abs())]
+    for args in calls:
+        fused(*args)
+    for args in calls:
+        assert norm.__code__ not in python_calls(fused, *args)
+        assert_close(fused(*args), norm(*args))
+
+
+def test_members_that_are_used_in_another_order_than_they_are_read():
+    class Affine(torch.nn.Module):
+        def plain(self, x):
+            bias, weight = self.bias, self.weight
+            return x * weight + bias
+
+    fused, module = opcost.fuse(Affine.plain), Affine()
+    for seed in range(3):
+        module.weight, module.bias = randn(40, seed=seed), randn(40, seed=seed + 5)
+        assert_close(fused(module, X), module.plain(X))
+    assert Affine.plain.__code__ not in python_calls(fused, module, X)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda self, x: x * self.scale if self.scale else x + self.scale,
+        lambda self, x: x * self.scale * max(self.scale, 0.5),
+        lambda self, x: x * self.scale * int(self.scale),
+        lambda self, x: x * self.scale * math.exp(self.scale),
+        lambda self, x: x * self.scale * (self.scale in (0.0, 1.0)),
+        lambda self, x: x * self.count * len(range(self.count)),
+    ],
+)
+def test_python_that_reads_a_members_value_sees_each_new_value(method, mode):
+    fused, module = opcost.fuse(method), torch.nn.Module()
+    module.scale, module.count = torch.zeros(()), torch.tensor(0)
+    for value in (2, 2, 0, 3, 1):
+        module.scale.fill_(value), module.count.fill_(value + 1)
+        with mode():
+            assert_close(fused(module, X), method(module, X))
+
+
+def test_a_parametrization_that_is_added_later_runs_once_for_each_call():
+    runs = []
+
+    class Noting(torch.nn.Module):
+        def forward(self, weight):
+            runs.append(weight)
+            return weight * 2
+
+    module = Norm()
+    module.other = torch.nn.Parameter(torch.ones(1))
+    torch.nn.utils.parametrize.register_parametrization(module, "other", torch.nn.Tanh())
+    module(X), module(X)
+    torch.nn.utils.parametrize.register_parametrization(module, "weight", Noting())
+    runs.clear()
+    found = [module(X), module(X)]
+    assert len(runs) == 2
+    assert_close(found, [module.plain(X)] * 2)

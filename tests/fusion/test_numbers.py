@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import opcost
 from opcost import functional
 from tests.functional.contract import randn
+from tests.versions import needs_torch
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -75,6 +76,7 @@ def test_a_kahan_sum(front_end):
     assert state[0].tolist() == [2] * 4
 
 
+@needs_torch("2.14", "an older softshrink rounds its threshold to 16 bits")
 @pytest.mark.parametrize("dtype", HALVES)
 def test_16_bit_operands_are_converted_as_eager_converts_them(dtype):
     def function(x, y, number, whole):

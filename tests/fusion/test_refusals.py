@@ -116,6 +116,26 @@ def test_a_tensor_that_is_changed_after_it_was_read():
         function(X)
 
 
+@pytest.mark.parametrize("through", ["data", "numpy"])
+def test_an_argument_that_is_changed_with_no_operator_on_a_later_call(through):
+    argument, calls = X.clone(), []
+    array = argument.numpy()
+
+    @opcost.fuse
+    def function(x):
+        y = x * 2
+        calls.append(len(calls))
+        if len(calls) == 3 and through == "numpy":
+            array[0] += 1
+        elif len(calls) == 3:
+            argument.data = X + 1
+        return y
+
+    torch.testing.assert_close([function(argument), function(argument)], [X * 2] * 2)
+    with pytest.raises(opcost.FuseError, match="goes on to change"):
+        function(argument)
+
+
 def test_a_kept_tensor_never_passes_for_that_of_a_later_call():
     kept = []
 

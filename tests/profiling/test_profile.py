@@ -227,3 +227,13 @@ def test_unusual_work_is_profiled_and_saved(ticking, model, args, tmp_path):
 def test_what_cannot_be_timed_is_refused(device, repeats, message):
     with pytest.raises(opcost.OpcostError, match=message):
         opcost.profile(torch.relu, torch.ones(1, device=device), repeats=repeats)
+
+
+def test_the_warning_of_an_uncounted_operator_names_the_callers_line(ticking):
+    @torch.library.custom_op("opcost_tests::unpriced", mutates_args=())
+    def unpriced(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    with pytest.warns(UserWarning, match="no cost rule") as caught:
+        opcost.profile(unpriced, torch.ones(2), repeats=1, remedies=False)
+    assert [warning.filename for warning in caught] == [__file__]

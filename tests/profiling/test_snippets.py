@@ -144,7 +144,8 @@ def test_a_snippet_is_the_users_lines_with_the_call_to_write(machine, load):
         var, mean = torch.var_mean(x, dim=-1, keepdim=True)
         return self.fc((x - mean) * torch.rsqrt(var + self.eps) * self.gain)"""
     first = machine.profile(load(source_of(body)), torch.randn(4, 8)).findings[0]
-    assert first.replacement.splitlines() == [
+    replacement = first.replacement.replace("(var, mean)", "var, mean")  # Python 3.10 adds the brackets.
+    assert replacement.splitlines() == [
         "@opcost.fuse",
         "def chain(x, gain, eps=0.25):",
         "    var, mean = torch.var_mean(x, dim=-1, keepdim=True)",

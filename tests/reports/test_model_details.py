@@ -85,5 +85,5 @@ def test_printing_takes_calls_in_proportion_to_the_modules():
             sys.setprofile(previous)
         return len(events)
 
-    calls(1)
+    calls(400)  # rich caches the widths of texts, which would spare only the second run below.
     assert calls(400) < 4.2 * calls(100)

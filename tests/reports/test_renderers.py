@@ -10,14 +10,14 @@ import opcost
 from opcost.costs import Cost
 from opcost.reports import units
 from opcost.reports.ranks import Collective, Rank
+from opcost.reports.render.tables import TableOptions
+from opcost.reports.render.terminal import plain_text, report_lines
 from opcost.reports.report import Entry, ModuleInfo
-from opcost.reports.tables import TableOptions
-from opcost.reports.terminal import report_lines
 from tests.reports.helpers import AWKWARD_NAMES, accelerated, counted, named, profiled
 
 
 def shown(report, width=80, **view):
-    return "\n".join(line.plain for line in report_lines(report, TableOptions(**view), width))
+    return plain_text(report_lines(report, width, TableOptions(**view)))
 
 
 def row(text, start):

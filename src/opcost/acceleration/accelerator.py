@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -34,6 +35,7 @@ from opcost.acceleration.variants import variants_of
 from opcost.acceleration.workers import pool
 from opcost.backends.cpu.buffers import return_free_memory
 from opcost.errors import OpcostError
+from opcost.frame_stack import with_room
 from opcost.graph.widths import FLOAT
 from opcost.measure.timers import HostTimer, timer_for
 from opcost.progress import shown_on_terminal
@@ -52,6 +54,7 @@ from opcost.trials.trial import Trial
 
 _TIMING_SECONDS = 2.0
 _MOST_VARIANTS = 16
+_PREPARING = threading.RLock()  # Two at once would spoil each other's timings and snapshots.
 
 log = logging.getLogger("opcost")
 R = TypeVar("R")
@@ -77,11 +80,16 @@ class Accelerator:
 
         `result` is called while an interrupt can still take the graphs out again.
         """
-        pool.prepare()
+        with _PREPARING:
+            return self._prepare(args, kwargs, backward, result)
+
+    def _prepare(
+        self, args: Any, kwargs: Mapping[str, Any] | None, backward: Backward, result: ResultMaker[R]
+    ) -> R:
         attempt = self._new_attempt()
         try:
             with safe_interrupts():
-                swaps = self._try(args, kwargs, backward, attempt)
+                swaps = with_room(self._try, args, kwargs, backward, attempt)
                 if swaps.swaps:
                     self._keep(attempt)
                 else:
@@ -111,6 +119,7 @@ class Accelerator:
             raise OpcostError(f"frozen weights can't be trained; leave out {option} or backward")
         with self._preparing(), shown_on_terminal():
             example = examine(self.model, Call.of(self.model, args, kwargs, backward))
+            pool.note_use()
             if self.graphs.packed and example.is_training_step:
                 raise OpcostError(
                     f"frozen weights can't be trained, and this is a training step; leave out {option}"
@@ -134,7 +143,7 @@ class Accelerator:
     def _judge(self, example: Participants, trial: Trial, attempt: Attempt) -> Swaps:
         """Check and time the example's graphs, and cover its variants, with what the cache on disk has."""
         options = bool(self.graphs.packed), self.graphs.bits, self.tolerance, len(self.graphs.forms)
-        key = self.will_serve and saved.key_for(example, *options)
+        key = saved.key_for(example, *options) if self.will_serve else None
         if key:
             attempt.entry = saved.read(key)
             attempt.captures.saved = list(attempt.entry.frames)
@@ -146,21 +155,26 @@ class Accelerator:
             reason = self._capture_and_check(example, trial, attempt)
         if reason:
             return _rejection(example, reason)
+        if attempt.entry.frames and not attempt.is_cached():
+            log.info("the graphs on disk weren't used: they are for other code, settings or sizes")
         try:
             quantization, error = self._quantize(example, trial, attempt)
         except OverBudget as refusal:
             return _rejection(example, str(refusal))
-        conditions = attempt.captures.sizes, torch.get_num_threads(), quantization and quantization.wider
+        wider = quantization.wider if quantization else None
+        conditions = saved.Conditions(attempt.captures.sizes, torch.get_num_threads(), wider)
         is_timed = attempt.is_cached() and attempt.entry.timed_under == conditions
-        swaps = (is_timed and attempt.entry.verdict) or self._timed(example, trial)
+        swaps = attempt.entry.verdict if is_timed else self._timed(example, trial)
         if not swaps.swaps:
             return swaps
         swaps = replace(swaps, error=error, quantization=quantization)
-        has_variants = self.will_serve and self.graphs.on_miss != "capture" and not example.trains
-        sound = self._cover_variants(example, attempt) if has_variants else frozenset[int]()
+        sound: frozenset[int] = frozenset()
+        if self.will_serve and self.graphs.on_miss != "capture" and not example.trains:
+            sound = self._cover_variants(example, attempt)
         frames = list({id(frame): frame for frame in attempt.frames() if frame}.values())
         if key and frames and not (is_timed and attempt.is_cached()):
-            saved.write(key, saved.Entry(frames, swaps, conditions, sound))
+            earlier = attempt.entry._replace(frames=attempt.captures.saved or ())
+            saved.write(key, saved.Entry(frames, swaps, conditions, sound).beside(earlier))
         return swaps
 
     def _quantize(
@@ -169,14 +183,15 @@ class Accelerator:
         """Quantise the checked graphs if the user asked for that. Also returns the outputs' error."""
         if self.graphs.bits == FLOAT:
             return None, attempt.error
-        known = attempt.entry.verdict or Swaps((), (), None, None, False)
+        known = attempt.entry.verdict
         return Quantizer(self.graphs, example, trial, self.tolerance).run(known.quantization, known.error)
 
     def _cover_variants(self, example: Participants, attempt: Attempt) -> frozenset[int]:
         """Get graphs for made-up calls. Return the numbers of those that a restart needn't check again."""
-        is_restart = attempt.is_cached() and attempt.entry.timed_under[0] == attempt.captures.sizes
+        is_restart = attempt.is_cached() and attempt.entry.timed_under.sizes == attempt.captures.sizes
         calls = [seen for seen in attempt.captures.calls if seen.module in example.outermost]
-        variants = islice(variants_of(calls, bool(size_caches(example.called))), _MOST_VARIANTS)
+        keeps_state = example.builds_state or bool(size_caches(example.called))
+        variants = islice(variants_of(calls, keeps_state), _MOST_VARIANTS)
         sound = set()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They would be about calls that the user never made.
@@ -300,7 +315,8 @@ class Accelerator:
             trial.run_original()  # If the model now fails by itself, this raises, and no graph is blamed.
             raise_if_internal(error)
             log.debug("the graph failed", exc_info=error)
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"
+            first_line = str(error).strip().partition("\n")[0]
+            cause = f"{type(error).__name__}: {first_line[:100]}"
             return f"with the graph, the {'training step' if example.trains else 'model'} raises {cause}"
 
     def _check_each_graph(self, trial: Trial, attempt: Attempt) -> str:
@@ -326,9 +342,9 @@ class Accelerator:
         if not swaps:
             return Swaps((), left, None, None, example.trains)
         log.info("timing the whole model")
-        saved = sum(swap.seconds_before - swap.seconds_after for swap in swaps)
+        gain = sum(swap.seconds_before - swap.seconds_after for swap in swaps)
         # Wall times, so that a device's wait for the host counts too.
-        timings = trial.time(HostTimer(timer.now), _TIMING_SECONDS, saved)
+        timings = trial.time(HostTimer(timer.now), _TIMING_SECONDS, gain)
         if timings.speedup <= 1:
             return _rejection(
                 example, f"the graph isn't faster: it runs at {timings.speedup:.2f} times the speed"

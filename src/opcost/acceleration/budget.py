@@ -9,7 +9,6 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
 
 from opcost.graph.widths import FLOAT, Layer, Widths
 
@@ -26,11 +25,11 @@ def widths_within(
     """
     if error_of(Widths(bits)) <= tolerance:
         return Widths(bits)
-    for narrow, wide in pairwise(width for width in (4, 8, FLOAT) if width >= bits):
-        if wide == FLOAT or error_of(Widths(wide)) <= tolerance:
-            ranked = {layer: sizes[layer] for layer in _ranked(sizes, narrow, probe)}
-            return _mixed(tolerance, narrow, wide, ranked, error_of)
-    return None
+    narrow, wide = 8, FLOAT
+    if bits == 4 and error_of(Widths(8)) <= tolerance:
+        narrow, wide = 4, 8
+    ranked = {layer: sizes[layer] for layer in _ranked(sizes, narrow, probe)}
+    return _mixed(tolerance, narrow, wide, ranked, error_of)
 
 
 def _mixed(

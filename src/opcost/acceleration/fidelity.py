@@ -45,9 +45,9 @@ class Recording:
     """Copies of the outputs of one run."""
 
     calls: dict[nn.Module, list[Outputs]] = field(default_factory=lambda: defaultdict(list))
-    """Those of the first calls of each outermost module."""
+    """The outputs of the first calls of each outermost module."""
     result: Outputs = field(default_factory=dict)
-    """The function's own, unless the run ended early."""
+    """The function's own outputs, unless the run ended early."""
     is_led: bool = False
     """Whether a later run is handed these logits, and so is judged by its modules and not by its result."""
 
@@ -63,49 +63,47 @@ class _Recorder:
         self.recording, self._original, self._names = Recording(), original, example.names()
         self._bytes: Counter[nn.Module] = Counter()
         self._is_inside = False
-        self._wanted = (
-            {module: min(len(calls), most_calls) for module, calls in original.calls.items()}
-            if original
-            else {}
-        )
+        self._wanted: dict[nn.Module, float] = {}
+        """How many of each module's calls can be compared with the original's."""
+        if original:
+            self._wanted = {module: min(len(calls), most_calls) for module, calls in original.calls.items()}
 
     def __call__(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:
             return run(*args, **kwargs)
-        original, calls = self._original, self.recording.calls
-        if original and original.is_led and all(len(calls[each]) >= n for each, n in self._wanted.items()):
+        if self._original and self._original.is_led and not any(map(self._has_room_for, self._wanted)):
             raise _Enough
         self._is_inside = True
         try:
             output = run(*args, **kwargs)
         finally:
             self._is_inside = False
-        if (
-            len(calls[module]) < self._wanted.get(module, 0)
-            if original
-            else self._bytes[module] < _MOST_BYTES
-        ):
+        if self._has_room_for(module):
             self._record(module, output)
         return output
 
+    def _has_room_for(self, module: nn.Module) -> bool:
+        if self._original:
+            return len(self.recording.calls[module]) < self._wanted.get(module, 0)
+        return self._bytes[module] < _MOST_BYTES
+
     def _record(self, module: nn.Module, output: Any) -> None:
-        is_classifier = isinstance(output, Tensor) and _ends_in_classifier(module)
-        parts, calls = (
-            _parts(output, self._names[module] + _GUESSED * is_classifier),
-            self.recording.calls[module],
-        )
+        name = self._names[module]
+        if isinstance(output, Tensor) and _ends_in_classifier(module):
+            name += _GUESSED
+        parts, calls = _parts(output, name), self.recording.calls[module]
         calls.append(_copies(parts))
         self._bytes[module] += sum(copy.nbytes for copy in calls[-1].values())
         if self._original and self._original.is_led:
-            for name, wanted in self._original.calls[module][len(calls) - 1].items():
-                found = parts.get(name)
-                if (
-                    _is_logits(name)
-                    and isinstance(found, Tensor)
-                    and found.shape == wanted.shape
-                    and all(found.stride())
-                ):
-                    found.data.copy_(wanted)
+            _replace_logits(parts, self._original.calls[module][len(calls) - 1])
+
+
+def _replace_logits(parts: dict[str, Any], original: Outputs) -> None:
+    """Overwrite an output's logits with the original's, unless they have another shape or are broadcast."""
+    for name in filter(_is_logits, original):
+        found = parts.get(name)
+        if isinstance(found, Tensor) and found.shape == original[name].shape and all(found.stride()):
+            found.data.copy_(original[name])
 
 
 def record(
@@ -138,11 +136,9 @@ def _is_logits(name: str) -> bool:
 def _parts(output: Any, path: str) -> dict[str, Any]:
     """Take an output apart. Objects, such as a key-value cache, are opened only if it has no tensor else."""
     parts = {name: part for name, part in parts_of(output, path) if not is_object(part)}
-    return (
-        parts
-        if any(isinstance(part, Tensor) for part in parts.values())
-        else parts | dict(held_data(output, path))
-    )
+    if not any(isinstance(part, Tensor) for part in parts.values()):
+        parts.update(held_data(output, path))
+    return parts
 
 
 def _copies(parts: dict[str, Any]) -> Outputs:
@@ -169,9 +165,9 @@ def compare(original: Recording, found: Recording) -> Fidelity | None:
         return None
     error = max(map(_distance, pairs.values()))
     choices = [pair for pair in logits if pair[0].dim() and pair[0].size(-1) > 1]
-    return (
-        Fidelity(error, *_compare_choices(choices)) if choices and math.isfinite(error) else Fidelity(error)
-    )
+    if choices and math.isfinite(error):
+        return Fidelity(error, *_compare_choices(choices))
+    return Fidelity(error)
 
 
 def _paired(runs: Sequence[tuple[Outputs, Outputs]]) -> dict[str, list[tuple[Tensor, Tensor]]]:

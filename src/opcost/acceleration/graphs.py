@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -18,7 +19,6 @@ from opcost.acceleration.hooks import collecting_hooks
 from opcost.acceleration.misses import Form, OnMiss, Tally, form_of, in_terms_of_the_call, reason_for
 from opcost.acceleration.probation import Probation
 from opcost.acceleration.variants import SeenCall
-from opcost.acceleration.workers import pool
 from opcost.capture.backend import CompiledGraph
 from opcost.capture.executable import Executable
 from opcost.errors import OpcostError
@@ -59,7 +59,7 @@ class _CallInProgress:
 
     miss: Miss | None = None
     """Why it has run original code, if it has."""
-    ran_graphs = is_capturing = False
+    ran_graphs = is_capturing = is_counted = False
     may_capture = False
     """Whether a new graph could be checked during the call, which a backward pass can't be."""
     failed_graph: CompiledGraph | None = None
@@ -67,6 +67,7 @@ class _CallInProgress:
     def __init__(self, function: CapturedFunction, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self.function, self.module, self.args, self.kwargs = function, module, args, kwargs
 
+    @cached_property
     def form(self) -> Form:
         return form_of(self.module, self.args, self.kwargs)
 
@@ -212,7 +213,14 @@ class ModelGraphs:
         if (call := self._thread.call) and call.is_capturing:
             probation = Probation(graph, self.packed, self.widths)
             self._probations[probation] = discard
+            self._count_capture(call)
         return self._add(graph, probation)
+
+    def _count_capture(self, call: _CallInProgress) -> None:
+        if not call.is_counted:
+            call.is_counted = True
+            self._capturing_calls += 1
+            self.forms.append((call.function, call.form))
 
     def link(self, data: bytes, module_ids: dict[int, int]) -> GraphFunction:
         """Link a graph from disk."""
@@ -251,26 +259,23 @@ class ModelGraphs:
         return call.is_capturing or (miss is not None and call.may_capture)
 
     def start_capture(self) -> TraceOptions | None:
-        """Count the call in progress among those that capture, unless there have been too many."""
+        """Let the call in progress capture, unless too many calls have."""
         call = self._thread.call
         assert call is not None
         if not call.is_capturing:
             if self._capturing_calls >= _MOST_CAPTURING_CALLS:
                 return None
-            self._capturing_calls += 1
             call.is_capturing = True
-            self.forms.append((call.function, call.form()))
         return TraceOptions(self.counters, collecting_hooks(call.module))
 
     def note_miss(self, miss: Miss) -> None:
         """Keep the first reason why the call in progress runs original code."""
         if (call := self._thread.call) and not call.miss:
             known = [form for function, form in self.forms if function is call.function]
-            call.miss = in_terms_of_the_call(miss, call.form(), known)
+            call.miss = in_terms_of_the_call(miss, call.form, known)
 
     def call(self, function: CapturedFunction, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Run a module through its graphs, or run the original and count a miss."""
-        pool.avoid_if_lost()
         watcher, run = watch.watcher, self._run
         if run is not None and works_for(run.thread):
             if run.captures is not None and not _obstacle(observed=False):
@@ -283,11 +288,11 @@ class ModelGraphs:
 
     def _capture(self, call: _CallInProgress, captures: Captures) -> Any:
         """Run one of our own calls, and capture the graphs that it lacks."""
-        known, form = len(self.compiled), call.form()
+        known, form = len(self.compiled), call.form
         seen = SeenCall.of(call.module, call.args, call.kwargs)
         sizes = [tensor.numel() for _, tensor in held_tensors((call.args, call.kwargs), "")]
         options = TraceOptions(self.counters, collecting_hooks(call.module), captures.saved)
-        with collector_paused():  # Dynamo collects what a trace has left.
+        with collector_paused():  # Most of what a trace makes lives to its end.
             result = call.function.capture(options, call.module, call.args, call.kwargs)
         if len(self.compiled) > known:
             self.forms.append((call.function, form))
@@ -314,6 +319,8 @@ class ModelGraphs:
             raise
         finally:
             thread.call = None
+        if call.is_capturing:  # One that raised with no new graph isn't counted, as a bad request may recur.
+            self._count_capture(call)
         if call.miss:
             reason = reason_for(call.miss, call.ran_graphs)
             self.tally.count_miss(reason, warns=not self.is_preparing and self.on_miss != "raise")

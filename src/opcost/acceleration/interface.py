@@ -12,7 +12,7 @@ from opcost.acceleration.misses import OnMiss
 from opcost.acceleration.quantizer import checked_tolerance
 from opcost.errors import OpcostError
 from opcost.graph.widths import Quantize, bits_for
-from opcost.reports import terminal
+from opcost.reports.render import terminal
 from opcost.reports.swaps import Swaps
 from opcost.runtime.call import Backward, Call
 
@@ -78,7 +78,7 @@ class Acceleration(Swaps):
         self._accelerator.undo()
 
     def __repr__(self) -> str:
-        return "\n".join(line.plain for line in terminal.swap_lines(self, terminal.terminal_width()))
+        return terminal.plain_text(terminal.swap_lines(self, terminal.terminal_width()))
 
 
 def acceleration_of(

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from opcost.lowering.values import dtype_name
 from opcost.torch_private.dispatch import Args, Kwargs
 from opcost.torch_private.dynamo_guards import Miss, MissKind
 
@@ -65,7 +66,7 @@ def form_of(module: nn.Module, args: Args, kwargs: Kwargs) -> Form:
 
 def _described(path: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], str]]:
     if isinstance(value, Tensor):
-        dtype = str(value.dtype).removeprefix("torch.")
+        dtype = dtype_name(value.dtype)
         article = "a" if value.is_nested or value.numel() else "an empty"
         yield (
             path,

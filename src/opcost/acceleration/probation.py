@@ -11,7 +11,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
@@ -19,6 +18,7 @@ from opcost.capture.backend import CompiledGraph
 from opcost.graph.freezing import PackedWeights
 from opcost.graph.runner import GraphFunction
 from opcost.graph.widths import Widths
+from opcost.lowering.operators import is_random
 from opcost.measure.agreement import Deviation, tolerance_for
 from opcost.runtime.tensors import is_strided, storages_of, tensors_in
 from opcost.runtime.weights import rounds_activations
@@ -77,11 +77,10 @@ class _RunWithoutEffects(ComparedRun):
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         schema = dispatch.schema_of(op)
-        written = [*schema.written(args, kwargs), *schema.secretly_written(args, kwargs)]
-        is_seeded = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        written = schema.all_written(args, kwargs)
         if (
             not schema.name.startswith(("aten.", "prim.", "opcost."))
-            or (is_seeded and schema.bind(args, kwargs).get("dropout_p") != 0)
+            or (is_random(op) and schema.bind(args, kwargs).get("dropout_p") != 0)
             or any(id(storage) in self._storages for tensor in written for storage in storages_of(tensor))
         ):
             raise _Effect

@@ -26,18 +26,19 @@ def swaps_of(times: RegionTimes, names: Mapping[nn.Module, str]) -> Iterator[Swa
     """A `Swap` for each region that ran. Regions that share an original call share its time equally."""
     by_id, seconds = {id(module): module for module in names}, times.seconds
     for (root, graph), calls in times.runs.items():
+        if not graph.link:
+            continue
         shares = Counter(source for step in graph.steps for source in _sources(step))
-        for region in graph.link.steps if graph.link else ():
+        for region in graph.link.steps:
             if not (isinstance(region, Region) and seconds.get((root, region))):
                 continue
             modules = dict.fromkeys(by_id.get(origin_of(node).module_id, root) for node in region.nodes)
+            originals = (seconds.get((root, (graph, call)), 0.0) / shares[call] for call in _sources(region))
             yield Swap(
                 modules=tuple(names[module] for module in modules),
                 kind=" + ".join(dict.fromkeys(type(module).__name__ for module in modules)),
                 calls=calls,
-                seconds_before=sum(
-                    seconds.get((root, (graph, s)), 0.0) / shares[s] for s in _sources(region)
-                ),
+                seconds_before=sum(originals),
                 seconds_after=seconds[root, region],
                 trains=region.needs_grad,
                 ops=tuple(operators_of(region)),
@@ -62,17 +63,15 @@ def uncaptured_layers(graphs: Sequence[CompiledGraph], example: Participants) ->
     leaves them all.
     """
     captured = set[int]().union(*map(_owners, graphs))
-    return [
-        module
-        for module in example.called
-        if type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None
-        if not (
-            id(module) in captured
-            or module in example.outermost
-            or isinstance(module, _IDLE)
-            or why_not_replaceable(module)
-        )
-    ]
+    left = (module for module in example.called if id(module) not in captured)
+    return [module for module in left if _is_torch_layer(module) and module not in example.outermost]
+
+
+def _is_torch_layer(module: nn.Module) -> bool:
+    """Return whether a module is a leaf of torch's that does some work, and whose forward we can replace."""
+    is_leaf = next(module.children(), None) is None
+    is_torchs = type(module).__module__.startswith("torch.nn.")
+    return is_leaf and is_torchs and not isinstance(module, _IDLE) and not why_not_replaceable(module)
 
 
 def unswapped_modules(
@@ -86,7 +85,8 @@ def unswapped_modules(
     for root, graph in times.runs:
         owners = {by_id.get(owner, root) for owner in _owners(graph)}
         captured |= owners
-        reasons |= dict.fromkeys(owners if graph.reason else (), graph.reason)
+        if graph.reason:
+            reasons |= dict.fromkeys(owners, graph.reason)
         for step in graph.steps:
             if not isinstance(step, Region) and view_parent(step.node) is None and step.inputs:
                 name, module = operators_of(step)[0], by_id.get(module_id_of(step), root)
@@ -94,9 +94,8 @@ def unswapped_modules(
                     operators[module], reasons[module] = name, f"it runs {name}"
                 reasons.setdefault(module, step.reason.about(name))
     for module in set(example.called) - captured:
-        if next(module.parameters(recurse=False), None) is not None or (
-            not captured and module in example.outermost
-        ):
+        has_weights = next(module.parameters(recurse=False), None) is not None
+        if has_weights or (not captured and module in example.outermost):
             reasons.setdefault(module, "Dynamo captures no operator of it")
     swapped = {name for swap in swaps for name in swap.modules}
     found = ((module, name) for module, name in names.items() if module in reasons and name not in swapped)

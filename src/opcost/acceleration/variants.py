@@ -23,11 +23,10 @@ from opcost.runtime.tensors import is_strided
 from opcost.torch_private.dispatch import Args, Kwargs
 from opcost.trials.values import held_tensors, parts_of
 
-_SEVERAL = (
-    2,
-    3,
-)  # What a batch and a length of 1 become. They differ, so that code can't take them as equal.
+# What a batch and a length of 1 become. They differ, so that code can't take them as equal.
+_SEVERAL = (2, 3)
 _CACHES = ("cache", "past_key_values")  # The names that transformers has had for a key-value cache.
+_POSITIONS = "cache_position"  # transformers 4 passes this tensor first, and it has no batch.
 _GENERATE_OPTIONS = ("use_cache", "output_attentions", "output_hidden_states")
 
 log = logging.getLogger("opcost")
@@ -71,32 +70,36 @@ class SeenCall:
         return Call(MethodType(run, self.module), tuple(args), dict(kwargs), backward=False)
 
 
-def variants_of(calls: Sequence[SeenCall], has_size_caches: bool) -> Iterator[Call]:
-    """Yield calls like these that may need graphs of their own. A model is free to refuse any of them."""
+def variants_of(calls: Sequence[SeenCall], keeps_state: bool) -> Iterator[Call]:
+    """Yield calls like these that may need graphs of their own. A model is free to refuse any of them.
+
+    A model that ``keeps_state`` may take another path after its first call, or after one of another size.
+    """
     generators = {seen.module for seen in calls if _starts_text_generation(seen)}
     for seen in calls:
         try:
             if seen.module not in generators:
-                yield from _resized_calls(seen, has_size_caches)
+                yield from _resized_calls(seen, keeps_state)
             elif _starts_text_generation(seen):
                 yield from _conversations(seen)
         except RuntimeError as error:  # Some kinds of tensor can't be cut, such as one quantized by channel.
             log.debug("a call can't be varied", exc_info=error)
 
 
-def _resized_calls(seen: SeenCall, has_size_caches: bool) -> Iterator[Call]:
+def _resized_calls(seen: SeenCall, keeps_state: bool) -> Iterator[Call]:
     """Yield calls with other sizes, taking the batch from the first tensor, and from one that outranks it."""
-    tensors = [tensor for _, tensor in held_tensors((seen.args, seen.kwargs), "")]
+    positions = seen.kwargs.get(_POSITIONS)
+    tensors = [tensor for _, tensor in held_tensors((seen.args, seen.kwargs), "") if tensor is not positions]
     if not all(map(is_strided, tensors)) or (first := next((t for t in tensors if t.dim()), None)) is None:
         return
     layers = [part for part in seen.module.modules() if isinstance(part, nn.RNNBase)]
-    yield from _calls_resizing(first, seen, tensors, layers, has_size_caches)
+    yield from _calls_resizing(first, seen, tensors, layers, keeps_state)
     largest = max(tensors, key=Tensor.dim)
     follows_first = (
         len(largest) == len(first) or _batch_of_state(largest, layers, first.shape[:2]) is not None
     )
     if not (follows_first or _cache_name(seen) or _length_of_square(largest, first.shape[:2]) is not None):
-        yield from _calls_resizing(largest, seen, tensors, layers, has_size_caches)
+        yield from _calls_resizing(largest, seen, tensors, layers, keeps_state)
 
 
 def _calls_resizing(
@@ -104,7 +107,7 @@ def _calls_resizing(
     seen: SeenCall,
     tensors: Sequence[Tensor],
     layers: Sequence[nn.RNNBase],
-    has_size_caches: bool,
+    keeps_state: bool,
 ) -> Iterator[Call]:
     """Yield a call with the batch and the length of one tensor at 1 and above 1, on fresh tensors."""
     is_sequence = lead.dim() == 3 or (lead.dim() == 2 and not lead.is_floating_point())
@@ -118,6 +121,8 @@ def _calls_resizing(
         new = (min(sizes[0], _SEVERAL[0]), *sizes[1:])
 
         def resize(tensor: Tensor) -> Tensor:
+            if tensor is seen.kwargs.get(_POSITIONS):
+                return _resized(tensor, old[1:], new[1:])
             if tensor is lead:
                 return _resized(tensor, old, new)
             if (batch := _batch_of_state(tensor, layers, old)) is not None:
@@ -129,7 +134,7 @@ def _calls_resizing(
 
         return _copied((seen.args, seen.kwargs), resize)
 
-    if has_size_caches:  # Each size has to come after another, and after itself.
+    if keeps_state:  # Each size has to come after another, and after itself.
         sizes = [new for new in (old, *reversed(list(product(*choices)))) for _ in range(2)]
         yield seen.call_of(_forward_each, tuple(map(arguments, sizes)), {})
     for new in product(*choices):
@@ -203,7 +208,7 @@ def _starts_text_generation(seen: SeenCall) -> bool:
         and "return_dict" in seen.kwargs
         and _cache_name(seen) != ""
         and "input_ids" in tensors
-        and tensors <= {"input_ids", "attention_mask", "position_ids", "cache_position"}
+        and tensors <= {"input_ids", "attention_mask", "position_ids", _POSITIONS}
         and seen.kwargs["input_ids"].size(-1) > 1
     )
 

@@ -1,55 +1,50 @@
-"""Keeping an accelerated model running in a forked process.
+"""Keeping torch's threads usable in a forked process.
 
-A fork copies torch's record of its thread pool, but not the threads. The child's first parallel operator
-then waits for them for ever, unless it runs on one thread.
+A fork copies OpenMP's record of its thread pool, but not the threads, and the child's first parallel operator
+waits for them for ever. So the pool is ended before each fork. Each process starts a new one when needed.
 """
 
 from __future__ import annotations
 
-import logging
+import ctypes
 import os
+import sys
+from pathlib import Path
 
 import torch
 
-log = logging.getLogger("opcost")
+_SOFT_PAUSE = 1  # `omp_pause_soft`, which keeps the settings.
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's `PF_FORKNOEXEC`.
+
+
+def _was_forked() -> bool:
+    try:
+        status = Path("/proc/self/stat").read_bytes()
+    except OSError:
+        return False
+    flags = status.rpartition(b")")[2].split()[6]
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
 
 
 class _Pool:
-    """What is known of torch's thread pool in this process."""
+    """torch's thread pool. Only GNU's OpenMP, which torch uses on Linux, doesn't see to a fork by itself."""
 
     def __init__(self) -> None:
-        self._is_needed = self._may_have_started = self._is_lost = self._has_warned = False
+        self._may_be_lost = False
+        """Whether an earlier fork may have taken the threads, so that ending them would hang too."""
+        if sys.platform == "linux":
+            self._may_be_lost = _was_forked()
+            os.register_at_fork(before=self._end)
 
-    def prepare(self) -> None:
-        """Note that `accelerate` is about to run a model, which starts the pool if there are threads."""
-        self.avoid_if_lost()
-        self._is_needed = True
-        self.note_threads()
-
-    def note_threads(self) -> None:
-        self._may_have_started |= self._is_needed and torch.get_num_threads() > 1
-
-    def enter_child(self) -> None:
-        """Go down to one thread at once, as the code around a model runs operators too."""
-        self._is_lost, self._has_warned = self._may_have_started, False
-        if self._is_lost:
-            torch.set_num_threads(1)
-
-    def avoid_if_lost(self) -> None:
-        """Keep a call in a forked process to one thread, and say once how to get more."""
-        if not self._is_lost:
-            return
+    def note_use(self) -> None:
+        """Note that a model has just run, which on several threads shows that the pool works."""
         if torch.get_num_threads() > 1:
-            torch.set_num_threads(1)
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "this process runs torch on one thread, as it was forked after torch's thread pool had "
-                "started. For more, call torch.set_num_threads(1) before you load the model, and "
-                "torch.set_num_threads(n) in each worker."
-            )
+            self._may_be_lost = False
+
+    def _end(self) -> None:
+        pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+        if pause and not self._may_be_lost:
+            pause(_SOFT_PAUSE)
 
 
 pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=pool.note_threads, after_in_child=pool.enter_child)

@@ -35,18 +35,20 @@ def apply(
     """Pad, roll, pool or gather x, and so build the tensor of this shape that a program sees in its place."""
     if index_map.indices is not None:
         return x.gather(index_map.dims[0].dim, inputs[index_map.indices].long().expand(shape))
-    x = x.to(torch.promote_types(x.dtype, torch.float32)) if index_map.adds else x
+    if index_map.adds:
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
     for along in index_map.dims:
         fill = 0 if index_map.fill is None else numbers[index_map.fill]
         result = x.new_full(_resized(x.shape, along.dim, shape[along.dim]), fill)
         for piece in _pieces(along, numbers, shape[along.dim]):
-            source, target = (
-                _slice_of(x, along.dim, piece),
-                result.narrow(along.dim, piece.begin, piece.end - piece.begin),
-            )
-            (target.add_ if index_map.adds else target.copy_)(
-                source.flip(along.dim) if piece.step < 0 else source
-            )
+            source = _slice_of(x, along.dim, piece)
+            if piece.step < 0:
+                source = source.flip(along.dim)
+            target = result.narrow(along.dim, piece.begin, piece.end - piece.begin)
+            if index_map.adds:
+                target.add_(source)
+            else:
+                target.copy_(source)
         x = result
     return x
 
@@ -85,6 +87,9 @@ def _sum_of_pieces(incoming: Tensor, along: DimMap, numbers: Sequence[float]) ->
         else incoming.new_zeros(shape)
     )
     for piece, part in zip(pieces, parts, strict=True):
-        part = part.flip(dim) if piece.step < 0 else part if piece.step else part.sum(dim, keepdim=True)
+        if piece.step < 0:
+            part = part.flip(dim)
+        elif piece.step == 0:
+            part = part.sum(dim, keepdim=True)
         _slice_of(result, dim, piece).add_(part)
     return result

@@ -7,7 +7,7 @@ own, and those of a graph that was traced on one device and moved to one with no
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -78,11 +78,9 @@ def _reduce(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     if node.op in ("max", "peak") and x.numel():
         return x.amax(sorted(node.attr), keepdim=True)
     x = x.double()
-    return (
-        (x * x if node.op == "squares" else x)
-        .sum(sorted(node.attr), keepdim=True)
-        .to(DTYPES[node.compute_dtype])
-    )
+    if node.op == "squares":
+        x = x * x
+    return x.sum(sorted(node.attr), keepdim=True).to(DTYPES[node.compute_dtype])
 
 
 def _scan(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
@@ -91,6 +89,13 @@ def _scan(node: Node, x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     x = x.expand([size if axis == along else x.shape[axis] for axis, size in enumerate(sizes)]).double()
     sums = x.cumsum(along) if node.op == "scan" else x.flip(along).cumsum(along).flip(along)
     return sums.to(DTYPES[node.compute_dtype])
+
+
+def _middle(x: torch.Tensor, axes: Iterable[int], sizes: Sequence[int]) -> torch.Tensor:
+    """Take the middle element along each of these axes, or 0 along an empty one."""
+    for axis in axes:
+        x = x.narrow(axis, x.shape[axis] // 2, 1) if sizes[axis] else x.sum(axis, keepdim=True)
+    return x
 
 
 def run(
@@ -106,9 +111,8 @@ def run(
             if spec.index_map:
                 value = index_maps.apply(spec.index_map, value, spec.shape(sizes), numbers, inputs)
             value = _to_axes(value, spec, sizes).to(DTYPES[node.compute_dtype])
-            for axis in program.row if node.op == "sample" else ():
-                middle = value.shape[axis] // 2
-                value = value.narrow(axis, middle, 1) if sizes[axis] else value.sum(axis, keepdim=True)
+            if node.op == "sample":
+                value = _middle(value, program.row, sizes)
         elif node.op in ("const", "scalar", "size"):
             number = numbers[node.attr] if node.op == "scalar" else node.attr
             number = math.prod(sizes[axis] for axis in number) if node.op == "size" else number

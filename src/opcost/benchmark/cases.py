@@ -16,6 +16,7 @@ from opcost import functional as ours
 from opcost.fusion import fuse
 
 Function = Callable[..., Any]
+OperandShape = Literal["full", "width", "channels"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class KernelPair:
 
     ours: Function
     torchs: Function
-    operands: tuple[Literal["full", "width", "channels"], ...] = ("full",)
+    operands: tuple[OperandShape, ...] = ("full",)
     """Each operand's shape: the input's own, a vector for its last dimension, or one for its channels."""
     reduces: bool = False
 
@@ -37,14 +38,15 @@ class KernelPair:
         return [torch.randn(shapes[kind], generator=generator).to(device, dtype) for kind in self.operands]
 
 
-def _both(call: Function, *operands: Any) -> KernelPair:
+def _both(call: Function, *operands: OperandShape) -> KernelPair:
     """A pair whose function is spelt the same in `opcost.functional` and in torch's."""
     return KernelPair(partial(call, ours), partial(call, F), ("full", *operands))
 
 
 def _statistic(name: str, dim: int | None) -> KernelPair:
-    functions = (partial(getattr(space, name), dim=dim, correction=0) for space in (ours, torch))
-    return KernelPair(next(functions), next(functions), reduces=True)
+    own = partial(getattr(ours, name), dim=dim, correction=0)
+    torchs = partial(getattr(torch, name), dim=dim, correction=0)
+    return KernelPair(own, torchs, reduces=True)
 
 
 def _residual(norm: Function) -> Function:

@@ -40,7 +40,9 @@ class KernelBenchmark:
         if not self.backward:
             return timed(partial(function, *operands), self.device)
         results = function(*operands)
-        incoming = [torch.randn_like(y) for y in (results if isinstance(results, tuple) else [results])]
+        if not isinstance(results, tuple):
+            results = (results,)
+        incoming = [torch.randn_like(y) for y in results]
         return timed(lambda: torch.autograd.grad(function(*operands), operands, incoming), self.device)
 
     def alternatives(self, operands: Sequence[torch.Tensor]) -> dict[str, TimedCalls]:

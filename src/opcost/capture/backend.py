@@ -17,6 +17,7 @@ from opcost.capture.executable import Executable
 from opcost.capture.linking import Link
 from opcost.capture.tracing import Untraceable
 from opcost.errors import OpcostError, raises_internal_errors
+from opcost.frame_stack import with_room
 from opcost.graph.freezing import FrozenValues, PackedWeights
 from opcost.graph.listing import describe
 from opcost.graph.nodes import is_repeatable
@@ -62,9 +63,9 @@ class CompiledGraph:
                 self.link = self._unrounded = Link(executable, packed, Widths())
                 self.steps = executable.steps
         except (Untraceable, MetadataChanged) as error:
-            self.reason = (
-                str(error) if isinstance(error, Untraceable) else f"{error} changes a tensor's shape"
-            )
+            self.reason = str(error)
+            if isinstance(error, MetadataChanged):
+                self.reason += " changes a tensor's shape"
             log.info("a graph runs as plain torch: %s", self.reason)
         except Exception as error:  # torch can always run the graph, so a bug of ours mustn't stop the model.
             if raises_internal_errors():
@@ -91,10 +92,12 @@ class CompiledGraph:
         """Run the graph's first link inside the block, which can be checked against torch."""
         link = self.link
         try:
-            self.link = link and self._unrounded
+            if link:
+                self.link = self._unrounded
             yield
         finally:
-            self.link = self.link and link
+            if self.link:  # The block may have rejected the graph.
+                self.link = link
 
     def is_repeatable(self) -> bool:
         """Return whether running the graph leaves nothing changed, so that its work can be done again."""
@@ -124,11 +127,10 @@ class CompiledGraph:
         return self.module.forward(*inputs)
 
     def __str__(self) -> str:
-        own = (
-            f"It runs as plain torch: {self.reason}"
-            if self.reason
-            else describe(self.steps, self.link.steps if self.link else ())
-        )
+        if self.link and not self.reason:
+            own = describe(self.steps, self.link.steps)
+        else:
+            own = f"It runs as plain torch: {self.reason}"
         return "\n\n".join([own, *(f"Inside a checkpoint:\n{inner}" for inner in self.inner)])
 
 
@@ -188,10 +190,10 @@ def backend(
     if unknown := sorted(options.keys() - set(_OPTIONS)):
         raise OpcostError(f"the opcost back end has no option {unknown[0]!r}; it takes {', '.join(_OPTIONS)}")
     if (bits := bits_for(options.get("quantize"))) < FLOAT:
-        compiled = CompiledGraph(module, None, partial(Executable.of, quantizes=True))
+        compiled = with_room(CompiledGraph, module, None, partial(Executable.of, quantizes=True))
         compiled.quantize(_PACKED, Widths(bits))
     else:
-        compiled = CompiledGraph(module, _PACKED if options.get("freeze") else None)
+        compiled = with_room(CompiledGraph, module, _PACKED if options.get("freeze") else None)
     if options.get("explain"):
         print(compiled)
     return restoring_modes(module, compiled.__call__)

@@ -43,9 +43,8 @@ class Executable(NamedTuple):
         """Return the executable as bytes, or raise `Unsaveable`. Linking adds nodes, so call this first."""
         calls, nodes = list(self.module.graph.nodes), list(self.graph.nodes)
         for call in calls:
-            if call.op in ("get_attr", "call_module") or (
-                call.op == "call_function" and not _is_ours(call.target)
-            ):
+            is_foreign = call.op == "call_function" and not _is_ours(call.target)
+            if is_foreign or call.op in ("get_attr", "call_module"):
                 raise Unsaveable(f"its graph holds {call.name}, which isn't one of torch's operators")
         owners = [dynamo_graphs.module_of(call) for call in calls]
         return pickling.dumps(

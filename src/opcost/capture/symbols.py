@@ -9,9 +9,8 @@ from opcost.lowering.sizes import Symbolic, product
 from opcost.torch_private import dynamo_graphs
 from opcost.torch_private.dynamo_graphs import SYMBOLIC_TYPES
 
-_ANY_FLOAT = (
-    0.75  # This stands for a float's traced value, which may come from the example and isn't to be saved.
-)
+# This stands for a float's traced value, which may come from the example and isn't to be saved.
+_ANY_FLOAT = 0.75
 
 
 class SymbolTable:
@@ -56,9 +55,8 @@ class SymbolTable:
                 return None
             constant, factors = found
             factors = [(source, _ANY_FLOAT if type(hint) is float else hint) for source, hint in factors]
-            self._converted[key] = (
-                product([constant, *(Symbolic.of(*f) for f in factors)]) if factors else constant
-            )
+            symbols = [Symbolic.of(*factor) for factor in factors]
+            self._converted[key] = product([constant, *symbols]) if symbols else constant
         return self._converted[key]
 
     def spec(self, tensor: Any, is_input: bool = False) -> StridedSpec | None:

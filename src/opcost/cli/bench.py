@@ -12,8 +12,8 @@ from opcost.benchmark.cases import CASES
 from opcost.benchmark.timing import KernelBenchmark, time_in_turns
 from opcost.errors import OpcostError
 from opcost.hardware import device_name
+from opcost.loaders.allocation import parse_device
 from opcost.loaders.inputs import parse_float_dtype, parse_inputs
-from opcost.loaders.workload import parse_device
 from opcost.reports import units
 
 SHAPES = ("128x768", "512x3072")
@@ -56,12 +56,11 @@ def bench(
         timings = time_in_turns(cell.alternatives(cell.operands()))
         ours, eager = timings["opcost"], timings["eager"]
         gains.append(eager.median / ours.median)
-        times = [units.duration(timing.median) for timing in (ours, eager, timings["floor"])]
         spread = max(timing.spread / timing.median for timing in (ours, eager))
         shape = "x".join(map(str, cell.shape))
-        print(
-            _ROW.format(cell.name, shape, *times[:2], units.ratio(gains[-1]), f"{spread:.0%}", times[2]),
-            flush=True,
-        )
+        times = units.duration(ours.median), units.duration(eager.median)
+        floor = units.duration(timings["floor"].median)
+        row = _ROW.format(cell.name, shape, *times, units.ratio(gains[-1]), f"{spread:.0%}", floor)
+        print(row, flush=True)
     print(f"\nGeometric mean: {units.ratio(statistics.geometric_mean(gains))} torch's speed.")
     print("The floor is one copy of the input, or one sum for a reduction.")

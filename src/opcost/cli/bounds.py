@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_mfu, parse_tokens
 from opcost.reports import Report
-from opcost.reports.columns import Figure, figure
 from opcost.reports.comparison import Comparison
-from opcost.reports.estimate import Estimate
-from opcost.reports.hardware import Hardware
+from opcost.reports.comparison.columns import Figure, figure
+from opcost.reports.hardware import Hardware, is_here
+from opcost.reports.interface import Estimate
+from opcost.reports.render import estimate_text
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Targets:
                 f"{'--tokens' if tokens else '--mfu'} plans a run on a device; add one, as in --on h100"
             )
         for device in devices:
-            if device.strip().lower() != "here":
+            if not is_here(device):
                 Hardware.of(device)
         share = None if mfu is None else parse_mfu(mfu)
         total = None if tokens is None else parse_tokens(tokens)
@@ -43,8 +44,9 @@ class Targets:
 def with_notes(report: Report, estimates: Sequence[Estimate]) -> Report:
     """The report with notes for each bound, which is how a JSON file carries them."""
     for bound in estimates:
-        figures = "; ".join(f"{label} {text}".strip() for label, text in bound.headline() if label != "Note")
-        report = _noted(report, f"{bound.title()}. {figures}", *_caveats(bound))
+        lines = estimate_text.headline(bound)
+        figures = "; ".join(f"{label} {text}".strip() for label, text in lines if label != "Note")
+        report = _noted(report, f"{estimate_text.title(bound)}. {figures}", *_caveats(bound))
     return report
 
 

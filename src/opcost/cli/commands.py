@@ -1,25 +1,28 @@
-"""The commands and their options. Each imports what does its work, so that ``--help`` waits for nothing."""
+"""The commands. Each imports torch only when it needs it, so that ``--help`` doesn't wait for that."""
 
 import re
 from collections.abc import Callable
-from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated
 
 import typer
 
+from opcost import disk_cache
 from opcost.cli import options as o
+from opcost.cli.groups import with_groups
 from opcost.cli.messages import FAILED, SHAPE_WITH_SPACES, say
 from opcost.cli.model_command import ModelCommand
-from opcost.cli.output import OutputOptions, print_diff
+from opcost.cli.output import Output, print_diff
 from opcost.cli.sweep import compare
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_convention, parse_percent
+from opcost.reports import Report, load
+from opcost.reports.comparison import table
+from opcost.reports.comparison.data import distinct_failures
+from opcost.reports.render.diff import Diff
+from opcost.reports.units import size
 from opcost.version import __version__
-
-if TYPE_CHECKING:
-    from opcost.reports import Report
 
 app = typer.Typer(
     add_completion=False,
@@ -29,32 +32,25 @@ app = typer.Typer(
 )
 
 
-_Group = TypeVar("_Group", ModelCommand, OutputOptions)
-
-
-def _made(group: type[_Group], arguments: dict[str, Any]) -> _Group:
-    """A group of options, from those of a command's arguments that have its fields' names."""
-    return group(**{field.name: arguments[field.name] for field in fields(group) if field.name in arguments})
-
-
-def _run(arguments: dict[str, Any], verb: Callable[[ModelCommand], "Report"]) -> None:
+def _run(
+    verb: Callable[[ModelCommand], Report],
+    commands: list[ModelCommand],
+    sweep: str | None,
+    output: Output,
+    debug: bool,
+) -> None:
     """Count or profile a command's models, and write the report, or the table of several."""
-    output, models, sweep = _made(OutputOptions, arguments), arguments["models"], arguments["sweep"]
-    command = _made(ModelCommand, arguments | {"model": models[0]})
-    for name in models[1:]:
-        if re.fullmatch(r"[\d\sxX,()\[\]]+(:\w+)?", name):
-            raise OpcostError(f"{name} is no model. {SHAPE_WITH_SPACES}")
-    if len(models) == 1 and sweep is None:
-        output.write(verb(command))
+    for command in commands[1:]:
+        if re.fullmatch(r"[\d\sxX,()\[\]]+(:\w+)?", command.model):
+            raise OpcostError(f"{command.model} is no model. {SHAPE_WITH_SPACES}")
+    if len(commands) == 1 and sweep is None:
+        output.write(verb(commands[0]))
         return
-    commands = [replace(command, model=name) for name in models]
-    table = compare(commands, sweep, verb, output.check_table, arguments["debug"])
-    output.write_table(table)
-    from opcost.reports.comparison import distinct_failures
-
-    for names, problem in distinct_failures(table.failures):
+    comparison = compare(commands, sweep, verb, output.check_table, debug)
+    output.write_table(comparison)
+    for names, problem in distinct_failures(comparison.failures):
         say(f"error: {names}: {problem}")
-    if table.failures:
+    if comparison.failures:
         raise typer.Exit(FAILED)
 
 
@@ -75,142 +71,74 @@ def opcost(
 
 
 @app.command()
+@with_groups
 def demo(
+    *,
     backward: o.BackwardOption = False,
     device: o.Device = None,
     threads: o.Threads = None,
-    by: o.ByOption = None,
-    depth: o.Depth = None,
-    sort: o.SortOption = None,
-    json: o.Json = None,
-    html: o.Html = None,
-    csv: o.Csv = None,
-    markdown: o.Markdown = None,
-    latex: o.Latex = None,
+    view: o.ViewFlags,
+    files: o.FileFlags,
     trace: o.Trace = None,
     debug: o.Debug = False,
 ) -> None:
     """Profile and accelerate a small built-in model. No download."""
-    output = _made(OutputOptions, locals())
-    output.write(
-        ModelCommand(model="demo", device=device, backward=backward).profile(threads, accelerate=True)
-    )
+    output = Output(view, files, trace, o.TargetFlags(), o.LayoutFlags())
+    command = ModelCommand(model="demo", device=device, backward=backward)
+    output.write(command.profile(threads, accelerate=True))
 
 
 @app.command()
+@with_groups
 def count(
+    *,
     models: o.Models,
-    inputs: o.Inputs = None,
-    batch: o.Batch = None,
-    seq: o.Seq = None,
-    decode: o.Decode = None,
-    image: o.Image = None,
-    audio: o.Audio = None,
-    settings: o.Settings = None,
+    model: o.ModelFlags,
+    plan: o.PlanFlags,
     sweep: o.Sweep = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    backward: o.BackwardOption = False,
-    checkpointing: o.Checkpointing = False,
-    autocast: o.Autocast = None,
-    lora: o.Lora = None,
-    lora_targets: o.LoraTargets = None,
-    chunked_loss: o.ChunkedLoss = False,
-    optimizer: o.Optimizer = None,
-    fsdp: o.Fsdp = None,
-    tp: o.Tp = None,
-    ep: o.Ep = None,
-    cache_dtype: o.CacheDtype = None,
-    weight_bits: o.WeightBits = None,
-    last_logits: o.LastLogits = False,
-    pretrained: o.Pretrained = False,
-    trust_remote_code: o.TrustRemoteCode = False,
-    convention: o.ConventionOption = None,
-    strict: o.Strict = False,
-    on: o.On = None,
-    tokens: o.Tokens = None,
-    mfu: o.Mfu = None,
-    by: o.ByOption = None,
-    depth: o.Depth = None,
-    sort: o.SortOption = None,
-    columns: o.Columns = None,
-    names: o.Names = None,
-    add_column: o.AddColumn = None,
-    label: o.Label = None,
-    caption: o.Caption = None,
-    json: o.Json = None,
-    html: o.Html = None,
-    csv: o.Csv = None,
-    markdown: o.Markdown = None,
-    latex: o.Latex = None,
+    targets: o.TargetFlags,
+    view: o.ViewFlags,
+    layout: o.LayoutFlags,
+    files: o.FileFlags,
     debug: o.Debug = False,
 ) -> None:
     """Count MACs, FLOPs and bytes by module and by operator."""
-    if sort in (o.Sort.time, o.Sort.lost):
-        raise OpcostError(f"a count has no times to sort by {sort.value}; use `opcost profile`")
-    _run(locals(), ModelCommand.count)
+    if view.sort in (o.Sort.time, o.Sort.lost):
+        raise OpcostError(f"a count has no times to sort by {view.sort.value}; use `opcost profile`")
+    output = Output(view, files, None, targets, layout)
+    commands = [ModelCommand(model=name, **vars(model), **vars(plan)) for name in models]
+    _run(ModelCommand.count, commands, sweep, output, debug)
 
 
 @app.command()
+@with_groups
 def profile(
+    *,
     models: o.Models,
-    inputs: o.Inputs = None,
-    batch: o.Batch = None,
-    seq: o.Seq = None,
-    decode: o.Decode = None,
-    image: o.Image = None,
-    audio: o.Audio = None,
-    settings: o.Settings = None,
+    model: o.ModelFlags,
     sweep: o.Sweep = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    backward: o.BackwardOption = False,
-    checkpointing: o.Checkpointing = False,
-    autocast: o.Autocast = None,
-    lora: o.Lora = None,
-    lora_targets: o.LoraTargets = None,
-    chunked_loss: o.ChunkedLoss = False,
-    last_logits: o.LastLogits = False,
-    pretrained: o.Pretrained = False,
-    trust_remote_code: o.TrustRemoteCode = False,
-    convention: o.ConventionOption = None,
-    strict: o.Strict = False,
-    on: o.On = None,
-    tokens: o.Tokens = None,
-    mfu: o.Mfu = None,
+    targets: o.TargetFlags,
     threads: o.Threads = None,
     repeats: o.Repeats = None,
     accelerate: o.Accelerate = False,
-    freeze: o.Freeze = False,
-    quantize: o.QuantizeOption = None,
-    tolerance: o.Tolerance = None,
+    weights: o.WeightFlags,
     no_remedies: o.NoRemedies = False,
-    by: o.ByOption = None,
-    depth: o.Depth = None,
-    sort: o.SortOption = None,
-    columns: o.Columns = None,
-    names: o.Names = None,
-    add_column: o.AddColumn = None,
-    label: o.Label = None,
-    caption: o.Caption = None,
-    json: o.Json = None,
-    html: o.Html = None,
-    csv: o.Csv = None,
-    markdown: o.Markdown = None,
-    latex: o.Latex = None,
+    view: o.ViewFlags,
+    layout: o.LayoutFlags,
+    files: o.FileFlags,
     trace: o.Trace = None,
     debug: o.Debug = False,
 ) -> None:
     """Time each operator, and find those that waste time. Several models give a table of latencies."""
+    output = Output(view, files, trace, targets, layout)
+    commands = [ModelCommand(model=name, **vars(model), **vars(weights)) for name in models]
     # A table has no room for remedies, which take most of the time.
-    is_table = len(models) > 1 or sweep is not None or any((columns, names, add_column))
+    is_table = len(models) > 1 or sweep is not None or output.asks_for_table
     remedies = not (no_remedies or is_table)
-    _run(
-        locals(),
-        partial(
-            ModelCommand.profile, threads=threads, repeats=repeats, accelerate=accelerate, remedies=remedies
-        ),
+    verb = partial(
+        ModelCommand.profile, threads=threads, repeats=repeats, accelerate=accelerate, remedies=remedies
     )
+    _run(verb, commands, sweep, output, debug)
 
 
 @app.command()
@@ -256,41 +184,28 @@ def bench(
 
 
 @app.command()
+@with_groups
 def show(
-    files: Annotated[
+    *,
+    paths: Annotated[
         list[Path], typer.Argument(metavar="FILE...", help="A report saved as JSON. Several give a row each.")
     ],
     convention: o.ConventionOption = None,
-    on: o.On = None,
-    tokens: o.Tokens = None,
-    mfu: o.Mfu = None,
-    by: o.ByOption = None,
-    depth: o.Depth = None,
-    sort: o.SortOption = None,
-    columns: o.Columns = None,
-    names: o.Names = None,
-    add_column: o.AddColumn = None,
-    label: o.Label = None,
-    caption: o.Caption = None,
-    json: o.Json = None,
-    html: o.Html = None,
-    csv: o.Csv = None,
-    markdown: o.Markdown = None,
-    latex: o.Latex = None,
+    targets: o.TargetFlags,
+    view: o.ViewFlags,
+    layout: o.LayoutFlags,
+    files: o.FileFlags,
     trace: o.Trace = None,
     debug: o.Debug = False,
 ) -> None:
     """Show a saved report, or save it in another format."""
-    from opcost.reports import load
-    from opcost.reports.comparison import table
-
-    output, reports = _made(OutputOptions, locals()), [load(file) for file in files]
+    output = Output(view, files, trace, targets, layout)
+    reports = [load(path) for path in paths]
     if convention:
         reports = [report.using(parse_convention(convention)) for report in reports]
     if len(reports) == 1:
         output.write(reports[0])
     else:
-        output.check_table(table(reports))
         output.write_table(table(reports))
 
 
@@ -306,9 +221,6 @@ def diff(
     debug: o.Debug = False,
 ) -> None:
     """Compare two saved reports by module."""
-    from opcost.reports import load
-    from opcost.reports.diff import Diff
-
     limit = None if max_flops_increase is None else parse_percent(max_flops_increase)
     difference = Diff(load(before), load(after))
     print_diff(difference, f"{before} -> {after}", depth)
@@ -322,11 +234,8 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Empty it first.")] = False, debug: o.Debug = False
 ) -> None:
     """Show the place and the size of the cache of compiled code."""
-    from opcost import disk_cache
-    from opcost.reports.units import size
-
     if (folder := disk_cache.folder()) is None:
-        print("The cache is off, as OPCOST_CACHE says.")
+        print("The cache is off. To turn it on, set OPCOST_CACHE to a folder.")
         return
     if clear:
         for path in disk_cache.entries(folder):

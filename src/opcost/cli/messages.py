@@ -40,7 +40,7 @@ def closable(stream: TextIO) -> Iterator[None]:
         stream.flush()
     except (BrokenPipeError, SystemExit) as error:
         # Typer and Rich turn the error into exit status 1, which is a gate's.
-        if not isinstance(error.__context__ if isinstance(error, SystemExit) else error, BrokenPipeError):
+        if isinstance(error, SystemExit) and not isinstance(error.__context__, BrokenPipeError):
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Or Python complains again at exit.
 
@@ -68,9 +68,9 @@ def complain(error: Exception) -> str:
         return (
             f"the model or its file is nested deeper than Python's limit of {sys.getrecursionlimit():,} calls"
         )
-    where = (
-        "" if isinstance(error, SyntaxError) else f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
-    )
+    where = ""
+    if not isinstance(error, SyntaxError):  # That one's message has its own place.
+        where = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
     return f"{cause(error)}{where}; --debug shows the traceback"
 
 
@@ -84,9 +84,9 @@ def quiet_warnings() -> Iterator[None]:
 
 
 class Progress(StatusLine):
-    """A terminal gets each message, and a pipe a line now and then.
+    """A handler of progress messages. A terminal gets each one, and a pipe a line now and then.
 
-    A pipe gets none for the DEBUG steps before the model has run once.
+    A pipe gets none for the DEBUG steps before the model has run once. A warning always gets a lasting line.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -95,7 +95,11 @@ class Progress(StatusLine):
         self._last = clock()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if sys.stderr.isatty():
+        if record.levelno >= logging.WARNING:
+            if self._drawn:
+                self._draw("")
+            say(record.getMessage())
+        elif sys.stderr.isatty():
             super().emit(record)
         elif record.levelno >= logging.INFO and self._clock() - self._last >= _PATIENCE_SECONDS:
             self._last = self._clock()

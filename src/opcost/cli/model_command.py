@@ -16,11 +16,11 @@ from opcost.costs import Convention
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_convention
 from opcost.loaders.options import ModelOptions
+from opcost.reports import Report
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These load torch.
+    from opcost.graph.widths import Quantize
     from opcost.loaders.workload import Request, Workload
-    from opcost.reports import Report
-    from opcost.reports.swaps import Swaps
 
 
 @contextmanager
@@ -38,7 +38,7 @@ class ModelCommand(ModelOptions):
     convention: str | None = None
     strict: bool = False
     freeze: bool = False
-    quantize: Any = None
+    quantize: Quantize | None = None
     tolerance: float | None = None
 
     def check(self) -> None:
@@ -73,12 +73,13 @@ class ModelCommand(ModelOptions):
 
     def _check_weights(self, accelerate: bool) -> None:
         """Raise if --freeze, --quantize or --tolerance doesn't go with the other options."""
-        option = "--quantize" if self.quantize else "--freeze" if self.freeze else ""
+        option = "--quantize" if self.quantize else "--freeze"
+        is_frozen = self.quantize or self.freeze
         if self.quantize not in (None, "int8", "int4"):
             raise OpcostError(f"--quantize takes int8 or int4, not {self.quantize!r}")
-        if option and not accelerate:
+        if is_frozen and not accelerate:
             raise OpcostError(f"{option} is an option of --accelerate; give both")
-        if option and self.backward:
+        if is_frozen and self.backward:
             raise OpcostError(f"frozen weights can't be trained; leave out {option} or --backward")
         if self.tolerance is not None and not self.quantize:
             raise OpcostError("--tolerance is an option of --quantize; give both")
@@ -92,9 +93,9 @@ class ModelCommand(ModelOptions):
         repeats: int | None,
         accelerate: bool,
         remedies: bool,
-        model: Any,
-        args: Any,
-        kwargs: Any,
+        model: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
         backward: bool,
         **options: Any,
     ) -> Report:
@@ -103,8 +104,8 @@ class ModelCommand(ModelOptions):
         from opcost.profiling.profiler import profile_call
         from opcost.runtime.call import Call
 
-        call, accelerations = Call.of(model, args, kwargs, backward), dict[bool, "Swaps"]()
-        report = profile_call(call, options, repeats, accelerations if remedies else None)
+        call = Call.of(model, args, kwargs, backward)
+        report, accelerations = profile_call(call, repeats=repeats, remedies=remedies, **options)
         if not accelerate:
             return report
         if self.quantize or self.freeze not in accelerations:

@@ -1,5 +1,6 @@
-"""The options that several commands share."""
+"""The commands' options, alone and in groups."""
 
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -173,3 +174,90 @@ Markdown = Annotated[Path | None, Option("--markdown", "--md", metavar="FILE", h
 Latex = Annotated[Path | None, _file("--latex", "Save the totals as a booktabs table.")]
 Trace = Annotated[Path | None, _file("--trace", "Save a profile's timeline in Chrome's trace format.")]
 Debug = Annotated[bool, _option("--debug", None, "Show the traceback of an error.")]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """How `count` and `profile` build a model and run it. The names are those of `ModelCommand`."""
+
+    inputs: Inputs = None
+    batch: Batch = None
+    seq: Seq = None
+    decode: Decode = None
+    image: Image = None
+    audio: Audio = None
+    settings: Settings = None
+    dtype: Dtype = None
+    device: Device = None
+    backward: BackwardOption = False
+    checkpointing: Checkpointing = False
+    autocast: Autocast = None
+    lora: Lora = None
+    lora_targets: LoraTargets = None
+    chunked_loss: ChunkedLoss = False
+    last_logits: LastLogits = False
+    pretrained: Pretrained = False
+    trust_remote_code: TrustRemoteCode = False
+    convention: ConventionOption = None
+    strict: Strict = False
+
+
+@dataclass(frozen=True)
+class PlanFlags:
+    """The model's options that only a count can follow, as the result doesn't really run."""
+
+    optimizer: Optimizer = None
+    fsdp: Fsdp = None
+    tp: Tp = None
+    ep: Ep = None
+    cache_dtype: CacheDtype = None
+    weight_bits: WeightBits = None
+
+
+@dataclass(frozen=True)
+class WeightFlags:
+    """What ``--accelerate`` may do to the weights."""
+
+    freeze: Freeze = False
+    quantize: QuantizeOption = None
+    tolerance: Tolerance = None
+
+
+@dataclass(frozen=True)
+class TargetFlags:
+    """The devices to bound the time on, and the run to plan on them."""
+
+    on: On = None
+    tokens: Tokens = None
+    mfu: Mfu = None
+
+
+@dataclass(frozen=True)
+class ViewFlags:
+    """Which of one report's tables are shown, and how."""
+
+    by: ByOption = None
+    depth: Depth = None
+    sort: SortOption = None
+
+
+@dataclass(frozen=True)
+class LayoutFlags:
+    """How a table of several reports is laid out."""
+
+    columns: Columns = None
+    names: Names = None
+    add_column: AddColumn = None
+    label: Label = None
+    caption: Caption = None
+
+
+@dataclass(frozen=True)
+class FileFlags:
+    """The files to save."""
+
+    json: Json = None
+    html: Html = None
+    csv: Csv = None
+    markdown: Markdown = None
+    latex: Latex = None

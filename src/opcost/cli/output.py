@@ -5,148 +5,84 @@ from __future__ import annotations
 import csv
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from opcost.cli import bounds
 from opcost.cli.messages import closable, say
-from opcost.cli.options import By, Sort
+from opcost.cli.options import FileFlags, LayoutFlags, TargetFlags, ViewFlags
 from opcost.errors import OpcostError
-
-if TYPE_CHECKING:
-    from rich.text import Text
-
-    from opcost.cli.bounds import Targets
-    from opcost.reports import Report
-    from opcost.reports.comparison import Comparison
-    from opcost.reports.diff import Diff
-    from opcost.reports.layout import Layout
+from opcost.reports import Report, files, saved
+from opcost.reports.comparison import Comparison, formats, table
+from opcost.reports.comparison.layout import Layout
+from opcost.reports.render import markdown, page, spreadsheet, terminal
+from opcost.reports.render.diff import Diff
+from opcost.reports.render.tables import TableOptions
+from opcost.reports.render.terminal import Line
+from opcost.reports.render.trace import to_trace
 
 _STANDARD_OUTPUT = Path("-")
 
 
-@dataclass(frozen=True)
-class OutputOptions:
-    """A command's options on output. Making them checks the files, before the long work starts."""
+class Output:
+    """Where a command's result goes. Making one checks the options, before the long work starts."""
 
-    by: By | None
-    depth: int | None
-    sort: Sort | None
-    json: Path | None
-    html: Path | None
-    csv: Path | None
-    markdown: Path | None
-    latex: Path | None = None
-    trace: Path | None = None
-    on: Sequence[str] | None = None  # Devices to bound the time on.
-    tokens: str | None = None
-    mfu: str | None = None
-    columns: str | None = None
-    names: str | None = None
-    add_column: Sequence[str] | None = None
-    label: str | None = None
-    caption: str | None = None
-
-    def __post_init__(self) -> None:
-        from opcost.reports.files import check_writable
-
-        paths = list(self._files.values())
-        if len({path.resolve() for path in paths}) < len(paths):
-            raise OpcostError("two formats can't go to one file; give each its own")
-        for path in paths:
-            if path != _STANDARD_OUTPUT:
-                check_writable(path)
-        if self.html and find_spec("plotly") is None:
-            raise OpcostError("--html needs the plotly package; run: pip install plotly")
-        _ = self._targets, self._layout
-
-    @cached_property
-    def _targets(self) -> Targets:
-        from opcost.cli.bounds import Targets
-
-        return Targets.of(self.on or (), self.mfu, self.tokens)
-
-    @cached_property
-    def _layout(self) -> Layout:
-        from opcost.reports.layout import Layout
-
-        added = {}
-        for text in self.add_column or ():
-            title, _, values = text.rpartition("=")
-            if not title.strip():
-                raise OpcostError(f"can't read --add-column {text!r}; write it like Top-1=76.1,82.1")
-            added[title.strip()] = _listed(values)
-        return Layout(_listed(self.columns), _listed(self.names), added, self.label or "", self.caption or "")
-
-    @property
-    def _files(self) -> dict[str, Path]:
-        from opcost.reports.files import expanded
-
-        files = {".json": self.json, ".html": self.html, ".csv": self.csv, ".md": self.markdown}
-        files |= {".tex": self.latex, "trace": self.trace}
-        return {suffix: expanded(path) for suffix, path in files.items() if path}
-
-    @property
-    def _is_steered(self) -> bool:
-        return (self.by, self.depth, self.sort) != (None, None, None)
+    def __init__(
+        self, view: ViewFlags, saves: FileFlags, trace: Path | None, targets: TargetFlags, layout: LayoutFlags
+    ) -> None:
+        self._files = _checked_files(saves, trace)
+        self._targets = bounds.Targets.of(targets.on or (), targets.mfu, targets.tokens)
+        self._layout = _parse_layout(layout)
+        by = view.by.value if view.by else None
+        sort = view.sort.value if view.sort else None
+        self._view = TableOptions(by, view.depth, sort)
+        self._is_steered = view != ViewFlags()
+        self.asks_for_table = bool(layout.columns or layout.names or layout.add_column)  # Even of one row.
 
     def write(self, report: Report) -> None:
         """Save the files, and print the report unless one of them takes standard output."""
-        from opcost.cli import bounds
-        from opcost.reports import comparison_formats, files, markdown, page, spreadsheet, terminal, trace
-        from opcost.reports.comparison import table
-        from opcost.reports.tables import TableOptions
-
-        if self.columns or self.names or self.add_column:  # These ask for a table, if only of one row.
-            self.check_table(table([report]))
+        if self.asks_for_table:
             self.write_table(table([report]))
             return
-        view = TableOptions(self.by and self.by.value, self.depth, self.sort and self.sort.value)
         estimates = [self._targets.estimate(report, device) for device in self._targets.devices]
 
         def render(suffix: str) -> str:
             is_piped = self._files[suffix] == _STANDARD_OUTPUT
             if suffix == ".md":
-                return markdown.to_markdown(report, view, estimates)
-            if suffix == ".csv" and is_piped:
-                return spreadsheet.to_csv(report, view)
+                return markdown.to_markdown(report, self._view, estimates)
+            if suffix == ".csv":
+                return spreadsheet.to_csv(report, self._view if is_piped else None)
             if is_piped and self._is_steered:
                 warnings.warn(f"--by, --depth and --sort don't change {suffix} output", stacklevel=1)
             if suffix == "trace":
-                return trace.to_trace(report)
+                return to_trace(report)
             if suffix == ".tex":
-                return comparison_formats.to_latex(self._finished(table([report])))
+                return formats.to_latex(self._finished(table([report])))
             if suffix == ".html":
                 return page.to_html(report, estimates)
-            return files.RENDERERS[suffix](bounds.with_notes(report, estimates))
+            return saved.to_json(bounds.with_notes(report, estimates))
 
-        self._emit(render, lambda width: terminal.report_lines(report, view, width, estimates))
+        self._emit(render, terminal.report_lines(report, terminal.terminal_width(), self._view, estimates))
 
-    def check_table(self, table: Comparison) -> None:
+    def check_table(self, comparison: Comparison) -> None:
         """Raise if the options don't suit a table with these rows, which needn't have their reports yet."""
-        if self._is_steered or self.trace:
+        if self._is_steered or "trace" in self._files:
             raise OpcostError("--by, --depth, --sort and --trace are for one model's tables; leave them out")
-        table.laid_out(self._layout)
+        comparison.laid_out(self._layout)
 
-    def write_table(self, table: Comparison) -> None:
+    def write_table(self, comparison: Comparison) -> None:
         """Save and print a table with a row for each model, as `write` does a report."""
-        from opcost.reports import comparison_formats as formats
+        self.check_table(comparison)
+        finished = self._finished(comparison)
+        lines = formats.lines(finished, terminal.terminal_width())
+        self._emit(lambda suffix: formats.FORMATS[suffix](finished), lines)
 
-        table = self._finished(table)
-        self._emit(lambda suffix: formats.RENDERERS[suffix](table), lambda width: formats.lines(table, width))
+    def _finished(self, comparison: Comparison) -> Comparison:
+        return bounds.with_columns(comparison, self._targets).laid_out(self._layout)
 
-    def _finished(self, table: Comparison) -> Comparison:
-        from opcost.cli import bounds
-
-        return bounds.with_columns(table, self._targets).laid_out(self._layout)
-
-    def _emit(self, render: Callable[[str], str], lines: Callable[[int], Iterable[Text]]) -> None:
+    def _emit(self, render: Callable[[str], str], lines: Iterable[Line]) -> None:
         """Write each file that was asked for, and print either the terminal's lines or the piped format."""
-        from opcost.reports import files, terminal
-
         # A format that can't be made leaves every file as it was.
         texts = {path: render(suffix) for suffix, path in self._files.items()}
         piped = texts.pop(_STANDARD_OUTPUT, None)
@@ -154,7 +90,7 @@ class OutputOptions:
         for path, text in texts.items():
             files.write(path, text)
         if piped is None:
-            _print(lines(terminal.terminal_width()))
+            _print(lines)
         else:
             with closable(sys.stdout):
                 sys.stdout.buffer.write(piped.encode("utf-8", "backslashreplace"))
@@ -162,28 +98,53 @@ class OutputOptions:
             say(f"saved {', '.join(map(str, texts))}")
 
 
+def _checked_files(saves: FileFlags, trace: Path | None) -> dict[str, Path]:
+    """Return the file for each format that was asked for, or raise if one can't be written."""
+    given = {".json": saves.json, ".html": saves.html, ".csv": saves.csv, ".md": saves.markdown}
+    given |= {".tex": saves.latex, "trace": trace}
+    paths = {suffix: files.expanded(path) for suffix, path in given.items() if path}
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise OpcostError("two formats can't go to one file; give each its own")
+    for path in paths.values():
+        if path != _STANDARD_OUTPUT:
+            files.check_writable(path)
+    if saves.html and find_spec("plotly") is None:
+        raise OpcostError("--html needs the plotly package; run: pip install plotly")
+    return paths
+
+
+def _parse_layout(flags: LayoutFlags) -> Layout:
+    added = {}
+    for text in flags.add_column or ():
+        title, _, values = text.rpartition("=")
+        if not title.strip():
+            raise OpcostError(f"can't read --add-column {text!r}; write it like Top-1=76.1,82.1")
+        added[title.strip()] = _listed(values)
+    return Layout(_listed(flags.columns), _listed(flags.names), added, flags.label or "", flags.caption or "")
+
+
 def _listed(text: str | None) -> list[str]:
     """Split a list at its commas. As in CSV, an item that has one goes in double quotes."""
-    return [
-        item.strip() for row in csv.reader((text or "").splitlines(), skipinitialspace=True) for item in row
-    ]
+    rows = csv.reader((text or "").splitlines(), skipinitialspace=True)
+    return [item.strip() for row in rows for item in row]
 
 
 def print_diff(diff: Diff, title: str, depth: int | None) -> None:
     """Print the comparison of two reports."""
-    from opcost.reports import terminal
-
     _print(terminal.diff_lines(diff, title, depth, terminal.terminal_width()))
 
 
-def _print(lines: Iterable[Text]) -> None:
+def _print(lines: Iterable[Line]) -> None:
     """Print lines. A closed pipe doesn't stop the command, whose exit status may still matter."""
     from rich.console import Console
+    from rich.text import Text
 
     console = Console(highlight=False, soft_wrap=True)
     with closable(sys.stdout):
         for line in lines:
             if console.is_terminal:
-                console.print(line)
+                text = Text(line.text, line.style)  # Rich would read a plain string as markup.
+                text.stylize("bold", 0, line.label_width)
+                console.print(text)
             else:
-                print(line.plain)
+                print(line.text)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from itertools import product
+from typing import Any
 
 from opcost.cli.messages import complain
 from opcost.cli.model_command import ModelCommand
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_image, parse_seconds, parse_size
 from opcost.loaders.options import flag
-
-if TYPE_CHECKING:
-    from opcost.reports import Report
-    from opcost.reports.comparison import Comparison
+from opcost.loaders.settings import UnknownSetting
+from opcost.reports import Report
+from opcost.reports.comparison import Comparison
+from opcost.reports.comparison.data import distinct
 
 MOST_ROWS = 1_000
 _ALIASES = {"resolution": "image", "batch_size": "batch", "seq_len": "seq"}
@@ -34,39 +35,47 @@ def compare(
 
     ``check`` sees the table before any of its rows has a report.
     """
-    from opcost.reports.comparison import Comparison, distinct
-
     key, values = parse_sweep(sweep) if sweep is not None else ("", [""])
     if len(commands) * len(values) > MOST_ROWS:
         raise OpcostError(
             f"the table would have {len(commands) * len(values):,} rows, and the limit is {MOST_ROWS:,}"
         )
-    cells = [
-        (command.model, value, _varied(command, key, value) if key else command)
-        for command in commands
-        for value in values
-    ]
-    for *_, command in cells:
+    table, runs = _sweep_table(commands, key, values) if key else _model_table(commands)
+    for command in runs:
         command.check()
-    one_model = key and len(commands) == 1
-    labels = (value if one_model else f"{model} {key}={value}" if key else model for model, value, _ in cells)
-    names = distinct(labels)
-    places = {name: (model, _place(key, value)) for name, (model, value, _) in zip(names, cells, strict=True)}
-    rows: dict[str, Report | str] = dict.fromkeys(names, "")
-    table = Comparison(rows, sweep=places if key else None, sweep_key=key)
-    if one_model:
-        table = replace(table, heading=key, title=commands[0].model)
     check(table)
-    for name, (*_, command) in zip(names, cells, strict=True):
+    rows: dict[str, Report | str] = {}
+    for name, command in zip(table.rows, runs, strict=True):
         try:
             rows[name] = verb(command)
         except Exception as error:
-            if debug:
+            # No other value can mend an unknown key.
+            if debug or (len(commands) == 1 and isinstance(error, UnknownSetting)):
                 raise
-            rows[name] = problem = complain(error)
-            if len(commands) == 1 and problem.startswith("--set:"):  # No value can mend an unknown key.
-                raise
+            rows[name] = complain(error)
     return replace(table, rows=rows)
+
+
+def _model_table(commands: Sequence[ModelCommand]) -> tuple[Comparison, Sequence[ModelCommand]]:
+    """Return a table with an empty row for each model, and the command of each row."""
+    names = distinct(command.model for command in commands)
+    return Comparison(dict.fromkeys(names, "")), commands
+
+
+def _sweep_table(
+    commands: Sequence[ModelCommand], key: str, values: list[str]
+) -> tuple[Comparison, Sequence[ModelCommand]]:
+    """Return a table with an empty row for each model at each value, and the command of each row."""
+    runs, labels, places = [], [], []
+    for command, value in product(commands, values):
+        runs.append(_varied(command, key, value))
+        labels.append(value if len(commands) == 1 else f"{command.model} {key}={value}")
+        places.append((command.model, _place(key, value)))
+    names = distinct(labels)
+    table = Comparison(dict.fromkeys(names, ""), sweep=dict(zip(names, places, strict=True)), sweep_key=key)
+    if len(commands) == 1:
+        table = replace(table, heading=key, title=commands[0].model)
+    return table, runs
 
 
 def parse_sweep(text: str) -> tuple[str, list[str]]:
@@ -87,9 +96,8 @@ def _varied(command: ModelCommand, key: str, value: str) -> ModelCommand:
         raise OpcostError(f"--sweep {key} and {flag(option)} set the same thing; leave one out")
     if option in _SIZES:
         _SIZES[option](value)
-    if option not in _WHOLE:
-        return replace(command, **{option: value})  # type: ignore[arg-type]
-    return replace(command, **{option: parse_size(value, f"--sweep {key}")})  # type: ignore[arg-type]
+    parsed: Any = parse_size(value, f"--sweep {key}") if option in _WHOLE else value
+    return replace(command, **{option: parsed})
 
 
 def _option(key: str) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 from opcost.errors import CountError
 
 
-def checked_module(model: Any) -> nn.Module:
+def checked_module(model: object) -> nn.Module:
     """Return ``model``, or raise CountError if it isn't a module."""
     if not isinstance(model, nn.Module):
         raise CountError(f"the model must be a torch.nn.Module, not {type(model).__name__}")

@@ -96,7 +96,9 @@ class FlopsProfiler:
             stack.enter_context(clock.observing())  # Beneath the counter, so that counting isn't timed.
             stack.enter_context(counter)
             self._running = stack.pop_all()
-        self._observers, self._ignored, self.started = (counter, clock), ignore_list or (), True
+        self._observers = counter, clock
+        self._ignored = ignore_list or ()
+        self.started = True
 
     def stop_profile(self) -> None:
         """Stop counting, and keep the figures."""
@@ -164,9 +166,8 @@ class FlopsProfiler:
         if detailed:
             lines.append("")
             for name, row in figures.items():
-                lines.append(
-                    f"{'  ' * name.count('.')}{name.rpartition('.')[2]} ({row.type}): {_describe(row)}"
-                )
+                indent = "  " * name.count(".")
+                lines.append(f"{indent}{name.rpartition('.')[2]} ({row.type}): {_describe(row)}")
         text = "\n".join(map(printable, lines))
         if output_file:
             Path(output_file).parent.mkdir(parents=True, exist_ok=True)
@@ -197,9 +198,8 @@ class FlopsProfiler:
                 for row in rows:
                     sums[row.type] += getattr(row, field)
                 best = sorted(sums, key=sums.__getitem__, reverse=True)[:top]
-                yield f"  {field}: " + ", ".join(
-                    f"{kind} {number_to_string(sums[kind])}{unit}".rstrip() for kind in best
-                )
+                listed = (f"{kind} {number_to_string(sums[kind])}{unit}".rstrip() for kind in best)
+                yield f"  {field}: {', '.join(listed)}"
 
     def _figures(self) -> dict[str, _ModuleTotals]:
         """Return the totals of each module that gets a row, by name."""
@@ -300,8 +300,9 @@ class _ModuleTimer(Observer):
         start = _now(inputs)
         out = dispatch.run(op, args, kwargs, inputs)
         seconds = _now(inputs) - start
-        for name in lineage(place.module) if place.phase == "forward" else ():
-            self.seconds[name] += seconds
+        if place.phase == "forward":
+            for name in lineage(place.module):
+                self.seconds[name] += seconds
         return out
 
 

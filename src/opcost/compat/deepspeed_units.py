@@ -46,5 +46,5 @@ def params_to_string(params_num: float, units: str | None = None, precision: int
 
     ``units`` and ``precision`` are as in `number_to_string`, and ``units`` may also be "B".
     """
-    text = number_to_string(params_num, units and units.replace("B", "G"), precision)
+    text = number_to_string(params_num, "G" if units == "B" else units, precision)
     return text.replace("G", "B").strip()

@@ -11,7 +11,7 @@ count.
 from __future__ import annotations
 
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -66,11 +66,13 @@ def profile(
     custom = _CustomOps(custom_ops or {})
     with eval_mode(checked_module(model)), module_hooks(model, custom.enter, custom.leave), torch.no_grad():
         report = count(model, tuple(inputs))
-    own: Counter[str] = Counter()
+    own: dict[str, float] = defaultdict(int)
     for entry in report.entries:
         own[entry.module] += entry.cost.macs
+    for name, total in custom.totals.items():
+        own[name] = float(total)
     macs = dict.fromkeys(report.modules, 0.0)
-    for name, amount in {**own, **{name: float(total) for name, total in custom.totals.items()}}.items():
+    for name, amount in own.items():
         for ancestor in lineage(name):
             macs[ancestor] += amount
     rows = report.by_module()
@@ -83,7 +85,8 @@ def profile(
         }
         return macs[name], float(rows[name].params), children
 
-    return figures(model, "")[: 3 if ret_layer_info else 2]
+    total_macs, params, children = figures(model, "")
+    return (total_macs, params, children) if ret_layer_info else (total_macs, params)
 
 
 def profile_origin(
@@ -129,9 +132,8 @@ class _CustomOps:
 
     def enter(self, name: str, module: nn.Module) -> None:
         # In thop, the children of the model itself and of a Sequential count whatever hook their parent has.
-        is_container = (not name or isinstance(module, nn.Sequential)) and any(
-            True for _ in module.children()
-        )
+        has_children = any(True for _ in module.children())
+        is_container = has_children and (not name or isinstance(module, nn.Sequential))
         if self._hiding or (self._hooks.get(type(module)) and not is_container):
             self._hiding.append(ExitStack())
             self._hiding[-1].enter_context(unobserved())
@@ -139,7 +141,8 @@ class _CustomOps:
     def leave(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if self._hiding:
             self._hiding.pop().close()
-        if type(module) in self._hooks and not self._hiding and not (output is None and sys.exc_info()[1]):
+        has_raised = output is None and sys.exc_info()[1] is not None
+        if type(module) in self._hooks and not self._hiding and not has_raised:
             with unobserved():
                 total = self.totals.get(name, torch.zeros(1, dtype=torch.float64, device="cpu"))
                 self.totals[name] = self._run_hook(module, total, inputs, output)

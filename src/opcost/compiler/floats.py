@@ -21,8 +21,7 @@ class FloatFormat:
     fraction_bits: int
     bias: int
     ln2_high: float
-    """`ln2_high` is ln 2 with so few bits that its product with any exponent is exact.
-    """
+    """`ln2_high` is ln 2 with so few bits that its product with any exponent is exact."""
     ln2_low: float
 
     @property

@@ -50,4 +50,10 @@ def function(
 
 def inline(roots: Iterable[Node]) -> tuple[Node, ...]:
     """Replace every `call` node by its function's algorithm, until only primitives are left."""
-    return rewrite(roots, lambda n: inline([n.attr.algorithm(*n.args)])[0] if n.op == "call" else n)
+
+    def expand(node: Node) -> Node:
+        if node.op != "call":
+            return node
+        return inline([node.attr.algorithm(*node.args)])[0]
+
+    return rewrite(roots, expand)

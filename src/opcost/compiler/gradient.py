@@ -132,12 +132,12 @@ def _sum_terms(node: Node, terms: list[GradientTerm], row: Axes) -> GradientTerm
     by_domain: dict[Axes, Node] = {}
     for value, domain in terms:
         by_domain[domain] = by_domain[domain] + value if domain in by_domain else value
-    terms = [GradientTerm(value, domain) for domain, value in by_domain.items()]
-    if not node.axes & row:
-        terms = [
-            GradientTerm(_plain_sum(_spread(t, t.domain | row), row), t.domain - row) if t.domain & row else t
-            for t in terms
-        ]
+    terms = []
+    for domain, value in by_domain.items():
+        term = GradientTerm(value, domain)
+        if domain & row and not node.axes & row:
+            term = GradientTerm(_plain_sum(_spread(term, domain | row), row), domain - row)
+        terms.append(term)
     domain = NO_AXES.union(*(term.domain for term in terms))
     values = [term.value if term.domain == domain else _spread(term, domain) for term in terms]
     return GradientTerm(sum(values[1:], values[0]), domain)

@@ -40,7 +40,7 @@ ROW_FUNCTIONS = ("softmax", "log_softmax")
 SCANS = ("scan", "reverse_scan")
 _RIGHT_IDENTITIES = {"add": -0.0, "sub": 0.0, "mul": 1.0, "div": 1.0}
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[object, ...], Node] = weakref.WeakValueDictionary()
 _interning = fork_safe_lock()
 
 
@@ -78,13 +78,8 @@ class Node:
             node = _interned.get(key)
             if node is None:
                 node = _interned[key] = super().__new__(cls)
-                node.op, node.args, node.compute_dtype, node.attr, node.axes = (
-                    op,
-                    args,
-                    compute_dtype,
-                    attr,
-                    axes,
-                )
+                node.op, node.args, node.compute_dtype = op, args, compute_dtype
+                node.attr, node.axes = attr, axes
         return node
 
     def with_args(self, args: tuple[Node, ...]) -> Node:

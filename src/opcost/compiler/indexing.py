@@ -23,6 +23,10 @@ class Piece(NamedTuple):
     begin: int
     end: int
 
+    @property
+    def length(self) -> int:
+        return self.end - self.begin
+
 
 class DimMap(NamedTuple):
     """A dim map says how one dimension of an input is padded, rolled, pooled or gathered."""
@@ -51,15 +55,21 @@ class DimMap(NamedTuple):
     def pieces(self, numbers: Sequence[float], size: int) -> list[Piece]:
         """Split a mapped dimension of this size into pieces, each clipped to stay inside the real tensor."""
         length, shift = int(numbers[self.length]), int(numbers[self.shift])
-        last, middle = length - 1, (1, -shift, 0, size)
-        runs = {
-            "constant": [middle],
-            "reflect": [middle, (-1, shift, 0, shift), (-1, 2 * last + shift, shift + length, size)],
-            "replicate": [middle, (0, 0, 0, shift), (0, last, shift + length, size)],
-            "roll": [(1, start - shift % length, 0, size) for start in (0, length)],
-            "gather": [(0, 0, 0, size)],
-        }.get(self.mode) or [(self.step, tap - shift, 0, size) for tap in range(self.width)]
-        return [_clipped(Piece(*run), last, size) for run in runs]
+        last = length - 1
+        middle = Piece(1, -shift, 0, size)
+        if self.mode == "constant":
+            runs = [middle]
+        elif self.mode == "reflect":
+            runs = [middle, Piece(-1, shift, 0, shift), Piece(-1, 2 * last + shift, shift + length, size)]
+        elif self.mode == "replicate":
+            runs = [middle, Piece(0, 0, 0, shift), Piece(0, last, shift + length, size)]
+        elif self.mode == "roll":
+            runs = [Piece(1, start - shift % length, 0, size) for start in (0, length)]
+        elif self.mode == "gather":
+            runs = [Piece(0, 0, 0, size)]
+        else:
+            runs = [Piece(self.step, tap - shift, 0, size) for tap in range(self.width)]
+        return [_clipped(run, last, size) for run in runs]
 
 
 def _clipped(piece: Piece, last: int, size: int) -> Piece:

@@ -31,7 +31,8 @@ def _angle(y: Node, x: Node, compute_dtype: ComputeDtype) -> Node:
 
 def _over_squares(top: Node, y: Node, x: Node) -> Node:
     """Return top / (x^2 + y^2), the form of atan2's derivatives. As in torch, it is 0 at the origin."""
-    top, y, x, compute_dtype = cast(top, "f64"), cast(y, "f64"), cast(x, "f64"), top.compute_dtype
+    compute_dtype = top.compute_dtype
+    top, y, x = cast(top, "f64"), cast(y, "f64"), cast(x, "f64")
     origin = equal(x, 0) & equal(y, 0)
     return cast(top / where(origin, 1, x * x + y * y), compute_dtype)
 

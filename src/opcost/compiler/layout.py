@@ -48,7 +48,8 @@ def _addressing(
     spec: TensorSpec, operand: KernelOperand, placement: Placement, strides: Sequence[int], call: CallValues
 ) -> tuple[dict[int, int], int]:
     """Return an operand's stride along each axis and its offset, allowing for its pieces and flips."""
-    steps, offset = [0] * len(strides) if operand.dtype == POSITION else list(strides), 0
+    steps = [0] * len(strides) if operand.dtype == POSITION else list(strides)
+    offset = 0
     for along, number in placement.choice:
         piece = call.piece(spec, along, number)
         if operand.dtype == POSITION:

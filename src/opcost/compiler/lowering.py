@@ -37,7 +37,8 @@ def lower(program: Program) -> tuple[Node, ...]:
     """
     results = substitute(program.results, _integers_as_float32(program))
     results = _shift_deviations(expand_rows(results), program.row)
-    return rewrite(rewrite(inline(rewrite(results, _widen_statistics)), _strip_markers), _mirror_leaves)
+    results = inline(rewrite(results, _widen_statistics))
+    return rewrite(rewrite(results, _strip_markers), _mirror_leaves)
 
 
 def _integers_as_float32(program: Program) -> dict[Node, Node]:
@@ -114,19 +115,18 @@ def _widen_statistics(node: Node) -> Node:
     """
     if node.op == "cast":
         return cast(node.args[0], node.compute_dtype)
-    statistics = [arg for arg in node.args if arg.op == "narrow"]
-    if (
-        (node.attr if node.op == "call" else node.op) in _WIDENED
-        and node.compute_dtype == "f32"
-        and any(arg.axes == node.axes for arg in statistics)
-    ):
+    operation = node.attr if node.op == "call" else node.op
+    is_per_row = any(arg.op == "narrow" and arg.axes == node.axes for arg in node.args)
+    if operation in _WIDENED and node.compute_dtype == "f32" and is_per_row:
         return narrow(Node(node.op, tuple(map(_wide, node.args)), "f64", node.attr), "f32")
     if node.op in ("add", "sub"):
         a, b = node.args
         if halves := _high_and_low(b):
-            return a + halves[0] + halves[1] if node.op == "add" else a - halves[0] - halves[1]
+            high, low = halves
+            return a + high + low if node.op == "add" else a - high - low
         if halves := _high_and_low(a):
-            return (halves[0] + b if node.op == "add" else halves[0] - b) + halves[1]
+            high, low = halves
+            return high + b + low if node.op == "add" else high - b + low
     return node
 
 

@@ -13,7 +13,7 @@ from functools import reduce
 from itertools import product
 from typing import Literal, NamedTuple
 
-from opcost.compiler.graph import NO_AXES, Axes, Node, cast, scalar, where
+from opcost.compiler.graph import NO_AXES, Axes, ComputeDtype, Node, cast, scalar, where
 from opcost.compiler.indexing import DimMap, Piece
 from opcost.compiler.program import Program, TensorSpec
 
@@ -117,17 +117,12 @@ class OperandCollector:
         def load(dtype: str, axes: Axes, choice: PieceChoice, *args: Node) -> Node:
             varies = role == "load" and bool(axes & self._program.row)
             number = self.add(KernelOperand(role, dtype, varies), Placement(position, choice, mirrored))
-            return Node(
-                "load",
-                args,
-                "bool" if dtype == POSITION else compute_dtype,
-                number,
-                ROW if varies else NO_AXES,
-            )
+            loaded: ComputeDtype = "bool" if dtype == POSITION else compute_dtype
+            return Node("load", args, loaded, number, ROW if varies else NO_AXES)
 
         def inside(along: DimMap, number: int) -> Node:
             """Return the mask that is true at the positions that a piece covers."""
-            length = self.scalar(lambda call: (piece := call.piece(spec, along, number)).end - piece.begin)
+            length = self.scalar(lambda call: call.piece(spec, along, number).length)
             return load(POSITION, frozenset(spec.dims[along.dim]), ((along, number),), length)
 
         if index_map is None:
@@ -136,13 +131,8 @@ class OperandCollector:
             [along] = index_map.dims
             index = self.read(specs[index_map.indices].leaf(index_map.indices), role, mirrored)
             offset = index * self.scalar(lambda call: call.strides[position][along.dim])
-            return load(
-                spec.dtype,
-                spec.axes,
-                ((along, 0),),
-                (index >= 0) & (index < self.number(along.length)),
-                offset,
-            )
+            in_range = (index >= 0) & (index < self.number(along.length))
+            return load(spec.dtype, spec.axes, ((along, 0),), in_range, offset)
         pieces = [[(along, number) for number in range(along.piece_count)] for along in index_map.dims]
         masks = {piece: inside(*piece) for options in pieces for piece in options if piece[0].is_masked}
         value = None if index_map.fill is None else cast(self.number(index_map.fill), compute_dtype)
@@ -151,7 +141,8 @@ class OperandCollector:
             mask = [reduce(operator.and_, conditions)] if conditions else []
             loaded = load(spec.dtype, spec.axes, choice, *mask)
             if index_map.adds:
-                loaded = where(mask[0], loaded, 0) if mask else loaded
+                if mask:
+                    loaded = where(mask[0], loaded, 0)
                 value = loaded if value is None else value + loaded
             else:
                 value = loaded if value is None else where(mask[0], loaded, value)

@@ -68,7 +68,9 @@ class TensorSpec(NamedTuple):
 
     def strides(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """Return the strides of a newly allocated, dense tensor with this spec."""
-        shape, strides, step = self.shape(sizes), [0] * len(self.dims), 1
+        shape = self.shape(sizes)
+        strides = [0] * len(self.dims)
+        step = 1
         for dim in reversed(self.order):
             strides[dim] = step
             step = step * shape[dim]
@@ -120,9 +122,8 @@ class Program:
     @cached_property
     def reads_elsewhere(self) -> bool:
         """Return whether the program reads an input at other positions than those that it writes."""
-        return any(spec.index_map for spec in self.inputs) or any(
-            n.op == "mirror" for n in walk(self.results)
-        )
+        is_mapped = any(spec.index_map for spec in self.inputs)
+        return is_mapped or any(node.op == "mirror" for node in walk(self.results))
 
     def batched(self, axis: int, inputs: Sequence[bool]) -> Program:
         """Return the program for `vmap`: `axis` becomes dimension 0 of the outputs and the flagged inputs."""
@@ -145,10 +146,8 @@ class Program:
             [n.op, [numbers[arg] for arg in n.args], n.compute_dtype, _json_attr(n.attr)] for n in numbers
         ]
         results = [numbers[node] for node in self.results]
-        specs = (
-            [spec if spec.index_map else spec[:3] for spec in side] for side in (self.inputs, self.outputs)
-        )
-        record = [TEXT_FORMAT, *specs, nodes, results, sorted(self.row), *sorted(self.unsaved)]
+        inputs, outputs = list(map(_json_spec, self.inputs)), list(map(_json_spec, self.outputs))
+        record = [TEXT_FORMAT, inputs, outputs, nodes, results, sorted(self.row), *sorted(self.unsaved)]
         return json.dumps(record, separators=(",", ":"))
 
     def __str__(self) -> str:
@@ -156,10 +155,12 @@ class Program:
 
         def describe(spec: TensorSpec) -> str:
             dims = ", ".join("*".join(f"a{axis}" for axis in dim) or "1" for dim in spec.dims)
-            maps = (
-                (f", {m.mode} along dimension {m.dim}" for m in spec.index_map.dims) if spec.index_map else ()
-            )
-            return f"{spec.dtype}[{dims}]{''.join(maps)}"
+            text = f"{spec.dtype}[{dims}]"
+            if spec.index_map:
+                text += "".join(
+                    f", {along.mode} along dimension {along.dim}" for along in spec.index_map.dims
+                )
+            return text
 
         lines = [f"in{index}: {describe(spec)}" for index, spec in enumerate(self.inputs)]
         names: dict[Node, str] = {}
@@ -180,14 +181,24 @@ class Program:
         return "\n".join(lines)
 
 
-def _json_attr(attr: Any) -> Any:
+def _json_spec(spec: TensorSpec) -> tuple[object, ...]:
+    """Return a spec's fields for JSON, without an index map that is None."""
+    return spec if spec.index_map else spec[:3]
+
+
+def _json_attr(attr: object) -> object:
     """Convert a node's `attr` for JSON: axes become a sorted list, and a function becomes its name."""
     return sorted(attr) if isinstance(attr, frozenset) else getattr(attr, "name", attr)
 
 
-def _parsed_spec(dtype: str, dims: Any, order: Any, index_map: Any = None) -> TensorSpec:
+def _parsed_spec(
+    dtype: str, dims: list[list[int]], order: list[int], index_map: list[Any] | None = None
+) -> TensorSpec:
     """Rebuild a tensor spec from its fields as JSON holds them."""
-    parsed = index_map and IndexMap(tuple(DimMap(*along) for along in index_map[0]), *index_map[1:])
+    parsed = None
+    if index_map:
+        dim_maps, fill, indices = index_map
+        parsed = IndexMap(tuple(DimMap(*along) for along in dim_maps), fill, indices)
     return TensorSpec(dtype, tuple(map(tuple, dims)), tuple(order), parsed)
 
 
@@ -197,13 +208,18 @@ def parse(text: str) -> Program:
     version, *record = json.loads(text)
     if version != TEXT_FORMAT:
         raise OpcostError("this graph holds a kernel from a newer opcost: upgrade opcost to run it")
-    inputs, outputs = (tuple(_parsed_spec(*spec) for spec in specs) for specs in record[:2])
+    input_specs, output_specs, steps, result_numbers, row, *unsaved = record
+    inputs = tuple(_parsed_spec(*spec) for spec in input_specs)
+    outputs = tuple(_parsed_spec(*spec) for spec in output_specs)
     nodes: list[Node] = []
-    for op, args, compute_dtype, attr in record[2]:
+    for op, args, compute_dtype, attr in steps:
         if op == "input":
             nodes.append(inputs[attr].leaf(attr))
-        else:
-            attr = FUNCTIONS[attr] if op == "call" else frozenset(attr) if isinstance(attr, list) else attr
-            nodes.append(Node(op, tuple(nodes[arg] for arg in args), compute_dtype, attr))
-    results = tuple(nodes[number] for number in record[3])
-    return Program(inputs, outputs, results, frozenset(record[4]), frozenset(record[5:]))
+            continue
+        if op == "call":
+            attr = FUNCTIONS[attr]
+        elif isinstance(attr, list):
+            attr = frozenset(attr)
+        nodes.append(Node(op, tuple(nodes[arg] for arg in args), compute_dtype, attr))
+    results = tuple(nodes[number] for number in result_numbers)
+    return Program(inputs, outputs, results, frozenset(row), frozenset(unsaved))

@@ -87,18 +87,16 @@ def bind(program: Program) -> Binding:
         if node.op == "total":
             # The kernel also loops over axes that this sum lacks, so each term is divided by its repeats.
             domain |= node.attr
-            repeats = program.axes - domain - (NO_AXES if domain & row else row)
+            repeats = program.axes - domain
+            if not domain & row:
+                repeats -= row
             value = cast(node.args[0], "f64") / size(repeats)
             written.append((KernelOperand("total", "float64", bool(domain & row)), value))
         elif node.op in SCANS:
             written.append((KernelOperand("scan", spec.dtype, True), cast(node.args[0], "f64")))
         else:
-            written.append(
-                (
-                    KernelOperand("store", spec.dtype, bool(domain & row)),
-                    cast(node, COMPUTE_DTYPES[spec.dtype]),
-                )
-            )
+            value = cast(node, COMPUTE_DTYPES[spec.dtype])
+            written.append((KernelOperand("store", spec.dtype, bool(domain & row)), value))
 
     collector = OperandCollector(program)
     for index, (operand, _) in enumerate(written):
@@ -110,8 +108,10 @@ def bind(program: Program) -> Binding:
         if node.op in ("input", "sample", "mirror"):
             leaf, mirrored = (node.args[0], node.attr) if node in mirrors else (node, NO_AXES)
             new[node] = collector.read(leaf, "load" if leaf.op == "input" else "sample", mirrored)
-        elif node.op in ("scalar", "size"):
-            new[node] = collector.number(node.attr) if node.op == "scalar" else collector.size(node.attr)
+        elif node.op == "scalar":
+            new[node] = collector.number(node.attr)
+        elif node.op == "size":
+            new[node] = collector.size(node.attr)
         else:
             attr = ROW if node.op in REDUCTIONS else node.attr
             new[node] = Node(node.op, tuple(new[arg] for arg in node.args), node.compute_dtype, attr)
@@ -133,7 +133,8 @@ def bind(program: Program) -> Binding:
 def bind_with_stashes(program: Program) -> Binding:
     """Bind a program as `bind` does, and add an operand for each stash, laid out like one of the outputs."""
     binding = bind(program)
-    operands, placements, stashes = list(binding.schedule.operands), list(binding.placements), []
+    operands, placements = list(binding.schedule.operands), list(binding.placements)
+    stashes = []
     for index, node in binding.schedule.stashes:
         stashes.append((len(operands), node))
         operands.append(KernelOperand("stash", "float32" if node.compute_dtype == "f32" else "float64", True))
@@ -146,7 +147,9 @@ def _passes(roots: Iterable[Node]) -> tuple[tuple[Node, ...], ...]:
     """Group the reductions by how many others they wait for, which gives the fewest passes."""
     depth: dict[Node, int] = {}
     for node in walk(roots):
-        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+        depth[node] = max((depth[arg] for arg in node.args), default=0)
+        if node.op in REDUCTIONS:
+            depth[node] += 1
     return tuple(
         tuple(node for node in depth if node.op in REDUCTIONS and depth[node] == level)
         for level in range(1, max(depth.values(), default=0) + 1)
@@ -171,7 +174,8 @@ def _stashes(
     """
     worthwhile = 10  # A store and a load are cheaper than this many operations.
     early = set(along_row(node.args[0] for reductions in passes for node in reductions))
-    roots, stashes = [node for _, node in writes], dict[Node, int]()
+    roots = [node for _, node in writes]
+    stashes: dict[Node, int] = {}
     for index, dtype in output_dtypes.items():
         compute_dtype = COMPUTE_DTYPES[dtype] if "float" in dtype else None
         late = along_row(roots, stashes)

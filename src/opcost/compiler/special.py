@@ -36,9 +36,9 @@ def sinh(x: Node) -> Node:
     a = abs(cast(x, "f64"))
     e = expm1(at_most(a, 700))
     value = (e + e / (e + 1)) * 0.5
-    return with_sign(
-        cast(where(a > 700, _half_exp(a), value) if x.compute_dtype == "f64" else value, x.compute_dtype), x
-    )
+    if x.compute_dtype == "f64":
+        value = where(a > 700, _half_exp(a), value)
+    return with_sign(cast(value, x.compute_dtype), x)
 
 
 @function(lambda x: sinh(x))

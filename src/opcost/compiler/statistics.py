@@ -116,9 +116,10 @@ def product(x: Node, axes: Axes) -> Node:
     sign = 1 - (negatives - floor(negatives * 0.5) * 2) * 2
     lone_zero = row_sum(where(zero, where(negative, -wide, wide), 0), axes)
     factor = where(equal(zeros, 1), lone_zero, cast(equal(zeros, 0), "f64"))
-    high = row_sum(log(others) if x.compute_dtype == "f32" else log_high(others), axes)
+    is_float32 = x.compute_dtype == "f32"
+    high = row_sum(log(others) if is_float32 else log_high(others), axes)
     high = where((zeros > 0) & (high < math.inf), at_most(high, 709), high)
-    magnitude = exp(high) if x.compute_dtype == "f32" else exp_of_parts(high, row_sum(log_low(others), axes))
+    magnitude = exp(high) if is_float32 else exp_of_parts(high, row_sum(log_low(others), axes))
     return cast(magnitude * sign * factor, x.compute_dtype)
 
 

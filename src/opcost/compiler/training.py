@@ -42,9 +42,8 @@ def _input_gradients(
     ]
     leaves = {index: spec.leaf(index) for index, spec in enumerate(program.inputs) if needs_input_grad[index]}
     found = {}
-    for (index, leaf), term in zip(
-        leaves.items(), gradients(seeds, list(leaves.values()), program.row), strict=True
-    ):
+    terms = gradients(seeds, list(leaves.values()), program.row)
+    for (index, leaf), term in zip(leaves.items(), terms, strict=True):
         if term:
             summed = term.domain - leaf.axes
             found[index] = Node("total", (term.value,), leaf.compute_dtype, summed) if summed else term.value
@@ -57,14 +56,18 @@ def _reusable_results(program: Program) -> dict[Node, int]:
     An output qualifies if its dtype holds every digit, and if it can't change before backward.
     """
     copies = {(spec, spec.leaf(at)) for at, spec in enumerate(program.inputs) if at in program.unsaved}
-    return {
-        node: len(program.inputs) + index
-        for index, (spec, node) in enumerate(zip(program.outputs, expand_rows(program.results), strict=True))
-        if (spec, node) in copies or (spec.dtype == FLOAT_DTYPES.get(node.compute_dtype) and node.args)
-        if spec.axes == node.axes
-        if len(program.inputs) + index not in program.unsaved
-        if node.op in REDUCTIONS or (node.axes >= program.row and node.op not in ("total", *SCANS))
-    }
+    outputs = zip(program.outputs, expand_rows(program.results), strict=True)
+    reusable = {}
+    for position, (spec, node) in enumerate(outputs, len(program.inputs)):
+        if position in program.unsaved or spec.axes != node.axes:
+            continue
+        is_exact = (spec, node) in copies or (
+            spec.dtype == FLOAT_DTYPES.get(node.compute_dtype) and node.args
+        )
+        is_elementwise = node.axes >= program.row and node.op not in ("total", *SCANS)
+        if is_exact and (is_elementwise or node.op in REDUCTIONS):
+            reusable[node] = position
+    return reusable
 
 
 def _tensors_read(roots: Sequence[Node], program: Program) -> set[int]:
@@ -78,14 +81,14 @@ def _tensors_read(roots: Sequence[Node], program: Program) -> set[int]:
 
 def _with_copies(program: Program, read: set[int]) -> Program:
     """Add a copy of each full-size input that backward reads and may not save, as one more output."""
-    copied = [
-        (spec, spec.leaf(at))
-        for at, spec in enumerate(program.inputs)
-        if at in read & program.unsaved and spec.axes == program.axes
-        if "float" in spec.dtype and not spec.index_map
-    ]
-    outputs = (*program.outputs, *(spec for spec, _ in copied))
-    return replace(program, outputs=outputs, results=(*program.results, *(leaf for _, leaf in copied)))
+    outputs, results = list(program.outputs), list(program.results)
+    for at, spec in enumerate(program.inputs):
+        if at not in read or at not in program.unsaved:
+            continue
+        if spec.axes == program.axes and "float" in spec.dtype and not spec.index_map:
+            outputs.append(spec)
+            results.append(spec.leaf(at))
+    return replace(program, outputs=tuple(outputs), results=tuple(results))
 
 
 def _floating(specs: Sequence[TensorSpec]) -> list[bool]:
@@ -153,10 +156,9 @@ def backward(
     written: list[tuple[TensorSpec, Node]] = []
     sources = {}
     for index, node in zip(found, substitute(found.values(), renamed), strict=True):
-        index_map, gradient = (
-            forward.inputs[index].index_map,
-            (forward.inputs[index]._replace(index_map=None), node),
-        )
+        spec = forward.inputs[index]
+        index_map = spec.index_map
+        gradient = spec._replace(index_map=None), node
         key = (index_map.fill, gradient) if index_map and index_map.fill is not None else index
         if key not in places:
             places[key] = len(written)
@@ -170,6 +172,5 @@ def backward(
 def scan_gradient(spec: TensorSpec, scan: Node) -> Program:
     """Return the program that sums a scan's incoming gradient in the opposite direction."""
     [other] = set(SCANS) - {scan.op}
-    return Program(
-        (spec,), (spec,), (Node(other, (spec.leaf(0),), scan.compute_dtype, scan.attr),), scan.attr
-    )
+    sums = Node(other, (spec.leaf(0),), scan.compute_dtype, scan.attr)
+    return Program((spec,), (spec,), (sums,), scan.attr)

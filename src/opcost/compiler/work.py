@@ -36,8 +36,10 @@ def tally(roots: Iterable[Node], points: Callable[[Axes], int]) -> Counter[str]:
     for node in walk(_expand_textbook(expand_rows(roots))):
         reduced = node.attr if node.op in REDUCTIONS or node.op == "total" else frozenset()
         count = points(node.axes | reduced)
-        if node.op in ("call", "sqrt"):
-            work[node.attr.name if node.op == "call" else "sqrt"] += count
+        if node.op == "call":
+            work[node.attr.name] += count
+        elif node.op == "sqrt":
+            work["sqrt"] += count
         elif node.op in _PLAIN:
             work["ops"] += _PLAIN[node.op] * count
     return work

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,12 +23,16 @@ ARBITRARY_CHOICES = (
     "Meta tensors have no scores to choose by, so argmax and sampling give arbitrary indices, and generation "
     "runs to its length limit."
 )
+FINITE_VALUES = "Meta tensors have no values to test for infinity or NaN, so they are taken as finite."
 
 # A function that makes the assumed values, and the note that tells the user of them.
 Assumption = tuple[Callable[[], Tensor], str]
 
 # The operators that pick elements by score, each with the position of the indices among its results.
 CHOOSERS = {"aten.topk": 1, "aten.max": 1, "aten.argmax": 0, "aten.multinomial": 0}
+# The operators whose result is true throughout if their operands are, and likewise false.
+JOINERS = ("aten.all", "aten.any", "aten.mul", "aten.bitwise_and", "aten.bitwise_or")
+_TRUE, _FALSE = partial(torch.tensor, True, device=CPU), partial(torch.tensor, False, device=CPU)
 _TOKEN = 7  # This avoids the ids that vocabularies start with: padding, start, end and unknown.
 _FILLS = {
     r".*padding_mask|.*token_type_ids": 0,  # torch's padding masks are true where they hide.
@@ -57,12 +60,37 @@ def for_choice(schema: Schema, args: Args, kwargs: Kwargs, indices: Tensor) -> A
 
     The cycle starts in the middle, far from a vocabulary's special tokens.
     """
-    scores, named = args[0], schema.bind(args, kwargs)
-    dim: Any = named.get("dim", -1)
+    scores = args[0]
+    dim = schema.bind(args, kwargs).get("dim", -1)
     if not (scores.is_floating_point() and scores.dim() and dim in (-1, scores.dim() - 1)):
         return None
     note = BALANCED_ROUTING if schema.name == "aten.topk" else ARBITRARY_CHOICES
     return partial(_in_turn, tuple(indices.shape), scores.size(-1)), note
+
+
+def for_finite_test(name: str, args: Args) -> Assumption | None:
+    """Assume the result of a test for infinity or NaN. Other operators give None.
+
+    torch runs ``isfinite(x)`` as ``(x == x) * (abs(x) != inf)``.
+    """
+    if name in ("aten.isinf", "aten.isnan"):
+        return _FALSE, FINITE_VALUES
+    if name == "aten.eq" and args[0] is args[1]:
+        return _TRUE, FINITE_VALUES
+    if name == "aten.ne" and isinstance(args[1], float) and args[1] == math.inf:
+        return _TRUE, FINITE_VALUES
+    return None
+
+
+def for_joined_tests(makers: Set[object]) -> Assumption | None:
+    """Pass an assumed test's result through one of `JOINERS` uncomputed, so that any size can be tested.
+
+    ``makers`` are the functions that make the values of the operator's arguments.
+    """
+    for maker in (_TRUE, _FALSE):
+        if makers == {maker}:
+            return maker, FINITE_VALUES
+    return None
 
 
 def _in_turn(shape: tuple[int, ...], candidates: int) -> Tensor:

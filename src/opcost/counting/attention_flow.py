@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -69,6 +69,9 @@ class _Selection:
     visible: Fraction
 
 
+_Tag = _Cached | _Scores | _Selection | None
+
+
 class _Attention(NamedTuple):
     """The sizes of one attention call."""
 
@@ -103,34 +106,37 @@ class AttentionFlow:
         self, entry: EntryKey, cost: Cost, inputs: Sequence[Operand], results: Sequence[Operand]
     ) -> None:
         """Tag the results of an operator, given the tags of its inputs."""
+        _, _, op = entry
         if cost.macs:
             tag = self._after_product(entry, cost, inputs, results[0][0])
-        elif entry[2] == "aten.topk":
+        elif op == "aten.topk":
             tag = self._after_top_k(inputs[0], results[0][0])
         else:
-            tag = _after_other(entry[2], cost, inputs, results[0][0])
+            tag = _after_other(op, cost, inputs, results[0][0])
         for _, block in results:
             block.tag = tag
 
-    def _after_product(self, entry: EntryKey, cost: Cost, inputs: Sequence[Operand], out: Tensor) -> Any:
+    def _after_product(self, entry: EntryKey, cost: Cost, inputs: Sequence[Operand], out: Tensor) -> _Tag:
+        _, _, op = entry
         cached = tuple(block.tag for _, block in inputs if isinstance(block.tag, _Cached))
         activations = [tensor for tensor, block in inputs if block.kind not in FROM_WEIGHTS]
-        if "attention" in entry[2] and len(inputs) >= 3 and inputs[0][0].dim() == 4:
+        if "attention" in op and len(inputs) >= 3 and inputs[0][0].dim() == 4:
             self._attend_fused(entry, cost, [tensor for tensor, _ in inputs], cached)
-        elif not activations and entry[2] in BATCHED_PRODUCTS:  # An adapter is merged into stacked weights.
+        elif not activations and op in BATCHED_PRODUCTS:  # An adapter is merged into stacked weights.
             self.spared_macs[entry] += cost.macs
         elif len(activations) < len(inputs):
-            if cached and "mm" in entry[2]:
+            if cached and "mm" in op:
                 expansion = _Expansion(entry, cost.macs, activations[0].size(-1))
                 return _merged([*cached, _Cached({}, {expansion})])
-            self._note_working_memory(activations, out)
-        elif entry[2] in BATCHED_PRODUCTS:
+            is_weight_on_left = "mm" in op and inputs[-1][1].kind not in FROM_WEIGHTS
+            self._note_working_memory(activations, out, feature_dim=-2 if is_weight_on_left else -1)
+        elif op in BATCHED_PRODUCTS:
             return self._after_scores_product(entry, cost, inputs, out, cached)
         return None
 
-    def _note_working_memory(self, activations: list[Tensor], out: Tensor) -> None:
+    def _note_working_memory(self, activations: list[Tensor], out: Tensor, feature_dim: int) -> None:
         size = distinct_bytes(activations, out)
-        rows = out.numel() // out.size(-1) if out.dim() and not out.is_nested else 1
+        rows = out.numel() // out.size(feature_dim) if out.dim() >= -feature_dim and not out.is_nested else 1
         chunk = size * _CHUNK_TOKENS // rows
         self.working_bytes = max(self.working_bytes, min(size, chunk))
         self.chunk_bytes = max(self.chunk_bytes, chunk)
@@ -156,7 +162,8 @@ class AttentionFlow:
 
     def _after_top_k(self, operand: Operand, best: Tensor) -> _Selection | None:
         """Finish an indexer at its choice of keys, and tag that choice with the share of pairs it leaves."""
-        tensor, scores = operand[0], operand[1].tag
+        tensor, block = operand
+        scores = block.tag
         if not isinstance(scores, _Scores) or tensor.dim() < 2 or not tensor.numel():
             return None
         if best.shape[:-1] != tensor.shape[:-1]:
@@ -211,7 +218,7 @@ class AttentionFlow:
             self.spared_macs[entry] += int(macs * (1 - visible))
 
 
-def _after_other(op: str, cost: Cost, inputs: Sequence[Operand], out: Tensor) -> Any:
+def _after_other(op: str, cost: Cost, inputs: Sequence[Operand], out: Tensor) -> _Tag:
     """Return the tag for the result of an operator that is no product."""
     tags = [block.tag for _, block in inputs if block.tag is not None]
     scores = next((tag for tag in tags if isinstance(tag, _Scores)), None)
@@ -235,7 +242,9 @@ def _after_other(op: str, cost: Cost, inputs: Sequence[Operand], out: Tensor) ->
             selection = _Selection(Fraction(visible, out.numel()))
         masks.note_selection(out, selection.visible)
         return selection
-    return _merged(tags) if tags and not (cost.ops or cost.special) else None
+    cached = [tag for tag in tags if isinstance(tag, _Cached)]
+    is_copy = not (cost.ops or cost.special)
+    return _merged(cached) if cached and is_copy else None
 
 
 def _masked(scores: _Scores, operand: Operand, true_hides: bool) -> _Scores:

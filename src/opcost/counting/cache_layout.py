@@ -10,11 +10,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from opcost.counting.kv_caches import cached_tensors
+from opcost.lowering.values import dtype_name
 from opcost.reports.least_work import CACHE_BITS, CacheLayers, KVCache
 from opcost.reports.memory import MemorySample
 
@@ -22,21 +23,31 @@ _PER_TOKEN = re.compile(r"keys|values|(key|value)_cache")  # Tokens are on the l
 _POOLED = re.compile(r"compressed_states|index\w*keys")  # One entry for each token, or for each few.
 
 
+class _Held(NamedTuple):
+    """A tensor of a cache, with the layer that holds it and its name there."""
+
+    owner: object
+    name: str
+    tensor: Tensor
+
+
 def cache_in(
-    output: Any, is_duplicate: Callable[[Tensor], bool], sharers: Mapping[int, int]
+    output: object, is_duplicate: Callable[[Tensor], bool], sharers: Mapping[int, int]
 ) -> KVCache | None:
     """Describe the cache object in a model's output, if it has one with anything in it.
 
     ``sharers`` has the layers whose heads an engine would share among ranks, each with how many.
     """
-    values = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else ()
-    cache = next((v for v in values if "Cache" in type(v).__name__ and hasattr(v, "__dict__")), None)
-    held = [item for item in _held(cache) if not is_duplicate(item[2])] if cache is not None else []
+    cache = _cache_object(output)
+    if cache is None:
+        return None
+    held = [item for item in _held(cache) if not is_duplicate(item.tensor)]
     if not held:
         return None
     growing = [(owner, tensor) for owner, name, tensor in held if _PER_TOKEN.fullmatch(name)]
     tokens = max((_length(owner, tensor) for owner, tensor in growing), default=0)
-    batch, state = held[0][2].size(0), 0
+    batch = held[0].tensor.size(0)
+    state = 0
     widths: dict[int | None, float] = defaultdict(float)
     layers = getattr(cache, "layers", None) or ()
     ranks = {id(layer): sharers.get(index, 1) for index, layer in enumerate(layers)}
@@ -48,24 +59,35 @@ def cache_in(
             widths[None] += size / tokens
         else:
             state += size
-    dtype = str((growing[0][1] if growing else held[0][2]).dtype).removeprefix("torch.")
+    typical = growing[0][1] if growing else held[0].tensor
+    dtype = dtype_name(typical.dtype)
     return KVCache(dtype, batch, tokens, tuple(CacheLayers(n, window) for window, n in widths.items()), state)
 
 
-def _held(cache: Any) -> Iterator[tuple[Any, str, Tensor]]:
-    """Yield each tensor of a cache, with the layer that holds it and its name there."""
+def _cache_object(output: object) -> object | None:
+    if isinstance(output, Mapping):
+        output = tuple(output.values())
+    if not isinstance(output, tuple):
+        return None
+    return next((v for v in output if "Cache" in type(v).__name__ and hasattr(v, "__dict__")), None)
+
+
+def _held(cache: Any) -> Iterator[_Held]:
+    """Yield each tensor of a cache."""
     if hasattr(cache, "self_attention_cache"):  # The encoder's keys and values don't grow.
         yield from _held(cache.self_attention_cache)
-        yield from ((None, "", tensor) for _, _, tensor in _held(cache.cross_attention_cache))
+        yield from (_Held(None, "", item.tensor) for item in _held(cache.cross_attention_cache))
         return
     for owner in (cache, *(getattr(cache, "layers", None) or ())):
         for name, value in getattr(owner, "__dict__", {}).items():
-            for tensor in cached_tensors(value, True) if name != "layers" else ():
+            if name == "layers":
+                continue
+            for tensor in cached_tensors(value, is_inside=True):
                 if tensor.dim() > 1 and tensor.numel():
-                    yield owner, name, tensor
+                    yield _Held(owner, name, tensor)
 
 
-def _length(layer: Any, keys: Tensor) -> int:
+def _length(layer: object, keys: Tensor) -> int:
     """Return the tokens that a layer has seen, which are more than it keeps if it has a window."""
     seen = getattr(layer, "cumulative_length", None)
     return max(seen, keys.size(-2)) if isinstance(seen, int) else keys.size(-2)

@@ -18,11 +18,11 @@ from opcost.counting.meta import ASSUMED_WRONGLY, missing_values
 from opcost.counting.model_tracker import by_name
 from opcost.counting.pricing import Pricer
 from opcost.counting.recorder import CostRecorder
-from opcost.counting.registry import RuleFunction
+from opcost.counting.registry import Rules
 from opcost.counting.reporting import report_of
 from opcost.errors import CountError
-from opcost.reports.report import Report
-from opcost.runtime.call import Backward, Call
+from opcost.reports import Report
+from opcost.runtime.call import Backward, Call, Model
 from opcost.runtime.interrupts import safe_interrupts
 from opcost.runtime.setup import describe_setup
 from opcost.runtime.snapshot import Snapshot
@@ -31,7 +31,7 @@ from opcost.torch_private.tensor_state import fake_mode_of
 
 
 @contextmanager
-def _explaining_depth() -> Iterator[None]:
+def explaining_depth() -> Iterator[None]:
     """Turn a RecursionError into a CountError that says how to raise the limit."""
     try:
         yield
@@ -43,16 +43,16 @@ def _explaining_depth() -> Iterator[None]:
 
 
 @safe_interrupts()
-@_explaining_depth()
+@explaining_depth()
 def count(
-    model: Any,
+    model: Model,
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     backward: Backward = False,
     convention: ConventionLike = "standard",
     strict: bool = False,
-    rules: Mapping[Any, RuleFunction] | None = None,
+    rules: Rules | None = None,
 ) -> Report:
     """Run a model once and count its MACs, FLOPs, bytes and memory, leaving it and its inputs as they were.
 
@@ -95,14 +95,21 @@ def count(
         CountError: An argument or a rule is invalid, the model needs the values of a meta or fake tensor, or
             ``strict`` is set and an operator has no rule.
     """
-    pricer = Pricer(rules)
+    report = count_call(Call.of(model, args, kwargs, backward), Pricer(rules), convention)
+    check_complete(report.uncounted, strict, stacklevel=5)
+    return report
+
+
+def count_call(
+    call: Call, pricer: Pricer, convention: ConventionLike = "standard", snapshot: Snapshot | None = None
+) -> Report:
+    """Count one run of a call, and restore ``snapshot``, which by default is taken just before the run."""
     _check_convention(convention, pricer)
-    call = Call.of(model, args, kwargs, backward)
     setup = call.setup()
     recorder = CostRecorder(call.module, pricer)
     if recorder.plan.optimizer and not call.backward:
         call = replace(call, backward=True)
-    snapshot = Snapshot(call)
+    snapshot = snapshot or Snapshot(call)
     function = call.model.forward if isinstance(call.model, nn.Module) else call.model
     arguments = by_name(function, call.args, call.kwargs)
     variables = {variable.name: variable.value for variable in snapshot.objects.variables}
@@ -110,9 +117,7 @@ def count(
     with snapshot.watching(), fake_mode, _recording(recorder, arguments, variables):
         with call.grad_mode():
             _run(call, recorder)
-        report = report_of(recorder, convention, setup)
-    check_complete(report.uncounted, strict, stacklevel=5)
-    return report
+        return report_of(recorder, convention, setup)
 
 
 class Counter:
@@ -146,7 +151,7 @@ class Counter:
         *,
         convention: ConventionLike = "standard",
         strict: bool = False,
-        rules: Mapping[Any, RuleFunction] | None = None,
+        rules: Rules | None = None,
     ) -> None:
         if not (model is None or isinstance(model, nn.Module)):
             raise CountError(f"Counter takes a module or nothing, not {type(model).__name__}")
@@ -211,7 +216,9 @@ def check_complete(uncounted: Mapping[str, int], strict: bool, stacklevel: int =
     """Warn the user of operators that have no rule, or raise if ``strict``."""
     if not uncounted:
         return
-    listed = ", ".join(f"{name} ({calls} call{'s' * (calls != 1)})" for name, calls in uncounted.items())
+    listed = ", ".join(
+        f"{name} (1 call)" if calls == 1 else f"{name} ({calls} calls)" for name, calls in uncounted.items()
+    )
     message = f"no cost rule for {listed}, so the totals are too low. Give one with @opcost.rule or rules="
     if strict:
         raise CountError(message)
@@ -220,9 +227,10 @@ def check_complete(uncounted: Mapping[str, int], strict: bool, stacklevel: int =
 
 def _check_convention(convention: ConventionLike, pricer: Pricer) -> None:
     """Reject a bad convention before the run. With users' rules, unknown names are checked after it."""
-    Convention.of(
-        convention, convention if pricer.has_users_rules and isinstance(convention, Mapping) else ()
-    )
+    if pricer.has_users_rules and isinstance(convention, Mapping):
+        Convention.of(convention, also_known=convention.keys())
+    else:
+        Convention.of(convention)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opcost.lowering.values import dtype_name
 from opcost.torch_private.dispatch import Operator, SchemaArgument, overloads_of, schema_of
 
 
@@ -20,8 +21,8 @@ class ExampleTensor:
     trains: bool = True
 
     def __repr__(self) -> str:
-        kind = "" if self.dtype == torch.float32 else f":{str(self.dtype).removeprefix('torch.')}"
-        return ("x".join(map(str, self.shape)) or "scalar") + kind
+        shape = "x".join(map(str, self.shape)) or "scalar"
+        return shape if self.dtype == torch.float32 else f"{shape}:{dtype_name(self.dtype)}"
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,10 @@ class OperatorExample:
         """Make the arguments, as zeros. With ``backward``, those that can take a gradient require one."""
 
         def make(value: Any) -> Any:
+            if isinstance(value, list):
+                return [make(item) for item in value]
             if not isinstance(value, ExampleTensor):
-                return [make(item) for item in value] if isinstance(value, list) else value
+                return value
             tensor = torch.zeros(value.shape, dtype=value.dtype, device=self.device)
             return tensor.requires_grad_(backward and value.trains and tensor.is_floating_point())
 
@@ -60,17 +63,8 @@ def _recurrent(gates: int) -> tuple[Any, ...]:
     """Return the arguments of a recurrent layer with 3 steps, 4 inputs and 8 hidden units."""
     state = _floats(1, 1, 8)
     weights = [_floats(gates * 8, 4), _floats(gates * 8, 8), _floats(gates * 8), _floats(gates * 8)]
-    return (
-        _floats(3, 1, 4),
-        [state, state] if gates == 4 else state,
-        weights,
-        True,
-        1,
-        0.0,
-        True,
-        False,
-        False,
-    )
+    options = True, 1, 0.0, True, False, False  # Biases, layers, dropout, train, bidirectional, batch first.
+    return _floats(3, 1, 4), [state, state] if gates == 4 else state, weights, *options
 
 
 _ROWS, _FEATURES, _IMAGE, _HEADS = _floats(4, 8), _floats(8), _floats(1, 4, 8, 8), _floats(1, 2, 8, 4)
@@ -151,7 +145,8 @@ def written_examples() -> dict[str, OperatorExample]:
 
 def guessed_examples(name: str, *, elementwise: bool) -> Iterator[OperatorExample]:
     """Yield calls that fit an operator's schema. They may be invalid, so they use meta tensors."""
-    for shape in [(1,), *_SHAPES] if elementwise else _SHAPES:
+    shapes = [(1,), *_SHAPES] if elementwise else _SHAPES
+    for shape in shapes:
         for op in overloads_of(name):
             required = [parameter for parameter in schema_of(op).parameters if parameter.required]
             args = tuple(_guess(parameter, shape) for parameter in required)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 import warnings
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 from opcost.costs import CONVENTIONS, Convention, Cost
@@ -118,11 +119,9 @@ def _resolve(operator: str) -> str:
     if loose in by_spelling:
         return by_spelling[loose]
     close = [by_spelling[match].removeprefix("aten.") for match in get_close_matches(loose, by_spelling)]
-    hint = (
-        f"did you mean {' or '.join(close)}?"
-        if close
-        else "use torch's name for it, such as sigmoid or conv2d"
-    )
+    hint = "use torch's name for it, such as sigmoid or conv2d"
+    if close:
+        hint = f"did you mean {' or '.join(close)}?"
     raise CountError(f"no operator is named {operator!r}; {hint}")
 
 
@@ -153,11 +152,14 @@ def _counted_example(name: str, rule: CostRule | None) -> tuple[OperatorExample 
     """
     written = written_examples()
     elementwise = rule is not None and "each element" in rule.formula.replace("real ", "")
-    # Guessed shapes would mean nothing to a backward operator, whose forward pass has to make them.
-    guesses = (
-        () if "backward" in name and not elementwise else guessed_examples(name, elementwise=elementwise)
-    )
-    for example in [written[name]] if name in written else guesses:
+    candidates: Iterable[OperatorExample]
+    if name in written:
+        candidates = [written[name]]
+    elif "backward" in name and not elementwise:  # Its forward pass has to make the shapes.
+        candidates = []
+    else:
+        candidates = guessed_examples(name, elementwise=elementwise)
+    for example in candidates:
         if (entries := _entries(example)) is not None:
             return example, entries
     for example in written.values():
@@ -171,8 +173,7 @@ def _entries(example: OperatorExample, *, backward: bool = False) -> list[Entry]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return list(
-                count(example.op, example.inputs(backward=backward), backward=backward, strict=True).entries
-            )
+            report = count(example.op, example.inputs(backward=backward), backward=backward, strict=True)
+            return list(report.entries)
     except Exception:  # A guess can break any rule of torch's, and each is a different error.
         return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class _SavedForBackward:
 class FusedCall:
     """One call of an operator that counts as one, with what is needed to price its backward pass later."""
 
-    def __init__(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
+    def __init__(self, op: Operator, args: Args) -> None:
         self._op = op
         self.name = schema_of(op).name
         inputs = tensors_in(*args)
@@ -102,10 +103,7 @@ class FusedCall:
         return out
 
     def prepare_backward(self, args: Args, kwargs: Kwargs, out: Tensor) -> list[Tensor]:
-        """Prepare the backward cost.
-
-        Return the tensors that a fused kernel would save, and keep them alive.
-        """
+        """Prepare the backward cost. Return the tensors that a fused kernel would save, kept alive."""
         self.dtype = out.dtype  # Autocast may have narrowed it.
         if out.grad_fn is None:
             return []
@@ -122,7 +120,8 @@ class FusedCall:
             self._gradient = products.factors_gradient(products.tensordot(*args, out=out), inputs, out)
         elif self.name == DISTANCES:
             one = products.distances_backward(out, inputs[0], p=bound["p"])
-            self._gradient, held = products.factors_gradient(one, inputs, out), [*inputs, out]
+            self._gradient = products.factors_gradient(one, inputs, out)
+            held = [*inputs, out]
         else:
             self._gradient = convolution_gradient(inputs, out, transposed="transpose" in self.name)
         if graph.checkpoint_region() is not None:
@@ -143,9 +142,7 @@ class FusedCall:
                 for need, edge in zip(needs_input_grad, saved.edges, strict=True)
             ]
         assert self._gradient is not None
-        return self._gradient(needs_input_grad), sum(
-            n for n, need in zip(self._input_bytes, needs_input_grad, strict=True) if need
-        )
+        return self._gradient(needs_input_grad), sum(compress(self._input_bytes, needs_input_grad))
 
     def release(self) -> None:
         """Free the saved storages, once the backward pass has left this call."""
@@ -158,7 +155,9 @@ def _as_saved(operand: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(operand.shape, dtype=dtype, device="meta") if operand.dtype is torch.bool else operand
 
 
-def _suits_flash_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **options: Any) -> bool:
+def _suits_flash_kernel(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, **options: Any
+) -> bool:
     """Return whether these are meta tensors for which a CPU would use its flash attention kernel."""
     if not (query.is_meta and query.dim() == key.dim() == 4 and key.shape == value.shape and key.numel()):
         return False
@@ -174,10 +173,10 @@ def _suits_flash_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: An
     )
 
 
-def _flash_on_meta(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **options: Any) -> Tensor:
-    """Run flash attention on meta tensors, so the result's strides, and any later copies, match
-    a device's.
-    """
+def _flash_on_meta(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, **options: Any
+) -> Tensor:
+    """Run flash attention on meta tensors, so that the result's strides and later copies match a device's."""
     if attn_mask is not None:
         attn_mask = attn_mask.expand(*query.shape[:-1], key.size(-2)).to(query.dtype)
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default

@@ -37,17 +37,21 @@ class HiddenWorkDetector:
         """Record an operator that has run inside the call."""
         name = schema.name.removeprefix("aten.")
         results = [storage for tensor in tensors_in(out) for storage in storages_of(tensor)]
-        if name in _EMPTY or name in _ZEROS:
-            (self._empty if name in _EMPTY else self._zeros).update(results)
+        if name in _EMPTY:
+            self._empty.update(results)
+        elif name in _ZEROS:
+            self._zeros.update(results)
         elif name.startswith("lift_fresh"):
             self._imported.update(results)
-            self._hid_work |= any(s.nbytes() and not s.resizable() for s in results)  # NumPy's own memory.
+            if any(storage.nbytes() and not storage.resizable() for storage in results):  # NumPy's memory.
+                self._hid_work = True
         elif not (schema.is_view or name.endswith("_like") or name.startswith("new_")):
             self._see_work(schema, args, kwargs, inputs, results)
 
     def see_call(self, arguments: list[Tensor], *, is_accounted_for: bool = True) -> None:
         """Record a Triton launch or another Function's call, which may write to any of ``arguments``."""
-        self._hid_work |= not is_accounted_for
+        if not is_accounted_for:
+            self._hid_work = True
         for storage in (storage for tensor in arguments for storage in storages_of(tensor)):
             self._explain(storage)
 
@@ -57,11 +61,11 @@ class HiddenWorkDetector:
         ``is_known`` says whether an operator has made or read a tensor.
         """
         for tensor in tensors_in(out):
-            is_input = _is_in(tensor, self._inputs)
+            if not tensor.numel():
+                continue
             is_imported = _is_in(tensor, self._imported) and tensor.is_floating_point()
-            if tensor.numel() and (
-                self._is_unexplained(tensor) or is_imported or not (is_input or is_known(tensor))
-            ):
+            is_seen = _is_in(tensor, self._inputs) or is_known(tensor)
+            if self._is_unexplained(tensor) or is_imported or not is_seen:
                 return True
         return self._hid_work or not all(_is_in(tensor, self._written) for tensor in dirty)
 
@@ -74,12 +78,9 @@ class HiddenWorkDetector:
         results: list[torch.UntypedStorage],
     ) -> None:
         """Check that an operator reads no unexplained values, and mark what it writes as explained."""
-        bound = schema.bind(args, kwargs)
-        # Collectives, norms and other libraries' operators write to arguments without declaring it.
-        may_write_any = not schema.name.startswith("aten.") or "_norm" in schema.name
-        written = (
-            inputs if may_write_any else tensors_in([bound[p.name] for p in schema.parameters if p.written])
-        )
+        # Collectives and other libraries' operators write to arguments without declaring it.
+        is_aten = schema.name.startswith("aten.")
+        written = tensors_in(schema.all_written(args, kwargs)) if is_aten else inputs
         read = [tensor for tensor in inputs if not any(tensor is other for other in written)]
         self._hid_work = self._hid_work or any(map(self._is_unexplained, read))
         targets = [storage for tensor in written for storage in storages_of(tensor)]

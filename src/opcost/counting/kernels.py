@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from opcost.compiler.program import parse
 from opcost.compiler.work import tally
@@ -17,7 +16,7 @@ from opcost.lowering.source_ops import parse_source_ops
 
 
 @formula("opcost.require", "A check, which does no arithmetic.")
-def _(holds: Any) -> Cost:
+def _() -> Cost:
     return Cost()
 
 
@@ -25,7 +24,7 @@ def _(holds: Any) -> Cost:
     " ".join(f"opcost.{name.partition('.')[0]}" for name in REGION_OPERATORS.values()),
     "Forward, the work of the operators that the kernel replaces. Backward, that of its gradient's graph.",
 )
-def _(inputs: Any, sizes: Sequence[int], numbers: Any, program: str, recipe: str) -> Cost | None:
+def _(inputs: object, sizes: Sequence[int], numbers: object, program: str, recipe: str) -> Cost | None:
     """Price a kernel from its source operators in `recipe`, or from its program if there are none."""
     if not recipe:
         work = tally(parse(program).results, lambda axes: math.prod(sizes[axis] for axis in axes))

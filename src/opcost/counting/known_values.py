@@ -34,7 +34,7 @@ from opcost.counting.literals import LiteralRecorder
 from opcost.runtime.tensors import has_values, is_strided, tensors_in
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, Schema, schema_of
-from opcost.torch_private.tensor_state import PLAIN, has_storage
+from opcost.torch_private.tensor_state import PLAIN_TYPES, has_storage
 
 NOT_RUN = object()
 
@@ -75,9 +75,7 @@ def note(text: str) -> None:
 
 
 def expression_of(tensor: Tensor) -> LazyView | None:
-    """Return the lazy expression for a meta tensor's values, or None if the running count
-    doesn't know them.
-    """
+    """Return the lazy expression for a meta tensor's values, if the running count knows them."""
     view = _active.stores[-1].view(tensor) if _active.stores else None
     if view is not None and view.contents is not None:
         for text in view.contents.assumptions:
@@ -90,7 +88,8 @@ def values_of(tensor: Tensor) -> Tensor | None:
     if has_values(tensor):
         return tensor
     with suppress(ValuesUnavailable), evaluating():
-        return None if (view := expression_of(tensor)) is None else view.evaluate()
+        if (view := expression_of(tensor)) is not None:
+            return view.evaluate()
     return None
 
 
@@ -130,9 +129,8 @@ class KnownValues:
     def learn(self, tensor: Tensor, values: Tensor) -> None:
         """Record that a new meta tensor has these values."""
         if _is_plain_meta(tensor):
-            self._set(
-                tensor, LazyStorage(tensor.untyped_storage().nbytes(), LazyView.of(tensor), lambda: values)
-            )
+            size = tensor.untyped_storage().nbytes()
+            self._set(tensor, LazyStorage(size, LazyView.of(tensor), lambda: values))
 
     def run_on_values(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
         """Run an operator that reads its meta inputs, such as ``item`` or ``nonzero``, on the known values.
@@ -151,7 +149,8 @@ class KnownValues:
                 out = op(args[0], indices)
                 self.record(op, args, kwargs, inputs, out)
                 return out
-            real_args, real_kwargs = self._read(args), {key: self._read(v) for key, v in kwargs.items()}
+            real_args = self._read(args)
+            real_kwargs = {key: self._read(value) for key, value in kwargs.items()}
             with evaluating():
                 real = op(*real_args, **real_kwargs)
                 if is_copy_out:
@@ -167,14 +166,21 @@ class KnownValues:
         schema = schema_of(op)
         if schema.is_view or "empty" in schema.name:
             return
-        ignores_first = _ignores_first(schema.name)
-        if all(map(self._knows, inputs[ignores_first:])):
+        if schema.name in assumptions.JOINERS and not schema.writes:
+            makers = {contents.op if (contents := self._contents(arg)) else None for arg in args}
+            if joined := assumptions.for_joined_tests(makers):
+                self._assume(out, joined)
+                return
+        read = inputs[1:] if _ignores_first(schema.name) else inputs
+        if all(map(self._knows, read)):
             self._record_known(schema, op, args, kwargs, inputs, out)
         elif schema.writes:
             self._forget_written(schema, args, kwargs)
         elif (at := assumptions.CHOOSERS.get(schema.name)) is not None:
             for indices in filter(_is_plain_meta, tensors_in(out)[at : at + 1]):
                 self._assume(indices, assumptions.for_choice(schema, args, kwargs, indices))
+        elif _is_plain_meta(out):
+            self._assume(out, assumptions.for_finite_test(schema.name, args))
 
     def _record_known(
         self, schema: Schema, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], out: Any
@@ -187,8 +193,8 @@ class KnownValues:
         captured = self._captured(args), {key: self._captured(value) for key, value in kwargs.items()}
         results: list[tuple[int | None, Tensor]]
         if schema.writes:
-            written = [parameter.written for parameter in schema.parameters]
-            is_simple = written[0] and sum(written) == 1 and _is_plain_meta(args[0])
+            writes_one = schema.writes_first and len(schema.written(args, kwargs)) == 1
+            is_simple = writes_one and _is_plain_meta(args[0])
             is_whole = is_simple and (
                 self._knows(args[0]) or args[0].nbytes == args[0].untyped_storage().nbytes()
             )
@@ -211,25 +217,24 @@ class KnownValues:
 
     def _forget_written(self, schema: Schema, args: Args, kwargs: Kwargs) -> None:
         """Mark the tensors that an operator has written to as unknown."""
-        bound = schema.bind(args, kwargs)
-        for tensor in tensors_in([bound[p.name] for p in schema.parameters if p.written]):
+        for tensor in tensors_in(schema.written(args, kwargs)):
             if self._contents(tensor) is not None:
                 self._set(tensor, None)
 
     def _assume(self, tensor: Tensor, assumption: Assumption | None) -> None:
-        if assumption is not None:
-            layout = LazyView.of(tensor)
-            layout.shape = tuple(
-                n if step else 1 for n, step in zip(layout.shape, layout.stride, strict=True)
-            )
-            size = tensor.untyped_storage().nbytes()
-            self._set(tensor, LazyStorage(size, layout, assumption[0], assumptions=frozenset(assumption[1:])))
+        if assumption is None:
+            return
+        make_values, text = assumption
+        layout = LazyView.of(tensor)
+        layout.shape = tuple(n if step else 1 for n, step in zip(layout.shape, layout.stride, strict=True))
+        size = tensor.untyped_storage().nbytes()
+        self._set(tensor, LazyStorage(size, layout, make_values, assumptions=frozenset([text])))
 
     def _set(self, tensor: Tensor, contents: LazyStorage | None) -> None:
         self._table[tensor.untyped_storage()] = contents
 
     def _contents(self, tensor: Tensor) -> LazyStorage | None:
-        if type(tensor) not in PLAIN or not tensor.is_meta:
+        if type(tensor) not in PLAIN_TYPES or not tensor.is_meta:
             return None
         try:
             storage = tensor.untyped_storage()
@@ -241,16 +246,12 @@ class KnownValues:
         """Return whether a meta tensor's values are known, or a real tensor is small enough to copy."""
         if tensor.is_meta or type(tensor) is not Tensor or not is_strided(tensor):
             return self._contents(tensor) is not None
-        return (
-            tensor.numel() <= _LARGEST_COPIED
-            if tensor.is_floating_point()
-            else tensor.nbytes <= LARGEST_BYTES
-        )
+        if tensor.is_floating_point():
+            return tensor.numel() <= _LARGEST_COPIED
+        return tensor.nbytes <= LARGEST_BYTES
 
     def _captured(self, value: Any) -> Any:
-        """Capture an argument's present value for an expression, without keeping the model's
-        tensors alive.
-        """
+        """Capture an argument's present value for an expression, keeping no tensor of the model's alive."""
         if isinstance(value, Tensor):
             if value.is_meta or not self._knows(value):
                 return LazyView.of(value, self._contents(value))
@@ -301,4 +302,4 @@ def _ignores_first(name: str) -> bool:
 
 
 def _is_plain_meta(value: Any) -> bool:
-    return type(value) in PLAIN and value.is_meta and is_strided(value) and has_storage(value)
+    return type(value) in PLAIN_TYPES and value.is_meta and is_strided(value) and has_storage(value)

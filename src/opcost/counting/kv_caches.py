@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,11 +14,8 @@ _ATTRIBUTE = re.compile(r"_?((k|v|kv|key|value)s?_?cache|cached?_?(k|v|kv|key|va
 _MAX_DEPTH = 10
 
 
-def cached_tensors(value: Any, is_inside: bool = False, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
-    """Yield the tensors of the key-value caches in ``value``.
-
-    ``is_inside`` says that it is part of a cache.
-    """
+def cached_tensors(value: object, is_inside: bool = False, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
+    """Yield the tensors of the key-value caches in ``value``, which ``is_inside`` one or may hold some."""
     if isinstance(value, Tensor):
         if is_inside:
             yield value

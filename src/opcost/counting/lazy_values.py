@@ -87,11 +87,10 @@ class LazyStorage:
 
     def run(self, value_of: Callable[[LazyView], Any], first: Tensor | None = None) -> Any:
         """Call the operator on the CPU. ``value_of`` makes each tensor; ``first`` replaces the first one."""
-        args = (
-            substituted(self.args, value_of)
-            if first is None
-            else [first, *substituted(self.args[1:], value_of)]
-        )
+        if first is None:
+            args = substituted(self.args, value_of)
+        else:
+            args = [first, *substituted(self.args[1:], value_of)]
         return self.op(*args, **{key: substituted(value, value_of) for key, value in self.kwargs.items()})
 
     def _compute(self) -> torch.UntypedStorage:

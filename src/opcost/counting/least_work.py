@@ -45,7 +45,8 @@ class LeastWorkTracker:
         """Account for one operator's call, after its memory has been tracked."""
         if results and not any(result.numel() for result in results):  # As for an expert with no tokens.
             return
-        operands, phase = self._memory.operands(inputs), entry[0]
+        phase, _, op = entry
+        operands = self._memory.operands(inputs)
         is_tagged = False
         for operand in operands:
             block = operand[1]
@@ -57,7 +58,7 @@ class LeastWorkTracker:
         if phase == "forward":
             if (cost.macs or is_tagged) and (made := self._memory.operands(results)):
                 self.flow.follow(entry, cost, operands, made)
-            self._note_append(entry[2], inputs, results)
+            self._note_append(op, inputs, results)
         elif phase == "optimizer":
             # A fused or foreach step returns nothing, and writes all the state that it takes.
             for tensor, block in self._memory.operands(results) or operands:
@@ -119,9 +120,10 @@ class LeastWorkTracker:
                 work[key] = {name or "float32": n * macs // entry.cost.macs for name, n in dtypes.items()}
         sizes = {key: size for key, size in self._bytes.items() if size > 0}
         for key in sizes:
-            if key[0] == "forward" and key[1] in experts:
-                sizes[key] = round(sizes[key] * experts[key[1]].bytes)
-            sizes[key] //= self._plan.sharers_of(key[1])
+            phase, module, _ = key
+            if phase == "forward" and module in experts:
+                sizes[key] = round(sizes[key] * experts[module].bytes)
+            sizes[key] //= self._plan.sharers_of(module)
         return tuple(LeastWork(*key, work.get(key, {}), sizes.get(key, 0)) for key in work | sizes)
 
     def _needed_macs(
@@ -134,9 +136,11 @@ class LeastWorkTracker:
         forward: Counter[tuple[str, bool]] = Counter()
         spared: Counter[tuple[str, bool]] = Counter()
         for key, macs in products.items():
-            if key[0] == "forward":
-                forward[key[1], key[2] in BATCHED_PRODUCTS] += macs
-                spared[key[1], key[2] in BATCHED_PRODUCTS] += self.flow.spared_macs[key]
+            phase, module, op = key
+            if phase == "forward":
+                group = module, op in BATCHED_PRODUCTS
+                forward[group] += macs
+                spared[group] += self.flow.spared_macs[key]
         needed = {}
         for key, macs in products.items():
             phase, module, op = key

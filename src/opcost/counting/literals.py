@@ -45,12 +45,13 @@ class LiteralRecorder(TorchFunctionMode):
                 return format(args[0].item(), args[1])
         out = func(*args, **kwargs)
         if func in _CONSTRUCTORS and out.is_meta:
-            data = kwargs["data"] if "data" in kwargs else args[func is Tensor.new_tensor]
+            position = 1 if func is Tensor.new_tensor else 0
+            data = kwargs["data"] if "data" in kwargs else args[position]
             if not tensors_in(data):
                 with unobserved():
                     self._learn(out, torch.tensor(data, dtype=out.dtype, device=CPU))
         return out
 
 
-def _is_numbers(index: Any) -> bool:
+def _is_numbers(index: object) -> bool:
     return isinstance(index, list) and bool(index) and all(isinstance(item, int) for item in index)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opcost.counting.lazy_values import CPU, LazyStorage, LazyView, ValuesUnavailable
-from opcost.torch_private.dispatch import schema_of
+from opcost.torch_private.dispatch import is_operator, schema_of
 
 Interval = tuple[float, float]
 
@@ -49,26 +49,31 @@ def count_above(mask: LazyView, threshold: float) -> int:
 def count_in(values: Tensor, threshold: float) -> int:
     """Count the entries above ``threshold`` in a real tensor. A broadcast axis is read only once."""
     distinct = values[tuple(slice(None) if stride else slice(0, 1) for stride in values.stride())]
-    found = (
-        distinct if values.dtype == torch.bool and 0 <= threshold < 1 else distinct > threshold
-    ).count_nonzero()
-    return int(found) * (values.numel() // max(distinct.numel(), 1))
+    is_own_answer = values.dtype == torch.bool and 0 <= threshold < 1
+    above = distinct if is_own_answer else distinct > threshold
+    return int(above.count_nonzero()) * (values.numel() // max(distinct.numel(), 1))
 
 
 def _count_by_tiles(mask: LazyView, threshold: float) -> int:
     """Halve the mask's matrices until each tile is decided by its bounds, or is small enough to evaluate."""
     *leading, height, width = mask.shape
-    total, computed, pending = 0, 0, [(range(height), range(width))]
+    total = computed = 0
+    pending = [(range(height), range(width))]
     while pending:
         rows, columns = pending.pop()
         area = len(rows) * len(columns)
-        low, high = _bounds(mask, rows, columns) if area else (threshold, threshold)
-        if low > threshold or high <= threshold:
-            total += math.prod(leading) * area * (low > threshold)
+        if not area:
+            continue
+        low, high = _bounds(mask, rows, columns)
+        if high <= threshold:
+            continue
+        if low > threshold:
+            total += math.prod(leading) * area
         elif area <= _TILE or _is_evaluated_whole(mask):
             tile = _tile(mask, rows, columns)
             total += count_in(tile.expand(*leading, len(rows), len(columns)), threshold)
-            if (computed := computed + tile.numel()) > _MOST_COMPUTED:
+            computed += tile.numel()
+            if computed > _MOST_COMPUTED:
                 raise ValuesUnavailable
         elif len(rows) > len(columns):
             pending += [(half, columns) for half in _halves(rows)]
@@ -89,10 +94,8 @@ def _is_evaluated_whole(view: LazyView) -> bool:
 def _is_tiled(view: LazyView, contents: LazyStorage) -> bool:
     """Return whether a view's matrices are those an elementwise operator made, or their top left corners."""
     made, name = contents.layout, _name(contents)
-    is_elementwise = torch.Tag.pointwise in getattr(contents.op, "tags", ()) or name in (
-        *_COPIES,
-        *_TRIANGLES,
-    )
+    is_pointwise = torch.Tag.pointwise in getattr(contents.op, "tags", ())
+    is_elementwise = is_pointwise or name in _COPIES or name in _TRIANGLES
     if not (is_elementwise or _constant(contents) is not None) or min(len(view.shape), len(made.shape)) < 2:
         return False
     area = math.prod(made.shape[-2:])
@@ -109,17 +112,16 @@ def _is_tiled(view: LazyView, contents: LazyStorage) -> bool:
 
 def _name(contents: LazyStorage) -> str:
     """Return the bare name of the ATen operator that made a storage, such as "add", or "" if none did."""
-    return (
-        schema_of(contents.op).name.removeprefix("aten.").rstrip("_") if hasattr(contents.op, "tags") else ""
-    )
+    if not is_operator(contents.op):
+        return ""
+    return schema_of(contents.op).name.removeprefix("aten.").rstrip("_")
 
 
 def _constant(contents: LazyStorage) -> Any:
     """Return the number that a storage was filled with, or None if it wasn't made by a fill."""
     name = _name(contents)
-    if name in ("full", "full_like", "new_full", "fill") and not isinstance(
-        contents.args[-1], LazyView | Tensor
-    ):
+    is_fill = name in ("full", "full_like", "new_full", "fill")
+    if is_fill and not isinstance(contents.args[-1], LazyView | Tensor):
         return contents.args[-1]
     return _CONSTANTS.get(name)
 
@@ -168,7 +170,7 @@ def _tile(view: LazyView, rows: range, columns: range) -> Tensor:
     return tile_of(view)
 
 
-def _bounds(value: Any, rows: range, columns: range) -> Interval:
+def _bounds(value: object, rows: range, columns: range) -> Interval:
     """Return a lower and an upper bound on the entries of a tile, by interval arithmetic."""
     if isinstance(value, bool | int | float):
         return float(value), float(value)
@@ -187,9 +189,8 @@ def _bounds(value: Any, rows: range, columns: range) -> Interval:
         diagonal = sum(contents.args[1:])
         beyond = (columns[0] - rows[-1] - diagonal, columns[-1] - rows[0] - diagonal)
         return _where(_RULES["le" if name == "tril" else "ge"](beyond, (0, 0)), operands[0], (0, 0))
-    are_truths = all(low >= 0 and high <= 1 for low, high in operands) and all(
-        map(_is_integral, contents.args)
-    )
+    are_integral = all(map(_is_integral, contents.args))
+    are_truths = are_integral and all(low >= 0 and high <= 1 for low, high in operands)
     if name == "bitwise_not" and is_boolean:
         return _not(operands[0])
     if name in _LOGIC and are_truths:
@@ -197,17 +198,16 @@ def _bounds(value: Any, rows: range, columns: range) -> Interval:
     if name in _COPIES and (are_truths or value.dtype == getattr(contents.args[0], "dtype", None)):
         return operands[0]
     if name in _RULES and not contents.kwargs and not (is_boolean and name in ("add", "sub")):
-        return (
-            _RULES[name](*operands) if len(operands) == 2 + (name in ("where", "masked_fill")) else _ANYTHING
-        )
+        arity = 3 if name in ("where", "masked_fill") else 2
+        return _RULES[name](*operands) if len(operands) == arity else _ANYTHING
     return (0, 1) if is_boolean else _ANYTHING
 
 
-def _is_integral(value: Any) -> bool:
+def _is_integral(value: object) -> bool:
     """Return whether a number or a tensor is of an integer or boolean type."""
-    return isinstance(value, int) or (
-        isinstance(value, LazyView | Tensor) and not value.dtype.is_floating_point
-    )
+    if isinstance(value, LazyView | Tensor):
+        return not value.dtype.is_floating_point
+    return isinstance(value, int)
 
 
 def _less(a: Interval, b: Interval) -> Interval:
@@ -231,7 +231,11 @@ def _equal(a: Interval, b: Interval) -> Interval:
 
 
 def _where(condition: Interval, a: Interval, b: Interval) -> Interval:
-    return a if condition[0] > 0 else b if condition[1] < 1 else (min(a[0], b[0]), max(a[1], b[1]))
+    if condition[0] > 0:
+        return a
+    if condition[1] < 1:
+        return b
+    return min(a[0], b[0]), max(a[1], b[1])
 
 
 _RULES: dict[str, Callable[..., Interval]] = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,16 +37,14 @@ class LiveStorage(weakref.ref[torch.UntypedStorage]):
     checkpoint: int  # The id of the checkpoint region that made it.
     origin: Origin
     is_duplicate: bool  # Whether it is a cache's values, and they are the same as its keys.
-    tag: Any  # What `AttentionFlow` knows of its contents, or None.
+    tag: object  # What `AttentionFlow` knows of its contents, or None.
 
     def lifetime(self) -> Lifetime:
         return Lifetime(self.size, self.since, self.kind, self.origin)
 
 
 class MemoryTracker:
-    """A tracker of the live bytes of each kind over a run, and of the peak bytes saved for a
-    backward pass.
-    """
+    """A tracker of the live bytes of each kind over a run, and of the most that backward needs saved."""
 
     def __init__(self, *, steady: bool = False) -> None:
         """Start tracking. With ``steady``, new optimizer state counts from the start, as in later steps."""
@@ -103,7 +100,7 @@ class MemoryTracker:
         self,
         module: str,
         op: str,
-        inputs: Iterable[Tensor],
+        inputs: Sequence[Tensor],
         results: Sequence[Tensor],
         checkpoint: object = None,
     ) -> None:
@@ -111,24 +108,28 @@ class MemoryTracker:
 
         ``checkpoint`` is its region, if any.
         """
-        blocks, from_weights = self._blocks, None
-        self._module, self._op = module if self.phase != "optimizer" else self._updated_module(inputs), ""
+        in_step = self.phase == "optimizer"
+        self._module = self._updated_module(inputs) if in_step else module
+        self._op = ""
+        read_weights = read_others = False
         for tensor in inputs:
             for storage in storages_of(tensor):
-                block = blocks.get(id(storage))
-                if block is None and self.phase == "optimizer" and tensor.dim():  # A scalar may be a literal.
+                block = self._blocks.get(id(storage))
+                if block is None and in_step and tensor.dim():  # A scalar may be a literal.
                     block = self._block(storage, tensor, MemoryKind.OPTIMIZER, preexisting=True)
                 elif block is None or block.size != storage.nbytes():
-                    block = self._block(
-                        storage,
-                        tensor,
-                        MemoryKind.WEIGHT_SIZED if self.phase == "optimizer" else MemoryKind.OTHER,
-                    )
-                if block.kind and type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
+                    kind = MemoryKind.WEIGHT_SIZED if in_step else MemoryKind.OTHER
+                    block = self._block(storage, tensor, kind)
+                # The first two tests only spare most tensors the slow third.
+                is_unlabelled = block.kind is not MemoryKind.WEIGHTS and type(tensor) is not Tensor
+                if is_unlabelled and isinstance(tensor, nn.Parameter):
                     self._relabel(block, MemoryKind.WEIGHTS)
                 block.was_read = True
-                from_weights = from_weights is not False and block.kind in FROM_WEIGHTS
-        kind = MemoryKind.WEIGHT_SIZED if from_weights else _MADE_IN[self.phase]
+                if block.kind in FROM_WEIGHTS:
+                    read_weights = True
+                else:
+                    read_others = True
+        kind = MemoryKind.WEIGHT_SIZED if read_weights and not read_others else _MADE_IN[self.phase]
         self._op = op
         for tensor in results:
             for storage in storages_of(tensor):
@@ -181,7 +182,8 @@ class MemoryTracker:
                 self._relabel(block, MemoryKind.OPTIMIZER)
                 if self._steady:
                     self.timeline.backdate(block.since, block.size, MemoryKind.OPTIMIZER)
-                    self._at_peak.peak += block.size * (block.since > self._at_peak.time)
+                    if block.since > self._at_peak.time:
+                        self._at_peak.peak += block.size
                     block.since = 0
 
     def sample(self, size: int) -> None:

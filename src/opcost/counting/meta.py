@@ -13,7 +13,7 @@ from opcost.errors import CountError
 from opcost.runtime.tensors import is_strided, tensors_in
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator
-from opcost.torch_private.tensor_state import PLAIN, VALUE_ERRORS
+from opcost.torch_private.tensor_state import PLAIN_TYPES, VALUE_ERRORS
 
 _SCALARS = frozenset(
     {int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -89,7 +89,8 @@ class MetaCache:
         taken = {id(tensor.untyped_storage()) for tensor in inputs}
         positions = {id(tensor): index for index, tensor in enumerate(inputs)}
         items: list[_MetaLayout | int | None] = []
-        for item in out if container else (out,):
+        results = out if container else [out]
+        for item in results:
             if item is None or id(item) in positions:
                 items.append(positions.get(id(item)))
             elif _is_plain(item) and item.storage_offset() == 0 and id(item.untyped_storage()) not in taken:
@@ -112,9 +113,8 @@ def is_involved(inputs: list[Tensor], kwargs: Kwargs) -> bool:
 
 def run(op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
     """Run an operator, with our own shape function for `_grouped_mm`, as torch's takes only 16-bit floats."""
-    if dispatch.schema_of(op).name == "aten._grouped_mm" and any(
-        t.untyped_storage().device == META for t in inputs
-    ):
+    is_grouped = dispatch.schema_of(op).name == "aten._grouped_mm"
+    if is_grouped and any(tensor.untyped_storage().device == META for tensor in inputs):
         return _grouped_product(*args, **kwargs)
     return dispatch.run(op, args, kwargs, inputs)
 
@@ -125,9 +125,9 @@ def on_meta(value: Any) -> Any:
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=META)
     if isinstance(value, torch.device):
         return META
-    return (
-        [on_meta(item) for item in value] if isinstance(value, list | tuple) and tensors_in(value) else value
-    )
+    if isinstance(value, list | tuple) and tensors_in(value):
+        return [on_meta(item) for item in value]
+    return value
 
 
 def missing_values(error: BaseException, module: str) -> CountError | None:
@@ -136,8 +136,9 @@ def missing_values(error: BaseException, module: str) -> CountError | None:
         return None
     if not (isinstance(error, VALUE_ERRORS) or any(words in str(error) for words in _NO_VALUES)):
         return None
+    subject = f"module {module!r}" if module else "the model"
     return CountError(
-        f"{f'module {module!r}' if module else 'the model'} needs the values of a tensor, and meta and fake "
+        f"{subject} needs the values of a tensor, and meta and fake "
         "tensors have none. Count it with real weights and inputs on a device such as the CPU (random "
         "weights will do, and fewer layers if it is too big), or choose a code path that doesn't "
         f"depend on values. The cause: {str(error).splitlines()[0][:160]}"
@@ -145,13 +146,22 @@ def missing_values(error: BaseException, module: str) -> CountError | None:
 
 
 def _grouped_product(
-    a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Return an empty tensor with the shape and dtype of a grouped product's result."""
-    both_flat = a.dim() == b.dim() == 2
     if a.size(-1) != b.size(-2):
         raise RuntimeError(f"grouped_mm: can't multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
-    groups = (offs.size(0),) if both_flat else a.shape[:1] if a.dim() == b.dim() else ()
+    groups = []  # Where only one operand is flat, the groups' results lie side by side.
+    if a.dim() == b.dim() == 3:
+        groups = [a.size(0)]
+    elif a.dim() == b.dim():
+        if offs is None:
+            raise RuntimeError("grouped_mm: two flat operands need offsets")
+        groups = [offs.size(0)]
     return a.new_empty((*groups, a.size(-2), b.size(-1)), dtype=out_dtype or a.dtype)
 
 
@@ -162,7 +172,7 @@ def _rebuild(item: _MetaLayout | int | None, inputs: list[Tensor]) -> Tensor | N
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) not in PLAIN or not value.is_meta:
+    if type(value) not in PLAIN_TYPES or not value.is_meta:
         return False
     return is_strided(value) and not (value.is_conj() or value.is_neg())
 
@@ -172,9 +182,10 @@ def _signature(values: Args, storages: list[int]) -> tuple[Any, ...]:
     parts: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind in PLAIN and value.is_meta:
+        if kind in PLAIN_TYPES and value.is_meta:
             # The bytes read depend on which arguments share memory.
-            storages.append(storage := id(value.untyped_storage()))
+            storage = id(value.untyped_storage())
+            storages.append(storage)
             first = storages.index(storage)
             parts.append((value.shape, value.stride(), value.dtype, value.storage_offset(), first))
         elif kind in _SCALARS:

@@ -139,7 +139,7 @@ class ModelTracker:
     def label_gradients(self) -> None:
         self._label_gradients_of(self._seen if self._model is None else state_of(self._model))
 
-    def label_caches(self, output: Any) -> None:
+    def label_caches(self, output: object) -> None:
         self._memory.label(cached_tensors(output), MemoryKind.CACHE, preexisting=True)
         self.cache = cache_in(output, self._memory.is_duplicate, self._sharers) or self.cache
 
@@ -147,10 +147,10 @@ class ModelTracker:
         """Record that ``module`` picked ``indices`` by their ``scores``, as a router picks experts."""
         rows = scores.shape[:-1]
         if scores.dim() and indices.numel() and indices.shape[: len(rows)] == rows:
-            self._choices[TopKChoice(module, scores.size(-1), indices.numel() // rows.numel())] += (
-                rows.numel()
-            )
-            self._routes_without_scores |= not has_values(scores)
+            choice = TopKChoice(module, among=scores.size(-1), chosen=indices.numel() // rows.numel())
+            self._choices[choice] += rows.numel()
+            if not has_values(scores):
+                self._routes_without_scores = True
 
     def _note_routing(self, name: str, arguments: Iterable[Any]) -> None:
         """Record the experts that a module of stacked ones is told to use, however they were chosen."""
@@ -158,7 +158,8 @@ class ModelTracker:
         for indices in tensors[1:]:
             if indices.dtype == torch.int64 and indices.dim() == 2 and len(indices) == len(tensors[0]):
                 self._routings[name, indices.size(1)] += len(indices)
-                self._routes_without_scores |= not has_values(indices)
+                if not has_values(indices):
+                    self._routes_without_scores = True
 
     def enter_module(self, module: nn.Module) -> None:
         self._non_operators.enter_module(module)
@@ -171,7 +172,7 @@ class ModelTracker:
             self._depth += 1
 
     def leave_module(
-        self, module: nn.Module, name: str | None, args: Any, kwargs: Kwargs | None, output: Any
+        self, module: nn.Module, name: str | None, args: Args, kwargs: Kwargs | None, output: object
     ) -> None:
         """Record a module's shapes and label its caches after its call. ``kwargs`` is None if it raised."""
         self._non_operators.leave_module(module, args, kwargs, output)
@@ -257,7 +258,8 @@ class ModelTracker:
         if isinstance(weight.owner, nn.Parameter):
             self._seen[weight.owner] = None
         self._seen_params += weight.params
-        self._seen_trainable += weight.params * weight.is_trainable
+        if weight.is_trainable:
+            self._seen_trainable += weight.params
         self._memory.label(weight.tensors, MemoryKind.WEIGHTS, preexisting=True)
         self._memory.add_preexisting(weight.opaque_bytes, MemoryKind.WEIGHTS)
 
@@ -277,8 +279,9 @@ def by_name(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> dict[st
     with suppress(TypeError, ValueError):
         parameters = inspect.signature(function).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return {**{names[at] if at < len(names) else str(at): value for at, value in enumerate(args)}, **kwargs}
+    names += [str(position) for position in range(len(names), len(args))]
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
-def _shapes_in(value: Any) -> tuple[str, ...]:
+def _shapes_in(value: object) -> tuple[str, ...]:
     return tuple(shape_text(tensor) for _, tensor in islice(named_tensors(value), _MOST_SHAPES))

@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 
 
 class NonOperatorCalls:
-    """The part of a recorder that prices Functions, Triton kernels and modules, or lists them
-    as uncounted.
-    """
+    """The part of a recorder that prices Functions, Triton kernels and modules, or lists them uncounted."""
 
     def __init__(self, recorder: CostRecorder) -> None:
         self._recorder = recorder
@@ -38,11 +36,8 @@ class NonOperatorCalls:
     def run_function(
         self, kind: type, method: str, run: Callable[[], Any], args: Args, kwargs: Kwargs
     ) -> Any:
-        """Run an autograd Function's method.
-
-        Price it by its rule, or list it as uncounted if it hides work.
-        """
-        name = function_name(kind) + "Backward" * (method != "forward")
+        """Run an autograd Function's method. Price it by its rule, or list it if it hides work."""
+        name = function_name(kind) if method == "forward" else f"{function_name(kind)}Backward"
         given = without_context(args)
         rule = self._recorder.pricer.rule_for_call(name, kind if method == "forward" else None)
         if self.function is not None:
@@ -74,10 +69,12 @@ class NonOperatorCalls:
     def enter_module(self, module: nn.Module) -> None:
         """Start hiding operators if ``module`` has a rule. List a frozen one's unseen nodes as uncounted."""
         if self._module is not None:
-            self._reentries += module is self._module[0]
+            if module is self._module[0]:
+                self._reentries += 1
         elif not self.is_hiding:
             if (rule := self._recorder.pricer.rule_for_module(module)) is not None:
-                self._module, self.is_hiding = (module, rule, self._recorder.scopes.locate(())), True
+                self._module = (module, rule, self._recorder.scopes.locate(()))
+                self.is_hiding = True
             elif scripted.is_frozen(module):
                 self._recorder.uncounted.update(scripted.undispatched_operators(module))
 
@@ -91,7 +88,9 @@ class NonOperatorCalls:
         if self._reentries:
             self._reentries -= 1
             return
-        (_, rule, place), self._module, self.is_hiding = self._module, None, False
+        _, rule, place = self._module
+        self._module = None
+        self.is_hiding = False
         name = f"module.{type(module).__name__}"
         if kwargs is not None:
             cost = self._recorder.pricer.price_call(name, rule, (module, *args), kwargs, out)
@@ -108,7 +107,8 @@ class NonOperatorCalls:
             return run()
         inputs = tensors_in(*args, *kwargs.values())
         place = self._recorder.scopes.locate(inputs)
-        outer, self.function, self.is_hiding = self.function, None, True
+        outer = self.function
+        self.function, self.is_hiding = None, True
         try:
             out = run()
         finally:

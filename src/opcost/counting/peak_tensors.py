@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from opcost.counting.timeline import MemoryKind
+from opcost.lowering.values import dtype_name
 from opcost.reports.memory import KINDS, LiveTensor
 
 _KEPT = 8
@@ -61,6 +62,4 @@ def _rank(storage: Lifetime) -> tuple[int, int]:
 def _described(storage: Lifetime) -> LiveTensor:
     module, op, shape, dtype = storage.origin
     kind = KINDS[min(storage.kind, MemoryKind.OTHER)]
-    return LiveTensor(
-        storage.size, kind, module, op, "x".join(map(str, shape)), str(dtype).removeprefix("torch.")
-    )
+    return LiveTensor(storage.size, kind, module, op, "x".join(map(str, shape)), dtype_name(dtype))

@@ -22,9 +22,8 @@ class Plan:
     whole_shapes: dict[str, torch.Size] = field(default_factory=dict)  # Of the parameters that ranks split.
     # The modules that run every head on each rank, where an engine shares the heads among this many ranks.
     unsplit_heads: dict[str, int] = field(default_factory=dict)
-    whole_layers: dict[str, int] = field(
-        default_factory=dict
-    )  # Linear ones, which so many ranks could split.
+    # The linear layers that each rank runs whole, where an engine splits them among this many ranks.
+    whole_layers: dict[str, int] = field(default_factory=dict)
     ranks: int | None = None  # In the whole cluster.
     data_ranks: int | None = None  # The groups of ranks that each have a batch of their own.
     expert_batches: int = 1  # How many of those batches share one set of experts.

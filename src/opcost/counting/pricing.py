@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch import nn
 
 from opcost.costs import Cost
 from opcost.counting import gradients, meta
-from opcost.counting.registry import BUILTIN, CostRule, RuleFunction, forms_of, users_rules
+from opcost.counting.registry import BUILTIN, CostRule, Rules, forms_of, users_rules
 from opcost.counting.rules.movement import NOTHING, VIEW
 from opcost.errors import CountError
 from opcost.runtime.tensors import distinct_bytes, is_strided, named_tensors, tensors_in
@@ -26,7 +26,7 @@ class Pricer:
     The rules given here come first, then those from `opcost.rule`, then the built-in ones.
     """
 
-    def __init__(self, extra_rules: Mapping[Any, RuleFunction] | None = None) -> None:
+    def __init__(self, extra_rules: Rules | None = None) -> None:
         given = users_rules(extra_rules)
         self.has_users_rules = bool(given)
         self.users_rules = {name: rule for name, rule in given.items() if isinstance(name, str)}
@@ -45,14 +45,18 @@ class Pricer:
 
     def rule_for_call(self, name: str, kind: type | None = None) -> CostRule | None:
         """Return the user's rule for an autograd Function or a Triton kernel, if there is one."""
-        return (kind and self._class_rules.get(kind)) or self.users_rules.get(name)
+        if kind in self._class_rules:
+            return self._class_rules[kind]
+        return self.users_rules.get(name)
 
     def rule_for_module(self, module: nn.Module) -> CostRule | None:
         """Return the user's rule for a module's class or its nearest base class, if there is one."""
-        bases = type(module).__mro__ if self._class_rules else ()
+        if not self._class_rules:
+            return None
+        bases = type(module).__mro__
         return next((self._class_rules[base] for base in bases if base in self._class_rules), None)
 
-    def price_call(self, name: str, rule: CostRule, args: Args, kwargs: Kwargs, out: Any) -> Cost:
+    def price_call(self, name: str, rule: CostRule, args: Args, kwargs: Kwargs, out: object) -> Cost:
         """Price a call of a Function, Triton kernel or module by a user's rule.
 
         If the rule gives no bytes, they are those of the arguments, the results and a module's weights.
@@ -62,10 +66,11 @@ class Pricer:
             if cost.bytes is not None:
                 return cost
             state = [[*x.parameters(), *x.buffers()] for x in args if isinstance(x, nn.Module)]
-            read, written = ([t for _, t in named_tensors(side)] for side in ((args, kwargs, state), out))
+            read = [tensor for _, tensor in named_tensors((args, kwargs, state))]
+            written = [tensor for _, tensor in named_tensors(out)]
             return replace(cost, bytes=distinct_bytes(read) + distinct_bytes(written))
 
-    def price(self, op: Operator, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
+    def price(self, op: Operator, args: Args, kwargs: Kwargs, out: object) -> Cost | None:
         """Return the cost of ``out = op(*args, **kwargs)`` with its bytes, or None if no rule covers it.
 
         A composite operator with no rule of its own, such as ``aten.conv2d``, costs what its parts cost.
@@ -89,11 +94,9 @@ class Pricer:
             return None
         parts = _PartsPricer(self)
         try:
-            meta_arguments = (
-                [meta.on_meta(value) for value in args],
-                {k: meta.on_meta(v) for k, v in kwargs.items()},
-            )
-            parts.take_apart(op, *meta_arguments)
+            meta_args = [meta.on_meta(value) for value in args]
+            meta_kwargs = {name: meta.on_meta(value) for name, value in kwargs.items()}
+            parts.take_apart(op, meta_args, meta_kwargs)
         except RuntimeError:  # The operator needs real values.
             return None
         costs = [cost for cost in parts.costs if cost is not None]
@@ -174,9 +177,9 @@ def _apply_to_each(rule: CostRule, schema: Schema, args: Args, kwargs: Kwargs, o
 
 def _traffic(schema: Schema, args: Args, kwargs: Kwargs, out: Any) -> int:
     """Return an operator's default bytes: each distinct input element read once, each output written once."""
-    if not schema.writes:
-        return distinct_bytes(*args, *kwargs.values()) + distinct_bytes(out)
-    bound = schema.bind(args, kwargs)
-    read = [bound[p.name] for p in schema.parameters if not (p.written and p.keyword_only)]  # Not out=.
-    written = [bound[p.name] for p in schema.parameters if p.written]
-    return distinct_bytes(*read) + distinct_bytes(out, *written)
+    read = tensors_in(*args, *kwargs.values())
+    written = schema.written(args, kwargs)
+    if schema.has_out:  # An `out` tensor is only written, unless it is also passed as an input.
+        outs = {id(tensor) for tensor in written}
+        read = tensors_in(*args) + [t for t in tensors_in(*kwargs.values()) if id(t) not in outs]
+    return distinct_bytes(read) + distinct_bytes(out, written)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,22 +27,23 @@ from opcost.counting.rules import collectives
 from opcost.counting.rules.movement import NOTHING, VIEW
 from opcost.counting.tally import Tally
 from opcost.counting.timeline import MemoryKind
+from opcost.lowering.values import dtype_name
 from opcost.runtime.call import state_of
 from opcost.runtime.observer import Observer
-from opcost.runtime.scopes import Place
+from opcost.runtime.scopes import FusedOperator, Place
 from opcost.runtime.shared import SharedContext
 from opcost.runtime.tensors import named_tensors, tensors_in
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
-from opcost.torch_private.interception import intercept, intercepting
+from opcost.torch_private.interception import FUSION
 from opcost.torch_private.meta_autocast import accepting_meta_as_device_type, autocast_on_meta, release_casts
 
 _IN_BACKWARD = ("backward", "recompute")
 _ACCUMULATING = ("aten.detach", "aten.clone", "aten.new_empty_strided", "aten.add", "aten.add_")
 # These operators can reveal a gradient, a router or a key-value cache.
 _REVEALING = frozenset({*_ACCUMULATING, *CHOOSERS, "aten.gather", "aten.cat"})
-_interception = SharedContext(intercepting, per_thread=True)
+_interception = SharedContext(FUSION.active, per_thread=True)
 _autocast = SharedContext(autocast_on_meta, per_thread=True)
 _meta_device_type = SharedContext(accepting_meta_as_device_type, per_thread=False)
 
@@ -67,7 +69,7 @@ class CostRecorder(Observer):
         self._cache = meta.MetaCache()
         self._in_backward = False
         self._whole: _CompositeCall | None = None
-        self._fused_backward: tuple[FusedCall, int] | None = None
+        self._fused_backward: tuple[FusedOperator, int] | None = None
 
     @contextmanager
     def recording(self, arguments: Mapping[str, Any], variables: Mapping[str, Any]) -> Iterator[None]:
@@ -80,7 +82,7 @@ class CostRecorder(Observer):
             self.model.start(arguments, variables)
         names = [*fused_calls.FUSED, *fused_calls.WHOLE, *self.pricer.users_rules]
         overloads = (op for name in names for op in dispatch.overloads_of(name))
-        intercept([op for op in overloads if schema_of(op).is_composite], _run_as_one)
+        composites = [op for op in overloads if schema_of(op).is_composite]
         models = [m for m in (self._module, *variables.values()) if isinstance(m, nn.Module)]
         meta_models = [model for model in models if any(tensor.is_meta for tensor in state_of(model))]
         with ExitStack() as stack:
@@ -88,15 +90,15 @@ class CostRecorder(Observer):
             stack.callback(self.memory.stop)
             stack.callback(setattr, self.scopes, "listener", None)
             self.scopes.listener = self.model
-            for setting in (_interception, foreign_calls):
-                stack.enter_context(setting.held())
+            stack.enter_context(FUSION.handling(composites, _run_as_one))
+            stack.enter_context(_interception.held())
+            stack.enter_context(foreign_calls.held())
             stack.enter_context(self.values.visible_to_rules())
             if meta_models or any(tensor.is_meta for _, tensor in named_tensors((arguments, variables))):
                 stack.enter_context(_meta_device_type.held())
                 stack.enter_context(self.model.assuming_inputs_of(meta_models))
-                stack.enter_context(
-                    LiteralRecorder(self.values.learn, lambda: stack.enter_context(_autocast.held()))
-                )
+                start_autocast = partial(stack.enter_context, _autocast.held())
+                stack.enter_context(LiteralRecorder(self.values.learn, on_autocast=start_autocast))
             with self.observing():
                 yield
 
@@ -139,19 +141,17 @@ class CostRecorder(Observer):
             self.non_operators.function.see(schema, args, kwargs, inputs, out)
         return out
 
-    def record(self, place: Place, name: str, cost: Cost | None, operands: Sequence[Any] = ()) -> None:
-        """Add a call to the tally, or to `uncounted` if ``cost`` is None.
-
-        ``operands`` give its MACs' dtype.
-        """
+    def record(
+        self, place: Place, name: str, cost: Cost | None, operands: Sequence[Tensor | FusedOperator] = ()
+    ) -> None:
+        """Add a call to the tally, or to `uncounted` if it has no cost. ``operands`` give its MACs' dtype."""
         if self.non_operators.is_hiding:
             return
         if cost is None:
             self.uncounted[name] += 1
         else:
-            self.tally.add(
-                place.phase, place.module, name, cost, _product_dtype(name, operands) if cost.macs else ""
-            )
+            dtype = _product_dtype(name, operands) if cost.macs else ""
+            self.tally.add(place.phase, place.module, name, cost, dtype)
 
     def left_range(self) -> None:
         self.memory.expect_shrinking()  # FSDP frees gathered weights inside its ranges, with no operator.
@@ -184,16 +184,21 @@ class CostRecorder(Observer):
         if place.phase != self.memory.phase:
             self._enter_phase(place)
         whole = self._whole = _CompositeCall(op, fused)
-        name, cost, notes = schema_of(op).name, None, dict(self.values.notes)
+        name = schema_of(op).name
+        cost = None
+        notes = dict(self.values.notes)
         try:
             yield whole
         finally:
             self._whole = None
             if fused:  # What its parts had to assume is discarded with their costs.
                 self.values.notes = notes
-            # Recomputation may stop half way, and a selective checkpoint may answer from its cache.
             is_done = whole.out is not None
-            if whole.ran and (fused or is_done) if place.phase == "recompute" else is_done:
+            is_counted = is_done
+            # Recomputation may stop half way, and a selective checkpoint may answer from its cache.
+            if place.phase == "recompute":
+                is_counted = whole.ran and (fused or is_done)
+            if is_counted:
                 cost = self._price_whole(op, args, kwargs, whole.out)
                 self.record(place, name, cost, tensors_in(whole.out) if fused and is_done else inputs)
         self._track_memory(place, name, inputs, tensors_in(whole.out, *whole.saved))
@@ -272,7 +277,7 @@ class CostRecorder(Observer):
         if self._fused_backward is not None:
             self._fused_backward[0].release()
         self._fused_backward = now
-        if now is not None:
+        if place.fused is not None:
             cost, gradient_bytes = place.fused.backward()
             self.memory.sample(gradient_bytes)
             self.record(place, f"{place.fused.name}_backward", cost, [place.fused])
@@ -290,11 +295,11 @@ class CostRecorder(Observer):
             self.memory.save(saved)
 
 
-def _product_dtype(name: str, operands: Sequence[Any]) -> str:
+def _product_dtype(name: str, operands: Sequence[Tensor | FusedOperator]) -> str:
     """Name the dtype in which an operator multiplies. One that quantises float inputs multiplies in int8."""
     if "int8_mixed" in name or (name.startswith("quantized.") and name.endswith("_dynamic")):
         return "int8"
-    return str(operands[0].dtype).removeprefix("torch.") if operands else ""
+    return dtype_name(operands[0].dtype) if operands else ""
 
 
 class _CompositeCall:
@@ -314,9 +319,7 @@ class _CompositeCall:
 
 
 def _run_as_one(op: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Run an intercepted composite operator, and have this thread's counters count it as one if
-    they should.
-    """
+    """Run an intercepted composite operator, and have each of this thread's counters count it as one."""
     recorders = [mode for mode in dispatch.active_modes() if isinstance(mode, CostRecorder)]
     fused = bool(recorders) and fused_calls.is_fused(op, args)
     with ExitStack() as stack:
@@ -327,7 +330,7 @@ def _run_as_one(op: Operator, args: Args, kwargs: Kwargs) -> Any:
         ]
         saved: list[Tensor] = []
         if fused:
-            call = FusedCall(op, args, kwargs)
+            call = FusedCall(op, args)
             isolated = call.isolated(args)
             for recorder in recorders:
                 stack.enter_context(recorder.scopes.fusing(call))

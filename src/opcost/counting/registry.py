@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -26,7 +26,17 @@ from opcost.torch_private.foreign_calls import kernel_name
 
 RuleKey = str | type  # An operator's name, or the class of a Function or a module.
 RuleFunction = Callable[..., Cost | None]
+Rules = Mapping[Any, RuleFunction]  # A key is anything that `rule` takes.
 _RuleT = TypeVar("_RuleT", bound=RuleFunction)
+
+
+class _Parameters(NamedTuple):
+    """The parameters of a rule's function."""
+
+    positional: list[str]
+    takes_all_positional: bool  # Whether it has `*args`.
+    keywords: list[str]
+    takes_all_keywords: bool  # Whether it has `**kwargs`.
 
 
 @dataclass(frozen=True)
@@ -49,29 +59,29 @@ class CostRule:
         positional, takes_all_positional, keywords, takes_all_keywords = self._signature
         if not takes_all_positional:
             values = values[: len(positional)]
-        named = {**named, "out": out, **({"arguments": named} if self.is_builtin else {})}
+        available = {**named, "out": out}
+        if self.is_builtin:
+            available["arguments"] = named
         wanted = [*positional[len(values) :], *keywords]
         if takes_all_keywords:
             wanted += ["out", *(p.name for p in schema.parameters if p.keyword_only)]
-        return self.function(*values, **{name: named[name] for name in wanted if name in named})
+        return self.function(*values, **{name: available[name] for name in wanted if name in available})
 
     def apply_to_call(self, args: Args, kwargs: Kwargs, out: Any) -> Cost | None:
         """Apply the rule to a call that has no schema, such as a module's."""
         positional, takes_all_positional, keywords, takes_all_keywords = self._signature
         values = args if takes_all_positional else args[: len(positional)]
-        named, wanted = {**kwargs, "out": out}, [*positional[len(values) :], *keywords]
+        named = {**kwargs, "out": out}
+        wanted = [*positional[len(values) :], *keywords]
         return self.function(*values, **{k: v for k, v in named.items() if takes_all_keywords or k in wanted})
 
     @cached_property
-    def _signature(self) -> tuple[list[str], bool, list[str], bool]:
-        """The function's positional names, whether it has ``*args``, its keywords, and whether
-        it has ``**``.
-        """
+    def _signature(self) -> _Parameters:
         parameters = inspect.signature(self.function).parameters.values()
         kinds = {parameter.kind for parameter in parameters}
         positional = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL and p.name != "out"]
         keywords = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY or p.name == "out"]
-        return (
+        return _Parameters(
             positional,
             inspect.Parameter.VAR_POSITIONAL in kinds,
             keywords,
@@ -137,7 +147,7 @@ def rule(op: Any) -> Callable[[_RuleT], _RuleT]:
     return register
 
 
-def users_rules(extra: Mapping[Any, RuleFunction] | None) -> dict[RuleKey, CostRule]:
+def users_rules(extra: Rules | None) -> dict[RuleKey, CostRule]:
     """Merge the rules registered with `rule` and the ``extra`` ones of one count, which take precedence."""
     if not (extra is None or isinstance(extra, Mapping)):
         raise CountError(f"rules must be a mapping from operator to function, not {type(extra).__name__}")
@@ -164,18 +174,16 @@ def qualified(name: str) -> str:
 
 
 def function_name(kind: type) -> str:
-    """Return an autograd Function's name in a report, which is the one that TorchScript and
-    fvcore give it.
-    """
+    """Return an autograd Function's name in a report, which is also TorchScript's and fvcore's for it."""
     return f"prim.PythonOp.{kind.__name__}"
 
 
-def triton_name(kernel: Any) -> str | None:
+def triton_name(kernel: object) -> str | None:
     """Return a Triton kernel's name in a report, or None for any other object."""
     return None if (name := kernel_name(kernel)) is None else f"triton.{name}"
 
 
-def _name_of(op: Any) -> RuleKey:
+def _name_of(op: object) -> RuleKey:
     """Return the registry's key for the target of a user's rule, or raise CountError if it is invalid."""
     if isinstance(op, type) and issubclass(op, torch.autograd.Function | nn.Module):
         return op
@@ -187,9 +195,8 @@ def _name_of(op: Any) -> RuleKey:
         )
     if name.startswith("aten.") and name not in BUILTIN and not overloads_of(name):
         close = get_close_matches(name, all_operator_names(), n=1)
-        raise CountError(
-            f"torch has no operator {name}" + "".join(f"; did you mean {match}?" for match in close)
-        )
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise CountError(f"torch has no operator {name}{hint}")
     return name
 
 

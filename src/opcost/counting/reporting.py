@@ -12,13 +12,13 @@ from opcost.costs import Convention, ConventionLike
 from opcost.counting.cache_layout import in_dtype, with_cache_held
 from opcost.counting.plan import Plan
 from opcost.counting.recorder import CostRecorder
+from opcost.reports import Report
 from opcost.reports.least_work import KVCache
 from opcost.reports.ranks import Collective
-from opcost.reports.report import Entry, Report, Setup
+from opcost.reports.report import Entry, Setup
 
 _NO_OPTIMIZER = "No optimizer ran, so optimizer state is left out of the memory figures."
 _WRITTEN_OUT = "Attention is written out as products here, so pairs that a mask hides aren't told apart."
-_NOT_OPERATORS = ("prim.PythonOp.", "triton.", "module.")
 _SOFTMAX = frozenset({"aten._softmax", "aten._safe_softmax"})
 _MASKING = frozenset(
     {"aten.masked_fill", "aten.masked_fill_", "aten.where", "aten.add", "aten.add_", "aten.baddbmm"}
@@ -39,8 +39,9 @@ def report_of(recorder: CostRecorder, convention: ConventionLike, setup: Setup) 
     samples = recorder.memory.timeline.samples()
     cache = None if any(entry.phase == "backward" for entry in entries) else recorder.model.cache
     if cache is not None:
-        own, cache = cache, _as_served(cache, recorder)
-        samples = with_cache_held(samples, own, cache)
+        served = _as_served(cache, recorder)
+        samples = with_cache_held(samples, cache, served)
+        cache = served
     collectives = recorder.tally.collectives()
     ranks, data_ranks = _cluster(recorder.plan, collectives)
     setup = replace(setup, notes=tuple(dict.fromkeys(notes)), size_notes=recorder.plan.size_notes)
@@ -79,20 +80,6 @@ def _cluster(plan: Plan, collectives: Sequence[Collective]) -> tuple[int | None,
     sums = [c for c in collectives if c.phase == "forward" and c.module and "reduce" in c.kind]
     ranks = dist.get_world_size()
     return ranks, ranks // max((c.group_size for c in sums), default=1)
-
-
-def with_timed_entries(counted: Report, timed: Sequence[Entry]) -> Report:
-    """Replace a count's entries with a profile's timed ones, keeping its MACs by dtype where they match."""
-    own = {(entry.phase, entry.module, entry.op): entry for entry in counted.entries}
-    entries = []
-    for entry in timed:
-        twin = own.get((entry.phase, entry.module, entry.op))
-        is_alike = twin is not None and twin.cost.macs == entry.cost.macs
-        entries.append(replace(entry, macs_by_dtype=twin.macs_by_dtype) if twin and is_alike else entry)
-    notes = counted.setup.notes
-    if ruled := sorted({op for _, _, op in own if op.startswith(_NOT_OPERATORS)}):
-        notes += (f"A profile has only operators, so it leaves out your rules for {', '.join(ruled)}.",)
-    return replace(counted, entries=tuple(entries), setup=replace(counted.setup, notes=notes))
 
 
 def _notes_on(entries: Sequence[Entry], trains: bool) -> Iterator[str]:

@@ -66,9 +66,10 @@ class ModelStructure:
         self._slices = slices
         self._modules, self._weights, self._entries, self._choices = modules, weights, entries, choices
         self._inside: dict[str, list[str]] = defaultdict(list)
-        for name in modules if choices else ():
-            for ancestor in lineage(name):
-                self._inside[ancestor].append(name)
+        if choices:
+            for name in modules:
+                for ancestor in lineage(name):
+                    self._inside[ancestor].append(name)
         found = (experts for choice in choices for experts in self._experts_near(choice))
         self._experts = {experts.home: experts for experts in found}
         self._dense = self._dense_experts()
@@ -109,8 +110,10 @@ class ModelStructure:
             in_use = 1 - (1 - float(chosen)) ** float(tokens)
             if home in self._dense:
                 macs, read = chosen, in_use
+            elif is_assumed:
+                macs, read = Fraction(1), in_use / min(tokens * chosen, 1)
             else:
-                macs, read = Fraction(1), in_use / min(tokens * chosen, 1) if is_assumed else 1.0
+                macs, read = Fraction(1), 1.0
             for name in params:
                 if self._weights[name]:
                     is_frozen = not any(weight.is_trainable for weight in self._weights[name])
@@ -119,8 +122,10 @@ class ModelStructure:
 
     def _dense_experts(self) -> list[str]:
         """List the sets of experts whose MACs are those of every expert on every token."""
+        if not self._experts:
+            return []
         macs: Counter[str] = Counter()
-        for entry in self._entries if self._experts else ():
+        for entry in self._entries:
             if entry.phase == "forward" and entry.cost.macs:
                 macs.update(dict.fromkeys(lineage(entry.module), entry.cost.macs))
         grouped = {entry.module for entry in self._entries if "grouped" in entry.op}
@@ -134,9 +139,8 @@ class ModelStructure:
         self, modules: Mapping[str, ModuleInfo], was_never_read: Callable[[Tensor], bool]
     ) -> str | None:
         """Return a note that names the largest modules with parameters that didn't run, if there are any."""
-        busy = {entry.module for entry in self._entries} | {
-            name for name, info in modules.items() if info.calls
-        }
+        busy = {entry.module for entry in self._entries}
+        busy.update(name for name, info in modules.items() if info.calls)
         for name, weights in self._weights.items():
             if name not in busy and not all(w.tensors and was_never_read(w.tensors[0]) for w in weights):
                 busy.add(name)
@@ -145,14 +149,16 @@ class ModelStructure:
         idle: Counter[str] = Counter()
         for name, info in modules.items():
             if info.params and name not in busy:
-                idle[[above for above in lineage(name) if above not in busy][-1]] += info.params
+                outermost = [above for above in lineage(name) if above not in busy][-1]
+                idle[outermost] += info.params
         whole = sum(info.params for info in modules.values())
         if "" in idle or not idle or idle.total() < _IDLE_SHARE * whole:
             return None
         names = ", ".join(name for name, _ in idle.most_common(_MOST_NAMES))
-        more = f" and {len(idle) - _MOST_NAMES} more" * (len(idle) > _MOST_NAMES)
+        if len(idle) > _MOST_NAMES:
+            names += f" and {len(idle) - _MOST_NAMES} more"
         return (
-            f"{names}{more} didn't run on this input. The {units.parameters(idle.total())} parameters there "
+            f"{names} didn't run on this input. The {units.parameters(idle.total())} parameters there "
             "are in the total and the memory, but add no work."
         )
 
@@ -161,10 +167,8 @@ class ModelStructure:
         if choice.chosen >= choice.among:
             return []
         for ancestor in islice(lineage(choice.module), _LEVELS_ABOVE_ROUTER):
-            found = [
-                e for name in self._inside[ancestor] if (e := self._experts_in(name, choice)) is not None
-            ]
-            if found:
+            candidates = (self._experts_in(name, choice) for name in self._inside[ancestor])
+            if found := [experts for experts in candidates if experts is not None]:
                 return found
         return []
 

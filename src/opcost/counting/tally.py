@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import dataclass, field
 
 from opcost.costs import Cost
 from opcost.counting.rules.collectives import Transfer
@@ -11,15 +12,17 @@ from opcost.reports.ranks import Collective
 from opcost.reports.report import Entry, Phase
 
 
+@dataclass(slots=True)
 class _RunningCost:
     """The mutable totals of one operator in one module and phase."""
 
-    __slots__ = ("bytes", "calls", "dtypes", "macs", "masked_macs", "ops", "special")
-
-    def __init__(self) -> None:
-        self.calls = self.macs = self.ops = self.bytes = self.masked_macs = 0
-        self.special: dict[str, int] = {}
-        self.dtypes: dict[str, int] = {}  # The MACs in each.
+    calls: int = 0
+    macs: int = 0
+    ops: int = 0
+    bytes: int = 0
+    masked_macs: int = 0
+    special: dict[str, int] = field(default_factory=dict)
+    dtypes: dict[str, int] = field(default_factory=dict)  # The MACs in each.
 
 
 class Tally:
@@ -57,20 +60,15 @@ class Tally:
         return tuple(Collective(*key, *totals) for key, totals in self._traffic.items())
 
     def entries(self, usual_dtype: str) -> tuple[Entry, ...]:
-        """Return the totals as entries.
-
-        One lists its MACs by dtype only if some aren't in ``usual_dtype``.
-        """
+        """Return the totals as entries, which list MACs by dtype only if some aren't in ``usual_dtype``."""
         costs: dict[tuple[object, ...], Cost] = {}  # Identical layers share one Cost object.
         entries = []
         for key, total in self._sums.items():
             figures = total.macs, total.ops, total.bytes, total.masked_macs, *total.special.items()
             if figures not in costs:
                 costs[figures] = Cost(total.macs, total.ops, total.special, total.bytes, total.masked_macs)
-            dtypes = (
-                None
-                if total.dtypes.keys() <= {usual_dtype, ""}
-                else {d or usual_dtype: n for d, n in total.dtypes.items()}
-            )
+            dtypes = None
+            if not total.dtypes.keys() <= {usual_dtype, ""}:
+                dtypes = {dtype or usual_dtype: macs for dtype, macs in total.dtypes.items()}
             entries.append(Entry(*key, total.calls, costs[figures], macs_by_dtype=dtypes))
         return tuple(entries)

@@ -71,9 +71,8 @@ class Timeline:
         """Return the samples in order of time."""
         samples = []
         for interval, phase in np.argwhere(self._times != _UNUSED):
-            weights, gradients, optimizer, cache, activations, other, fixed = self._sizes[
-                interval, phase
-            ].tolist()
+            sizes = self._sizes[interval, phase].tolist()
+            weights, gradients, optimizer, cache, activations, other, fixed = sizes
             use = MemoryUse(weights, gradients, optimizer, cache, activations, other + fixed)
             time = int(self._times[interval, phase])
             samples.append(MemorySample(time, PHASES[phase], use, cache + activations + other))
@@ -82,7 +81,8 @@ class Timeline:
     def _merge_neighbours(self) -> None:
         """Double the intervals' length, keeping the higher peak of each pair."""
         self._width *= 2
-        half, later_is_fuller = _INTERVALS // 2, self._totals[1::2] > self._totals[::2]
+        half = _INTERVALS // 2
+        later_is_fuller = self._totals[1::2] > self._totals[::2]
         self._sizes[:half] = np.where(later_is_fuller[..., None], self._sizes[1::2], self._sizes[::2])
         for table in (self._times, self._totals):
             table[:half] = np.where(later_is_fuller, table[1::2], table[::2])

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from opcost.errors import CountError
+from opcost.reports import Report
 from opcost.reports.ranks import Collective, Rank
-from opcost.reports.report import Entry, Report
+from opcost.reports.report import Entry
 from opcost.torch_private.dispatch import unobserved
 
 _Item = TypeVar("_Item", Entry, Collective)
@@ -75,7 +76,8 @@ def _reduce(total: Report | str, group: dist.ProcessGroup | None) -> Report | st
     """
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     box: list[Any] = [None]
-    for distance in (1 << level for level in range((ranks - 1).bit_length())):
+    for level in range((ranks - 1).bit_length()):
+        distance = 1 << level
         if rank & distance:
             dist.send_object_list([total], group=group, group_dst=rank - distance)
             break
@@ -120,9 +122,8 @@ def _merged(items: Iterable[_Item], keys: tuple[str, ...], amounts: tuple[str, .
     for item in items:
         key = tuple(getattr(item, name) for name in ("phase", "module", *keys))
         if (old := merged.get(key)) is not None:
-            item = replace(
-                item, **{name: getattr(old, name) + getattr(item, name) for name in ("calls", *amounts)}
-            )
+            sums = {name: getattr(old, name) + getattr(item, name) for name in ("calls", *amounts)}
+            item = replace(item, **sums)
         merged[key] = item
     return tuple(merged.values())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,10 +26,9 @@ def example(name: str, dtype: torch.dtype = torch.float32) -> tuple[Callable[...
     if name not in names:
         close = get_close_matches(name, names) or names
         raise OpcostError(f"there is no kernel named {name!r}: try {', '.join(close)}")
-    x, other, weight, bias, image = (
-        torch.empty(shape, dtype=dtype, device="meta")
-        for shape in [(128, WIDTH), (128, WIDTH), (WIDTH,), (WIDTH,), (8, WIDTH, 14, 14)]
-    )
+    empty = partial(torch.empty, dtype=dtype, device="meta")
+    x, other, image = empty(128, WIDTH), empty(128, WIDTH), empty(8, WIDTH, 14, 14)
+    weight, bias = empty(WIDTH), empty(WIDTH)
     arguments = {
         "gelu_tanh": (x, "tanh"),
         "swish": (x, weight),

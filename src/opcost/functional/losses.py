@@ -14,7 +14,8 @@ from opcost.lowering.rounding import is_autocast, rounding_once
 def _definition(logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
     """Round the loss once, unless torch has a rule of its own for these dtypes: autocast's, or an error."""
     is_plain = not is_autocast(logits) and (weight is None or weight.dtype == logits.dtype)
-    return (rounding_once(F.cross_entropy) if is_plain else F.cross_entropy)(logits, target, weight, *options)
+    loss = rounding_once(F.cross_entropy) if is_plain else F.cross_entropy
+    return loss(logits, target, weight, *options)
 
 
 _cross_entropy = library_kernel("cross_entropy", _definition)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from opcost.lowering.values import HALF_DTYPES
 def _after_residual(norm: Callable[..., Tensor]) -> Callable[..., TensorPair]:
     """Return a definition that adds a residual to its input, and returns the sum's `norm` and the sum."""
 
-    def definition(x: Tensor, residual: Tensor, *rest: Any) -> TensorPair:
+    def definition(x: Tensor, residual: Tensor, *rest: object) -> TensorPair:
         total = x + residual
         # On a GPU, autocast gives a norm a float32 result.
         if total.dtype not in HALF_DTYPES or (is_autocast(x) and not x.is_cpu):
@@ -30,19 +29,23 @@ def _after_residual(norm: Callable[..., Tensor]) -> Callable[..., TensorPair]:
     return definition
 
 
-def _plain_layer_norm(x: Tensor, weight: Any, bias: Any, shape: Sequence[int], eps: float) -> Tensor:
+def _plain_layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int], eps: float
+) -> Tensor:
     return forward_mode.layer_norm(x, shape, weight, bias, eps)
 
 
-def _plain_instance_norm(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
+def _plain_instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     return forward_mode.instance_norm(x, None, None, weight, bias, eps=eps)
 
 
-def _plain_rms_norm(x: Tensor, weight: Any, shape: list[int], eps: float | None) -> Tensor:
+def _plain_rms_norm(x: Tensor, weight: Tensor | None, shape: list[int], eps: float | None) -> Tensor:
     return F.rms_norm(x, shape, weight, eps)
 
 
-def _instance_norm_and_statistics(x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+def _instance_norm_and_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
     """Return the instance norm, and the variances and means that update the running statistics."""
     normal = _plain_instance_norm(x, weight, bias, eps)
     wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
@@ -123,7 +126,8 @@ def add_layer_norm(
         The normalised sum, and the sum itself, which is the next block's residual.
     """
     if _sum_needs_gradient(input, residual):
-        return layer_norm(total := input + residual, normalized_shape, weight, bias, eps), total
+        total = input + residual
+        return layer_norm(total, normalized_shape, weight, bias, eps), total
     return _add_layer_norm((input, residual, weight, bias), (_shape(normalized_shape), eps))
 
 
@@ -142,7 +146,8 @@ def add_rms_norm(
         The normalised sum, and the sum itself, which is the next block's residual.
     """
     if _sum_needs_gradient(input, residual):
-        return rms_norm(total := input + residual, normalized_shape, weight, eps), total
+        total = input + residual
+        return rms_norm(total, normalized_shape, weight, eps), total
     return _add_rms_norm((input, residual, weight), (_shape(normalized_shape), eps))
 
 

@@ -16,4 +16,6 @@ def write_out(out: Tensor, result: Tensor, torch_function: Callable[..., Tensor]
     usual = (out.dtype, out.device) == (result.dtype, result.device) and not result.requires_grad
     if not usual or out.requires_grad or (out.numel() and out.shape != result.shape):
         return torch_function(out=out)
-    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+    if out.shape != result.shape:
+        out.resize_(result.shape)
+    return out.copy_(result)

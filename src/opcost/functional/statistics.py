@@ -20,7 +20,9 @@ def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
     """Build the kernel for `torch.var` or a relative, and wrap it to take all of torch's argument forms."""
     name = function.__name__
 
-    def definition(x: Tensor, dim: Any, correction: float | None, keepdim: bool, **out: Tensor) -> Any:
+    def definition(
+        x: Tensor, dim: ReducedDims, correction: float | None, keepdim: bool, **out: Tensor
+    ) -> Any:
         return function(x, dim, correction=correction, keepdim=keepdim, **out)
 
     kernel = library_kernel(name, definition)

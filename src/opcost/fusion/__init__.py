@@ -1,9 +1,17 @@
 """`@opcost.fuse`: trace plain torch code as it runs, and run kernels in its place.
 
-A call goes from `fuse` to `traced`, which runs the function on proxies (`proxy`, `tracer`, `recorder`) and
-finds its path in a tree of earlier calls (`trace_tree`). `compiled` turns a new path into kernels, and `kept`
-gives values to the proxies that the function stores. `guards` and `library` skip all of that for calls that
-are known to repeat.
+A call takes these steps, which `fuse.fuse` lists in order:
+
+1. `guards` reads all that the function could see. If the guarded cache has a call that saw the same, its
+   kernels run, and the function's Python doesn't.
+2. Otherwise `traced` runs the function on proxies (`arguments`, `proxy`). The `tracer` follows each torch
+   call down the function's `trace_tree`, and has the `recorder` add those that are new.
+3. `compiled` turns a new path into kernels. They run, and `kept` gives values to the proxies that the
+   function has stored.
+4. The call joins the cache, if `guards` can show that its Python had no other input and no other effect.
+
+Code that could tell a proxy from its tensor (`identity`) runs as plain torch. The functions of
+`opcost.functional` take the same steps in `library`, but need no `guards`, as they read only their arguments.
 """
 
 from opcost.fusion.fuse import fuse

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain, repeat
-from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from opcost.compiler.operands import CallValues
 from opcost.errors import FuseError, OpcostError
@@ -18,7 +16,7 @@ from opcost.fusion.proxy import escaped_proxy_error
 from opcost.fusion.recorder import CallSite
 from opcost.fusion.trace_tree import TraceNode
 from opcost.graph.aliasing import Aliasing
-from opcost.graph.autograd import TensorSequence
+from opcost.graph.autograd import Runner, TensorSequence
 from opcost.graph.builder import GraphBuilder
 from opcost.graph.kernel import Kernel, kernel_for
 from opcost.graph.listing import operators_of
@@ -28,6 +26,7 @@ from opcost.graph.regions import FusionGroup, Region
 from opcost.graph.runner import GraphFunction, WrapperCodegen, inputs_of, outputs_of, unfused_function
 from opcost.graph.support import Policy
 from opcost.lowering.fragment import TensorRef
+from opcost.lowering.sizes import hint
 from opcost.torch_private.kernels import modes_disabled
 
 RUNS_PLAINLY = "no kernel takes these tensors or this use of autograd, so the function runs as plain torch"
@@ -37,8 +36,10 @@ EMITS = ("graph", "llvm", "asm", "triton", "ptx")
 def _graph_of(last: TraceNode, returned: Sequence[TensorRef], tracked: Sequence[bool] = ()) -> Graph:
     """Build the FX graph of the path that ends at `last`. `tracked` marks the inputs that need a gradient."""
     builder, path = GraphBuilder(), last.path()
-    given = zip((ref for step in path for ref in step.given), chain(tracked, repeat(False)), strict=False)
-    nodes: dict[TensorRef, Any] = {ref: builder.input(ref.spec, requires_grad=flag) for ref, flag in given}
+    given = [ref for step in path for ref in step.given]
+    nodes: dict[TensorRef, Node] = {}
+    for position, ref in enumerate(given):
+        nodes[ref] = builder.input(ref.spec, requires_grad=position < len(tracked) and tracked[position])
     for step in path:
         if step.site:
             origin = NodeOrigin(step.site.operation, source=step.site, needs_grad=any(tracked), autocast=True)
@@ -62,7 +63,8 @@ def _copy_view_results(graph: Graph) -> None:
     """
     aliasing, output = Aliasing(graph), graph.output_node()
     for result in output.all_input_nodes:
-        views = aliasing.aliases[base := aliasing.base(result)]
+        base = aliasing.base(result)
+        views = aliasing.aliases[base]
         if view_parent(result) is None or base.op == "placeholder" or aliasing.may_change(base):
             continue
         alone = all(len(node.users) == 1 for node in views) and "detach" not in map(aten_name, views)
@@ -75,8 +77,15 @@ def _copy_view_results(graph: Graph) -> None:
 
 
 def _kernel_of(group: FusionGroup) -> Kernel:
-    found: Any = group.translation
-    return kernel_for(found.program, found.sizes, found.numbers, found.source_ops)
+    found = group.translation
+    assert found is not None
+    # A trace has no symbols, so each size and number is its own hint.
+    sizes, numbers = list(map(hint, found.sizes)), list(map(hint, found.numbers))
+    return kernel_for(found.program, sizes, numbers, found.source_ops)
+
+
+def _strides_of(node: Node) -> tuple[int, ...]:
+    return tuple(map(hint, spec_of(node).strides))
 
 
 class CompiledTrace:
@@ -87,7 +96,10 @@ class CompiledTrace:
         with modes_disabled():
             self._graph = graph = _graph_of(last, returned, tracked)
             is_complex = any(spec_of(node).dtype.is_complex for node in inputs_of(graph))
-            self._plain = unfused_function(graph) if is_complex or Aliasing(graph).written_inputs else None
+            self._plain: GraphFunction | None = None
+            """The path as torch's operators, for complex arithmetic and for written inputs that overlap."""
+            if is_complex or Aliasing(graph).written_inputs:
+                self._plain = unfused_function(graph)
             _copy_view_results(graph)
             self._steps = partition(graph, Policy(whole_model=False))
         obstacles = obstacles_in(self._steps)
@@ -99,16 +111,16 @@ class CompiledTrace:
         """The only kernel, if it takes just the function's tensors and gives just its results."""
         self.positions: tuple[int, ...] = ()
         """The position of each of that kernel's inputs among the function's tensors."""
+        self._strides = [[_strides_of(node) for node in group.inputs] for group in self._groups]
+        """The strides of each kernel's inputs."""
         inputs = inputs_of(graph)
         if len(self._steps) == len(self._groups) == 1 and not self._plain:
             [group] = self._groups
             if group.outputs == list(outputs_of(graph)) and set(group.inputs) <= set(inputs):
-                self.kernel, self.positions = _kernel_of(group), tuple(map(inputs.index, group.inputs))
+                self.kernel = _kernel_of(group)
+                self.positions = tuple(map(inputs.index, group.inputs))
                 # A function may be traced for thousands of shapes, and its graph is the bulk of each trace.
-                self._strides = [[spec_of(node).strides for node in group.inputs]]
                 del self._graph, self._steps, self._groups
-        if self.kernel is None:
-            self._strides = [[spec_of(node).strides for node in group.inputs] for group in self._groups]
 
     @cached_property
     def _function(self) -> GraphFunction:
@@ -119,11 +131,17 @@ class CompiledTrace:
         return writer.function(inputs_of(self._graph), outputs_of(self._graph), self._plain)
 
     def run(self, tensors: TensorSequence) -> TensorSequence:
-        """Run the kernels on the function's tensors, and give those in its result."""
+        """Run the kernels on the function's tensors, and return those in its result."""
         if self.kernel is None:
             results: TensorSequence = self._function(*tensors)
             return results
         return self.kernel([*map(tensors.__getitem__, self.positions)])
+
+    def runner_for(self, tensors: TensorSequence) -> Runner:
+        """Return `run` for calls that a guard has shown to be like this one. It needn't check them again."""
+        if self.kernel is None or self.positions != tuple(range(len(tensors))):
+            return self.run
+        return self.kernel.runner_for(tensors) or self.run
 
     def run_symbolically(self, tensors: TensorSequence) -> TensorSequence | None:
         """Run `kernel`, if there is one, with the tensors' symbols in place of the sizes that were traced."""
@@ -165,7 +183,7 @@ def refusal_after(last: TraceNode, error: Exception) -> FuseError:
     return refusal([*obstacles_in(steps), str(error)])
 
 
-def _listing(kernel: Kernel, strides: Any, emit: str, cpu: str | None) -> str:
+def _listing(kernel: Kernel, strides: Sequence[Sequence[int]], emit: str, cpu: str | None) -> str:
     """Return one kernel's text in the form that `emit` names, for inputs with these strides."""
     if emit == "graph":
         return str(kernel.program)

@@ -10,26 +10,42 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from opcost.fusion.proxy import TorchFunction
+from opcost.torch_private.dispatch import Args, Kwargs
 from opcost.torch_private.kernels import in_forward_mode
 
 
-def _spelled_out(eager: Tensor, x: Tensor, dims: range, eps: float, *affine: Any, pad: int = 0) -> Tensor:
+def _spelled_out(
+    eager: Tensor,
+    x: Tensor,
+    dims: range,
+    eps: float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    pad: int = 0,
+) -> Tensor:
     """In forward mode, compute the norm from simple operators. Otherwise return torch's result, `eager`.
 
-    `affine` is the weight and the bias, and `pad` is how many of x's dimensions follow theirs.
+    `pad` is how many of x's dimensions follow those of the weight and the bias.
     """
     if not (in_forward_mode() and x.numel()):
         return eager
-    weight, bias = (t if t is None else t.view(*t.shape, *[1] * pad) for t in affine)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     centred = wide - wide.mean(tuple(dims), keepdim=True)
-    result: Tensor = centred * torch.rsqrt(centred.square().mean(tuple(dims), keepdim=True) + eps)
-    result = result if weight is None else result * weight
-    return (result if bias is None else result + bias).to(eager.dtype).contiguous()
+    result = centred * torch.rsqrt(centred.square().mean(tuple(dims), keepdim=True) + eps)
+    if weight is not None:
+        result = result * weight.view(weight.shape + (1,) * pad)
+    if bias is not None:
+        result = result + bias.view(bias.shape + (1,) * pad)
+    return result.to(eager.dtype).contiguous()
 
 
 def layer_norm(
-    input: Tensor, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     """`F.layer_norm`, with right derivatives in forward mode."""
     eager = F.layer_norm(input, normalized_shape, weight, bias, eps)
@@ -38,10 +54,10 @@ def layer_norm(
 
 def instance_norm(
     input: Tensor,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -54,10 +70,13 @@ def instance_norm(
 
 
 class ForwardModeNorms(TorchFunctionMode):
-    """Replaces those two norms while a fused function runs as plain torch code."""
+    """Replaces torch's layer and instance norms while a fused function runs as plain torch code."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        replacement = (
-            layer_norm if func is F.layer_norm else instance_norm if func is F.instance_norm else func
-        )
-        return replacement(*args, **kwargs or {})
+    def __torch_function__(
+        self, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func is F.layer_norm:
+            func = layer_norm
+        elif func is F.instance_norm:
+            func = instance_norm
+        return func(*args, **kwargs or {})

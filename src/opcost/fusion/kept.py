@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opcost.fusion.proxy import TorchFunction
+from opcost.torch_private.dispatch import Args, Kwargs
 from opcost.torch_private.kernels import flatten, unflatten
 from opcost.torch_private.tensor_state import PARAMETER_MARK, swap_contents
 
@@ -19,9 +21,11 @@ class StandIn(Tensor):
     """
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = without_stand_ins((tuple(args), kwargs or {}))
-        return func(*args, **kwargs)
+    def __torch_function__(
+        cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        real_args, real_kwargs = without_stand_ins((tuple(args), kwargs or {}))
+        return func(*real_args, **real_kwargs)
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
@@ -29,21 +33,25 @@ class StandIn(Tensor):
         real = real_of(self)
         return isinstance(real, torch.nn.Parameter) if name == PARAMETER_MARK else getattr(real, name)
 
-    def __setattr__(self, name: str, item: Any) -> None:
+    def __setattr__(self, name: str, item: object) -> None:
         setattr(real_of(self), name, item)
 
     def __hash__(self) -> int:
         return hash(real_of(self))
 
 
-def real_of(item: Any) -> Any:
-    """Return the tensor behind a `StandIn`, and anything else as it is."""
-    return vars(item)["real"] if type(item) is StandIn else item
+def real_of(tensor: Tensor) -> Tensor:
+    """Return the tensor behind a `StandIn`, and any other tensor as it is."""
+    real: Tensor = vars(tensor)["real"] if type(tensor) is StandIn else tensor
+    return real
 
 
-def without_stand_ins(nested: Any) -> Any:
+def without_stand_ins(nested: object) -> Any:
+    """Replace each `StandIn` in nested containers by the tensor behind it."""
     leaves, structure = flatten(nested)
-    return unflatten(map(real_of, leaves), structure) if StandIn in map(type, leaves) else nested
+    if StandIn not in map(type, leaves):
+        return nested
+    return unflatten(map(real_of, leaves), structure)
 
 
 def give_values(
@@ -65,7 +73,8 @@ def give_values(
             vars(value)["real"] = proxy
             object.__setattr__(value, "__class__", StandIn)
             continue
-        vars(proxy)["real"] = real = moved.get(id(value), value)
+        real = moved.get(id(value), value)
+        vars(proxy)["real"] = real
         with torch.enable_grad():
             view = real.view_as(real)
         if type(view) is Tensor:

@@ -19,7 +19,7 @@ BETWEEN_KERNELS = frozenset(
     {*INDEXING, "cat", "stack", "copy", "fill", "zero", "cumsum", "argmax", "argmin", "max.dim", "min.dim"}
 )
 # Kernels have these operators, but torch has to run them.
-_TORCHS = (Refusal.IN_PLACE, Refusal.GRADIENT, Refusal.INEXACT, Refusal.CHECK)
+_LEFT_TO_TORCH = (Refusal.IN_PLACE, Refusal.GRADIENT, Refusal.INEXACT, Refusal.CHECK)
 _NO_KERNEL = "it is no elementwise operation or reduction"
 _OUTSIDE = "do it outside, and pass the result in"
 _REMEDIES = {
@@ -30,7 +30,7 @@ _REMEDIES = {
 
 
 def _is_allowed(call: Node) -> bool:
-    """Whether torch may run this call inside a fused function: a view, a new tensor, a check or a move."""
+    """Return whether torch may run this call between kernels: a view, a new tensor, a check or a move."""
     if not is_aten(call):
         return schema_of(call.target).name == "opcost.require"
     is_view = any(view_parent(value) is not None for value in results_of(call))
@@ -41,21 +41,20 @@ def obstacles_in(steps: Iterable[GraphStep]) -> list[str]:
     """Return one message for each call in the user's code that has work which no kernel can do."""
     found: dict[object, str] = {}
     for step in steps:
-        if isinstance(step, TorchCall) and step.reason.kind not in _TORCHS and not _is_allowed(step.node):
-            kind = step.reason.kind
-            reason = _NO_KERNEL if kind is Refusal.NO_KERNEL else step.reason
-            shapes = [
-                str(tuple(spec_of(x).shape))
-                for x in leaves(step.node.args)
-                if type(x) is Node and is_tensor(x)
-            ]
-            site = origin_of(step.node).source
-            text = f"{reason} ({_REMEDIES.get(kind, _OUTSIDE)})"
-            found.setdefault(site, str(site.error(f"{text}, on {' and '.join(shapes)}")))
+        if not isinstance(step, TorchCall) or step.reason.kind in _LEFT_TO_TORCH or _is_allowed(step.node):
+            continue
+        kind, site = step.reason.kind, origin_of(step.node).source
+        reason = _NO_KERNEL if kind is Refusal.NO_KERNEL else step.reason
+        remedy = _REMEDIES.get(kind, _OUTSIDE)
+        operands = [x for x in leaves(step.node.args) if type(x) is Node and is_tensor(x)]
+        shapes = " and ".join(str(tuple(spec_of(x).shape)) for x in operands)
+        found.setdefault(site, str(site.error(f"{reason} ({remedy}), on {shapes}")))
     return list(found.values())
 
 
 def refusal(obstacles: list[str]) -> FuseError:
     """Make the one error that lists all of a function's obstacles."""
-    heading = [f"{len(obstacles)} operations can't be fused"] * (len(obstacles) > 1)
-    return FuseError("\n".join([*heading, *obstacles]))
+    text = "\n".join(obstacles)
+    if len(obstacles) > 1:
+        text = f"{len(obstacles)} operations can't be fused\n{text}"
+    return FuseError(text)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from opcost.fusion.registry import LIBRARY_KERNELS
+from opcost.fusion.registry import LIBRARY_KERNELS, Operands, Options
 
 
-def call(name: str, operands: tuple[torch.Tensor | None, ...], options: tuple[Any, ...]) -> Any:
+def call(name: str, operands: Operands, options: Options) -> Any:
     """Run the library kernel of this name. Dynamo records the call, and doesn't trace into it."""
     return LIBRARY_KERNELS[name].run(operands, options)
 

@@ -14,8 +14,12 @@ from opcost.fusion.random_ops import RANDOM_OPS
 from opcost.fusion.recorder import CallSite
 from opcost.lowering.fragment import TensorRef
 from opcost.torch_private.dataless import refuse_as_data, without_data
+from opcost.torch_private.dispatch import Args, Kwargs
 from opcost.torch_private.kernels import flatten, modes_disabled, transforms_active
 from opcost.torch_private.tensor_state import PARAMETER_MARK
+
+TorchFunction = Callable[..., Any]
+"""A function or a method of torch's Python interface, as `__torch_function__` gets it."""
 
 
 class CallHandler(Protocol):
@@ -24,7 +28,7 @@ class CallHandler(Protocol):
     is_recording: bool
     is_plain: bool
 
-    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any: ...
+    def call(self, func: TorchFunction, args: Args, kwargs: Kwargs | None) -> Any: ...
     def real_tensor(self, tensor: Proxy) -> torch.Tensor | None: ...
     def run_plainly(self) -> None: ...
     def refuse(self, error: FuseError) -> NoReturn: ...
@@ -38,7 +42,7 @@ current = _CurrentTracer()
 
 
 def is_tracing() -> bool:
-    """Whether this thread is inside a fused function."""
+    """Return whether this thread is inside a fused function."""
     return current.tracer is not None
 
 
@@ -52,18 +56,22 @@ class Proxy(torch.Tensor):
     pool: ProxyPool
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         tracer = current.tracer
-        if func in RANDOM_OPS and tracer and not (tracer.is_recording or tracer.is_plain):
+        if tracer is None:
+            return call_plainly(func, args, kwargs)
+        if func in RANDOM_OPS and not (tracer.is_recording or tracer.is_plain):
             if transforms_active():  # Under vmap, each sample may need numbers of its own.
                 tracer.run_plainly()
             elif (result := RANDOM_OPS[func](*args, **kwargs or {})) is not NotImplemented:
                 return result
-        return (tracer or _AFTER_RETURN).call(func, args, kwargs)
+        return tracer.call(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _AFTER_RETURN.call(func, args, kwargs)
+        return call_plainly(func, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         """Read an attribute that the user has put on the real tensor."""
@@ -82,7 +90,7 @@ class Proxy(torch.Tensor):
             tracer.refuse(CallSite.of(hash).error(reason))
         return id(self)
 
-    def __setattr__(self, name: str, item: Any) -> None:
+    def __setattr__(self, name: str, item: object) -> None:
         """Set an attribute on the real tensor, which the function then has to compute at once."""
         tracer = current.tracer
         if tracer and not tracer.is_recording and not hasattr(torch.Tensor, name):
@@ -100,32 +108,24 @@ class Proxy(torch.Tensor):
 
 
 def escaped_proxy_error(site: CallSite) -> FuseError:
-    """The error for a proxy that never got its values, or that another thread uses before it has them."""
+    """Return the error for a proxy that never got its values, or that another thread uses too soon."""
     return site.error("its tensor is from a call of a fused function that has failed, or is still running")
 
 
-def call_plainly(func: Any, args: Any, kwargs: Any) -> Any:
+def call_plainly(func: TorchFunction, args: Args, kwargs: Kwargs | None) -> Any:
     """Call a torch function that no tracer records. Every proxy must have become a real tensor by now."""
     if Proxy in map(type, flatten((tuple(args), kwargs))[0]):
         raise escaped_proxy_error(CallSite.of(func))
     return func(*args, **kwargs or {})
 
 
-class _AfterReturn:
-    """Takes the tracer's place when a proxy is used after its function has returned."""
-
-    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return call_plainly(func, args, kwargs)
-
-
-_AFTER_RETURN = _AfterReturn()
-
-
-def _method(func: Callable[..., Any]) -> Callable[..., Any]:
+def _method(func: TorchFunction) -> TorchFunction:
     """Make a method that calls the tracer directly, a microsecond sooner than `__torch_function__` would."""
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        return (current.tracer or _AFTER_RETURN).call(func, args, kwargs)
+        if tracer := current.tracer:
+            return tracer.call(func, args, kwargs)
+        return call_plainly(func, args, kwargs)
 
     return method
 
@@ -137,7 +137,7 @@ for _name in (
     setattr(Proxy, _name, _method(getattr(torch.Tensor, _name)))
 
 
-def _factory(name: str) -> Callable[..., Any]:
+def _factory(name: str) -> TorchFunction:
     """Make a method such as `new_zeros`. It needs only a dtype and a device, so it gives a real tensor."""
 
     def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
@@ -187,10 +187,12 @@ class ProxyPool(list[Proxy]):
             return tensor
 
 
-[_UNSHARED] = map(getrefcount, [object()])
+KeptProxy = tuple[Proxy, TensorRef]
+"""A proxy that its function has stored, and the tensor of the trace that it stands for."""
+[_UNSHARED] = map(getrefcount, [object()])  # The reference count of an object that only a list holds.
 
 
-def release(tensors: list[Proxy]) -> list[tuple[Proxy, TensorRef]]:
+def release(tensors: list[Proxy]) -> list[KeptProxy]:
     """Put a call's proxies back in their pools, and empty the list. Return the kept ones and their refs.
 
     A kept proxy gets a new `ref`, so that it can't pass for a later call's tensor if this call fails.

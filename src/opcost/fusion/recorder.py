@@ -22,7 +22,7 @@ from opcost.lowering.operators import name_of
 from opcost.lowering.recording import Recording
 from opcost.lowering.refusals import Refusal
 from opcost.source_lines import calling_line
-from opcost.torch_private.dispatch import Args, Kwargs, schema_of
+from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
 
 _LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (torch.__file__, Path(__file__).parent))
 
@@ -32,7 +32,7 @@ _NEEDS_VALUES = "it needs a tensor's value (for a branch, use torch.where)"
 
 
 def _checking_distribution() -> str:
-    """If `torch.distributions` is validating a value now, the distribution's class name. Otherwise ""."""
+    """Return the class name of the distribution that is validating a value now, or "" if none is."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         if frame.f_code.co_filename == _DISTRIBUTIONS + "distribution.py":
@@ -50,18 +50,19 @@ class CallSite:
     line: int
 
     @staticmethod
-    def of(func: Any) -> CallSite:
+    def of(func: Callable[..., object] | str) -> CallSite:
         """Find where the user's code is calling this torch function now."""
         operation: str = getattr(func, "__name__", str(func))
         if operation == "__get__":
-            operation = getattr(func.__self__, "__name__", operation)
+            operation = getattr(getattr(func, "__self__", None), "__name__", operation)
         caller = calling_line()
         return CallSite(operation, caller.file, caller.line)
 
     def error(self, reason: object) -> FuseError:
         """Make the error that says why the operation here can't be fused, and quotes its line."""
-        text = linecache.getline(self.file, self.line).strip()
-        where = f"{self.file}, line {self.line}" + (f"\n    {text}" if text else "")
+        where = f"{self.file}, line {self.line}"
+        if text := linecache.getline(self.file, self.line).strip():
+            where += f"\n    {text}"
         return FuseError(f"can't fuse `{self.operation}`: {reason}\n  at {where}")
 
 
@@ -83,7 +84,7 @@ class ProxyRecording(Recording):
     def refuse(self, kind: Refusal, predicate: str) -> None:
         raise self.site.error(f"it {predicate} ({_REMEDIES[kind]})")
 
-    def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Record an operator, unless it needs no record or a distribution is asking for a check's result."""
         name = name_of(op)
         if name == "empty":  # batch_norm makes this workspace and never reads it.
@@ -95,26 +96,29 @@ class ProxyRecording(Recording):
             return True
         return super().dispatch(op, args, kwargs)
 
-    def run(self, op: Any, args: Args, kwargs: Kwargs, described: tuple[Args, Kwargs]) -> Any:
+    def run(self, op: Operator, args: Args, kwargs: Kwargs, described: tuple[Args, Kwargs]) -> Any:
         """Return proxies for an operator's results, whose specs torch's real kernel gives."""
         schema, operands = schema_of(op), refs_in(*described)
         if needs_values(op, [ref.spec for ref in operands]):
             raise self.site.error(_NEEDS_VALUES)
         device = self._device(operands, kwargs.get("device"))
         specs = result_specs(op, *described)
-        if schema.writes and schema.parameters[0].written:
+        if schema.writes_first:
             return args[0] if specs else None
         results = [self.proxy(TensorRef(spec._replace(device=device))) for spec in specs]
         if schema.returns_list:
             return results
-        return tuple(results) if len(results) > 1 else next(iter(results), None)
+        if len(results) > 1:
+            return tuple(results)
+        return results[0] if results else None
 
     def _device(self, operands: Sequence[TensorRef], asked: torch.device | None) -> torch.device:
-        """The device of an operator's results, from its operands and its `device` argument."""
+        """Return the device of an operator's results, from its operands and its `device` argument."""
         specs = [ref.spec for ref in operands]
         # As in torch, a CPU tensor with no dimensions goes with any device.
         devices = {spec.device for spec in specs if spec.shape or spec.device.type != "cpu"}
-        devices |= {asked} if asked else set()
+        if asked:
+            devices.add(asked)
         if len(devices) > 1:
             raise self.site.error(f"it has tensors on {' and '.join(sorted(map(str, devices)))}")
         return devices.pop() if devices else torch.device("cpu")

@@ -6,17 +6,19 @@ fused function walks down from the root, and a path that exists already costs on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from opcost.backends.cpu.buffers import return_free_memory
 from opcost.fusion.proxy import ProxyPool
 from opcost.fusion.recorder import CallSite
+from opcost.graph.guarded_cache import GuardedCache
 from opcost.lowering.fragment import AtenCall, TensorRef
 from opcost.torch_private.dispatch import schema_of
+
+if TYPE_CHECKING:
+    from opcost.fusion.compiled import CompiledTrace
 
 MAX_TRACES = 256  # a function whose shapes or numbers never repeat starts its tree again here
 
@@ -36,50 +38,42 @@ class TraceNode:
     """If the result is one tensor, its position among all the proxies that the function has been handed."""
     result: Any = None
     """Otherwise, a tuple of such positions to put into `container`, or a value that holds no tensor."""
-    container: Any = None
+    container: Callable[[Iterable[object]], object] | None = None
     written: Sequence[int] = ()
     """The positions of the real tensors that this call changes in place, directly or through a view."""
     rebinds: bool = False
     """Whether the call makes its first argument stand for its result, as `detach_` does."""
     returns_target: bool = False
     """Whether the call writes to its first argument and returns that, as `+=` does."""
-    guard: Callable[..., bool] | None = None
-    """For a path's first node, a check that arguments are like those that it was made for."""
-    children: dict[Hashable, Any] = field(default_factory=dict)
-    """The nodes that follow. If the function returns here, its compiled traces are here too."""
+    children: dict[Hashable, TraceNode] = field(default_factory=dict)
+    compiled: dict[Hashable, CompiledTrace] = field(default_factory=dict)
+    """If the function returns here, its kernels, by their outputs and the inputs that need a gradient."""
 
     def path(self) -> list[TraceNode]:
-        """The nodes from the root down to this one."""
+        """Return the nodes from the root down to this one."""
         nodes = [self]
         while nodes[-1].parent:
             nodes.append(nodes[-1].parent)
         return nodes[::-1]
 
 
-class EntryGuard(NamedTuple):
-    """The first node of the latest call, which a call with like arguments takes without building a key."""
-
-    signature: tuple[int, torch.dtype]
-    """How many tensors that call was given, and torch's default dtype."""
-    guard: Callable[..., bool]
-    node: TraceNode
-
-
 class TraceTree:
     """All the paths that one function has been seen to take."""
 
     def __init__(self) -> None:
-        self.root, self.traces = TraceNode(), 0
-        self.latest_entry: EntryGuard | None = None
-        self.compares_identities: dict[type | None, bool] = {}
-        """Whether the function asks which object a tensor is, by the class of its first argument."""
+        self._clear()
+
+    def _clear(self) -> None:
+        self.root, self._traces = TraceNode(), 0
+        self.starts = GuardedCache[TraceNode](MAX_TRACES)
+        """The root's children, by the function's tensor arguments. A guard is quicker than a node's key."""
 
     def note_new_trace(self) -> None:
         """Count one more complete path, and start again from an empty tree at the limit."""
-        self.traces += 1
-        if self.traces >= MAX_TRACES:
-            self.root, self.traces, self.latest_entry = TraceNode(), 0, None
-        if not self.traces % 16:
+        self._traces += 1
+        if self._traces >= MAX_TRACES:
+            self._clear()
+        if self._traces % 16 == 0:
             return_free_memory()  # What a trace keeps lies between freed tensors, and pins them in the heap.
 
 
@@ -107,5 +101,5 @@ class PathIndex:
                 self._bases |= dict.fromkeys(entry.results, self.base(entry.args[0]))
 
     def base(self, ref: TensorRef) -> TensorRef:
-        """The tensor that owns the memory of a view. Any other tensor is its own base."""
+        """Return the tensor that owns the memory of a view. Any other tensor is its own base."""
         return self._bases.get(ref, ref)

@@ -2,6 +2,6 @@
 
 A front end builds the graph (`builder`, `nodes`). `passes` simplifies it, `partition` divides it into
 `regions` and calls left to torch, and `runner` generates the Python function that runs those. On a CPU,
-neighbouring regions run as one native call (`jobs`, `native`, `memory`). Any other region runs as a
+neighbouring regions run as one native call (`kinds`, `native`, `memory`). Any other region runs as a
 `kernel.Kernel`, which works under autograd.
 """

@@ -43,7 +43,10 @@ def picker(positions: Sequence[int]) -> Picker:
     """Make a function that picks a tuple's items at these positions. It is quicker than a loop."""
     if len(positions) > 1:
         return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
+    if not positions:
+        return itemgetter(slice(0))
+    [at] = positions
+    return itemgetter(slice(at, None if at == -1 else at + 1))
 
 
 class _BackwardPass(NamedTuple):
@@ -110,9 +113,9 @@ class AutogradKernel:
     def _without_unreached(self, tensors: TensorSequence) -> TensorSequence:
         """Detach the inputs that get no gradient, or a backward pass would go on to free their graphs."""
         unreached = self._plan.unreached
-        return (
-            [x.detach() if at in unreached else x for at, x in enumerate(tensors)] if unreached else tensors
-        )
+        if not unreached:
+            return tensors
+        return [x.detach() if at in unreached else x for at, x in enumerate(tensors)]
 
     def _with_scans(self, pick: Picker, present: Sequence[int]) -> Picker:
         """Sum the incoming gradient of each running sum in the other direction, before backward."""

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from opcost.graph.nodes import Effects, NodeOrigin
+from opcost.graph.nodes import Effects, NodeOrigin, PassNotes
 from opcost.lowering.dequantize import DEQUANTIZE
 from opcost.lowering.fragment import AtenCall, StridedSpec, TensorRef, map_leaves
 from opcost.lowering.operators import name_of
 from opcost.lowering.recurrent import RECURRENT
-from opcost.torch_private.dispatch import schema_of
+from opcost.torch_private.dispatch import Args, Operator, schema_of
 
 aten = torch.ops.aten
 ResultSpecs = StridedSpec | tuple[StridedSpec | None, ...] | None
@@ -26,16 +26,24 @@ class GraphBuilder:
     def __init__(self, graph: Graph | None = None) -> None:
         self.graph = graph or Graph()
 
-    def _add(self, op: str, target: Any, args: Any, kwargs: Any, name: str, **meta: Any) -> Node:
-        node = self.graph.create_node(op, target, tuple(args), dict(kwargs), name)
-        node.meta.update(meta)
+    def _add(
+        self,
+        op: str,
+        target: Operator | str,
+        args: Args,
+        kwargs: Mapping[str, object],
+        name: str,
+        **meta: object,
+    ) -> Node:
+        node = self.graph.create_node(op, target, tuple(args), dict[str, Any](kwargs), name)
+        node.meta.update(meta, notes=PassNotes())
         return node
 
     def input(self, spec: StridedSpec | None, name: str = "input", requires_grad: bool = True) -> Node:
         meta = {"val": spec, "origin": NodeOrigin(), "requires_grad": requires_grad}
         return self._add("placeholder", name, (), {}, name, **meta)
 
-    def constant(self, value: Any) -> Node:
+    def constant(self, value: object) -> Node:
         spec = StridedSpec.of(value) if isinstance(value, torch.Tensor) else None
         return self._add(
             "get_attr", "constant", (), {}, "constant", val=spec, origin=NodeOrigin(), constant=value
@@ -43,9 +51,9 @@ class GraphBuilder:
 
     def opaque(
         self,
-        target: Any,
-        args: Any,
-        kwargs: Any,
+        target: Operator,
+        args: Args,
+        kwargs: Mapping[str, object],
         spec: StridedSpec | None,
         origin: NodeOrigin,
         effects: Effects = Effects.UNKNOWN,
@@ -56,9 +64,9 @@ class GraphBuilder:
 
     def call(
         self,
-        op: Any,
-        args: Any,
-        kwargs: Any,
+        op: Operator,
+        args: Args,
+        kwargs: Mapping[str, object],
         specs: Sequence[StridedSpec],
         origin: NodeOrigin,
         returns_many: bool = False,
@@ -66,7 +74,11 @@ class GraphBuilder:
         """Add an operator call whose results have these specs, and return a node for each result."""
         schema = schema_of(op)
         returns_many = returns_many or len(specs) > 1 or (schema.returns_list and bool(specs))
-        results: ResultSpecs = tuple(specs) if returns_many else specs[0] if specs else None
+        results: ResultSpecs = None
+        if returns_many:
+            results = tuple(specs)
+        elif specs:
+            results = specs[0]
         namespace, _, name = schema.name.partition(".")
         meta: dict[str, Any] = {
             "val": results,
@@ -83,11 +95,13 @@ class GraphBuilder:
             for index, spec in enumerate(specs)
         ]
 
-    def apply(self, op: Any, spec: StridedSpec, origin: NodeOrigin, *args: Any, **kwargs: Any) -> Node:
+    def apply(
+        self, op: Operator, spec: StridedSpec, origin: NodeOrigin, *args: object, **kwargs: object
+    ) -> Node:
         """Add a call of an operator that has one result, and return its node."""
         return self.call(op, args, kwargs, [spec], origin)[0]
 
-    def write(self, op: Any, origin: NodeOrigin, *args: Any) -> Node:
+    def write(self, op: Operator, origin: NodeOrigin, *args: object) -> Node:
         """Add a call of an ATen operator that works in place, and return its node."""
         return self._add("call_function", op, args, {}, name_of(op), val=None, origin=origin, aten=True)
 
@@ -119,5 +133,5 @@ class GraphBuilder:
 
     def output(self, values: Sequence[Any]) -> Graph:
         """Add the output node, and return the finished graph."""
-        self.graph.output(tuple(values)).meta["origin"] = NodeOrigin()
+        self.graph.output(tuple(values)).meta.update(origin=NodeOrigin(), notes=PassNotes())
         return self.graph

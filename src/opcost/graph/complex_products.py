@@ -5,8 +5,6 @@ Rotary embeddings are often written this way.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.fx import Graph, Node
 
@@ -19,7 +17,7 @@ from opcost.lowering.strides import VIEW_LAYOUTS
 aten = torch.ops.aten
 
 
-def _is_unconjugated(x: Any) -> bool:
+def _is_unconjugated(x: object) -> bool:
     """Return whether `x` is a complex tensor that no view has conjugated."""
     if not (isinstance(x, Node) and is_tensor(x) and spec_of(x).dtype.is_complex):
         return False

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -26,7 +26,9 @@ from opcost.graph.nodes import (
     is_tensor,
     is_through_data,
     may_raise,
+    notes_of,
     origin_of,
+    requires_grad,
     spec_of,
     view_chain,
     view_parent,
@@ -34,7 +36,7 @@ from opcost.graph.nodes import (
     written_by,
 )
 from opcost.lowering.operators import COMPUTE_OPS, name_of
-from opcost.torch_private.dispatch import overloads_of, schema_of
+from opcost.torch_private.dispatch import Operator, overloads_of, schema_of
 
 aten = torch.ops.aten
 # In place, these operators compute in the wider of their operands' dtypes.
@@ -44,7 +46,7 @@ _OVERWRITING = ("zero", "fill", "copy")
 
 
 @cache
-def functional_variant(op: Any) -> Any:
+def functional_variant(op: Operator) -> Operator | None:
     """Return an in-place operator's functional form, as `add` for `add_`, if kernels take it."""
     schema = schema_of(op)
     if name_of(op) not in COMPUTE_OPS or not schema.name.endswith("_"):
@@ -138,7 +140,7 @@ class _Functionalizer:
         # The new tensor has no gaps and nothing around it.
         if not spec_of(target).is_dense or "as_strided" in map(aten_name, aliases):
             return False
-        if any(alias.meta.get("requires_grad") for alias in aliases):
+        if any(map(requires_grad, aliases)):
             # Autograd treats these writes specially: it may not see them, or it may forbid them.
             views = view_chain(target)[:-1]
             if any(is_getitem(view) or aten_name(view) == "detach" for view in views):
@@ -193,13 +195,17 @@ class _Functionalizer:
     def _replace(self, write: Node, target: Node) -> None:
         """Add the call that replaces a write. `target` is the tensor that the write named at first."""
         spec, origin, (x, *rest) = spec_of(target), origin_of(write), write.args
-        base, spec = self.aliasing.base(target), spec if spec.is_dense else spec.dense()
+        base = self.aliasing.base(target)
+        if not spec.is_dense:
+            spec = spec.dense()
         is_recorded_input = base.op == "placeholder" and origin.needs_grad
         if is_recorded_input:  # Backward may need the value that is about to be overwritten.
             old = self.builder.apply(aten.clone.default, spec, origin, x)
             x, *rest = (old if isinstance(v, Node) and v is target else v for v in write.args)
         wide = spec._replace(dtype=_functional_dtype(write))
-        value = self.builder.apply(functional_variant(write.target), wide, origin, x, *rest, **write.kwargs)
+        op = functional_variant(write.target)
+        assert op is not None
+        value = self.builder.apply(op, wide, origin, x, *rest, **write.kwargs)
         if wide.dtype != spec.dtype:
             value = self.builder.apply(aten._to_copy.default, spec, origin, value, dtype=spec.dtype)
         if base.op != "placeholder":
@@ -214,7 +220,8 @@ class _Functionalizer:
     def _write_back(self) -> None:
         """Add the `copy_` that gives each changed input its newest value."""
         for target, value, origin in self.pending.values():
-            self.builder.write(aten.copy_.default, origin, target, value).meta["write_back"] = True
+            copy = self.builder.write(aten.copy_.default, origin, target, value)
+            notes_of(copy).is_write_back = True
         self.pending.clear()
 
 

@@ -20,8 +20,10 @@ from opcost.graph.nodes import (
     is_data,
     is_getitem,
     is_tensor,
+    notes_of,
     origin_of,
     producer,
+    requires_grad,
     result_index,
     results_of,
     spec_of,
@@ -57,13 +59,14 @@ def mark_gradients(graph: Graph) -> None:
             if aten_name(node) in _UNDIFFERENTIATED:
                 operands = []
             records = origin_of(node).needs_grad and bool(operands) and _can_require_grad(node)
-            node.meta |= {"origin": origin_of(node)._replace(needs_grad=records), "tracked": operands}
+            node.meta["origin"] = origin_of(node)._replace(needs_grad=records)
+            notes_of(node).tracked = operands
             if records and (is_barrier(node) or written_by(node)):
                 tracked.update(filter(_can_require_grad, _changed_by(node, aliasing)))
             # A view requires a gradient if its parent does, even one that was made under no_grad.
             if records or (operands and (is_getitem(node) or view_parent(node))):
                 tracked.update(filter(_can_require_grad, [node]))
-        if not (is_aten(node) or is_getitem(node)) and node.meta.get("requires_grad"):
+        if not (is_aten(node) or is_getitem(node)) and requires_grad(node):
             tracked.update(filter(_can_require_grad, [node]))
     for node in graph.nodes:
         if node.op == "call_function":
@@ -85,13 +88,16 @@ def _whole(value: Node) -> Node:
 
 def _saved_by(call: Node) -> list[Node]:
     """Return the operands and results of an elementwise or reducing call that eager autograd saves."""
+    if not origin_of(call).needs_grad:
+        return []
     if aten_name(call) not in POINTWISE and aten_name(call) not in REDUCTIONS:
         return []
     if written_by(call) or not all(map(is_tensor, call.all_input_nodes)):
         return []
     refs = {node: TensorRef(spec_of(node)) for node in call.all_input_nodes}
     args, kwargs = map_leaves((call.args, call.kwargs), lambda v: refs[v] if isinstance(v, Node) else v)
-    operands, results = saved_for_backward(call.target, args, kwargs, [refs[x] for x in call.meta["tracked"]])
+    tracked = [refs[x] for x in notes_of(call).tracked]
+    operands, results = saved_for_backward(call.target, args, kwargs, tracked)  # type: ignore[arg-type]
     saved = [node for node, ref in refs.items() if ref in operands]
     return saved + [value for value in results_of(call) if result_index(value) in results]
 
@@ -122,11 +128,11 @@ class GradientFlow:
             is_rebased = any(origin_of(write).needs_grad for write in writes)
             is_taken = any(user.op == "output" or is_barrier(user) for user in node.users)
             is_written_elsewhere = any(written_by(user) and origin_of(user).needs_grad for user in node.users)
-            if node.meta.get("requires_grad") and (is_rebased or is_taken or is_written_elsewhere):
+            if requires_grad(node) and (is_rebased or is_taken or is_written_elsewhere):
                 self._reached_from[node] |= 1 << len(self.roots)
                 self.roots.add(node)
             if origin_of(node).needs_grad:
-                for operand in node.meta["tracked"]:
+                for operand in notes_of(node).tracked:
                     self._reached_from[operand] |= self._reached_from[node]
 
     def _find_saved(self, graph: Graph) -> None:
@@ -134,7 +140,7 @@ class GradientFlow:
         with_data = {self._aliasing.base(node) for node in graph.nodes if is_data(node)}
         written_later: set[Node] = set()
         for node in reversed(graph.nodes):
-            for value in _saved_by(node) if origin_of(node).needs_grad else ():
+            for value in _saved_by(node):
                 self._savers[_whole(value)].append(node)
                 if self._aliasing.base(value) in written_later:
                     self.sees_hidden_write.add(node)
@@ -143,7 +149,7 @@ class GradientFlow:
 
     def share_backward(self, values: Iterable[Node]) -> bool:
         """Return whether one autograd node can make these values: any pass that reaches one reaches all."""
-        calls = {producer(value) for value in values if value.meta.get("requires_grad")}
+        calls = {producer(value) for value in values if requires_grad(value)}
         return len({self._reached_from[call] for call in calls if origin_of(call).needs_grad}) <= 1
 
     def may_save(self, value: Node, calls: Sequence[Node], outputs: Sequence[Node]) -> bool:

@@ -17,6 +17,7 @@ from opcost.graph.nodes import (
     first_arg,
     inline_view,
     is_inlined_view,
+    notes_of,
     origin_of,
     producer,
     readers,
@@ -123,7 +124,7 @@ class _FragmentExtractor:
             for index, spec in enumerate([specs] if isinstance(specs, StridedSpec) else specs)
         ]
         self._refs |= {value: results[index] for index, value in values.items()}
-        self.calls.append(AtenCall(call.target, args, kwargs, tuple(ref for _, ref in results)))
+        self.calls.append(AtenCall(call.target, args, kwargs, tuple(ref for _, ref in results)))  # type: ignore[arg-type]
         self.nodes.append(call)
 
 
@@ -184,7 +185,7 @@ class GroupBuilder:
             node = self._builder.apply(
                 arange, spec, origin._replace(needs_grad=False), source.length, **options
             )
-            node.meta["on_demand"] = True
+            notes_of(node).on_demand = True
             self._added_nodes[key] = [node]
         return self._added_nodes[key][0]
 

@@ -7,7 +7,6 @@ count or a narrower integer is known to be small, and so are their sums and prod
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -72,11 +71,11 @@ def _is_index(value: Node) -> bool:
     return all(map(_is_float, readers)) and "gather" in map(aten_name, readers)
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, Node) and is_tensor(value) and spec_of(value).dtype.is_floating_point
 
 
-def _bound(value: Any, depth: int = _DEPTH) -> float:
+def _bound(value: object, depth: int = _DEPTH) -> float:
     """Return a bound on the size of a number, or of a tensor's elements. It is infinite if none is known."""
     if isinstance(value, int | float):
         return abs(value)

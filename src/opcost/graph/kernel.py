@@ -6,9 +6,9 @@ or a tracer is in play, the call goes through the operator `opcost::fused`, whic
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,6 +16,7 @@ from opcost.backends import Launch, backend_for, reference
 from opcost.compiler.program import Program, parse
 from opcost.errors import OpcostError
 from opcost.graph.autograd import AutogradKernel, Runner, TensorSequence
+from opcost.graph.guarded_cache import GuardedCache
 from opcost.torch_private.kernels import (
     TRACING_TYPES,
     below_autograd,
@@ -23,24 +24,13 @@ from opcost.torch_private.kernels import (
     in_forward_mode,
     intercepted,
     plain_grad_mode,
-    tensor_guard,
     transforms_active,
 )
+from opcost.torch_private.tensor_state import PLAIN_TYPES
 
-MAX_CACHE_ENTRIES = 8
 MAX_LAUNCHES = 64  # input layouts for one kernel, as slices of tensors of many sizes have
 _UNKNOWN: Any = object()
-PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 KNOWN_TYPES = PLAIN_TYPES | set(TRACING_TYPES)
-
-
-class CacheEntry(NamedTuple):
-    """The fast path for one kind of call: what must hold, and what to run if it does."""
-
-    grad_enabled: bool
-    guard: Callable[..., bool]
-    """Takes the tensors, and says whether they have the layouts and types that the entry was made for."""
-    run: Runner
 
 
 class Kernel:
@@ -50,24 +40,18 @@ class Kernel:
         self, program: Program, sizes: Sequence[int], numbers: Sequence[float], source_ops: str
     ) -> None:
         """`source_ops` is the serialized list of the ATen operators that the kernel replaces, or ""."""
-        self.program, self.sizes, self.numbers, self.source_ops = (
-            program,
-            tuple(sizes),
-            tuple(numbers),
-            source_ops,
-        )
+        self.program, self.source_ops = program, source_ops
+        self.sizes, self.numbers = tuple(sizes), tuple(numbers)
         self._launches: dict[Any, Launch | None] = {}
         self._autograd_kernels: dict[tuple[bool, ...], AutogradKernel] = {}
-        self._cache: tuple[CacheEntry, ...] = ()
+        self._runners: GuardedCache[Runner] = GuardedCache(max_buckets=2)
 
     def __call__(self, tensors: TensorSequence) -> TensorSequence:
-        state = plain_grad_mode()
-        for grad_enabled, guard, run in self._cache:
-            if state is grad_enabled and guard(*tensors):
-                return run(tensors)
-        if entry := self.cache_entry(tensors):
-            self._cache = (entry, *self._cache[: MAX_CACHE_ENTRIES - 1])
-            return entry.run(tensors)
+        if run := self._runners.find(tensors, None):
+            return run(tensors)
+        if run := self.runner_for(tensors):
+            self._runners.add(tensors, None, run)
+            return run(tensors)
         if transforms_active():
             # Under vmap a tensor doesn't say whether the one inside it needs a gradient.
             return self.for_autograd(tuple(t.is_floating_point() for t in tensors)).record_visibly(tensors)
@@ -77,20 +61,19 @@ class Kernel:
         needs_grad = _needs_input_grad(tensors)
         return self.for_autograd(needs_grad).record_unguarded(tensors) if needs_grad else self.run(tensors)
 
-    def cache_entry(self, tensors: TensorSequence) -> CacheEntry | None:
+    def runner_for(self, tensors: TensorSequence) -> Runner | None:
         """Make the fast path for calls like this one. There is none under a mode, or without a back end."""
-        grad_enabled = plain_grad_mode()
-        if grad_enabled is None or transforms_active() or len(set(map(id, tensors))) < len(tensors):
+        if plain_grad_mode() is None or transforms_active() or len(set(map(id, tensors))) < len(tensors):
             return None
         if not _in_plain_memory(tensors):
             return None
         needs_grad = _needs_input_grad(tensors)
-        launch = (self.for_autograd(needs_grad).forward if needs_grad else self).launch_for(tensors)
+        kernel = self.for_autograd(needs_grad).forward if needs_grad else self
+        launch = kernel.launch_for(tensors)
         if launch is None:
             return None
         run: Runner = launch.__call__  # bound, it is quicker to call than the object
-        run = partial(self.for_autograd(needs_grad).record, run) if needs_grad else run
-        return CacheEntry(grad_enabled, tensor_guard(tensors), run)
+        return partial(self.for_autograd(needs_grad).record, run) if needs_grad else run
 
     def dispatch(self, tensors: TensorSequence) -> TensorSequence:
         """Call the kernel through torch's dispatcher, as the operator `opcost::fused`."""
@@ -102,9 +85,9 @@ class Kernel:
     def for_autograd(self, needs_input_grad: tuple[bool, ...]) -> AutogradKernel:
         """Return the forward and backward kernels for calls in which the marked inputs need a gradient."""
         known = self._autograd_kernels
-        return known.get(needs_input_grad) or known.setdefault(
-            needs_input_grad, AutogradKernel(self, needs_input_grad)
-        )
+        if needs_input_grad not in known:
+            known.setdefault(needs_input_grad, AutogradKernel(self, needs_input_grad))
+        return known[needs_input_grad]
 
     def with_program(self, program: Program, is_gradient: bool) -> Kernel:
         """Make a kernel with the same sizes and numbers. A gradient's kernel has no source operators."""
@@ -127,9 +110,8 @@ class Kernel:
             strides = [t.stride() for t in tensors]
             if len(self._launches) >= MAX_LAUNCHES:
                 self._launches.clear()
-            launch = self._launches[key] = prepare and prepare(
-                self.program, self.sizes, self.numbers, strides, device
-            )
+            launch = prepare(self.program, self.sizes, self.numbers, strides, device) if prepare else None
+            self._launches[key] = launch
         return launch
 
     def run(self, tensors: TensorSequence) -> TensorSequence:
@@ -158,19 +140,19 @@ class Kernel:
         return kernel_for(program, (*self.sizes, size), self.numbers, self.source_ops)(moved)
 
 
-_cached = lru_cache(maxsize=1024)(
-    lambda program, sizes, numbers, source_ops, _: Kernel(program, sizes, numbers, source_ops)
-)
+@lru_cache(maxsize=1024)
+def _cached(
+    program: Program, sizes: tuple[int, ...], numbers: tuple[float, ...], source_ops: str, spelling: str
+) -> Kernel:
+    """Make a kernel once. The numbers' `spelling` tells -0.0 from 0.0."""
+    return Kernel(program, sizes, numbers, source_ops)
 
 
 def kernel_for(program: Program, sizes: Sequence[int], numbers: Sequence[float], source_ops: str) -> Kernel:
     """Return the kernel for a program, shared with other callers so that its launches are planned once."""
     if not all(isinstance(size, int) for size in sizes):  # symbolic sizes have no hash
         return Kernel(program, sizes, numbers, source_ops)
-    kernel: Kernel = _cached(
-        program, tuple(sizes), tuple(numbers), source_ops, repr(numbers)
-    )  # -0.0 isn't 0.0
-    return kernel
+    return _cached(program, tuple(sizes), tuple(numbers), source_ops, repr(numbers))
 
 
 def _in_plain_memory(tensors: TensorSequence) -> bool:

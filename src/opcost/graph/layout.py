@@ -17,8 +17,10 @@ from opcost.graph.nodes import (
     aten_name,
     first_arg,
     is_tensor,
+    notes_of,
     origin_of,
     producer,
+    requires_grad,
     results_of,
     spec_of,
     view_layout_of,
@@ -113,7 +115,7 @@ class _LayoutPlanner:
 
     def _set_layout(self, value: Node, spec: StridedSpec) -> None:
         if not spec.same_layout(spec_of(value)):
-            self.eager[value] = value.meta["eager_spec"] = spec_of(value)
+            self.eager[value] = notes_of(value).eager_spec = spec_of(value)
         value.meta["val"] = spec
 
     def _read_from_copy(self, user: Node, operand: Node, spec: StridedSpec) -> None:
@@ -186,7 +188,7 @@ class _LayoutPlanner:
             return False
         if self.aliasing.may_change(x):
             return False
-        if self.has_gradients and origin_of(copy).needs_grad != x.meta.get("requires_grad", False):
+        if self.has_gradients and origin_of(copy).needs_grad != requires_grad(x):
             return False
         if self.has_gradients and self.aliasing.escapes(x):
             return False  # Autograd may save the copy, and the caller may then change the original.
@@ -194,8 +196,10 @@ class _LayoutPlanner:
             return all(map(self._takes_any_layout, self._views_of(copy)))
         if any(view_parent(user) is not None for user in copy.users) or 0 in spec_of(x).strides:
             return False
-        into_convolutions = all(aten_name(user) in _CHANNELS_LAST for user in copy.users)
-        return _order(spec_of(x))[-1:] in (_order(spec_of(copy))[-1:], [1] * into_convolutions)
+        fastest = _order(spec_of(x))[-1:]
+        if fastest == _order(spec_of(copy))[-1:]:
+            return True
+        return fastest == [1] and all(aten_name(user) in _CHANNELS_LAST for user in copy.users)
 
     def _drop_copy(self, copy: Node) -> None:
         """Replace a `clone` with an alias of its operand."""

@@ -49,8 +49,8 @@ def plan_memory(
     plan, free = MemoryPlan(), list[int]()
     ending: dict[int, list[int]] = defaultdict(list)
     for index, step in enumerate(steps):
-        for node in step.outputs if is_native(step) else ():
-            if node not in shared and aliasing.is_private(node):
+        for node in step.outputs:
+            if is_native(step) and node not in shared and aliasing.is_private(node):
                 slot = plan.slot_of[node] = _take_slot(plan.slots, free, bytes_of(node))
                 ending[last_use.get(node, index)].append(slot)
         free += ending.pop(index, ())

@@ -61,8 +61,12 @@ class NativeRuns:
     Equal jobs, as a model's repeated layers have, are planned once.
     """
 
-    def __init__(self, memory: MemoryPlan, symbols: Sequence[str], namespace: Namespace) -> None:
+    def __init__(
+        self, memory: MemoryPlan, symbols: Sequence[str], namespace: Namespace, addressed: Sequence[Node]
+    ) -> None:
+        """`addressed` lists the tensors in the table of frozen addresses."""
         self._memory, self._symbols, self._namespace = memory, symbols, namespace
+        self._addressed = {node: at for at, node in enumerate(addressed, -len(addressed))}
         self._values = _Numbering()
         self._jobs: dict[int, tuple[Callable[..., Job], list[int]]] = {}
         self._planners: dict[Any, Callable[..., Job]] = {}
@@ -90,9 +94,17 @@ class NativeRuns:
             words += self._job_index(call), len(call.operands) + 1
             for at, node in enumerate(call.operands, 1):
                 base, offset = base_and_offset(node)
-                offset = offset + call.shift if at == len(call.operands) else offset
-                place = (0, self.slot_index(base)) if base in self._memory.slot_of else (tensors[base], zero)
-                words += *place, self._values["offset", offset and offset * spec_of(base).dtype.itemsize]
+                if at == len(call.operands):
+                    offset += call.shift
+                if base in self._memory.slot_of:
+                    words += 0, self.slot_index(base)
+                elif base in self._addressed:
+                    words += self._addressed[base], zero
+                else:
+                    words += tensors[base], zero
+                words.append(
+                    self._values["offset", offset * spec_of(base).dtype.itemsize] if offset else zero
+                )
                 if is_tensor(node):  # A packed weight has no spec.
                     self._sizes.update(size for size in spec_of(node).shape if isinstance(size, Symbolic))
             words += 0, self._values["scratch"], zero
@@ -141,10 +153,8 @@ class NativeRuns:
         scratch = numbering["scratch"]
         layouts = [(index, key[1]) for key, index in numbering.items() if key[0] == "extent"]
         offsets += [0] * (len(numbering) - len(offsets))
-        evaluate = self._namespace.evaluator(
-            self._symbols, (list(self._sizes), offsets, slots, layouts, list(self._allocations))
-        )
-
+        symbolic = list(self._sizes), offsets, slots, layouts, list(self._allocations)
+        evaluate = self._namespace.evaluator(self._symbols, symbolic)
         varying = sum(bool(used) for _, used in self._jobs.values())
 
         @lru_cache(maxsize=max(FEWEST_PLANS, min(_MOST_PLANS, _MOST_VARYING_JOBS // max(varying, 1))))

@@ -10,6 +10,7 @@ These are all the keys of `node.meta`. `GraphBuilder` sets the first group:
 
 - `val`: the value's `StridedSpec`, a tuple of those for a call with many results, or else None.
 - `origin`: the `NodeOrigin`.
+- `notes`: the `PassNotes`.
 - `aten`: whether the target is one of torch's own operators, or `opcost::recurrent`.
 - `opaque`: the call wasn't decomposed.
 - `effects`: the `Effects` of a call that is no ATen operator.
@@ -22,22 +23,15 @@ The front end for Dynamo sets these:
 - `symbols`: on an input, the symbolic sizes that it supplies, as in `{"s0": ".size(1)"}`.
 - `weight`: the input is a parameter or a buffer, and so may be frozen.
 - `unguarded`: the input is a Python number passed as a tensor, whose dtype Dynamo doesn't guard.
+- `part`: the input is this attribute of a quantised weight, as (the weight's index, a name).
 - `reason`: why an opaque call wasn't decomposed.
-
-The passes and the partitioner set these:
-
-- `tracked`: the operands that require a gradient when the call is made.
-- `write_back`: the call is the `copy_` that gives a changed input its last value.
-- `eager_spec`: the spec that the value had before the layout pass gave it other strides.
-- `offset`: only on inlined views, the offset in elements from the tensor that is viewed.
-- `on_demand`: the call is an `arange` that is no step, and is fetched from a cache where it is used.
-- `frozen_values`: the nodes whose values this call fetches from a `FrozenValues`.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -58,13 +52,13 @@ class Effects(Enum):
     """What a call may do besides giving its results, where no ATen schema says so."""
 
     NONE = auto()
-    """It only computes new tensors."""
+    """The call only computes new tensors."""
     READS = auto()
-    """It reads its operands, and may raise."""
+    """The call reads its operands, and may raise."""
     STATE = auto()
-    """It switches gradients, autocast or inference mode, and touches no tensor."""
+    """The call switches gradients, autocast or inference mode, and touches no tensor."""
     UNKNOWN = auto()
-    """It may write or keep anything that it can reach."""
+    """The call may write or keep anything that it can reach."""
 
 
 class NodeOrigin(NamedTuple):
@@ -81,6 +75,31 @@ class NodeOrigin(NamedTuple):
     needs_grad: bool = False
     """Whether autograd records the call. A front end may overestimate this: see `mark_gradients`."""
     autocast: bool = False
+
+
+@dataclass
+class PassNotes:
+    """What the passes and the partitioner have found out or decided about a node."""
+
+    tracked: Sequence[Node] = ()
+    """The operands that require a gradient when the call is made."""
+    is_write_back: bool = False
+    """Whether the call is the `copy_` that gives a changed input its last value."""
+    eager_spec: StridedSpec | None = None
+    """The spec that the value had, if the layout pass gave it other strides."""
+    offset: Size | None = None
+    """For an inlined view, the offset in elements from the tensor that is viewed."""
+    on_demand: bool = False
+    """Whether the call is an `arange` that is no step, and is fetched from a cache where it is used."""
+
+
+def notes_of(node: Node) -> PassNotes:
+    notes: PassNotes = node.meta["notes"]
+    return notes
+
+
+def requires_grad(node: Node) -> bool:
+    return bool(node.meta.get("requires_grad"))
 
 
 def origin_of(node: Node) -> NodeOrigin:
@@ -256,23 +275,24 @@ def view_layout_of(view: Node) -> ViewLayout | None:
 
 def is_inlined_view(node: Node) -> bool:
     """Return whether a node is a view that kernels read as an offset and strides into its base."""
-    return "offset" in node.meta
+    return notes_of(node).offset is not None
 
 
 def inline_view(view: Node) -> bool:
     """Mark a view as inlined and record its strides and offset. Return False if they are unknown."""
     if (window := view_layout_of(view)) is None:
         return False
-    view.meta |= {"val": spec_of(view)._replace(strides=window.strides), "offset": window.offset}
-    producer(view).meta.setdefault("offset", 0)
+    view.meta["val"] = spec_of(view)._replace(strides=window.strides)
+    notes_of(producer(view)).offset = 0  # A call that makes many views is inlined with them.
+    notes_of(view).offset = window.offset
     return True
 
 
 def base_and_offset(node: Node) -> tuple[Node, Size]:
     """Follow inlined views back to the tensor that holds a value, and add up their offsets."""
     offset: Size = 0
-    while is_inlined_view(node):
-        offset, node = node.meta["offset"] + offset, first_arg(producer(node))
+    while (own := notes_of(node).offset) is not None:
+        offset, node = own + offset, first_arg(producer(node))
     return node, offset
 
 

@@ -35,11 +35,11 @@ class Watcher:
         """Run one call of a compiled graph. `stepwise` runs the graph one step at a time."""
         return stepwise(*inputs)
 
-    def calling(self, module: Any) -> AbstractContextManager[Any]:
+    def calling(self, module: torch.nn.Module) -> AbstractContextManager[object]:
         """Return a context that surrounds each call of a module whose `forward` is a graph."""
         return nullcontext()
 
-    def around(self, step: GraphStep) -> AbstractContextManager[Any]:
+    def around(self, step: GraphStep) -> AbstractContextManager[object]:
         """Return a context that surrounds one step."""
         return nullcontext()
 
@@ -69,11 +69,17 @@ def module_id_of(step: GraphStep) -> int:
     return origin_of(step.nodes[0]).module_id
 
 
-def _around(step: GraphStep) -> AbstractContextManager[Any]:
+def _around(step: GraphStep) -> AbstractContextManager[object]:
     return watch.watcher.around(step) if watch.watcher else nullcontext()
 
 
-def _launch(kind: str, operands: Any, sizes: Any, text: str, launch: Callable[[], Any]) -> Any:
+def _launch(
+    kind: str,
+    operands: list[torch.Tensor],
+    sizes: list[int],
+    text: str,
+    launch: Callable[[], list[torch.Tensor]],
+) -> Any:
     """Call `launch` to run a region. If a dispatch mode is active, do so through the region's operator."""
     if not any_active_mode():
         return launch()
@@ -100,7 +106,7 @@ def _source_ops_of(region: Region) -> tuple[list[Size], str]:
             (node.args, node.kwargs), lambda v: described(spec_of(v)) if isinstance(v, Node) else v
         )
         specs = [spec_of(node)] if is_tensor(node) else node.meta["val"] or map(spec_of, written_by(node))
-        calls.append(AtenCall(node.target, args, kwargs, tuple(map(described, specs))))
+        calls.append(AtenCall(node.target, args, kwargs, tuple(map(described, specs))))  # type: ignore[arg-type]
     return list(axes), serialize_source_ops(calls, dims, len(axes))
 
 
@@ -128,6 +134,7 @@ class ObservedCodegen(WrapperCodegen):
             )
             self.assign(region.outputs, f"{self.name(_launch)}({arguments})")
             self.lines[-1] = f"with {self.call(_around, region)}: {self.lines[-1]}"
+            self.end_step()
 
     def step(self, step: GraphStep) -> None:
         """Emit a step as usual, inside the watcher's context."""

@@ -11,12 +11,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import combinations, islice
 
 from torch.fx import Graph, Node
 
 from opcost.compiler.program import TensorSpec
 from opcost.graph.aliasing import Aliasing
 from opcost.graph.epilogues import epilogue_strides, may_share_input
+from opcost.graph.excitation import fold_excitation
 from opcost.graph.gradients import GradientFlow
 from opcost.graph.grouping import GroupBuilder
 from opcost.graph.kinds import KINDS
@@ -28,6 +30,7 @@ from opcost.graph.nodes import (
     first_arg,
     is_getitem,
     is_inlined_view,
+    notes_of,
     origin_of,
     producer,
     readers,
@@ -45,6 +48,8 @@ from opcost.lowering.refusals import Reason, Refusal
 MAX_REGION_NODES = 64
 # A fused function is first tried as one kernel, of up to this many nodes.
 MAX_FUSED_FUNCTION_NODES = 256
+# A call with many open producers tries to join this many pairs of them.
+_MOST_PAIRS = 6
 # With a gradient, one of these operators alone is as fast in torch as in a kernel.
 _CHEAP_OPS = frozenset(("add", "sub", "mul", "div", "neg", "relu", "clone", "_to_copy", "cat", "where"))
 
@@ -84,7 +89,9 @@ class _Partitioner:
         """Partition calls that are given in the graph's order, and return the steps."""
         for start in range(0, len(calls), MAX_FUSED_FUNCTION_NODES):
             batch = calls[start : start + MAX_FUSED_FUNCTION_NODES]
-            for call in batch if self.policy.whole_model else self._try_one_kernel(batch):
+            if not self.policy.whole_model:
+                batch = self._try_one_kernel(batch)
+            for call in batch:
                 self._add(call)
         self._close(self.open)
         self._sink_epilogue_nodes()
@@ -97,7 +104,7 @@ class _Partitioner:
         """
         work, after, written = list[Node](), list[Node](), set[Node]()
         for call in calls:
-            if call.meta.get("write_back") or effects_of(call) is Effects.READS:
+            if notes_of(call).is_write_back or effects_of(call) is Effects.READS:
                 after.append(call)
                 written.update(map(self.aliasing.base, written_by(call)))
             elif self._kind_for(call) == "kernel" and written.isdisjoint(self._bases_read_by([call])):
@@ -170,9 +177,12 @@ class _Partitioner:
         """
         sources = self._producers(call)
         opened = [region for region in sources if region in self.open]
-        choices = [opened] * (len(opened) > 1) + [[region] for region in opened]
+        choices: list[Sequence[_PendingRegion]] = []
+        if len(opened) > 1:
+            choices.append(opened)
         if len(opened) > 2:
-            choices[1:1] = [[a, b] for at, a in enumerate(opened) for b in opened[at + 1 :]][:6]
+            choices += islice(combinations(opened, 2), _MOST_PAIRS)
+        choices += [[region] for region in opened]
         choices += [[r] for r in sources if r not in self.open and self._earliest_place(call, [r]) < r.place]
         for regions in choices:
             if group := self._merged(call, regions):
@@ -230,7 +240,8 @@ class _Partitioner:
             self._close(r for r in self.open if not written.isdisjoint(self._bases_read_by(r.group.nodes)))
         self.places[call] = len(self.order)
         self.last_write |= dict.fromkeys(written, len(self.order))
-        self.fence = len(self.order) if is_fence else self.fence
+        if is_fence:
+            self.fence = len(self.order)
         self.order.append(step)
 
     def _bases_read_by(self, calls: Iterable[Node]) -> list[Node]:
@@ -311,7 +322,7 @@ def _absorb_write_backs(steps: list[GraphStep]) -> list[GraphStep]:
     kept: list[GraphStep] = []
     for step in steps:
         region = kept[-1] if kept else None
-        is_write_back = isinstance(step, TorchCall) and step.node.meta.get("write_back")
+        is_write_back = isinstance(step, TorchCall) and notes_of(step.node).is_write_back
         if is_write_back and isinstance(region, Region) and not (region.needs_grad or step.needs_grad):
             [copy] = step.nodes
             target, value = first_arg(copy), copy.all_input_nodes[1]
@@ -335,5 +346,6 @@ def partition(graph: Graph, policy: Policy) -> list[GraphStep]:
     """Simplify a graph in place, and return its regions and the calls left to torch, in running order."""
     simplify(graph, policy.whole_model)
     calls = [n for n in graph.nodes if n.op == "call_function" and not (is_getitem(n) or is_inlined_view(n))]
-    steps = _Partitioner(graph, policy).run([call for call in calls if not call.meta.get("on_demand")])
+    steps = _Partitioner(graph, policy).run([call for call in calls if not notes_of(call).on_demand])
+    steps = fold_excitation(graph, steps, folds_gates=not policy.quantizes)
     return steps if policy.quantizes else read_stored_weights(steps)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from opcost.graph.aliasing import Aliasing
 from opcost.graph.builder import GraphBuilder
@@ -24,14 +25,15 @@ from opcost.graph.nodes import (
     is_pure,
     is_tensor,
     may_raise,
+    notes_of,
     origin_of,
     past_views,
-    producer,
+    requires_grad,
     spec_of,
     view_parent,
     written_by,
 )
-from opcost.lowering.fragment import hashable_key, leaves, map_leaves
+from opcost.lowering.fragment import hashable_key, leaves
 from opcost.lowering.products import ATTENTION
 from opcost.lowering.sizes import Symbolic
 from opcost.torch_private.kernels import modes_disabled, without_autocast
@@ -54,18 +56,19 @@ def simplify(graph: Graph, whole_model: bool) -> None:
         choose_layouts(graph)
         _fold_constants(graph)
         remove_dead_nodes(graph)
-    else:
-        _use_cached_aranges(graph)
+    _use_cached_aranges(graph)
     mark_gradients(graph)
     _inline_views(graph)
 
 
 def _use_cached_aranges(graph: Graph) -> None:
-    """Mark each private `arange` to be fetched from a cache, in a graph that folds no constants."""
-    found = [node for node in graph.nodes if node.target is aten.arange.default]
-    for node in filter(Aliasing(graph).is_private, found) if found else ():
+    """Mark each private `arange` that wasn't folded to be fetched from a cache, so that it is no step."""
+    found = [node for node in graph.nodes if node.target is aten.arange.default and is_tensor(node)]
+    if not found:
+        return
+    for node in filter(Aliasing(graph).is_private, found):
         node.kwargs = {"dtype": spec_of(node).dtype, "device": spec_of(node).device}
-        node.meta["on_demand"] = True
+        notes_of(node).on_demand = True
 
 
 def remove_dead_nodes(graph: Graph) -> None:
@@ -80,7 +83,7 @@ def is_deterministic(node: Node) -> bool:
 
 
 def _is_empty_constant(value: Node) -> bool:
-    return is_tensor(value) and 0 in spec_of(value).shape and not value.meta.get("requires_grad")
+    return is_tensor(value) and 0 in spec_of(value).shape and not requires_grad(value)
 
 
 def _drop_empty_cat_inputs(graph: Graph) -> None:
@@ -171,16 +174,17 @@ def _fold_constants(graph: Graph) -> None:
     aliasing, builder = Aliasing(graph), GraphBuilder(graph)
     values: dict[Node, Any] = {}
     for node in list(graph.nodes):
-        if not (
-            is_deterministic(node) and is_tensor(node) and all(n in values for n in node.all_input_nodes)
-        ):
+        if not (is_deterministic(node) and is_tensor(node)):
+            continue
+        operands = ChainMap(_stand_ins(node), values)
+        if not all(operand in operands for operand in node.all_input_nodes):
             continue
         spec, arguments = spec_of(node), (node.args, tuple(node.kwargs.values()))
         if any(isinstance(leaf, Symbolic) for leaf in leaves((arguments, spec.shape))):
             continue
         if spec.elements > MAX_CONSTANT_ELEMENTS or not aliasing.is_private(node):
             continue
-        args, kwargs = map_leaves((node.args, node.kwargs), lambda v: values[v] if isinstance(v, Node) else v)
+        args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
         try:
             with modes_disabled(), without_autocast(), torch.no_grad():
                 value = node.target(*args, **kwargs)
@@ -194,6 +198,14 @@ def _fold_constants(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def _stand_ins(call: Node) -> dict[Node, torch.Tensor]:
+    """Return an empty tensor for the `x` of a call such as `x.new_ones(3)`, which doesn't read it."""
+    if aten_name(call) not in ("new_ones", "new_zeros", "new_full") or not is_tensor(x := first_arg(call)):
+        return {}
+    with modes_disabled():
+        return {x: torch.empty(0, dtype=spec_of(x).dtype, device=spec_of(x).device)}
+
+
 def _inline_views(graph: Graph) -> None:
     """Inline each view whose strides are known.
 
@@ -202,7 +214,9 @@ def _inline_views(graph: Graph) -> None:
     """
     aliasing, epochs, epoch = Aliasing(graph), {}, 0
     for node in graph.nodes:
-        epochs[node], epoch = epoch, epoch + aliasing.is_fence(node)
+        epochs[node] = epoch
+        if aliasing.is_fence(node):
+            epoch += 1
     needs_grad = epoch and any(origin_of(node).needs_grad for node in graph.nodes)
     for node in graph.nodes:
         if view_parent(node) is None or is_getitem(node):
@@ -210,12 +224,12 @@ def _inline_views(graph: Graph) -> None:
         views = [user for user in node.users if is_getitem(user)] or [node]
         later = [user for view in views for user in view.users if epochs[user] != epochs[node]]
         is_shown = any(user.op == "output" or is_barrier(user) for user in past_views(later))
-        crosses = (later and needs_grad) or (is_shown and aliasing.base(views[0]).meta.get("requires_grad"))
+        crosses = (later and needs_grad) or (is_shown and requires_grad(aliasing.base(views[0])))
         writes = aliasing.writes.get(aliasing.base(views[0]), ())
         is_rebased = writes and any(origin_of(call).needs_grad for call in (node, *writes))
         specs = [view.meta["val"] for view in views]
         if crosses or is_rebased or not all(map(inline_view, views)):
             for view, spec in zip(views, specs, strict=True):
                 view.meta["val"] = spec
-                view.meta.pop("offset", None)
-            producer(node).meta.pop("offset", None)
+                notes_of(view).offset = None
+            notes_of(node).offset = None

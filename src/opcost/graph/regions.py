@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -47,6 +48,13 @@ class FusionGroup:
         return slow or bool(program.row) or any(slot.index_map for slot in program.inputs)
 
 
+class GatedInput(NamedTuple):
+    """Images, and a gate to multiply them by, which has one factor for each image and channel."""
+
+    images: Node
+    gate: Node
+
+
 @dataclass(eq=False)
 class Region:
     """Nodes that opcost runs as one step."""
@@ -66,10 +74,22 @@ class Region:
     """The call of `dequantize` behind each weight, if the kernel reads that call's operands instead."""
     format: str = ""
     """The format of the packed copies, if it isn't the weights' own dtype."""
+    gated: GatedInput | None = None
+    """The factors of a convolution's input, if the region multiplies them itself."""
+    mean: Node | None = None
+    """A `mean` of a convolution's output over each image, which the region also computes."""
 
     @property
     def needs_grad(self) -> bool:
         return any(origin_of(node).needs_grad for node in self.nodes)
+
+
+class FrozenNodes(NamedTuple):
+    """What the call of a `FrozenValues` gives to later steps."""
+
+    values: list[Node]
+    addressed: list[Node]
+    """The values and the weights whose addresses it lists, so that native calls needn't be passed them."""
 
 
 @dataclass(eq=False)
@@ -78,6 +98,8 @@ class TorchCall:
 
     node: Node
     reason: Reason = NO_KERNEL
+    frozen: FrozenNodes | None = None
+    """Set if this is the call that fetches the frozen values."""
 
     @property
     def nodes(self) -> list[Node]:

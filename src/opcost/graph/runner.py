@@ -7,15 +7,16 @@ mode.
 
 from __future__ import annotations
 
-import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from torch.fx import Graph, Node
+from torch.fx.node import Argument
 
 from opcost.graph.aliasing import Aliasing
-from opcost.graph.kernel import kernel_for
+from opcost.graph.kernel import Kernel, kernel_for
 from opcost.graph.memory import MemoryPlan, plan_memory
 from opcost.graph.namespace import Namespace
 from opcost.graph.nodes import (
@@ -28,6 +29,7 @@ from opcost.graph.nodes import (
     is_inlined_view,
     is_opaque,
     is_tensor,
+    notes_of,
     origin_of,
     producer,
     results_of,
@@ -35,7 +37,7 @@ from opcost.graph.nodes import (
     without_detaches,
     written_by,
 )
-from opcost.graph.regions import GraphStep, Region, TorchCall
+from opcost.graph.regions import FrozenNodes, GraphStep, Region, TorchCall
 from opcost.graph.runtime_helpers import (
     OverlapCheck,
     cached_arange,
@@ -56,7 +58,6 @@ if TYPE_CHECKING:
 GraphFunction = Callable[..., Any]
 """A function that takes a graph's inputs and returns its outputs."""
 _NEED_EAGER_LAYOUT = ("native_group_norm", ATTENTION)  # Our kernels take any layout, and torch's don't.
-_VARIABLE = re.compile(r"\bv\d+\b")
 
 
 def can_run_natively(step: GraphStep) -> bool:
@@ -90,15 +91,19 @@ class WrapperCodegen:
         self.aliasing.returned.update(kept)
         self.namespace, self.lines = Namespace(), list[str]()
         self._variables: dict[Node, str] = {}
-        self._count = 0
+        self._ends: list[int] = []  # The number of lines at the end of each step.
+        self._last_uses: dict[str, int] = {}  # For each variable, the last step that names it.
         self._is_native = can_run_natively if native else lambda step: False
         self._natives = [step for step in steps if self._is_native(step)]
         self._read_natively = {base_and_offset(node)[0] for step in self._natives for node in step.inputs}
         self.memory = plan_memory(steps, self.aliasing, self._is_native) if self._natives else MemoryPlan()
         self._runs: NativeRuns
+        fetches = [step.frozen for step in steps if isinstance(step, TorchCall) and step.frozen]
+        self._frozen = fetches[0] if fetches else FrozenNodes([], [])
+        self._frozen_index = {node: index for index, node in enumerate(self._frozen.values)}
 
     def function(
-        self, inputs: Sequence[Node], outputs: Any, fallback: GraphFunction | None = None
+        self, inputs: Sequence[Node], outputs: object, fallback: GraphFunction | None = None
     ) -> GraphFunction:
         """Generate the function from `inputs` to `outputs`. Call this once for each instance.
 
@@ -109,7 +114,7 @@ class WrapperCodegen:
         if self._natives:
             from opcost.graph.native import NativeRuns
 
-            self._runs = NativeRuns(self.memory, list(self.symbols), self.namespace)
+            self._runs = NativeRuns(self.memory, list(self.symbols), self.namespace, self._frozen.addressed)
         run: list[Region] = []
         for step in self.steps:
             if isinstance(step, Region) and self._is_native(step):
@@ -118,6 +123,7 @@ class WrapperCodegen:
             self.native_run(run)
             run = []
             self.step(step)
+            self.end_step()
         self.native_run(run)
         ending = [f"result = {self.literal(outputs)}"]
         prologue = self._prologue(inputs, f"return {self.name(fallback)}({', '.join(parameters)})")
@@ -125,8 +131,25 @@ class WrapperCodegen:
             from opcost.backends.cpu.arena import release
 
             ending.append(f"{self.name(release)}(arena)")
-        body = _with_deletions([*self.lines, *ending], parameters)
-        return self.namespace.function(parameters, [*prologue, *body, "return result"])
+        body = self._with_deletions(set(parameters))
+        return self.namespace.function(parameters, [*prologue, *body, *ending, "return result"])
+
+    def end_step(self) -> None:
+        """Mark a place at which the variables that no later line names are deleted."""
+        self._ends.append(len(self.lines))
+
+    def _with_deletions(self, parameters: set[str]) -> list[str]:
+        """Return the lines with a `del` after each variable's last step, so that tensors are freed early."""
+        dead: dict[int, list[str]] = defaultdict(list)
+        for name, step in self._last_uses.items():
+            if step < len(self._ends) and name not in parameters:
+                dead[self._ends[step]].append(name)
+        body = []
+        for count, line in enumerate(self.lines, 1):
+            body.append(line)
+            if count in dead:
+                body.append(f"del {', '.join(dead[count])}")
+        return body
 
     def _prologue(self, inputs: Sequence[Node], give_up: str) -> list[str]:
         """Return the first lines, which read the symbols, check the inputs and take an arena.
@@ -163,24 +186,23 @@ class WrapperCodegen:
             ]
         return lines
 
-    def name(self, value: Any) -> str:
+    def name(self, value: object) -> str:
         """Return the name of the global that holds a value."""
         return self.namespace.name(value)
 
-    def literal(self, value: Any) -> str:
+    def literal(self, value: object) -> str:
         """Return the source for an argument, with a variable in place of each node."""
         return self.namespace.literal(value, self.variable)
 
-    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> str:
+    def call(self, function: object, /, *args: object, **kwargs: object) -> str:
         """Return the source of a call of `function`."""
         keywords = [f"**{self.literal(kwargs)}"] if kwargs else []
         return f"{self.name(function)}({', '.join([*map(self.literal, args), *keywords])})"
 
     def define(self, node: Node) -> str:
         """Return a new variable, which stands for the node from now on."""
-        self._count += 1
-        self._variables[node] = f"v{self._count}"
-        return self._variables[node]
+        self._variables[node] = f"v{len(self._last_uses)}"
+        return self.variable(node)
 
     def assign(self, nodes: Sequence[Node], code: str) -> None:
         """Emit a line that unpacks the result of `code` into new variables for the nodes."""
@@ -189,10 +211,11 @@ class WrapperCodegen:
     def variable(self, node: Node) -> str:
         """Return the variable that holds a node's value.
 
-        Inlined views, tensors in the arena and cached `arange`s have none at first, so a line is emitted to
-        make one.
+        Inlined views, tensors in the arena, frozen values and cached `arange`s have none at first, so a line
+        is emitted to make one.
         """
         if node in self._variables:
+            self._last_uses[self._variables[node]] = len(self._ends)
             return self._variables[node]
         if node.op == "get_attr":
             return self.name(node.meta["constant"])
@@ -203,7 +226,9 @@ class WrapperCodegen:
             code = (
                 f"arena.tensor({self.name(dtype)}, {self.literal(shape)}, {self.literal(strides)}, {place})"
             )
-        elif node.meta.get("on_demand"):
+        elif node in self._frozen_index:
+            code = f"frozen.values[{self._frozen_index[node]}]"
+        elif notes_of(node).on_demand:
             code = self.call(cached_arange, *node.args, **node.kwargs)
         else:
             assert is_inlined_view(node), f"{node} is used before the step that makes it"
@@ -227,6 +252,7 @@ class WrapperCodegen:
                 self.lines.append(f"{self.define(node)} = {self.allocation(node)}")
         if regions:
             self.lines.append(self.native_call(regions))
+            self.end_step()
 
     def allocation(self, node: Node) -> str:
         """Return the source that allocates a region's output."""
@@ -238,7 +264,8 @@ class WrapperCodegen:
 
         steps, tensors = self._runs.add(regions)
         operands = ", ".join(["arena.memory", *map(self._native_operand, tensors)])
-        return f"{self.name(sequence_runner())}({steps}, plan.address, {operands})"
+        addresses = "frozen.addresses_end" if self._frozen.addressed else "0"
+        return f"{self.name(sequence_runner())}({steps}, plan.address, {addresses}, {operands})"
 
     def _native_operand(self, node: Node) -> str:
         """Return the source for a tensor that native code reads, which trusts the traced spec."""
@@ -248,7 +275,9 @@ class WrapperCodegen:
 
     def step(self, step: GraphStep) -> None:
         """Emit a step that doesn't run natively."""
-        if isinstance(step, TorchCall):
+        if isinstance(step, TorchCall) and step.frozen:
+            self.lines.append(f"frozen = {self._call_code(step.node)}")
+        elif isinstance(step, TorchCall):
             self.torch_call(step.node)
         elif step.kind == "product":
             code = self.call(multiply, *arguments_for(step.nodes[0]))
@@ -258,9 +287,6 @@ class WrapperCodegen:
 
     def torch_call(self, node: Node) -> None:
         """Emit a call that is left to torch, and give its results their traced strides."""
-        if "frozen_values" in node.meta:
-            self.assign(node.meta["frozen_values"], self._call_code(node))
-            return
         if aten_name(node) in _NEED_EAGER_LAYOUT:
             arguments = ", ".join(map(self._with_eager_layout, node.args))
             code = f"{self.name(node.target)}({arguments}, **{self.literal(node.kwargs)})"
@@ -280,10 +306,10 @@ class WrapperCodegen:
             if code != self._variables.get(value):
                 self.lines.append(f"{self.define(value)} = {code}")
 
-    def _with_eager_layout(self, argument: Any) -> str:
+    def _with_eager_layout(self, argument: object) -> str:
         """Return the source for an argument, with the layout pass's change undone."""
-        if isinstance(argument, Node) and "eager_spec" in argument.meta:
-            return self.call(require_strides, argument, *argument.meta["eager_spec"].dense()[:2])
+        if isinstance(argument, Node) and (eager := notes_of(argument).eager_spec):
+            return self.call(require_strides, argument, *eager.dense()[:2])
         return self.literal(argument)
 
     def _kernel_call(self, region: Region) -> None:
@@ -292,7 +318,7 @@ class WrapperCodegen:
         found, operands = group.translation, self.literal(group.inputs)
 
         @lru_cache(maxsize=16)
-        def kernel_at(sizes: Any, numbers: Any) -> Any:
+        def kernel_at(sizes: Sequence[int], numbers: Sequence[float]) -> Kernel:
             return kernel_for(found.program, sizes, tuple(map(float, numbers)), found.source_ops)
 
         if any(isinstance(size, Symbolic) for size in (*found.sizes, *found.numbers)):
@@ -326,23 +352,14 @@ class WrapperCodegen:
         return not (program.row or program.reads_elsewhere)
 
 
-def _with_deletions(lines: Sequence[str], parameters: Sequence[str]) -> list[str]:
-    """Return the lines with a `del` after each variable's last use, so that tensors are freed early."""
-    seen, result = set(parameters), list[str]()
-    for line in reversed(lines):
-        if last := [name for name in dict.fromkeys(_VARIABLE.findall(line)) if name not in seen]:
-            result.append(f"del {', '.join(last)}")
-            seen.update(last)
-        result.append(line)
-    return result[::-1]
-
-
 def inputs_of(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 
 
-def outputs_of(graph: Graph) -> Any:
-    return graph.output_node().args[0]
+def outputs_of(graph: Graph) -> tuple[Argument, ...]:
+    outputs = graph.output_node().args[0]
+    assert isinstance(outputs, tuple)
+    return outputs
 
 
 def unfused_function(graph: Graph) -> GraphFunction:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from opcost.errors import OpcostError
 from opcost.graph.autograd import IS_POSITIONS, TensorSequence
-from opcost.graph.kernel import PLAIN_TYPES, Kernel
+from opcost.graph.kernel import Kernel
 from opcost.torch_private.kernels import has_plain_memory, intercepted
+from opcost.torch_private.tensor_state import PLAIN_TYPES
 
 _MAX_CACHED_ARANGE = 2**18
 
 
-def require_strides(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+def require_strides(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     """Return an operator's result with the strides that it was traced with, copying it if needed.
 
     An operator's real kernel may give other strides than its fake kernel, and later views rely on the traced
@@ -32,7 +32,9 @@ def require_strides(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...
     return result
 
 
-def require_spec(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+def require_spec(
+    tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
     """Return a tensor with the traced strides and dtype, or raise if it has another shape.
 
     Native code reads the tensor with no check of its own, so this call keeps it inside the tensor's memory.
@@ -46,7 +48,9 @@ def require_spec(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], 
 
 def cached_arange(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return `torch.arange(length)`. Short ones are shared between calls, so don't write to one."""
-    if intercepted() or length > _MAX_CACHED_ARANGE:
+    # A CUDA graph would keep reading a shared tensor after the cache has freed it.
+    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if is_captured or intercepted() or length > _MAX_CACHED_ARANGE:
         return _arange(length, dtype, device)
     return _shared_arange(length, dtype, device)
 
@@ -121,7 +125,9 @@ def may_overlap(written: TensorSequence, others: TensorSequence) -> bool:
     for start, end, is_written in sorted(spans):
         if start < (reach if is_written else written_reach):
             return True
-        reach, written_reach = max(reach, end), max(written_reach, end * is_written)
+        reach = max(reach, end)
+        if is_written:
+            written_reach = max(written_reach, end)
     return False
 
 
@@ -129,9 +135,9 @@ class OverlapCheck:
     """Does `may_overlap` for one graph. Tensors that lie where they did in its latest call pass at once."""
 
     def __init__(self) -> None:
-        self._apart: Any = None
+        self._apart: object = None
 
-    def __call__(self, written: TensorSequence, others: TensorSequence, *symbols: Any) -> bool:
+    def __call__(self, written: TensorSequence, others: TensorSequence, *symbols: float) -> bool:
         """`symbols` are the values that decide all the tensors' sizes and strides."""
         places = symbols, list(map(Tensor.data_ptr, written)), list(map(Tensor.data_ptr, others))
         if places != self._apart:

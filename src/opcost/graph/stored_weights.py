@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from opcost.graph.kinds import KINDS
+from opcost.graph.kinds import job_inputs
 from opcost.graph.nodes import aten_name, base_and_offset, spec_of
 from opcost.graph.regions import GraphStep, Region, factors_of
 from opcost.lowering.dequantize import DEQUANTIZE
@@ -17,8 +17,7 @@ def read_stored_weights(steps: list[GraphStep]) -> list[GraphStep]:
             weights = [factors_of(call)[1] for group in region.groups for call in group.products]
             if all(map(_is_stored, weights)):
                 region.stored = {weight: base_and_offset(weight)[0] for weight in weights}
-                operands = [node for job in KINDS["product"].jobs(region) for node in job.operands]
-                region.inputs = [node for node in operands if node not in region.outputs]
+                region.inputs = job_inputs(region)
     needed = {base_and_offset(node)[0] for step in steps for node in step.inputs}
     return [step for step in steps if aten_name(step.nodes[0]) != DEQUANTIZE or step.nodes[0] in needed]
 

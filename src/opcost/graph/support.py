@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Node
 
 from opcost.backends import backend_for
 from opcost.compiler.program import COMPUTE_DTYPES
 from opcost.graph.integers import may_round_integers
 from opcost.graph.kinds import KIND_OF_OPERATOR, KINDS
-from opcost.graph.kinds.record import Kind
+from opcost.graph.kinds.record import FLOAT_DTYPES, Kind
 from opcost.graph.kinds.updates import update_kind
 from opcost.graph.nodes import (
     aten_name,
@@ -36,7 +35,6 @@ from opcost.torch_private.dispatch import schema_of
 _SEEN_IN_PLACE = Reason(
     Refusal.IN_PLACE, "changes a tensor in place, and another view or autograd has to see that"
 )
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ def _check_dedicated_kernel(node: Node, kind: Kind, policy: Policy) -> Reason | 
         return Reason(Refusal.DEVICE, f"is {kind.noun} on {spec.device.type}")
     if origin_of(node).needs_grad and not (kind is KINDS["product"] and is_worth_training(node)):
         return Reason(Refusal.GRADIENT, f"is {kind.noun} that needs a gradient")
-    if spec.dtype not in _FLOATS:
+    if spec.dtype not in FLOAT_DTYPES:
         return Reason(Refusal.DTYPE, f"is {kind.noun} in {dtype_name(spec.dtype)}")
     reason = kind.check(node)
     is_rounded = policy.quantizes and kind is KINDS["product"]

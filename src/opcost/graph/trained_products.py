@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from opcost.backends import Launch
 from opcost.backends.cpu import products
 from opcost.backends.cpu.buffers import CPU, unpooled_allocator
 from opcost.backends.fallback import LoadError, warn_once
 from opcost.backends.storages import extent
 from opcost.compiler.program import Program, dense_spec
-from opcost.graph.kernel import PLAIN_TYPES
 from opcost.graph.nodes import arguments_of, aten_name, first_arg, is_inlined_view, origin_of, spec_of
 from opcost.graph.regions import factors_of
 from opcost.lowering.sizes import hint
 from opcost.torch_private.autograd_graph import will_run
 from opcost.torch_private.compiled import hidden_from_dynamo
 from opcost.torch_private.kernels import has_plain_memory, in_forward_mode, intercepted, raw_apply
+from opcost.torch_private.tensor_state import PLAIN_TYPES
 
 LEAST_MULTIPLICATIONS = 2**25  # A smaller product would gain less than the Python around it costs.
 LEAST_SIDES = 16, 128  # With shorter sides, transposing an operand for backward costs more than we gain.
@@ -41,14 +42,14 @@ def is_worth_training(call: Node) -> bool:
     return not is_narrow and terms * spec.elements >= LEAST_MULTIPLICATIONS
 
 
-def arguments_for(call: Node) -> tuple[Node, Node, Any, bool]:
+def arguments_for(call: Node) -> tuple[Node, Node, Node | None, bool]:
     """Return the arguments with which `multiply` does a call.
 
     A linear layer's weight is passed without its transposing view. Its gradient is then no view either, and
     autograd can add the gradient of a tied weight to it in place.
     """
     a, b = factors_of(call)
-    bias = call.args[0] if "add" in aten_name(call) else None
+    bias = first_arg(call) if "add" in aten_name(call) else None
     is_own_view = aten_name(b) == "t" and is_inlined_view(b) and len(b.users) == 1
     if is_own_view and origin_of(b).needs_grad and spec_of(b).strides[0] == 1:
         return a, first_arg(b), bias, True
@@ -71,7 +72,7 @@ def multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, transposed: bool 
 
 class _ProductFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: tuple[Any, bool], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, options: tuple[Launch, bool], *tensors: Tensor) -> Any:
         (launch, ctx.transposed), (a, b, *_) = options, tensors
         ctx.by_columns = [x.dim() == 2 and x.stride() == (1, x.shape[0]) for x in (a, b)]
         ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
@@ -106,14 +107,15 @@ def _laid_out(a: Tensor, b: Tensor, by_columns: bool) -> Tensor:
 
 
 @lru_cache(maxsize=256)
-def _launch(transposed: bool, *layouts: tuple[Any, ...]) -> Any:
+def _launch(transposed: bool, *layouts: tuple[Any, ...]) -> Launch | None:
     """Plan a product of tensors with these shapes, strides, dtypes and devices, or return None for torch."""
     from opcost.backends.cpu.launch import JobLaunch
 
     if any(dtype != torch.float32 or device != CPU or 0 in shape for shape, _, dtype, device in layouts):
         return None
     a, b, *bias = (torch.empty_strided(*layout[:2], dtype=torch.float32, device="meta") for layout in layouts)
-    b = b.mT if transposed else b
+    if transposed:
+        b = b.mT
     if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:  # A saved tensor's `.data` was replaced.
         return None
     out = a.new_empty(*a.shape[:-1], b.shape[-1])

@@ -12,14 +12,12 @@ from opcost.training import Meter
 
 
 def _package() -> str:
-    """Lightning has two names, and a Trainer from one refuses the other's callbacks."""
+    """Choose between Lightning's two packages, as a Trainer from one refuses the other's callbacks."""
     if "lightning.pytorch" not in sys.modules and "pytorch_lightning" in sys.modules:
         return "pytorch_lightning"
-    return (
-        "pytorch_lightning"
-        if find_spec("pytorch_lightning") and not find_spec("lightning")
-        else "lightning.pytorch"
-    )
+    if find_spec("pytorch_lightning") and not find_spec("lightning"):
+        return "pytorch_lightning"
+    return "lightning.pytorch"
 
 
 _Callback: Any = import_module(_package()).Callback

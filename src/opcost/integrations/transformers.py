@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerState
 
 from opcost.errors import OpcostError
 from opcost.training import Meter
@@ -17,7 +17,7 @@ class MeterCallback(TrainerCallback):  # type: ignore[misc]
     The Trainer shows its callbacks no batch, so this wraps its ``training_step`` while it trains.
     """
 
-    def __init__(self, trainer: Any, **options: Any) -> None:
+    def __init__(self, trainer: Trainer, **options: Any) -> None:
         if not isinstance(trainer, Trainer):
             raise OpcostError(
                 f"the callback takes the Trainer, not {type(trainer).__name__}: "
@@ -61,7 +61,9 @@ class MeterCallback(TrainerCallback):  # type: ignore[misc]
         self._step.close()
         self._has_news = True
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+    def on_log(
+        self, args: object, state: TrainerState, control: object, logs: dict[str, Any], **_: Any
+    ) -> None:
         if self._has_news and not any(name.startswith(("eval_", "test_")) for name in logs):
             self._has_news = False
             metrics = self.meter.metrics()

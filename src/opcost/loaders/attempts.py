@@ -12,8 +12,9 @@ import torch
 
 from opcost.counting.known_values import known_values
 from opcost.errors import OpcostError
+from opcost.loaders.allocation import seeded
 from opcost.loaders.names import load_workload
-from opcost.loaders.workload import Request, ValuesNeeded, Workload, seeded
+from opcost.loaders.workload import Request, ValuesNeeded, Workload
 
 log = logging.getLogger("opcost")
 _ResultT = TypeVar("_ResultT")
@@ -40,12 +41,16 @@ def load_and_run(
                 log.debug("running the model")
                 return run(workload)
         except OpcostError as error:
-            needs_values = isinstance(error, ValuesNeeded)
-            if needs_values and not with_values:
+            if isinstance(error, ValuesNeeded) and not with_values:
                 with_values = True
             elif workload and workload.may_search and not request.search and error.__cause__:
                 request = replace(request, search=True)
-            elif needs_values and workload and workload.may_use_cpu:
+            elif isinstance(error, ValuesNeeded) and error.may_use_cpu:
+                log.warning(
+                    "%s needs real values, so it now runs on the CPU, which can take minutes; "
+                    "--device meta forbids that",
+                    name,
+                )
                 with_values, request = False, replace(request, device=torch.device("cpu"))
                 notes = [
                     "Its path depends on values, so it ran on the CPU. Trained weights may take another."

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
@@ -17,11 +20,14 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
         kinds = Counter(map(type, children)) if isinstance(module, nn.ModuleList | nn.Sequential) else {}
         for child in children:
             is_repeated = kinds.get(type(child), 0) > 1 and not isinstance(child, nn.ModuleList)
-            (blocks if is_repeated else pending).append(child)
+            if is_repeated:
+                blocks.append(child)
+            else:
+                pending.append(child)
     return list(dict.fromkeys(blocks))
 
 
-def recurrent_layers(model: Any) -> dict[str, nn.Module]:
+def recurrent_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Return, by name, the linear attention and state-space layers of a model from transformers."""
     kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
     indices = {index for index, kind in enumerate(kinds) if kind == "linear_attention"}
@@ -31,6 +37,11 @@ def recurrent_layers(model: Any) -> dict[str, nn.Module]:
         if getattr(module, "layer_idx", None) in indices
         and any(isinstance(child, nn.Conv1d) for child in module.children())
     }
+
+
+def output_head(model: Any) -> nn.Module | None:
+    """Return the layer that makes a language model's logits, if the model says which that is."""
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -102,9 +102,8 @@ def build(
     """
     if not isinstance(name, str | PathLike):
         raise OpcostError(f"build takes a name such as 'timm:resnet50', not {type(name).__name__}")
-    is_one = isinstance(input, str) or (input and all(isinstance(size, int) for size in input))
     options = ModelOptions(
-        inputs=[str(shape) for shape in ([input] if is_one else input or ())],
+        inputs=_shapes(input),
         batch=batch,
         seq=seq,
         decode=decode,
@@ -140,6 +139,13 @@ def build(
     for note in (*workload.notes, *workload.size_notes):
         log.info("%s", note)
     return workload.model, workload.args, workload.kwargs
+
+
+def _shapes(given: str | Sequence[int] | Sequence[str | Sequence[int]] | None) -> list[str]:
+    """Write one shape, or several, as the values of ``--input``."""
+    if isinstance(given, str) or (given and all(isinstance(size, int) for size in given)):
+        return [str(given)]
+    return [str(shape) for shape in given or ()]
 
 
 def _text(value: object) -> str | None:

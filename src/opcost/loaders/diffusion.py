@@ -11,14 +11,16 @@ import torch
 
 from opcost.errors import OpcostError
 from opcost.loaders import limits
+from opcost.loaders.allocation import check_room, creating
 from opcost.loaders.failures import cause
 from opcost.loaders.guesses import Guess, first_that_runs, given_inputs, tensors_of
 from opcost.loaders.hub import ConfigFile
 from opcost.loaders.inputs import InputSpec
 from opcost.loaders.options import flag
+from opcost.loaders.packages import require
 from opcost.loaders.quantization.reading import scheme_of, settings_in
 from opcost.loaders.settings import check_type, keywords_of, unknown_key
-from opcost.loaders.workload import Request, Workload, check_room, creating, require
+from opcost.loaders.workload import Request, Workload
 
 _DENOISERS = ("transformer", "unet")
 _TEXT_WIDTHS = (
@@ -56,8 +58,8 @@ def load(file: ConfigFile, request: Request) -> Workload:
     guesses = list(_guesses(model, _scale(file, denoiser), request))
     given = given_inputs(request, list(guesses[0]), accepted, name)
 
-    def inputs(guess: Guess) -> Any:
-        return tensors_of(guess | given, "", model.dtype, device)
+    def inputs(guess: Guess) -> dict[str, Any]:
+        return {key: tensors_of(value, key, model.dtype, device) for key, value in (guess | given).items()}
 
     workload.kwargs = first_that_runs(workload, guesses, inputs, request)
     return workload
@@ -65,7 +67,7 @@ def load(file: ConfigFile, request: Request) -> Workload:
 
 def _build(file: ConfigFile, request: Request, device: torch.device) -> Any:
     """Build the diffusers model that a config names, with the request's settings and random weights."""
-    diffusers = require("diffusers", "diffusers")
+    diffusers = require("diffusers", "diffusers: models need")
     name = str(file.contents["_class_name"])
     kind = getattr(diffusers, name, None) if not name.endswith("Pipeline") else None
     if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
@@ -93,15 +95,18 @@ def _scale(pipeline: ConfigFile, denoiser: ConfigFile) -> int:
         return 1 if takes_pixels else _VAE_SCALE
     stated = vae.contents.get("spatial_compression_ratio") or vae.contents.get("scale_factor_spatial")
     stages = vae.contents.get("block_out_channels") or vae.contents.get("encoder_block_out_channels")
-    return int(stated or (2 ** (len(stages) - 1) if stages else _VAE_SCALE))
+    if stated:
+        return int(stated)
+    return 1 << (len(stages) - 1) if stages else _VAE_SCALE  # Each stage but the last halves the sides.
 
 
 def _guesses(model: Any, scale: int, request: Request) -> Iterator[Guess]:
     """Yield guesses at a denoiser's arguments, one for each layout of latents: image, video or sequence."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
-    batch = next((spec.shape[0] for spec in request.inputs if spec.shape), request.batch or 1)
+    batch = request.batch_size
     size = config.get("sample_size") or _PIXELS // scale
-    size = (size, size) if isinstance(size, int) else size
+    if isinstance(size, int):
+        size = (size, size)
     height, width = config.get("sample_height") or size[0], config.get("sample_width") or size[-1]
     if request.image:
         height, width = (math.ceil(side / scale) for side in request.image)
@@ -109,7 +114,8 @@ def _guesses(model: Any, scale: int, request: Request) -> Iterator[Guess]:
     patches = (height // 2) * (width // 2)  # Flux and its kin take squares of four elements as tokens.
     text = conditions["encoder_hidden_states"].shape[1] if "encoder_hidden_states" in conditions else 0
     conditions |= {"img_ids": InputSpec((patches, 3), "float32"), "txt_ids": InputSpec((text, 3), "float32")}
-    conditions |= {"img_shapes": [[(1, height // 2, width // 2)]] * batch} if "img_shapes" in accepted else {}
+    if "img_shapes" in accepted:
+        conditions["img_shapes"] = [[(1, height // 2, width // 2)]] * batch
     conditions = {name: value for name, value in conditions.items() if name in accepted}
     channels = config.get("in_channels") or 3
     layouts = [
@@ -118,7 +124,9 @@ def _guesses(model: Any, scale: int, request: Request) -> Iterator[Guess]:
         (_VIDEO_FRAMES, channels, height, width),
         (channels, width),
     ]
-    for layout in [(patches, channels)] if conditions.keys() & {"img_ids", "img_shapes"} else layouts:
+    if conditions.keys() & {"img_ids", "img_shapes"}:
+        layouts = [(patches, channels)]
+    for layout in layouts:
         yield {next(iter(accepted)): InputSpec((batch, *layout)), **conditions}
 
 

@@ -18,9 +18,11 @@ from torch import Tensor, nn
 
 from opcost.errors import OpcostError
 from opcost.loaders import limits
+from opcost.loaders.allocation import check_input_size, make_tensor
 from opcost.loaders.exported_graph import ExportedSubmodule, GraphCompiler, JsonObject, check_depth
-from opcost.loaders.inputs import InputSpec
-from opcost.loaders.workload import Request, Workload, check_input_size, make_tensor, prepare, usual_inputs
+from opcost.loaders.inputs import InputSpec, by_name
+from opcost.loaders.workload import Request, Workload, prepare, usual_inputs
+from opcost.lowering.values import dtype_name
 from opcost.torch_private.export_schema import decode_enum
 
 _STATE_NAMES = {
@@ -71,7 +73,9 @@ class _Archive:
         self._payloads: dict[str, tuple[str, JsonObject]] = {}
         for folder in ("weights", "constants"):
             index = f"data/{folder}/{Path(name).stem}_{folder}_config.json"
-            for key, payload in (self._json(index)["config"] if index in self._members else {}).items():
+            if index not in self._members:
+                continue
+            for key, payload in self._json(index)["config"].items():
                 if not payload["use_pickle"]:
                     self._payloads[key] = (f"data/{folder}/{payload['path_name']}", payload["tensor_meta"])
 
@@ -117,7 +121,7 @@ def _build(archive: _Archive, request: Request) -> Workload:
             continue
         name = argument["as_tensor"]["name"]
         meta = graph["tensor_values"][name]
-        dtype = str(decode_enum("as_scalar_type", meta["dtype"])).removeprefix("torch.")
+        dtype = dtype_name(decode_enum("as_scalar_type", meta["dtype"]))
         example = InputSpec(_sizes(meta["sizes"]), dtype, name)
         if kind == "user_input":
             inputs.append(example)
@@ -125,10 +129,7 @@ def _build(archive: _Archive, request: Request) -> Workload:
             continue
         key = detail[_STATE_NAMES[kind]]
         if (identity := archive.identity(key)) not in tied:
-            stored = None if device.type == "meta" else archive.tensor(key)
-            # A missing weight gets random positive values, since it may be a variance.
-            tensor = make_tensor(example, torch.float32, device) if stored is None else stored
-            tensor = tensor.abs() / 16 if stored is None and tensor.is_floating_point() else tensor
+            tensor = _weight(archive, key, example, device)
             tied[identity] = nn.Parameter(tensor, meta["requires_grad"]) if kind == "parameter" else tensor
         model._operands.append(_attach(model, key, tied[identity]))
     prepare(model, request)
@@ -140,27 +141,31 @@ def _build(archive: _Archive, request: Request) -> Workload:
     return workload
 
 
+def _weight(archive: _Archive, key: str, example: InputSpec, device: torch.device) -> Tensor:
+    """Read a weight. One that is missing gets random positive values, since it may be a variance."""
+    if device.type != "meta" and (stored := archive.tensor(key)) is not None:
+        return stored
+    tensor = make_tensor(example, torch.float32, device)
+    return tensor.abs() / 16 if tensor.is_floating_point() else tensor
+
+
 def _inputs(examples: list[InputSpec], request: Request, device: torch.device) -> tuple[Tensor, ...]:
     """Make the graph's inputs, in the shapes from ``--input`` or else those of the export."""
-    names = [example.name for example in examples]
-    unnamed = [spec for spec in request.inputs if not spec.name]
-    given = dict(zip(names, unnamed, strict=False)) | {
-        spec.name: spec for spec in request.inputs if spec.name
-    }
-    if len(unnamed) > len(names) or given.keys() - set(names):
-        raise OpcostError(
-            f"the exported model's inputs are {', '.join(map(str, names))}; give --input only for those"
-        )
+    names = [str(example.name) for example in examples]
+    given = by_name(request.inputs, names)
+    if sum(not spec.name for spec in request.inputs) > len(names) or given.keys() - set(names):
+        raise OpcostError(f"the exported model's inputs are {', '.join(names)}; give --input only for those")
     tensors = []
-    for example in examples:
+    for name, example in zip(names, examples, strict=True):
+        spec = given.get(name, InputSpec(example.shape))
         dtype = getattr(torch, str(example.dtype))
-        spec = given.get(example.name, InputSpec(example.shape))
-        dtype = request.dtype if request.dtype and dtype.is_floating_point else dtype
-        tensors.append(make_tensor(InputSpec(spec.shape, spec.dtype, example.name), dtype, device))
+        if request.dtype and dtype.is_floating_point:
+            dtype = request.dtype
+        tensors.append(make_tensor(InputSpec(spec.shape, spec.dtype, name), dtype, device))
     return tuple(tensors)
 
 
-def _attach(model: nn.Module, key: str, tensor: Tensor) -> Callable[[Any], Any]:
+def _attach(model: nn.Module, key: str, tensor: Tensor) -> Callable[[object], Tensor]:
     """Register a weight under its name. Return a getter, so that a later ``model.to`` takes effect."""
     path, _, name = key.rpartition(".")
     owner = _part(model, path, "Module") if path else model

@@ -27,6 +27,7 @@ Environment = dict[str, Any]
 NodeRunner = Callable[[Environment], Any]
 
 _ARITHMETIC = "eq ne le ge lt gt neg pos mul add sub floordiv mod pow truediv and_ or_ lshift rshift getitem"
+_SYMBOLIC = ("sym_not", "sym_int", "sym_float", "sym_ite", "sym_max", "sym_min")
 _TENSOR_LIBRARIES = ("aten", "prims", "quantized", "torchvision", "transformers", "bitsandbytes", "opcost")
 _INPUT_AND_OUTPUT = ("aten.from_file", "aten._print")  # They have cost rules, but reach outside the graph.
 
@@ -49,7 +50,7 @@ def _cond(test: Any, yes: Callable[..., Any], no: Callable[..., Any], operands: 
 
 _BUILTINS: dict[str, Callable[..., Any]] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
-    **{f"torch.sym_{name}": getattr(torch, f"sym_{name}") for name in "not int float ite max min".split()},  # noqa: SIM905
+    **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC},
     "torch._sym_sqrt": math.sqrt,
     "math.trunc": math.trunc,
     "torch.ops.higher_order.wrap_with_set_grad_enabled": _with_grad,
@@ -104,7 +105,7 @@ class GraphCompiler:
 
         return run
 
-    def _nest(self, steps: list[tuple[list[tuple[str, str]], Any]], depth: int) -> list[NodeRunner]:
+    def _nest(self, steps: list[tuple[list[tuple[str, str]], NodeRunner]], depth: int) -> list[NodeRunner]:
         """Group consecutive nodes of the same submodule into one call of that submodule."""
         nested: list[NodeRunner] = []
         for scope, run in groupby(steps, key=lambda item: item[0][depth : depth + 1]):
@@ -216,7 +217,10 @@ def _source(node: JsonObject) -> SourceLine:
     """Return the innermost line outside torch that made a node, as the export recorded it."""
     frames = re.findall(r'File "(.+)", line (\d+), in .*\n +(\S.*)', node["metadata"].get("stack_trace", ""))
     outside = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]", frame[0])] or frames
-    return SourceLine(outside[-1][0], int(outside[-1][1]), outside[-1][2]) if outside else SourceLine()
+    if not outside:
+        return SourceLine()
+    file, line, text = outside[-1]
+    return SourceLine(file, int(line), text)
 
 
 def _run_and_drop(step: NodeRunner, dead: set[str], values: Environment) -> None:

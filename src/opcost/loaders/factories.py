@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, is_dataclass
 from importlib import import_module
@@ -34,7 +34,9 @@ def load(name: str, request: Request, hint: str) -> Workload:
         factory = _find(module, source, attribute.removesuffix("()"))
         with torch.device("meta") if request.on_meta else nullcontext():
             built = _call(factory, name, request.settings)
-    model, *examples = built if isinstance(built, (tuple, list)) and built else (built,)
+    model, examples = built, []
+    if isinstance(built, tuple | list) and built:
+        model, *examples = built
     if not callable(model) or len(examples) > 2:
         raise OpcostError(
             f"{name} returned {type(built).__name__}; return a model, (model, args) or (model, args, kwargs)"
@@ -55,7 +57,7 @@ def _train_inputs(workload: Workload) -> None:
         workload.notes.append("The model has no parameters, so the inputs need a gradient.")
 
 
-def _with_examples(name: str, model: Any, examples: list[Any], request: Request) -> Workload:
+def _with_examples(name: str, model: Callable[..., Any], examples: list[Any], request: Request) -> Workload:
     """Pair a model with the inputs from ``--input``, or else with those that its factory returned."""
     if request.inputs:
         return with_inputs(model, request.inputs, request)
@@ -67,7 +69,8 @@ def _with_examples(name: str, model: Any, examples: list[Any], request: Request)
     if isinstance(args, Mapping):
         kwargs = {**args, **(kwargs or {})}
         args = ()
-    args = args if type(args) is tuple else (args,)
+    elif type(args) is not tuple:
+        args = (args,)
     advice = "check the inputs that it returns, with several in a tuple, or give shapes with --input"
     return Workload(model, _moved(args, request), _moved(dict(kwargs or {}), request), advice)
 
@@ -98,7 +101,8 @@ def _import_file(path: Path) -> ModuleType:
         name += "_"
     spec = spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None  # True of every .py path.
-    module = sys.modules[name] = module_from_spec(spec)
+    module = module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module
 

@@ -16,7 +16,8 @@ def lacks_memory(error: Exception) -> bool:
 def cause(error: Exception) -> str:
     """Summarise an exception as its type and the start of its message, on one line."""
     text = " ".join(str(error).strip().split("\n\n")[0].split()).rstrip(".")
-    text = text if len(text) <= _LONGEST_CAUSE else f"{text[:_LONGEST_CAUSE]}..."
+    if len(text) > _LONGEST_CAUSE:
+        text = f"{text[:_LONGEST_CAUSE]}..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 

@@ -12,15 +12,9 @@ import torch
 
 from opcost.counting import count
 from opcost.errors import OpcostError
-from opcost.loaders.inputs import InputSpec
-from opcost.loaders.workload import (
-    Request,
-    ValuesNeeded,
-    Workload,
-    check_input_size,
-    make_tensor,
-    needs_values,
-)
+from opcost.loaders.allocation import check_input_size, make_tensor
+from opcost.loaders.inputs import InputSpec, by_name
+from opcost.loaders.workload import Request, ValuesNeeded, Workload, needs_values
 
 # A model's keyword arguments. A tensor is an InputSpec or an IntegerInput; anything else is passed as it is.
 Guess = dict[str, Any]
@@ -61,10 +55,9 @@ def tensors_of(value: Any, name: str, dtype: torch.dtype, device: torch.device) 
         return value.tensor(device)
     if not isinstance(value, InputSpec):
         return value
-    is_integer = name.endswith(("_ids", "_mask", "labels"))
-    return make_tensor(
-        InputSpec(value.shape, value.dtype, name), torch.int64 if is_integer else dtype, device
-    )
+    if name.endswith(("_ids", "_mask", "labels")):
+        dtype = torch.int64
+    return make_tensor(InputSpec(value.shape, value.dtype, name), dtype, device)
 
 
 def first_that_runs(
@@ -107,12 +100,9 @@ def dry_run(function: Callable[..., Any], kwargs: dict[str, Any]) -> None:
 def given_inputs(request: Request, names: list[str], accepted: Iterable[str], model: str) -> Guess:
     """Map argument names to the shapes from ``--input``. An unnamed shape takes the next of ``names``."""
     accepted = list(accepted)
-    unnamed = [spec for spec in request.inputs if not spec.name]
-    if len(unnamed) > len(names):
+    if sum(not spec.name for spec in request.inputs) > len(names):
         raise OpcostError(f"can't tell which argument an --input is for; name it, as in {accepted[0]}=1x128")
-    given = dict(zip(names, unnamed, strict=False)) | {
-        spec.name: spec for spec in request.inputs if spec.name
-    }
+    given = by_name(request.inputs, names)
     if unknown := sorted(given.keys() - {*accepted, *names}):
         raise OpcostError(f"{model} takes no {unknown[0]}; it takes {', '.join(accepted[:4])} and more")
     return given

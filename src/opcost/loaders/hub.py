@@ -9,7 +9,7 @@ from typing import Any
 
 from opcost.errors import OpcostError
 from opcost.loaders import limits
-from opcost.loaders.workload import require
+from opcost.loaders.packages import require
 
 _CONFIGS = ("config.json", "model_index.json")
 
@@ -32,11 +32,14 @@ def read_config(name: str) -> ConfigFile:
     path = Path(name).expanduser()
     if path.is_file() and path.suffix.lower() != ".json":
         raise OpcostError(f"{name} is no config; after hf:, name a folder, a .json file or a repository")
-    if path.exists():
-        source, files = (str(path.parent), (path.name,)) if path.is_file() else (str(path), _CONFIGS)
+    files: tuple[str, ...]
+    if path.is_file():
+        source, files = str(path.parent), (path.name,)
+    elif path.exists():
+        source, files = str(path), _CONFIGS
     else:
         source, files = name, _CONFIGS
-        require("transformers", "hf")  # Installing transformers installs the hub's client.
+        require("transformers", "hf: models need")  # Installing transformers installs the hub's client.
     for file in files:
         if config := _read(source, file):
             return config

@@ -58,12 +58,9 @@ def without_hub_kernels() -> Iterator[None]:
 @contextmanager
 def safetensors_only() -> Iterator[None]:
     """Raise OSError where transformers would unpickle weights, or have the hub convert them."""
-    with (
-        patched(
-            torch, "load", _refuse_weights
-        ),  # An index of safetensors files can list a pickle among them.
-        patched(import_module("transformers.modeling_utils"), "auto_conversion", _refuse_weights),
-    ):
+    modeling = import_module("transformers.modeling_utils")
+    # An index of safetensors files can list a pickle among them.
+    with patched(torch, "load", _refuse_weights), patched(modeling, "auto_conversion", _refuse_weights):
         yield
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -60,6 +60,12 @@ class InputSpec:
     shape: tuple[int, ...]
     dtype: str | None = None
     name: str | None = None
+
+
+def by_name(specs: Sequence[InputSpec], names: Sequence[str]) -> dict[str, InputSpec]:
+    """Key specs by their own names. Each that has none takes the next of ``names``, while those last."""
+    unnamed = [spec for spec in specs if not spec.name]
+    return dict(zip(names, unnamed, strict=False)) | {spec.name: spec for spec in specs if spec.name}
 
 
 def parse_inputs(texts: Iterable[str]) -> list[InputSpec]:
@@ -135,19 +141,20 @@ def parse_tokens(text: str) -> int:
 
 def _whole(text: str, scales: Mapping[str, int], expected: str) -> int:
     match = re.fullmatch(f"{_NUMBER}([a-z]?)", text.strip().lower()) if len(text) < 40 else None
-    number = Fraction(re.sub("[,_]", "", match[1])) * scales.get(match[2], 0) if match else Fraction(0)
-    if number < 1 or number.denominator != 1:
-        raise OpcostError(f"{expected}, not {text!r}")
-    return int(number)
+    if match and match[2] in scales:
+        number = Fraction(re.sub("[,_]", "", match[1])) * scales[match[2]]
+        if number >= 1 and number.denominator == 1:
+            return int(number)
+    raise OpcostError(f"{expected}, not {text!r}")
 
 
 def parse_mfu(text: str) -> float:
     """Parse ``0.4`` or ``40%`` into 0.4."""
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%?)", text.strip())
-    share = float(match[1]) / (100 if match[2] else 1) if match else 0.0
-    if not 0 < share <= 1:
-        raise OpcostError(f"--mfu takes a share of the peak, such as 0.4 or 40%, not {text!r}")
-    return share
+    if match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%?)", text.strip()):
+        share = float(match[1]) / 100 if match[2] else float(match[1])
+        if 0 < share <= 1:
+            return share
+    raise OpcostError(f"--mfu takes a share of the peak, such as 0.4 or 40%, not {text!r}")
 
 
 def parse_names(given: str | Iterable[str]) -> list[str]:

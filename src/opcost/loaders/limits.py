@@ -49,11 +49,14 @@ def check_counts(settings: dict[str, Any]) -> None:
         if isinstance(value, dict):
             check_counts(value)
         name = key.rpartition(".")[2]
-        limit = LAYERS if _LAYER_KEY.fullmatch(name) else LABELS if name == "num_labels" else None
-        for number in value if isinstance(value, list | tuple) else [value]:
-            if limit and isinstance(number, int) and number > limit:
+        if name != "num_labels" and not _LAYER_KEY.fullmatch(name):
+            continue
+        limit = LABELS if name == "num_labels" else LAYERS
+        numbers = value if isinstance(value, list | tuple) else [value]
+        for number in numbers:
+            if isinstance(number, int) and number > limit:
                 raise OpcostError(f"{key} is {number:,}, and the limit is {limit:,}")
 
 
-def _nests(value: Any) -> bool:
+def _nests(value: object) -> bool:
     return isinstance(value, dict | list)

@@ -12,20 +12,22 @@ import re
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+
+from torch import nn
 
 from opcost.errors import OpcostError
-from opcost.loaders.blocks import is_linear, parts_of, stacked_experts
+from opcost.loaders.blocks import is_linear, output_head, parts_of, stacked_experts
 from opcost.loaders.failures import cause, suggest
 from opcost.loaders.hub_guard import without_hub_kernels
-from opcost.loaders.workload import Request, require
+from opcost.loaders.packages import require
+from opcost.loaders.workload import Request
 from opcost.reports import Report, units
 from opcost.torch_private.patching import patched
 
 _KERNEL_LOGGER = "bitsandbytes.backends.cpu.ops"
 
 
-def add_adapters(model: Any, request: Request) -> str:
+def add_adapters(model: nn.Module, request: Request) -> str:
     """Add adapters to the layers that the request names, or else to all but the head, and return a note."""
     rank, targets = request.lora or 0, request.lora_targets
     layers, experts = _targeted(model, targets)
@@ -37,7 +39,7 @@ def add_adapters(model: Any, request: Request) -> str:
             if not request.trust_remote_code:  # peft imports bitsandbytes, which then fetches a kernel.
                 stack.enter_context(without_hub_kernels())
                 stack.enter_context(patched(logging.getLogger(_KERNEL_LOGGER), "disabled", True))
-            peft = require("peft", "--lora")
+            peft = require("peft", "--lora needs")
             stack.enter_context(next(model.parameters()).device)  # Or peft makes adapters on the CPU first.
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it itself, for GPT-2's layers.
             warnings.filterwarnings("ignore", "Unsupported layer type")  # Older ones say so of experts.
@@ -53,9 +55,9 @@ def add_adapters(model: Any, request: Request) -> str:
     return note
 
 
-def _targeted(model: Any, targets: Sequence[str]) -> tuple[list[str], dict[str, int]]:
+def _targeted(model: nn.Module, targets: Sequence[str]) -> tuple[list[str], dict[str, int]]:
     """Return the linear layers to adapt, and the stacked experts with how many layers each stands for."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = output_head(model)
     known: set[str] = set()
     unused = set(targets)
 
@@ -73,7 +75,8 @@ def _targeted(model: Any, targets: Sequence[str]) -> tuple[list[str], dict[str, 
             parts = [is_target(path, f"{path}.{name}", f"{path}.{part}") for part in parts_of(name)]
             if any(parts):
                 experts[f"{path}.{name}"] = sum(parts)
-    for target in sorted(unused):
+    if unused:
+        target = min(unused)
         names = sorted(name for name in known if not re.fullmatch(r"\d*", name))
         fix = suggest(target, names, f"it has {', '.join(names) or 'none'}")
         raise OpcostError(f"--lora-targets: the model has no linear layer {target!r}; {fix}")

@@ -74,7 +74,9 @@ def _from_config(name: str, request: Request, guards: ExitStack) -> Workload:
     config = read_config(name)
     if not request.trust_remote_code:
         guards.enter_context(without_hub_kernels())
-    return (diffusion.load if diffusion.describes(config) else huggingface.load)(config, request)
+    if diffusion.describes(config):
+        return diffusion.load(config, request)
+    return huggingface.load(config, request)
 
 
 def _check_is_factory(name: str, path: Path) -> None:
@@ -102,5 +104,5 @@ def _refuse(request: Request, options: tuple[str, ...], takers: str) -> None:
     """Raise if any of ``options`` is set. ``takers`` names the kinds of model that do accept them."""
     for option in options:
         if getattr(request, option):
-            shapes = ", and give shapes with --input" * (option in ("seq", "image", "audio"))
+            shapes = ", and give shapes with --input" if option in ("seq", "image", "audio") else ""
             raise OpcostError(f"{flag(option)} is for {takers}; leave it out{shapes}")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
+from opcost.compiler.layout import ceil_div
 from opcost.counting import Counter
 from opcost.errors import OpcostError
 from opcost.loaders.failures import suggest
@@ -29,7 +29,7 @@ class AdamW8bit(optim.Optimizer):
         super().__init__(weights, {})
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         for weight in self.param_groups[0]["params"]:
             if weight.grad is not None:
                 own, gradient = (x.to_local() if hasattr(x, "to_local") else x for x in (weight, weight.grad))
@@ -43,7 +43,7 @@ def _moments(weight: Tensor, name: str) -> dict[str, Tensor]:
     size = weight.numel()
     if size < _SMALLEST_QUANTISED:
         return {name: weight.new_zeros(size, dtype=torch.float32)}
-    scales = weight.new_zeros(-(-size // _BLOCK), dtype=torch.float32)
+    scales = weight.new_zeros(ceil_div(size, _BLOCK), dtype=torch.float32)
     return {name: weight.new_zeros(size, dtype=torch.uint8), f"{name}_scales": scales}
 
 
@@ -71,7 +71,8 @@ def steady_optimizer(make: Callable[..., optim.Optimizer], model: nn.Module) -> 
         raise OpcostError("the model has no parameter to train; leave out --optimizer")
     optimizer = make(weights)
     (group,) = optimizer.param_groups
-    rate, group["lr"] = group.get("lr"), 0.0  # Weight decay would move real weights.
+    rate = group.get("lr")
+    group["lr"] = 0.0  # Weight decay would move real weights.
     with Counter():  # A counter's cache makes operators on meta tensors faster.
         for weight in weights:
             weight.grad = torch.zeros_like(weight)

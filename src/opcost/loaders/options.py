@@ -37,8 +37,8 @@ class ModelOptions:
 
     inputs: Sequence[str] | None = None
     batch: int | None = None
-    seq: Any = None  # This and the next may be text, such as "32k", until they are checked.
-    decode: Any = None
+    seq: int | str | None = None  # This and the next may be text, such as "32k".
+    decode: int | str | None = None
     image: str | None = None
     audio: str | None = None
     settings: Mapping[str, Any] | Sequence[str] | None = None
@@ -62,11 +62,10 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         """Reject invalid values and combinations, and turn on ``backward`` if an option implies it."""
-        for name in ("seq", "decode"):
-            if isinstance(getattr(self, name), str):
-                object.__setattr__(self, name, parse_size(getattr(self, name), flag(name)))
         for name, limit in (_COUNTS | _RANKS).items():
             value = getattr(self, name)
+            if name in ("seq", "decode"):
+                value = _length(value, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise OpcostError(f"{flag(name)} takes a whole number above 0, not {value!r}")
             if value and limit and value > limit:
@@ -118,8 +117,9 @@ class ModelOptions:
         log.debug("loading torch")
         import torch
 
+        from opcost.loaders.allocation import parse_device
         from opcost.loaders.optimizers import optimizer_named
-        from opcost.loaders.workload import Request, parse_device
+        from opcost.loaders.workload import Request
 
         if self.optimizer:
             optimizer_named(self.optimizer)
@@ -133,8 +133,8 @@ class ModelOptions:
         return Request(
             inputs=inputs,
             batch=self.batch,
-            seq=self.seq,
-            decode=self.decode,
+            seq=_length(self.seq, "seq"),
+            decode=_length(self.decode, "decode"),
             image=image,
             audio=audio,
             settings=settings,
@@ -157,6 +157,10 @@ class ModelOptions:
             tp=self.tp,
             ep=self.ep,
         )
+
+
+def _length(value: int | str | None, name: str) -> int | None:
+    return parse_size(value, flag(name)) if isinstance(value, str) else value
 
 
 def flag(name: str) -> str:

@@ -43,5 +43,7 @@ def compare(meta: Mapping[str, Any], family: str, batch: int, report: Report) ->
     theirs, ours = meta.get("_ops"), report.macs / batch / 1e9
     if theirs is None or abs(ours - theirs) <= 0.0005 + _TOLERANCE * theirs:
         return []
-    why = " That was one run of its trained weights, which kept other numbers of proposals and objects."
-    return [f"torchvision publishes {theirs:g} GMACs for one input.{why * (family == 'detection')}"]
+    note = f"torchvision publishes {theirs:g} GMACs for one input."
+    if family == "detection":
+        note += " That was one run of its trained weights, which kept other numbers of proposals and objects."
+    return [note]

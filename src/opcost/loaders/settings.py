@@ -12,15 +12,21 @@ from typing import Any
 from opcost.errors import OpcostError
 from opcost.loaders.failures import suggest
 
+_MOST_NAMES = 12
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+class UnknownSetting(OpcostError):
+    """``--set`` names a key that the model doesn't have."""
 
 
 def parse_settings(given: Mapping[str, Any] | Iterable[str] | str) -> dict[str, Any]:
     """Parse texts such as ``text_config.num_hidden_layers=2`` into values by key."""
     if isinstance(given, Mapping):
         return dict(given)
+    texts = [given] if isinstance(given, str) else given
     settings = {}
-    for text in [given] if isinstance(given, str) else given:
+    for text in texts:
         key, equals, value = (part.strip() for part in text.partition("="))
         if not (key and equals and value):
             raise OpcostError(f"can't read --set {text!r}; write key=value, such as num_hidden_layers=2")
@@ -36,14 +42,16 @@ def _value(text: str) -> Any:
     return _WORDS.get(text.lower(), text)
 
 
-def unknown_key(key: str, owner: str, known: Iterable[str]) -> OpcostError:
+def unknown_key(key: str, owner: str, known: Iterable[str]) -> UnknownSetting:
     """Return the error for a setting that ``owner`` doesn't have, with suggestions from ``known``."""
     names = sorted(name for name in known if not name.startswith("_"))
-    listed = f"it has {', '.join(names[:12])}{' and more' * (len(names) > 12)}" if names else "it has none"
-    return OpcostError(f"--set: {owner} has no setting {key!r}; {suggest(key, names, listed)}")
+    listed = f"it has {', '.join(names[:_MOST_NAMES]) or 'none'}"
+    if len(names) > _MOST_NAMES:
+        listed += " and more"
+    return UnknownSetting(f"--set: {owner} has no setting {key!r}; {suggest(key, names, listed)}")
 
 
-def check_type(key: str, old: Any, new: Any) -> None:
+def check_type(key: str, old: object, new: object) -> None:
     """Reject text given for a number or a flag, which a model would take as true or fail on much later."""
     if isinstance(old, int | float) and isinstance(new, str):
         raise OpcostError(f"--set {key} takes a value like {json.dumps(old)}, not {new!r}")
@@ -53,7 +61,8 @@ def keywords_of(*functions: Callable[..., Any]) -> set[str]:
     """Return the named parameters of some functions or classes, including those of base classes."""
     names: set[str] = set()
     for function in functions:
-        for part in function.__mro__[:-1] if isinstance(function, type) else [function]:
+        parts = function.__mro__[:-1] if isinstance(function, type) else [function]
+        for part in parts:
             with suppress(ValueError):
                 parameters = inspect.signature(part).parameters.values()
                 names.update(

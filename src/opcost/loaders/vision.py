@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,18 +15,12 @@ from torch import nn
 
 from opcost.errors import OpcostError
 from opcost.loaders import published
+from opcost.loaders.allocation import limited_modules
 from opcost.loaders.failures import cause, suggest
 from opcost.loaders.inputs import InputSpec
+from opcost.loaders.packages import require
 from opcost.loaders.settings import keywords_of, unknown_key
-from opcost.loaders.workload import (
-    Request,
-    Workload,
-    limited_modules,
-    prepare,
-    require,
-    usual_inputs,
-    with_inputs,
-)
+from opcost.loaders.workload import Request, Workload, prepare, usual_inputs, with_inputs
 from opcost.torch_private.patching import patched
 
 _VIDEO_FRAMES = 16
@@ -36,7 +30,7 @@ _TIMM_KEYWORDS = {"features_only", "out_indices", "output_stride", "feature_cls"
 
 def load_timm(name: str, request: Request) -> Workload:
     """Build a timm model. Its default input has the image size that it was trained on."""
-    timm = require("timm", "timm")
+    timm = require("timm", "timm: models need")
     if ":" not in name and not timm.is_model(name):
         fix = suggest(name, timm.list_models(), "timm.list_models() lists them")
         raise OpcostError(f"timm has no model {name!r}; {fix}")
@@ -55,7 +49,7 @@ def load_timm(name: str, request: Request) -> Workload:
 
 def load_torchvision(name: str, request: Request) -> Workload:
     """Build a torchvision model in the form of its default weights, with their input size as the default."""
-    models = require("torchvision", "torchvision").models
+    models = require("torchvision", "torchvision: models need").models
     if name.lower() not in models.list_models():
         fix = suggest(name.lower(), models.list_models(), "torchvision.models.list_models() lists them")
         raise OpcostError(f"torchvision has no model {name!r}; {fix}")
@@ -107,7 +101,7 @@ def _construct(
     create: Callable[..., Any],
     settings: Mapping[str, Any],
     request: Request,
-    also_known: frozenset[str] | set[str] = frozenset(),
+    also_known: Set[str] = frozenset(),
 ) -> Any:
     """Call a model's constructor with ``settings``, and raise a clear error for a setting it doesn't know."""
     try:
@@ -128,7 +122,7 @@ def _construct(
     return model
 
 
-def _created(create: Callable[[], Any], request: Request) -> Any:
+def _created(create: Callable[[], nn.Module], request: Request) -> nn.Module:
     """Call a constructor: on the meta device if that is requested and works, and otherwise on the CPU."""
     if request.on_meta:
         # Some constructors read values, such as each layer's rate of dropout.
@@ -138,7 +132,7 @@ def _created(create: Callable[[], Any], request: Request) -> Any:
         return create()
 
 
-def _on_images(model: Any, usual: list[tuple[int, ...]], request: Request) -> Workload:
+def _on_images(model: nn.Module, usual: list[tuple[int, ...]], request: Request) -> Workload:
     """Pair a model with the inputs from ``--input``, or else with batches of the ``usual`` shapes."""
     specs = [InputSpec((request.batch or 1, *shape)) for shape in usual]
     workload = with_inputs(model, request.inputs or specs, request)

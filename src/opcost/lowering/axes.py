@@ -38,9 +38,8 @@ class AxisSolver:
         found: list[int] = []
         for axis in dim:
             if axis in self._replacements:
-                self._replacements[axis] = self.resolve(
-                    self._replacements[axis]
-                )  # The next look-up takes one step.
+                # Storing the result makes the next look-up take one step.
+                self._replacements[axis] = self.resolve(self._replacements[axis])
                 found += self._replacements[axis]
             else:
                 found.append(axis)

@@ -19,7 +19,7 @@ from opcost.lowering.losses import LOSSES, one_hot
 from opcost.lowering.rounding import rounding_once
 from opcost.lowering.values import HALF_DTYPES
 from opcost.lowering.views import MAX_SELECTED_PARTS
-from opcost.torch_private.dispatch import schema_of
+from opcost.torch_private.dispatch import Operator, schema_of
 from opcost.torch_private.kernels import without_python_decompositions
 from opcost.torch_private.tensor_state import is_fake
 
@@ -54,13 +54,16 @@ def _batch_norm(
     """Decompose a training batch norm, so that its undeclared writes to the running statistics are seen."""
     if running_mean is None or running_var is None or not training:
         return NotImplemented
-    dims, per_channel = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
+    dims = [0, *range(2, x.dim())]
+    per_channel = [-1] + [1] * (x.dim() - 2)
     wide = _converted(x, torch.float32) if x.dtype in HALF_DTYPES else x
     var, mean = aten.var_mean.correction(wide, dims, correction=0, keepdim=True)
     scale = aten.rsqrt.default(aten.add.Tensor(var, eps))
     y = aten.mul.Tensor(aten.sub.Tensor(wide, mean), scale)
-    y = y if weight is None else aten.mul.Tensor(y, aten.view.default(weight, per_channel))
-    y = y if bias is None else aten.add.Tensor(y, aten.view.default(bias, per_channel))
+    if weight is not None:
+        y = aten.mul.Tensor(y, aten.view.default(weight, per_channel))
+    if bias is not None:
+        y = aten.add.Tensor(y, aten.view.default(bias, per_channel))
     y = _converted(y, x.dtype)
     mean, var, scale = (aten.detach.default(aten.view.default(t, [-1])) for t in (mean, var, scale))
     count = x.numel() // x.shape[1]
@@ -70,9 +73,28 @@ def _batch_norm(
     return y, mean, scale
 
 
-def _as_native_batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+def _as_native_batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: object) -> Any:
     """Call `native_batch_norm` for one of its variants, which may have no running statistics."""
-    return aten.native_batch_norm.default(x, weight, bias, *(None, None, *rest)[-5:])
+    *statistics, training, momentum, eps = rest
+    mean, var = statistics or (None, None)
+    return aten.native_batch_norm.default(x, weight, bias, mean, var, training, momentum, eps)
+
+
+def _batch_norm_in_evaluation(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    var: Tensor,
+    momentum: float,
+    eps: float,
+) -> Any:
+    return aten.native_batch_norm.default(x, weight, bias, mean, var, False, momentum, eps)
+
+
+def _cudnn_batch_norm(*args: Any) -> Any:
+    """Decompose cuDNN's variant, which has a workspace as one more result."""
+    return *_as_native_batch_norm(*args), aten.empty.memory_format([0])
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
@@ -125,14 +147,13 @@ def _self_attention(
     bias: Tensor,
     mask: Tensor | None = None,
     need_weights: bool = True,
-    *_: Any,
+    *_: object,
 ) -> Any:
     """Decompose the fused operator behind the fast path of `nn.MultiheadAttention`."""
     if need_weights or mask is not None or not (query is key is value and query.is_cpu):
         return NotImplemented
-    q, k, v = (
-        functional.linear(query, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-    )
+    packed = functional.linear(query, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1))
+    q, k, v = packed.permute(2, 0, 3, 1, 4)
     mixed = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
     return functional.linear(mixed, weight, bias), None
 
@@ -148,23 +169,30 @@ def _encoder_layer(
     use_gelu: bool,
     norm_first: bool,
     eps: float,
-    *rest: Any,
+    norm1_weight: Tensor,
+    norm1_bias: Tensor,
+    norm2_weight: Tensor,
+    norm2_bias: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor,
+    down_weight: Tensor,
+    down_bias: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
 ) -> Any:
-    """Decompose the fused operator behind the fast path of `nn.TransformerEncoderLayer`.
-
-    `rest` has the weight and the bias of two norms and of two linear layers, and then perhaps a mask.
-    """
-    if not x.is_cpu or x.is_nested or any(mask is not None for mask in rest[8:9]):
+    """Decompose the fused operator behind the fast path of `nn.TransformerEncoderLayer`."""
+    if not x.is_cpu or x.is_nested or mask is not None:
         return NotImplemented
 
     def attend(x: Tensor) -> Any:
         return _self_attention(x, x, x, width, heads, qkv_weight, qkv_bias, weight, bias, None, False)[0]
 
     def feed_forward(x: Tensor) -> Any:
-        hidden = (functional.gelu if use_gelu else functional.relu)(functional.linear(x, *rest[4:6]))
-        return functional.linear(hidden, *rest[6:8])
+        activation = functional.gelu if use_gelu else functional.relu
+        hidden = activation(functional.linear(x, up_weight, up_bias))
+        return functional.linear(hidden, down_weight, down_bias)
 
-    for block, (scale, shift) in ((attend, rest[:2]), (feed_forward, rest[2:4])):
+    for block, scale, shift in ((attend, norm1_weight, norm1_bias), (feed_forward, norm2_weight, norm2_bias)):
         norm = partial(functional.layer_norm, normalized_shape=(width,), weight=scale, bias=shift, eps=eps)
         x = x + block(norm(x)) if norm_first else norm(x + block(x))
     return x
@@ -177,14 +205,8 @@ _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten.roll": _roll,
     "aten.native_batch_norm": _batch_norm,
     "aten._native_batch_norm_legit": _as_native_batch_norm,
-    "aten._native_batch_norm_legit_no_training": lambda *args: _as_native_batch_norm(
-        *args[:5], False, *args[5:]
-    ),
-    # cuDNN's variant has a workspace as one more result.
-    "aten.cudnn_batch_norm": lambda x, *rest: (
-        *_as_native_batch_norm(x, *rest),
-        aten.empty.memory_format([0]),
-    ),
+    "aten._native_batch_norm_legit_no_training": _batch_norm_in_evaluation,
+    "aten.cudnn_batch_norm": _cudnn_batch_norm,
     "aten.native_dropout": _dropout,
     "aten._safe_softmax": _safe_softmax,
     "aten._transformer_encoder_layer_fwd": _encoder_layer,
@@ -192,16 +214,16 @@ _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def decomposition_of(op: Any) -> Callable[..., Any] | None:
+def decomposition_of(op: Operator) -> Callable[..., Any] | None:
     """Return our decomposition of an operator, or None if it has none."""
     schema = schema_of(op)
     return None if "out" in schema.overload else _DECOMPOSITIONS.get(schema.name)
 
 
-def _global_average(input: Tensor, output_size: Any) -> Any:
+def _global_average(input: Tensor, output_size: int | Sequence[int | None]) -> Any:
     """Replace pooling to 1x1 with a mean. torch's version restrides in place, which no graph can follow."""
     sizes = list(output_size) if isinstance(output_size, Sequence) else [output_size] * 2
-    is_global = [type(size) is int and size == 1 for size in sizes] == [True, True]
+    is_global = len(sizes) == 2 and all(type(size) is int and size == 1 for size in sizes)
     if not (is_global and input.dim() in (3, 4) and input.numel() and input.is_floating_point()):
         return NotImplemented
     return input.mean((-2, -1), keepdim=True)
@@ -218,7 +240,8 @@ def _circular_pad(
     if not all(max(*pair, 1) <= length for pair, length in zip(sides, lengths, strict=True)):
         return NotImplemented
     for back, ((front, end), length) in enumerate(zip(sides, lengths, strict=True), 1):
-        kept, front, end = input.narrow(-back, max(-front, 0), length), max(front, 0), max(end, 0)
+        kept = input.narrow(-back, max(-front, 0), length)  # A negative pad crops.
+        front, end = max(front, 0), max(end, 0)
         parts = kept.narrow(-back, length - front, front), kept, kept.narrow(-back, 0, end)
         input = torch.cat([part for part in parts if part.shape[-back]], -back)
     return input.contiguous()
@@ -241,20 +264,21 @@ def _interpolate(
     pair = list(given) if isinstance(given, Sequence) else [given] * 2
     if any(isinstance(value, Tensor | torch.SymFloat) for value in pair):
         return NotImplemented
-    scales: list[float | None] = [None, None] if size is not None else list(map(float, pair))
+    scales: Sequence[float | None] = (None, None)
     if size is None:
-        pair = [_scaled(length, scale) for length, scale in zip(input.shape[2:], scales, strict=True)]
+        scales = factors = list(map(float, pair))
+        pair = [_scaled(length, factor) for length, factor in zip(input.shape[2:], factors, strict=True)]
     with without_python_decompositions():
         if mode == "nearest":
             return aten.upsample_nearest2d.default(input, pair, *scales)
         return aten.upsample_bilinear2d.default(input, pair, bool(align_corners), *scales)
 
 
-def _scaled(length: Any, scale: Any) -> Any:
+def _scaled(length: int, scale: float) -> Any:
     return length * int(scale) if scale.is_integer() else torch.sym_int(length * scale)
 
 
-def _set_number(x: Any, index: Any, value: Any) -> Any:
+def _set_number(x: object, index: Any, value: Any) -> Any:
     """Replace `x[index] = number` with a fill. torch's version makes a tensor that no recording sees."""
     if not isinstance(x, Tensor) or type(value) not in (bool, int, float):
         return NotImplemented
@@ -266,7 +290,8 @@ def _set_number(x: Any, index: Any, value: Any) -> Any:
             return NotImplemented  # An assignment to an expanded tensor may raise, where a fill doesn't.
         x[index].fill_(value)
     elif isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape[: index.dim()]:
-        x.masked_fill_(index[(..., *[None] * (x.dim() - index.dim()))], value)
+        trailing = (None,) * (x.dim() - index.dim())
+        x.masked_fill_(index[(..., *trailing)], value)
     else:
         return NotImplemented
     return None
@@ -288,7 +313,7 @@ _REPLACEMENTS = (
 )
 
 
-def replacement_for(function: Any) -> Any:
+def replacement_for(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function to trace in place of one of torch's: ours if we have one, or else the same."""
     for torchs, ours in _REPLACEMENTS:
         if function is torchs:

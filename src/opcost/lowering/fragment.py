@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opcost.lowering.sizes import Size, hint
-from opcost.torch_private.dispatch import Kwargs
+from opcost.torch_private.dispatch import Args, Kwargs, Operator
 from opcost.torch_private.kernels import example_value
 
 
@@ -25,7 +25,8 @@ class StridedSpec(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> StridedSpec:
         """Describe a tensor. Each of torch's symbolic sizes becomes the value that it is traced with."""
-        shape, strides = (tuple(map(example_value, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        shape = tuple(map(example_value, tensor.shape))
+        strides = tuple(map(example_value, tensor.stride()))
         return StridedSpec(shape, strides, tensor.dtype, tensor.device)
 
     @property
@@ -54,7 +55,8 @@ class StridedSpec(NamedTuple):
         strides: list[Size] = [0] * len(self.shape)
         step: Size = 1
         for at in reversed(self.order if order is None else order):
-            strides[at], step = step, step * (self.shape[at] or 1)
+            strides[at] = step
+            step = step * (self.shape[at] or 1)
         return self._replace(strides=tuple(strides))
 
     def same_layout(self, other: StridedSpec) -> bool:
@@ -74,7 +76,7 @@ class TensorRef:
 class AtenCall:
     """One call of an ATen operator, with a `TensorRef` in place of each tensor."""
 
-    op: Any
+    op: Operator
     args: tuple[Any, ...]
     kwargs: Kwargs
     results: tuple[TensorRef, ...]
@@ -98,7 +100,7 @@ class Fragment(NamedTuple):
     outputs: Sequence[TensorRef]
 
 
-def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+def map_leaves(value: object, function: Callable[[Any], Any]) -> Any:
     """Apply a function to each leaf of nested lists, tuples and dicts, and keep their structure."""
     if isinstance(value, list | tuple):
         items = [map_leaves(item, function) for item in value]
@@ -108,7 +110,7 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: object) -> Iterator[Any]:
     """Yield the leaves of nested lists and tuples. A dict counts as a leaf."""
     if isinstance(value, list | tuple):
         for item in value:
@@ -117,12 +119,12 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def refs_in(args: Sequence[Any], kwargs: Kwargs) -> list[TensorRef]:
+def refs_in(args: Args, kwargs: Kwargs) -> list[TensorRef]:
     """Return the tensors among a call's arguments."""
     return [leaf for leaf in leaves((args, tuple(kwargs.values()))) if isinstance(leaf, TensorRef)]
 
 
-def hashable_key(value: Any, function: Callable[[Any], Any]) -> Any:
+def hashable_key(value: object, function: Callable[[Any], object]) -> object:
     """Return a hashable key for an operator's argument, which keeps apart values that only compare equal.
 
     Those are 1, 1.0 and True, and 0.0 and -0.0. A list also differs from a tuple, as it does in an index.
@@ -134,9 +136,10 @@ def hashable_key(value: Any, function: Callable[[Any], Any]) -> Any:
     if kind is float or kind is bool or kind is complex:
         return kind, repr(value)
     if isinstance(value, list | tuple):
-        return list if isinstance(value, list) else tuple, *[hashable_key(item, function) for item in value]
+        container = list if isinstance(value, list) else tuple
+        return container, *[hashable_key(item, function) for item in value]
     if isinstance(value, dict):
         return dict, *[(name, hashable_key(item, function)) for name, item in value.items()]
-    if kind is slice:
+    if isinstance(value, slice):
         return slice, hashable_key((value.start, value.stop, value.step), function)
     return function(value)

@@ -30,9 +30,10 @@ class Half(NamedTuple):
 
 def as_half(part: TensorExpr, whole: TensorExpr, call: AtenCall, index: int) -> list[Half]:
     """Return result `index` of a slice or a split as a list of one `Half`, or [] if it is some other part."""
-    given, name = schema_of(call.op).bind(call.args, call.kwargs), name_of(call.op)
+    name = name_of(call.op)
     if name not in ("slice", "split", "split_with_sizes"):
         return []
+    given = schema_of(call.op).bind(call.args, call.kwargs)
     dim = given["dim"] % len(whole.dims)
     length, size = call.args[0].spec.shape[dim], call.results[index].spec.shape[dim]
     if size * 2 != length:
@@ -41,19 +42,29 @@ def as_half(part: TensorExpr, whole: TensorExpr, call: AtenCall, index: int) -> 
         return [Half(part, whole, dim, index, False)] if len(call.results) == 2 else []
     starts = {1: (0, size), 2: (0, 1)}.get(given["step"], ())
     start = given["start"] or 0
-    start = start + length if isinstance(start, int) and start < 0 else start
+    if isinstance(start, int) and start < 0:
+        start = start + length
     return [Half(part, whole, dim, starts.index(start), given["step"] == 2)] if start in starts else []
 
 
 def read_from_wholes(results: Sequence[Node], halves: Sequence[Half], table: InputTable) -> Sequence[Node]:
     """Rewrite `results` to read each half from its whole tensor, where their axes line up."""
-    used, axes, swaps = set(walk(results)) if halves else (), table.axes, {}
+    if not halves:
+        return results
+    used = set(walk(results))
+    swaps = {}
     for part, whole, dim, number, interleaved in halves:
-        own, dims = (list(map(axes.resolve, value.dims)) for value in (part, whole))
+        own = list(map(table.axes.resolve, part.dims))
+        dims = list(map(table.axes.resolve, whole.dims))
         if not (part.node in used and whole.node in used and dims[dim]):
             continue
-        pair = dims[dim][-1:] if interleaved else dims[dim][:1]
-        own[dim] = own[dim] + pair if interleaved else pair + own[dim]
+        # `pair` is the axis of size 2 that chooses between the halves.
+        if interleaved:
+            pair = dims[dim][-1:]
+            own[dim] = own[dim] + pair
+        else:
+            pair = dims[dim][:1]
+            own[dim] = pair + own[dim]
         if own == dims:
             opposite = Node("mirror", (whole.node,), whole.node.compute_dtype, frozenset(pair))
             swaps[part.node] = where(equal(table.positions(pair), number), whole.node, opposite)

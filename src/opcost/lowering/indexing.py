@@ -30,9 +30,8 @@ def _dim_map(
 ) -> DimMap:
     """Describe how dimension `dim` of `x` is read. `window` is a pool's stride and width."""
     length = c.scope.axes.size(x.dims[dim])
-    return DimMap(
-        dim % len(x.dims) - len(x.dims), mapping, c.number(length).attr, c.number(shift).attr, *window
-    )
+    from_end = dim % len(x.dims) - len(x.dims)
+    return DimMap(from_end, mapping, c.number(length).attr, c.number(shift).attr, *window)
 
 
 def _read(c: OpContext, x: TensorExpr, dims: Sequence[DimMap], fill: Node | None = None) -> TensorExpr:
@@ -102,9 +101,8 @@ def cat_by_padding(c: OpContext, parts: Sequence[TensorExpr], dim: int) -> tuple
     for part in parts:
         padded.append(_read(c, part, [_dim_map(c, part, dim, "constant", start)], fill))
         start = start + c.scope.axes.size(part.dims[dim])
-    node = reduce(
-        operator.or_ if c.dtype == torch.bool else operator.add, (convert(c, part) for part in padded)
-    )
+    combine = operator.or_ if c.dtype == torch.bool else operator.add
+    node = reduce(combine, (convert(c, part) for part in padded))
     return node, c.scope.axes.broadcast(*(part.dims for part in padded))
 
 
@@ -130,17 +128,20 @@ def _average_pool(
         _dim_map(c, x, dim, "padded_window" if pad or ceil_mode else "window", pad, step, width)
         for dim, width, step, pad in windows
     ]
-    sums, divisor = _read(c, x, maps), c.wide(1)
-    for dim, width, step, pad in windows if divisor_override is None else ():
+    sums = _read(c, x, maps)
+    if divisor_override is not None:
+        return sums.node / c.wide(divisor_override), sums.dims
+    divisor = c.wide(1)
+    for dim, width, step, pad in windows:
         if ceil_mode or (pad and not count_include_pad):
             # A window that hangs over the edge holds fewer elements.
-            margin = pad * count_include_pad
+            margin = pad if count_include_pad else 0
             first = cast(c.scope.positions(sums.dims[dim]), "f64") * step - pad
             end = at_most(first + width, c.number(c.scope.axes.size(x.dims[dim])) + margin)
             divisor = divisor * cast(end - at_least(first, -margin), c.compute_dtype)
         else:
             divisor = divisor * width
-    return sums.node / (divisor if divisor_override is None else c.wide(divisor_override)), sums.dims
+    return sums.node / divisor, sums.dims
 
 
 def _adaptive_average_pool(c: OpContext, x: TensorExpr, output_size: Sequence[Size]) -> tuple[Node, Dims]:

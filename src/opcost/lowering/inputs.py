@@ -12,6 +12,7 @@ from opcost.compiler.program import COMPUTE_DTYPES, Dims
 from opcost.lowering.axes import AxisSolver, Dim
 from opcost.lowering.fragment import AtenCall
 from opcost.lowering.refusals import Refusal, Unsupported
+from opcost.lowering.sizes import Size
 from opcost.lowering.sources import Accumulator, InputSource, Positions, ViewOp
 from opcost.lowering.values import TensorExpr, dtype_name
 from opcost.torch_private.dispatch import schema_of
@@ -28,7 +29,7 @@ class KernelInput(NamedTuple):
     index_map: IndexMap | None = None
 
 
-def positions_dtype(length: object) -> torch.dtype:
+def positions_dtype(length: Size) -> torch.dtype:
     """Return the narrowest float dtype that holds every position up to `length` exactly."""
     return torch.float32 if isinstance(length, int) and length <= 2**24 else torch.float64
 
@@ -50,11 +51,11 @@ class InputTable:
 
     def positions(self, dim: Dim) -> Node:
         """Return an expression for the position 0, 1, 2... along a dimension."""
-        if (dim := self.axes.resolve(dim)) not in self._positions:
+        dim = self.axes.resolve(dim)
+        if dim not in self._positions:
             length = self.axes.size(dim)
-            self._positions[dim] = self.read(
-                KernelInput(Positions(length), (dim,), positions_dtype(length), (0,))
-            ).node
+            arange = KernelInput(Positions(length), (dim,), positions_dtype(length), (0,))
+            self._positions[dim] = self.read(arange).node
         return self._positions[dim]
 
     def slice(self, x: TensorExpr, call: AtenCall, index: int) -> TensorExpr:
@@ -87,10 +88,10 @@ class InputTable:
         if index_map or not isinstance(source, InputSource):
             raise Unsupported(Refusal.SHAPES, "cuts a tensor that is never in memory")
         at, before, after = self._find(dims, along)
-        outer, inner = ((axes,) if axes else () for axes in (before, after))
-        head, tail = (
-            tuple(map(self.axes.size, part)) for part in ((*dims[:at], *outer), (*inner, *dims[at + 1 :]))
-        )
+        outer: Dims = (before,) if before else ()
+        inner: Dims = (after,) if after else ()
+        head = tuple(map(self.axes.size, (*dims[:at], *outer)))
+        tail = tuple(map(self.axes.size, (*inner, *dims[at + 1 :])))
         if outer or inner:
             unfolded = (*head, self.axes.size(along), *tail)
             source = source.then(ViewOp(torch.ops.aten.view.default, (unfolded,), 0, (unfolded,)))
@@ -98,12 +99,13 @@ class InputTable:
         shapes = tuple((*head, *ref.spec.shape[sliced_dim:][: len(left)], *tail) for ref in call.results)
         source = source.then(ViewOp(call.op, tuple(arguments.values())[1:], index, shapes))
         pieces = (*outer, *left, *inner)
-        places = [
-            range(at, at + len(pieces)) if dim == at else [dim + (len(pieces) - 1) * (dim > at)]
-            for dim in order
-        ]
-        new_order = tuple(place for group in places for place in group)
-        return KernelInput(source, (*dims[:at], *pieces, *dims[at + 1 :]), dtype, new_order)
+        new_order: list[int] = []
+        for dim in order:  # The pieces take the sliced dimension's place, and later dimensions move along.
+            if dim == at:
+                new_order += range(at, at + len(pieces))
+            else:
+                new_order.append(dim if dim < at else dim + len(pieces) - 1)
+        return KernelInput(source, (*dims[:at], *pieces, *dims[at + 1 :]), dtype, tuple(new_order))
 
     def _find(self, dims: Dims, along: Dim) -> tuple[int, Dim, Dim]:
         """Return the dimension that holds the axes `along`, and its axes before and after them."""

@@ -22,7 +22,16 @@ _CHECKED = "_opcost_checked"
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
-    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+    if reduction == _NONE:
+        return losses
+    return losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _checked(x: Tensor) -> Tensor:
+    """Return an alias of a tensor that is marked as checked."""
+    alias: Tensor = torch.ops.aten.alias.default(x)
+    setattr(alias, _CHECKED, True)
+    return alias
 
 
 def _one_hot_mask(index: Tensor, length: int, dim: int) -> Tensor:
@@ -49,7 +58,7 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, 
 @rounding_once
 def _picked_losses(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
-) -> Any:
+) -> tuple[Tensor, Tensor]:
     dim = min(1, x.dim() - 1)
     classes, label = x.shape[dim], target.unsqueeze(dim).double()
     counted = label != ignore_index
@@ -59,32 +68,36 @@ def _picked_losses(
     chosen = _one_hot_mask(label, classes, dim) & counted
     if weight is not None:
         weight = weight.detach().view(-1, *[1] * (x.dim() - 1 - dim))
-    losses = -(x if weight is None else x * weight).masked_fill(~chosen, 0).sum(dim)
+    weighted = x if weight is None else x * weight
+    losses = -weighted.masked_fill(~chosen, 0).sum(dim)
     weights = counted.squeeze(dim).to(x.dtype) if weight is None else (chosen * weight).sum(dim)
-    if reduction == _NONE:
-        return losses, weights.sum()
     total = weights.sum()
-    return losses.sum() / total if reduction == _MEAN else losses.sum(), total
+    if reduction == _NONE:
+        return losses, total
+    loss = losses.sum() / total if reduction == _MEAN else losses.sum()
+    return loss, total
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Any:
     """Add a range check to `gather`. One that takes a single element of each row becomes a masked sum."""
     dim %= max(x.dim(), 1)
-    fits = index.dim() == x.dim() > 0 and all(
-        index.shape[at] <= x.shape[at] for at in range(x.dim()) if at != dim
-    )
-    if sparse_grad or not (fits and x.numel() and index.numel() and x.is_floating_point()):
+    if sparse_grad or not (
+        index.dim() == x.dim() > 0 and x.numel() and index.numel() and x.is_floating_point()
+    ):
         return NotImplemented
     if index.dtype not in (torch.int32, torch.int64) or _CHECKED in vars(index):
         return NotImplemented
-    for at in range(x.dim()):
-        x = x if at == dim or index.shape[at] == x.shape[at] else x.narrow(at, 0, index.shape[at])
+    others = [at for at in range(x.dim()) if at != dim]
+    if not all(index.shape[at] <= x.shape[at] for at in others):
+        return NotImplemented
+    for at in others:
+        if index.shape[at] != x.shape[at]:
+            x = x.narrow(at, 0, index.shape[at])
     label = index.double()
     require(_in_range(label, x.shape[dim]), RuntimeError, f"an index is out of bounds for dimension {dim}")
     if index.shape[dim] == 1:
         return x.masked_fill(~_one_hot_mask(label, x.shape[dim], dim), 0).sum(dim, keepdim=True)
-    setattr(index := torch.ops.aten.alias.default(index), _CHECKED, True)
-    return torch.ops.aten.gather.default(x, dim, index)
+    return torch.ops.aten.gather.default(x, dim, _checked(index))
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
@@ -132,8 +145,7 @@ def _binary_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, red
         return NotImplemented
     inside = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
     require(inside, RuntimeError, "all elements of input and target should be between 0 and 1")
-    setattr(x := torch.ops.aten.alias.default(x), _CHECKED, True)
-    losses = torch.ops.aten.binary_cross_entropy.default(x, target, None, _NONE)
+    losses = torch.ops.aten.binary_cross_entropy.default(_checked(x), target, None, _NONE)
     return _reduced(losses if weight is None else losses * weight.detach().to(x.dtype), reduction)
 
 
@@ -145,9 +157,8 @@ def _binary_entropy_of_logits(
     reduction: int = _MEAN,
 ) -> Any:
     """Decompose binary cross entropy on logits into two log-sigmoids, which can't overflow."""
-    if not (
-        _same_float_dtype(x, target) and all(t is None or t.dtype == x.dtype for t in (weight, pos_weight))
-    ):
+    weights_fit = all(t is None or t.dtype == x.dtype for t in (weight, pos_weight))
+    if not (_same_float_dtype(x, target) and weights_fit):
         return NotImplemented
     return _reduced(_logit_losses(x, target, weight, pos_weight), reduction)
 

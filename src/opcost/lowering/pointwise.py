@@ -8,8 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import torch
 
@@ -77,8 +76,9 @@ def _factor(c: OpContext, y: TensorOrNumber) -> Node:
 
 def _high_and_low(x: Node) -> tuple[Node, Node]:
     """Split a Python number into its rounded value and the remainder. Anything else has a remainder of 0."""
-    exact = x.op == "cast" and x.args[0].op == "scalar"
-    return x, cast(x.args[0] - cast(x, "f64"), x.compute_dtype) if exact else const(0, x.compute_dtype)
+    if x.op == "cast" and x.args[0].op == "scalar":
+        return x, cast(x.args[0] - cast(x, "f64"), x.compute_dtype)
+    return x, const(0, x.compute_dtype)
 
 
 def _multiply(a: Node, b: Node) -> Node:
@@ -89,7 +89,8 @@ def _multiply(a: Node, b: Node) -> Node:
             if z is x:
                 return activations.silu(x)
             if z.op == "mul" and x in z.args:
-                return activations.swish(x, *_high_and_low(z.args[1 - z.args.index(x)]))
+                beta = z.args[1] if z.args[0] is x else z.args[0]
+                return activations.swish(x, *_high_and_low(beta))
     return a * b
 
 
@@ -163,16 +164,19 @@ def _fits_in(dtype: torch.dtype, x: TensorOrNumber) -> bool:
     return isinstance(x, int) and torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max
 
 
+def _for_promotion(x: TensorOrNumber) -> torch.Tensor | float:
+    """Return a tensor or a number that torch promotes as it does this argument."""
+    if isinstance(x, TensorExpr):
+        return torch.empty([1] * len(x.dims), dtype=x.dtype)
+    return hint(x)
+
+
 def _comparison(compare: Callable[[Node, Node], Node]) -> PointwiseRule:
     """Make the rule for a comparison, which first brings both sides to torch's promoted dtype."""
 
     def rule(c: OpContext, x: TensorExpr, y: TensorOrNumber) -> Node:
-        like: list[Any] = [
-            torch.empty([1] * len(v.dims), dtype=v.dtype) if isinstance(v, TensorExpr) else hint(v)  # type: ignore[arg-type]
-            for v in (x, y)
-        ]
-        dtype = torch.result_type(*like)
-        if dtype in _NARROW_INTEGERS and not all(map(partial(_fits_in, dtype), (x, y))):
+        dtype = torch.result_type(_for_promotion(x), _for_promotion(y))
+        if dtype in _NARROW_INTEGERS and not (_fits_in(dtype, x) and _fits_in(dtype, y)):
             if not isinstance(y, int):
                 raise Unsupported(Refusal.INTEGERS, f"wraps integers round to {dtype}")
             limits = torch.iinfo(dtype)  # As in torch, 255 and -1 are the same uint8.
@@ -220,10 +224,12 @@ def _clamp(
     for bound, upper in ((min, False), (max, True)):
         if bound is None:
             continue
-        limit, may_be_nan = c(bound), isinstance(bound, TensorExpr) or bound != bound
+        limit = c(bound)
+        may_be_nan = isinstance(bound, TensorExpr) or bound != bound
         if _clamp_passes_ties():
-            value = (at_most if upper else at_least)(value, limit)
-            value = where(unequal(limit, limit), limit, value) if may_be_nan else value
+            value = at_most(value, limit) if upper else at_least(value, limit)
+            if may_be_nan:
+                value = where(unequal(limit, limit), limit, value)
         elif may_be_nan:
             value = -maximum(-value, -limit) if upper else maximum(value, limit)
         else:
@@ -245,6 +251,10 @@ def _open_clamp(x: Node, low: Node | float, high: Node | float) -> Node:
 def _elu(c: OpContext, x: TensorExpr, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
     negative = expm1(at_most(c(x), 0) * c.wide(input_scale)) * c.wide(constant(alpha) * constant(scale))
     return where(c(x) > 0, _scaled(c, x, scale), negative)
+
+
+def _gelu(c: OpContext, x: TensorExpr, approximate: str = "none") -> Node:
+    return activations.gelu_tanh(c(x)) if approximate == "tanh" else activations.gelu(c(x))
 
 
 def _softplus(c: OpContext, x: TensorExpr, beta: float = 1, threshold: float = 20) -> Node:
@@ -299,10 +309,11 @@ def _wrapped(whole: Node, dtype: torch.dtype) -> Node:
     """Wrap a whole number round into the range of an integer dtype."""
     limits = torch.iinfo(dtype)
     span = 2.0**limits.bits
-    return whole - floor(whole / span) * span if limits.min == 0 else whole - floor(whole / span + 0.5) * span
+    turns = floor(whole / span) if limits.min == 0 else floor(whole / span + 0.5)
+    return whole - turns * span
 
 
-def convert(c: OpContext, x: TensorExpr, **_: Any) -> Node:
+def convert(c: OpContext, x: TensorExpr, **_: object) -> Node:
     """Cast a tensor to the result's dtype. Unlike `c(x)`, this also gives booleans and integers."""
     if c.dtype == torch.bool:
         return c.wide(x, "bool")
@@ -362,9 +373,7 @@ POINTWISE: dict[str, PointwiseRule] = {
     **{name: _unary(getattr(elementary, name)) for name in ("expm1", "log", "log1p", "tanh", "erf", "rsqrt")},
     **{name: _unary(getattr(activations, name)) for name in ("sigmoid", "silu", "mish")},
     "log_sigmoid_forward": _unary(activations.logsigmoid),
-    "gelu": lambda c, x, approximate="none": (
-        activations.gelu_tanh if approximate == "tanh" else activations.gelu
-    )(c(x)),
+    "gelu": _gelu,
     "softplus": _softplus,
     "relu": _unary(lambda x: _open_bound(x, 0, upper=False)),
     "leaky_relu": lambda c, x, slope=0.01: where(c(x) > 0, c(x), c(x) * c.wide(slope)),

@@ -6,14 +6,13 @@ A back end computes the sums of products. Each rule takes those as `sums`, and t
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from opcost.compiler.graph import Node
 from opcost.lowering.values import OpContext, TensorExpr
 
 
 def _add_bias(
-    c: OpContext, sums: TensorExpr, bias: TensorExpr, a: Any, b: Any, beta: float = 1, alpha: float = 1
+    c: OpContext, sums: TensorExpr, bias: TensorExpr, a: None, b: None, beta: float = 1, alpha: float = 1
 ) -> Node:
     """Lower `addmm` or `baddbmm` as `alpha * sums + beta * bias`."""
     scaled = sums.node if alpha == 1 else sums.node * c.wide(alpha)
@@ -24,7 +23,7 @@ def _add_bias(
 
 
 def _convolution(
-    c: OpContext, sums: TensorExpr, x: Any, weight: Any, bias: TensorExpr | None, *_: Any
+    c: OpContext, sums: TensorExpr, x: None, weight: None, bias: TensorExpr | None, *_: object
 ) -> Node:
     """Add a convolution's bias along the channels of its sums."""
     if bias is None:

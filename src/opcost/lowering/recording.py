@@ -11,8 +11,9 @@ from torch import Tensor
 from opcost.lowering.decompositions import decomposition_of
 from opcost.lowering.eager import in_eager_order
 from opcost.lowering.fragment import AtenCall, StridedSpec, TensorRef, leaves, map_leaves, refs_in
+from opcost.lowering.operators import is_random
 from opcost.lowering.refusals import Refusal
-from opcost.torch_private.dispatch import Args, Kwargs, Mode, decomposition, is_operator, schema_of
+from opcost.torch_private.dispatch import Args, Kwargs, Mode, Operator, decomposition, is_operator, schema_of
 from opcost.torch_private.tensor_state import is_fake
 
 aten = torch.ops.aten
@@ -45,7 +46,7 @@ class Recording(Mode):
         """Return a tensor's spec, or None if it has none."""
         return StridedSpec.of(tensor)
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: Any) -> object:
         """Return what to record for an argument that is no tensor, or None if it can't be described."""
         return value
 
@@ -53,7 +54,7 @@ class Recording(Mode):
         """Return a new stand-in like `tensor`, with its dimensions in this memory order."""
         return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
-    def run(self, op: Any, args: Args, kwargs: Kwargs, described: tuple[Args, Kwargs]) -> Any:
+    def run(self, op: Operator, args: Args, kwargs: Kwargs, described: tuple[Args, Kwargs]) -> Any:
         """Return stand-ins for an operator's results. `described` is its arguments as they are recorded."""
         result = op(*args, **kwargs)
         return self._in_eager_order(op, described, result, copy=False) if self.is_complete else result
@@ -80,17 +81,18 @@ class Recording(Mode):
     def _new(self, tensor: Tensor) -> TensorRef:
         if (spec := self.describe(tensor)) is None:
             self.refuse(Refusal.OPAQUE, "gives a tensor that isn't plain")
-        self._refs[id(tensor)] = TensorRef(spec), tensor  # type: ignore[arg-type]
-        return self._refs[id(tensor)][0]
+        ref = TensorRef(spec)  # type: ignore[arg-type]
+        self._refs[id(tensor)] = ref, tensor
+        return ref
 
-    def _argument(self, value: Any) -> Any:
+    def _argument(self, value: object) -> object:
         """Return what to record for one argument."""
         found = self.ref(value) if isinstance(value, Tensor) else self.convert(value)
         if found is None and value is not None:
             self.refuse(Refusal.OPAQUE, "makes a tensor of its own")
         return found
 
-    def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Decompose an operator if it can be, or else run it and record the call."""
         schema = schema_of(op)
         if schema.name.startswith("prim."):
@@ -103,7 +105,7 @@ class Recording(Mode):
         self._add(op, described, result, list(leaves((args, tuple(kwargs.values())))))
         return result
 
-    def _decompose(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _decompose(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Record the parts of an operator and return its result, or NotImplemented if it stays whole."""
         if ours := decomposition_of(op):
             first = len(self.calls)
@@ -117,7 +119,8 @@ class Recording(Mode):
         if not schema_of(op).is_composite:
             return NotImplemented
         # The C++ kernel is eager's, but only the Python one is sure to take symbolic sizes.
-        parts = op.decompose if any(map(is_fake, leaves(args))) else decomposition(op, nested=False)
+        has_fakes = any(map(is_fake, leaves(args)))
+        parts = op.decompose if has_fakes else decomposition(op, nested=False)  # type: ignore[attr-defined]
         with self.pushed():
             return parts(*args, **kwargs)
 
@@ -127,21 +130,21 @@ class Recording(Mode):
             if schema_of(call.op).writes:
                 self.calls[at] = replace(call, through_data=True)
 
-    def _check_effects(self, op: Any, args: Args, kwargs: Kwargs) -> None:
+    def _check_effects(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
         """Note what an operator changes, and refuse the changes that a graph can't express."""
         schema = schema_of(op)
         hidden = schema.secretly_written(args, kwargs)
         writes_input = any(map(self.is_input_memory, [*schema.written(args, kwargs), *hidden]))
-        is_random = is_operator(op) and torch.Tag.nondeterministic_seeded in op.tags
-        self.is_pure &= schema.name.startswith("aten.") and not (writes_input or is_random)
+        if writes_input or is_random(op) or not schema.name.startswith("aten."):
+            self.is_pure = False
         if hidden:
             self.refuse(Refusal.IN_PLACE, "changes tensors without saying so")
-        if schema.writes and (schema.is_view or any(p.written and p.keyword_only for p in schema.parameters)):
+        if schema.writes and (schema.is_view or schema.has_out):
             self.refuse(Refusal.IN_PLACE, "changes a tensor's shape or an `out` tensor in place")
             if writes_input:
                 raise MetadataChanged(schema.name)
 
-    def _in_eager_order(self, op: Any, described: tuple[Args, Kwargs], result: Any, copy: bool) -> Any:
+    def _in_eager_order(self, op: Operator, described: tuple[Args, Kwargs], result: Any, copy: bool) -> Any:
         """Return an operator's result, in the memory order of eager's. With `copy`, a copy is recorded."""
         tensors = [value for value in leaves(result) if isinstance(value, Tensor)]
         specs = [spec for spec in map(self.describe, tensors) if spec is not None]
@@ -153,14 +156,14 @@ class Recording(Mode):
                 replacements[id(tensor)] = moved = self.reordered(tensor, wanted.order)
                 if copy:
                     self._add(aten.clone.default, ((self.ref(tensor),), {}), moved, [tensor])
-        return (
-            map_leaves(result, lambda value: replacements.get(id(value), value)) if replacements else result
-        )
+        if not replacements:
+            return result
+        return map_leaves(result, lambda value: replacements.get(id(value), value))
 
-    def _add(self, op: Any, described: Any, result: Any, operands: list[Any]) -> None:
+    def _add(self, op: Operator, described: tuple[Args, Kwargs], result: Any, operands: list[object]) -> None:
         """Record a call, unless it gives something other than tensors or an alias that it doesn't declare."""
         schema, returns_many = schema_of(op), isinstance(result, tuple | list)
-        results = list(result) if returns_many else [] if result is None else [result]
+        results = list(result) if returns_many else [result]
         while results and results[-1] is None:
             results.pop()
         if not (is_operator(op) and all(isinstance(tensor, Tensor) for tensor in results)):
@@ -174,7 +177,7 @@ class Recording(Mode):
         refs = tuple(self.ref(tensor) or self._new(tensor) for tensor in results)
         detached = self._grad_enabled and not torch.is_grad_enabled()
         args, kwargs = described
-        self.calls.append(AtenCall(op, args, kwargs, refs, detached, returns_many))
+        self.calls.append(AtenCall(op, tuple(args), kwargs, refs, detached, returns_many))
 
     def live_calls(self, results: list[TensorRef]) -> list[AtenCall]:
         """Return the calls without the views that `results` don't need, such as autograd's own."""

@@ -15,7 +15,8 @@ def _recurrent(
     input: Tensor, state: list[Tensor], weights: list[Tensor], layers: int, bidirectional: bool
 ) -> list[Tensor]:
     """Return the output and the final state. An LSTM has two tensors of state, and time comes first."""
-    options = any(weight.dim() == 1 for weight in weights), layers, 0.0, False, bidirectional, False
+    has_biases = any(weight.dim() == 1 for weight in weights)
+    options = has_biases, layers, 0.0, False, bidirectional, False  # No dropout, and not batch first.
     if len(state) == 2:
         return [result.contiguous() for result in torch.lstm(input, state, weights, *options)]
     return [result.contiguous() for result in torch.gru(input, state[0], weights, *options)]
@@ -24,7 +25,8 @@ def _recurrent(
 def _results(
     input: Tensor, state: list[Tensor], weights: list[Tensor], layers: int, bidirectional: bool
 ) -> list[Tensor]:
-    output = input.new_empty((*input.shape[:2], state[0].shape[2] * (1 + bidirectional)))
+    directions = 2 if bidirectional else 1
+    output = input.new_empty((*input.shape[:2], state[0].shape[2] * directions))
     return [output, *(input.new_empty(part.shape) for part in state)]
 
 

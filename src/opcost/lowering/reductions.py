@@ -42,14 +42,16 @@ def _reduce_over(c: OpContext, dims: Dims, chosen: DimArgument, keepdim: bool = 
 
     If no dimension is chosen, all of them are reduced.
     """
-    chosen = [chosen] if isinstance(chosen, int) else chosen or range(len(dims))
+    if isinstance(chosen, int):
+        chosen = [chosen]
+    elif not chosen:
+        chosen = range(len(dims))
     positions = {position % len(dims) for position in chosen} if dims else set()
     # With an axis of its own, a reduction over nothing is like any other.
     c.reduced = frozenset(axis for at in positions for axis in dims[at]) or frozenset([c.scope.axes.new(1)])
-    left = tuple(
-        () if at in positions else dim for at, dim in enumerate(dims) if keepdim or at not in positions
-    )
-    return c.reduced, left
+    if keepdim:
+        return c.reduced, tuple(() if at in positions else dim for at, dim in enumerate(dims))
+    return c.reduced, tuple(dim for at, dim in enumerate(dims) if at not in positions)
 
 
 def _reduction(formula: Callable[[Node, Axes], Node]) -> ReductionRule:
@@ -94,7 +96,8 @@ def _cumsum(c: OpContext, x: TensorExpr, dim: int, dtype: object = None) -> list
     terms = cast(convert(c, x), c.compute_dtype)
     if not x.dims or c.scope.axes.size(x.dims[dim]) == 1:
         return [(terms, x.dims)]
-    return [(Node("scan", (terms,), c.compute_dtype, _reduce_over(c, x.dims, dim)[0]), x.dims)]
+    axes, _ = _reduce_over(c, x.dims, dim)
+    return [(Node("scan", (terms,), c.compute_dtype, axes), x.dims)]
 
 
 def _aminmax(
@@ -117,12 +120,16 @@ def _variance_rule(root: bool, with_mean: bool) -> ReductionRule:
         axes, dims = _reduce_over(c, x.dims, dim, keepdim)
         correction = 1 if correction is None else correction
         if (count := hint(c.scope.axes.size(axes))) <= correction:
-            name = ("std" if root else "var") + "_mean" * with_mean
+            name = "std" if root else "var"
+            if with_mean:
+                name += "_mean"
             reason = f"{count} values with a correction of {correction}"
             warnings.warn(f"{name}(): degrees of freedom is <= 0, for {reason}", stacklevel=1)
         spread = variance(c(x), axes, c.number(correction))
         results = [(wide_root(spread) if root else spread, dims)]
-        return [*results, (mean(c(x), axes), dims)] if with_mean else results
+        if with_mean:
+            results.append((mean(c(x), axes), dims))
+        return results
 
     return rule
 
@@ -141,7 +148,8 @@ def _vector_norm(
     if ord == 2:
         norm = wide_root(row_sum(value * value, axes))
     elif math.isinf(ord):
-        norm = (row_max if ord > 0 else _row_min)(abs(value), axes)
+        extreme = row_max if ord > 0 else _row_min
+        norm = extreme(abs(value), axes)
     elif ord == 0:
         # As in torch, the count takes part in autograd, though it passes no gradient on.
         norm = row_sum(with_gradient_of(cast(unequal(value, 0), c.compute_dtype), signum(value)), axes)
@@ -154,7 +162,12 @@ def _vector_norm(
 
 def _softmax_rule(formula: Callable[[Node, Axes], Node]) -> ReductionRule:
     """Make the rule for `softmax` or `log_softmax`, whose result has the shape of its input."""
-    return lambda c, x, dim, half_to_float=False: [(formula(c(x), _reduce_over(c, x.dims, dim)[0]), x.dims)]
+
+    def rule(c: OpContext, x: TensorExpr, dim: int, half_to_float: bool = False) -> list[NodeAndDims]:
+        axes, _ = _reduce_over(c, x.dims, dim)
+        return [(formula(c(x), axes), x.dims)]
+
+    return rule
 
 
 def _affine(
@@ -193,7 +206,8 @@ def _rms_norm(
 ) -> list[NodeAndDims]:
     axes, left = _reduce_over(c, x.dims, range(-len(shape), 0), keepdim=True)
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
-    scale = rsqrt(narrow(cast(row_sum(c(x) * c(x), axes), "f64") / size(axes), c.compute_dtype) + c.wide(eps))
+    mean_square = narrow(cast(row_sum(c(x) * c(x), axes), "f64") / size(axes), c.compute_dtype)
+    scale = rsqrt(mean_square + c.wide(eps))
     return [(_affine(c, c(x) * scale, x.dims, weight, None), x.dims), (scale, left)]
 
 

@@ -69,6 +69,6 @@ def is_autocast(x: Tensor) -> bool:
     return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
-def to_float32(value: Any) -> Any:
+def to_float32(value: R) -> R | Tensor:
     """Widen a 16-bit tensor, and return anything else as it is."""
     return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value

@@ -11,14 +11,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import total_ordering
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, overload
 
 
 class Factor(NamedTuple):
     """One factor of a symbolic size: Python source over the graph's symbols, such as `s0` or `(s0 + 1)`."""
 
     source: str
-    hint: Any
+    hint: float
     """The factor's value in the call that was traced."""
 
 
@@ -40,7 +40,9 @@ class Symbolic:
         return Symbolic(1, (Factor(source if source.isidentifier() else f"({source})", hint),))
 
     def __repr__(self) -> str:
-        parts = [str(self.coefficient)] * (self.coefficient != 1) + [f.source for f in self.factors]
+        parts = [factor.source for factor in self.factors]
+        if self.coefficient != 1:
+            parts.insert(0, str(self.coefficient))
         return parts[0] if len(parts) == 1 else f"({'*'.join(parts)})"
 
     def __lt__(self, other: Size) -> bool:
@@ -71,9 +73,15 @@ def _product(coefficient: int, factors: Iterable[Factor]) -> Size:
     return Symbolic(coefficient, ordered) if coefficient and ordered else coefficient
 
 
-def hint(size: Size) -> int:
-    """Return a size's value in the call that was traced."""
-    return size.coefficient * prod(f.hint for f in size.factors) if isinstance(size, Symbolic) else size
+@overload
+def hint(size: Size) -> int: ...  # type: ignore[overload-overlap]
+@overload
+def hint(size: float | Symbolic) -> float: ...
+def hint(size: float | Symbolic) -> float:
+    """Return a size's or a number's value in the call that was traced."""
+    if isinstance(size, Symbolic):
+        return size.coefficient * prod(factor.hint for factor in size.factors)
+    return size
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -83,14 +91,19 @@ def product(sizes: Iterable[Size]) -> Size:
     return total
 
 
+def _terms(size: Size) -> tuple[int, Counter[Factor]]:
+    """Return a size's coefficient and its factors."""
+    if isinstance(size, Symbolic):
+        return size.coefficient, Counter(size.factors)
+    return size, Counter()
+
+
 def quotient(size: Size, divisor: Size) -> Size | None:
     """Return the exact quotient, or None unless the divisor divides the size in every call."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor if divisor and not size % divisor else None
-    (top, above), (bottom, below) = (
-        (s.coefficient, Counter(s.factors)) if isinstance(s, Symbolic) else (s, Counter[Factor]())
-        for s in (size, divisor)
-    )
+    top, above = _terms(size)
+    bottom, below = _terms(divisor)
     if not bottom or top % bottom or below - above:
         return None
     return _product(top // bottom, (above - below).elements())

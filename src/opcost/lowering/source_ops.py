@@ -13,21 +13,22 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from opcost.compiler.program import Dims
 from opcost.lowering.fragment import AtenCall, TensorRef, map_leaves
 from opcost.lowering.sizes import Symbolic, hint
 from opcost.lowering.values import dtype_name
-from opcost.torch_private.dispatch import Kwargs, overloads_of, schema_of
+from opcost.torch_private.dispatch import Kwargs, Operator, overloads_of, schema_of
 
 
 class SourceOp(NamedTuple):
     """One source op, on meta tensors. `repeats` is the size of the batch that vmap has added, or 1."""
 
-    op: Any
+    op: Operator
     args: list[Any]
     kwargs: Kwargs
-    out: Any
+    out: Tensor | tuple[Tensor, ...]
     repeats: int
 
 
@@ -38,22 +39,19 @@ def serialize_source_ops(calls: Sequence[AtenCall], dims: dict[TensorRef, Dims],
     sizes.
     """
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if isinstance(value, TensorRef):
             return {"dtype": dtype_name(value.spec.dtype), "dims": dims.get(value, [])}
         if isinstance(value, Symbolic):
             return hint(value)
         return {"dtype": dtype_name(value)} if isinstance(value, torch.dtype) else value
 
-    steps = [
-        [
-            f"{schema_of(call.op).name}.{schema_of(call.op).overload}",
-            *map_leaves((call.args, call.kwargs), plain),
-            [plain(ref) for ref in call.results],
-        ]
-        for call in calls
-        if not schema_of(call.op).is_view
-    ]
+    steps = []
+    for call in calls:
+        schema = schema_of(call.op)
+        if not schema.is_view:
+            args, kwargs = map_leaves((call.args, call.kwargs), plain)
+            steps.append([f"{schema.name}.{schema.overload}", args, kwargs, list(map(plain, call.results))])
     # Devices, layouts and memory formats don't change a count.
     return json.dumps([axes, steps], separators=(",", ":"), default=lambda _: None)
 
@@ -65,23 +63,19 @@ def parse_source_ops(text: str, sizes: Sequence[int]) -> Iterator[SourceOp]:
     """Yield the operators in a serialized text, with tensors shaped by the sizes of the axes."""
 
     def made(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(made, value))
         if not isinstance(value, dict):
-            return list(map(made, value)) if isinstance(value, list) else value
+            return value
         dtype = getattr(torch, value["dtype"])
         if "dims" not in value:
             return dtype
-        return torch.empty(
-            [math.prod(sizes[a] for a in dim) for dim in value["dims"]], dtype=dtype, device="meta"
-        )
+        shape = [math.prod(sizes[axis] for axis in dim) for dim in value["dims"]]
+        return torch.empty(shape, dtype=dtype, device="meta")
 
     axes, steps = _parse(text)
+    repeats = math.prod(sizes[axes:])
     for name, args, kwargs, results in steps:
-        out = tuple(map(made, results))
         keywords = {key: made(value) for key, value in kwargs.items()}
-        yield SourceOp(
-            overloads_of(name)[0],
-            list(map(made, args)),
-            keywords,
-            out if out[1:] else out[0],
-            math.prod(sizes[axes:]),
-        )
+        out = made(results[0]) if len(results) == 1 else tuple(made(results))
+        yield SourceOp(overloads_of(name)[0], made(args), keywords, out, repeats)

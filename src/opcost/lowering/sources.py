@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from opcost.lowering.sizes import Size
+from opcost.torch_private.dispatch import Operator
 
 
 class ViewOp(NamedTuple):
     """A view to take of a tensor: the operator, its arguments after the tensor, and which result is meant."""
 
-    op: Any
+    op: Operator
     args: tuple[Any, ...]
     result: int
     shapes: tuple[tuple[Size, ...], ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opcost.lowering.fragment import StridedSpec
 from opcost.lowering.sizes import Size, Symbolic, hint, product, quotient
@@ -19,7 +19,7 @@ class ViewLayout(NamedTuple):
     """The offset of the view's first element, in elements."""
 
 
-def _reshape(x: StridedSpec, shape: Sizes, index: int, *_: Any) -> ViewLayout | None:
+def _reshape(x: StridedSpec, shape: Sizes, index: int, *_: object) -> ViewLayout | None:
     """Return a reshape's layout, or None if it needs a copy.
 
     Dimensions that are contiguous with each other are merged into runs, and the new shape must divide those
@@ -55,12 +55,13 @@ def _transpose(x: StridedSpec, shape: Sizes, index: int, first: int = 0, second:
     return ViewLayout(tuple(strides))
 
 
-def _expand(x: StridedSpec, shape: Sizes, index: int, *_: Any, **__: Any) -> ViewLayout | None:
+def _expand(x: StridedSpec, shape: Sizes, index: int, *_: object, **__: object) -> ViewLayout | None:
     new = len(shape) - len(x.shape)
     kept = list(zip(x.shape, shape[new:], x.strides, strict=True))
     if any(size not in (1, wanted) for size, wanted, _ in kept):
         return None
-    return ViewLayout((*[0] * new, *(stride if size == wanted else 0 for size, wanted, stride in kept)))
+    strides = tuple(stride if size == wanted else 0 for size, wanted, stride in kept)
+    return ViewLayout((0,) * new + strides)
 
 
 def _position(index: Size | None, size: Size) -> Size:
@@ -79,7 +80,7 @@ def _slice(
     index: int,
     dim: int = 0,
     start: Size | None = None,
-    end: Any = None,
+    end: Size | None = None,
     step: Size = 1,
 ) -> ViewLayout:
     """Return the strides and the offset of a slice of `x`."""
@@ -118,4 +119,4 @@ VIEW_LAYOUTS: dict[str, Callable[..., ViewLayout | None]] = {
 def merged_stride(sizes: Sizes, strides: Sizes) -> Size | None:
     """Return the one stride that steps through these dimensions in order, or None if there is none."""
     flat = _reshape(StridedSpec(tuple(sizes), tuple(strides), None, None), [product(sizes)], 0)  # type: ignore[arg-type]
-    return flat and flat.strides[0]
+    return None if flat is None else flat.strides[0]

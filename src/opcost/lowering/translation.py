@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -24,9 +23,9 @@ from opcost.lowering.rounding import before_store, rounded
 from opcost.lowering.sizes import Size, hint
 from opcost.lowering.source_ops import serialize_source_ops
 from opcost.lowering.sources import Accumulator, InputSource, Positions, ViewOp
-from opcost.lowering.values import KernelScope, Number, OpContext, TensorExpr, dtype_name
+from opcost.lowering.values import KernelScope, Number, OpContext, TensorExpr, dtype_name, is_integer
 from opcost.lowering.views import DATA_MOVEMENT, SLICES, VIEWS
-from opcost.torch_private.dispatch import schema_of
+from opcost.torch_private.dispatch import Args, Kwargs, schema_of
 
 # Kernels hold integers as float64, in which these operators are exact for values under 2^53.
 _INTEGER_WORK = frozenset(
@@ -98,18 +97,13 @@ class _Translator:
         if name in VIEWS or name in SLICES:
             self._view(call, name, c, args, kwargs)
             return
-        if not (
-            spec.dtype.is_floating_point
-            or spec.dtype == torch.bool
-            or (spec.dtype == torch.int64 and name in _INTEGER_WORK)
-            or name == "_to_copy"
-        ):
+        is_exact = name == "_to_copy" or (spec.dtype == torch.int64 and name in _INTEGER_WORK)
+        if is_integer(spec.dtype) and not is_exact:
             raise Unsupported(Refusal.INTEGERS, f"computes in {spec.dtype}")
         results: Sequence[tuple[Node, Dims]]
         if name in POINTWISE:
-            dims = self.axes.broadcast(
-                *(v.dims for v in (*args, *kwargs.values()) if isinstance(v, TensorExpr))
-            )
+            operands = [value for value in (*args, *kwargs.values()) if isinstance(value, TensorExpr)]
+            dims = self.axes.broadcast(*(operand.dims for operand in operands))
             results = [(POINTWISE[name](c, *args, **kwargs), dims)]
         elif name in PRODUCTS:
             sums = self._read(call.results[0], Accumulator(position), torch.float32)
@@ -126,15 +120,17 @@ class _Translator:
             node = rounded(cast(node, COMPUTE_DTYPES[dtype_name(dtype)]), dtype, exact)
             self.values[ref] = TensorExpr(node, dims, dtype)
 
-    def _value(self, argument: Any) -> Any:
+    def _value(self, argument: object) -> object:
         """Return the expression for a tensor argument, or any other argument unchanged."""
         if isinstance(argument, complex):
             raise Unsupported(Refusal.DTYPE, "has a complex number")
-        if isinstance(argument, TensorRef) and argument not in self.values:
+        if not isinstance(argument, TensorRef):
+            return argument
+        if argument not in self.values:
             raise Unsupported(Refusal.ARGUMENTS, "needs a result that kernels don't compute")
-        return self.values[argument] if isinstance(argument, TensorRef) else argument
+        return self.values[argument]
 
-    def _view(self, call: AtenCall, name: str, c: OpContext, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _view(self, call: AtenCall, name: str, c: OpContext, args: Args, kwargs: Kwargs) -> None:
         """Lower a view. Most only rearrange axes, but a slice reads a part of the kernel's inputs."""
         base, x = call.args[0], args[0]
         detached = name == "detach"
@@ -155,6 +151,16 @@ class _Translator:
                 value = self.table.slice(x, call, index)
             self.values[ref] = value._replace(node=detach(value.node)) if detached else value
 
+    def inputs_read(self, nodes: Sequence[Node]) -> list[int]:
+        """Return the numbers of the inputs that these nodes or their gathers read, accumulators first."""
+        inputs = self.table.inputs
+        found = {node.attr for node in nodes if node.op == "input"}
+        for index in list(found):
+            index_map = inputs[index].index_map
+            if index_map and index_map.indices is not None:
+                found.add(index_map.indices)
+        return sorted(found, key=lambda index: (not isinstance(inputs[index].source, Accumulator), index))
+
     def check_distinct(self) -> None:
         """Raise `Unsupported` if one axis is in two dimensions of a tensor, as in `x + x.T`."""
         for dims in {value.dims for value in self.values.values()}:
@@ -172,7 +178,8 @@ class _Translator:
         if not self.reductions:
             return NO_AXES
         sets = [self.axes.resolve(axes) for axes in self.reductions]
-        if len({frozenset(axis for axis in axes if self.axes.sizes[axis] != 1) for axes in sets}) > 1:
+        longer_than_1 = {frozenset(axis for axis in axes if self.axes.sizes[axis] != 1) for axes in sets}
+        if len(longer_than_1) > 1:
             raise Unsupported(Refusal.SHAPES, "reduces two sets of dimensions")
         return frozenset(axis for axes in sets for axis in axes) or frozenset([self.axes.new(1)])
 
@@ -215,16 +222,11 @@ def translate(fragment: Fragment) -> Translation:
     t.keep_reductions_in(nodes)
 
     # Keep only the inputs that the results read, and put all of them on one set of loops.
-    all_inputs = t.table.inputs
-    found = {node.attr for node in nodes if node.op == "input"}
-    found |= {
-        m.indices for m in (all_inputs[index].index_map for index in found) if m and m.indices is not None
-    }
-    used = sorted(found, key=lambda index: (not isinstance(all_inputs[index].source, Accumulator), index))
+    used = t.inputs_read(nodes)
     if not (used or fragment_inputs):
         raise Unsupported(Refusal.ARGUMENTS, "reads no tensor")
     # A kernel learns its device from an input, even one that it doesn't read.
-    read = [all_inputs[index] for index in used or [0]]
+    read = [t.table.inputs[index] for index in used or [0]]
     t.check_distinct()
     t.share_loops([*(item.dims for item in read), *(t.values[ref].dims for ref in fragment_outputs)])
     t.check_distinct()
@@ -244,12 +246,10 @@ def translate(fragment: Fragment) -> Translation:
     }
     dims = {ref: numbered[value.dims] for ref, value in t.values.items()}
     positions = {index: position for position, index in enumerate(used)}
-    inputs = tuple(
-        TensorSpec(dtype_name(item.dtype), numbered[item.dims], item.order, item.index_map).renumbered(
-            positions
-        )
-        for item in read
-    )
+    specs = [
+        TensorSpec(dtype_name(item.dtype), numbered[item.dims], item.order, item.index_map) for item in read
+    ]
+    inputs = tuple(spec.renumbered(positions) for spec in specs)
     outputs = tuple(
         TensorSpec(dtype_name(ref.spec.dtype), dims[ref], ref.spec.order) for ref in fragment_outputs
     )
@@ -260,10 +260,11 @@ def translate(fragment: Fragment) -> Translation:
         if node.op == "input":
             return inputs[positions[node.attr]].leaf(positions[node.attr])
         if node.op == "mirror":
-            return mirror(
-                node.args[0], frozenset(number[a] for a in t.axes.resolve(node.attr) if a in number)
-            )
-        return Node(node.op, node.args, node.compute_dtype, row) if isinstance(node.attr, frozenset) else node
+            flipped = frozenset(number[axis] for axis in t.axes.resolve(node.attr) if axis in number)
+            return mirror(node.args[0], flipped)
+        if isinstance(node.attr, frozenset):  # A reduction, a scan or a size, which all run over the row.
+            return Node(node.op, node.args, node.compute_dtype, row)
+        return node
 
     return Translation(
         Program(inputs, outputs, rewrite(results, renumber), row),

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from opcost.compiler.graph import Node, cast, equal, where
 from opcost.compiler.program import Dims
@@ -20,7 +19,7 @@ SLICES = frozenset(("slice", "select", "split", "split_with_sizes", "unbind"))
 """The views of part of a tensor. The kernel is given that part as an input of its own."""
 
 
-def _reshape(c: OpContext, x: TensorExpr, *_: Any) -> Dims:
+def _reshape(c: OpContext, x: TensorExpr, *_: object) -> Dims:
     return c.scope.axes.regroup(x.dims, c.shape)
 
 
@@ -40,14 +39,17 @@ def _unsqueeze(c: OpContext, x: TensorExpr, position: int) -> Dims:
     return (*x.dims[:position], (), *x.dims[position:])
 
 
-def _expand(c: OpContext, x: TensorExpr, *_: Any, **__: Any) -> Dims:
+def _expand(c: OpContext, x: TensorExpr, *_: object, **__: object) -> Dims:
     return c.scope.axes.broadcast(x.dims, c.scope.axes.fresh(c.shape))
 
 
 def _repeat(c: OpContext, x: TensorExpr, counts: Sequence[int]) -> tuple[Node, Dims]:
     """Lower `repeat` by giving each repeated dimension an outer axis, along which the value is constant."""
-    dims = zip(counts, ((),) * (len(counts) - len(x.dims)) + x.dims, strict=True)
-    return x.node, tuple(dim if n == 1 else (c.scope.axes.new(n), *dim) for n, dim in dims)
+    padded = ((),) * (len(counts) - len(x.dims)) + x.dims
+    dims = []
+    for count, dim in zip(counts, padded, strict=True):
+        dims.append(dim if count == 1 else (c.scope.axes.new(count), *dim))
+    return x.node, tuple(dims)
 
 
 def _cat(c: OpContext, parts: Sequence[TensorExpr], dim: int = 0) -> tuple[Node, Dims]:
@@ -55,12 +57,11 @@ def _cat(c: OpContext, parts: Sequence[TensorExpr], dim: int = 0) -> tuple[Node,
     axes = c.scope.axes
     if len({tuple(map(axes.size, part.dims)) for part in parts}) > 1 or len(parts) > MAX_SELECTED_PARTS:
         return cat_by_padding(c, parts, dim)
-    dims, choice = list(axes.broadcast(*(part.dims for part in parts))), axes.new(len(parts))
+    dims = list(axes.broadcast(*(part.dims for part in parts)))
+    choice = axes.new(len(parts))
     dims[dim] = (choice, *dims[dim])
-    position, (*others, node) = (
-        c.scope.positions((choice,)),
-        (cast(convert(c, part), c.compute_dtype) for part in parts),
-    )
+    position = c.scope.positions((choice,))
+    *others, node = [cast(convert(c, part), c.compute_dtype) for part in parts]
     for index, other in enumerate(others):
         node = where(equal(position, index), other, node)
     return node, tuple(dims)
@@ -72,7 +73,9 @@ def _triangle(keep: Callable[[Node, Node], Node]) -> Callable[..., tuple[Node, D
     def rule(c: OpContext, x: TensorExpr, diagonal: int = 0) -> tuple[Node, Dims]:
         row, column = map(c.scope.positions, x.dims[-2:])
         kept = keep(column - row, c.number(diagonal))
-        return (x.node & kept if x.node.compute_dtype == "bool" else where(kept, x.node, 0)), x.dims
+        if x.node.compute_dtype == "bool":
+            return x.node & kept, x.dims
+        return where(kept, x.node, 0), x.dims
 
     return rule
 

@@ -75,23 +75,25 @@ class Deviation:
         if expected.dtype != torch.float64:
             expected, found = expected.to(wide), found.to(wide)
         error, size = (found - expected).abs(), expected.abs()
-        if not math.isfinite(norm := _norm(error)):
+        norm = _norm(error)
+        if not math.isfinite(norm):
             same = (expected == found) | (expected.isnan() & found.isnan())
             error = error.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
-            size, norm = size.nan_to_num_(0, 0, 0), _norm(error)
+            size.nan_to_num_(0, 0, 0)
+            norm = _norm(error)
         if not norm:
             return Deviation(error > 0)
         typical = max(_typical_size(size.flatten(), error.flatten()), least_size)
         excess = error.div(_ELEMENT_FACTOR * tolerance).sub_(size)
         off = excess > typical
-        if off.dim() > 1 and int((rows := off.any(-1)).sum()) * off.size(-1) <= 16 * _SAMPLE:
-            # Rows may differ in scale, as those of an embedding's gradient do.
-            off[rows] &= excess[rows] > _typical_sizes(size[rows], error[rows])
+        if off.dim() > 1:  # Rows may differ in scale, as those of an embedding's gradient do.
+            rows = off.any(-1)
+            if int(rows.sum()) * off.size(-1) <= 16 * _SAMPLE:
+                off[rows] &= excess[rows] > _typical_sizes(size[rows], error[rows])
         largest = float(error[off].max()) if off.any() else 0.0
         size.masked_fill_((size > _HUGE * typical) & (error == 0), 0)
-        return Deviation(
-            off, largest, norm, norm / max(_norm(size), typical, least_size * size.numel() ** 0.5)
-        )
+        expected_norm = max(_norm(size), typical, least_size * size.numel() ** 0.5)
+        return Deviation(off, largest, norm, norm / expected_norm)
 
     @property
     def count(self) -> int:
@@ -125,8 +127,8 @@ class Deviation:
 
 def _typical_size(sizes: Tensor, errors: Tensor) -> float:
     """Return `_typical_sizes` of one long row, from a sample of it unless that holds no error."""
-    step = len(sizes) // _SAMPLE + 1
-    chosen = slice(None, None, step | 1) if errors[:: step | 1].any() else errors > 0
+    step = (len(sizes) // _SAMPLE + 1) | 1  # Odd, so that it doesn't keep to a few columns.
+    chosen = slice(None, None, step) if errors[::step].any() else errors > 0
     return float(_typical_sizes(sizes[chosen][None], errors[chosen][None])) or _SIZE_OF_ZERO
 
 
@@ -136,8 +138,10 @@ def _typical_sizes(sizes: Tensor, errors: Tensor) -> Tensor:
     Large values can't raise it unless they are nine in ten. For normal values it is half a deviation.
     """
     is_counted = (errors > 0) & (sizes > 0)
-    ordered, counts = sizes.where(is_counted, math.inf).sort().values, is_counted.sum(-1, keepdim=True)
-    decile, median = ordered.gather(-1, counts // 10), ordered.gather(-1, (counts - 1).clamp(min=0) // 2)
+    ordered = sizes.where(is_counted, math.inf).sort().values
+    counts = is_counted.sum(-1, keepdim=True)
+    decile = ordered.gather(-1, counts // 10)
+    median = ordered.gather(-1, (counts - 1).clamp(min=0) // 2)
     return torch.minimum(4 * decile, median).where(counts > 0, 0)
 
 

@@ -28,10 +28,8 @@ def matrix_precision(device: torch.device, dtype: torch.dtype) -> MatrixPrecisio
     if dtype != torch.float32 or device.type not in ("cpu", "cuda"):
         return MatrixPrecision()
     if device.type == "cuda":  # Without cuDNN, torch runs a convolution as a product.
-        settings = (
-            backends.cuda.matmul,
-            backends.cudnn.conv if backends.cudnn.enabled else backends.cuda.matmul,
-        )
+        convolutions = backends.cudnn.conv if backends.cudnn.enabled else backends.cuda.matmul
+        settings = backends.cuda.matmul, convolutions
     elif backends.mkldnn.enabled:
         settings = backends.mkldnn.matmul, backends.mkldnn.conv
     else:

@@ -17,22 +17,23 @@ from opcost.errors import OpcostError
 from opcost.torch_private.cuda_timing import stall_stream
 
 Clock = Callable[[], float]
+Span = Any  # What a timer's `start` or `stop` returns, which only that timer can read.
 T = TypeVar("T")
 
 
 class Timer(Protocol):
     """Times spans of work. On a device with a queue, a span's length is known only later."""
 
-    def start(self) -> Any:
+    def start(self) -> Span:
         """Begin a span."""
 
-    def stop(self, start: Any) -> Any:
+    def stop(self, start: Span) -> Span:
         """End the span that ``start`` began, and return it."""
 
-    def seconds(self, span: Any) -> float:
+    def seconds(self, span: Span) -> float:
         """How long the device worked in a span. It waits for the work if need be."""
 
-    def seconds_with_launch(self, span: Any) -> float:
+    def seconds_with_launch(self, span: Span) -> float:
         """The longer of `seconds` and the host's time to queue the work, since either holds a model back."""
 
     def now(self) -> float:
@@ -67,7 +68,7 @@ class CudaQueue:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def record(self) -> Any:
+    def record(self) -> torch.cuda.Event:
         """An event that notes when the device reaches this point."""
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
@@ -84,8 +85,8 @@ class CudaQueue:
 
 
 class _EventSpan(NamedTuple):
-    start: Any
-    end: Any
+    start: torch.cuda.Event
+    end: torch.cuda.Event
     host_seconds: float
 
 
@@ -102,13 +103,14 @@ class EventTimer:
         self._queue, self._clock = queue, clock
         self._stall = self._FIRST_STALL
 
-    def start(self) -> tuple[Any, float]:
+    def start(self) -> tuple[torch.cuda.Event, float]:
         self._queue.stall(self._stall)
         return self._queue.record(), self._clock()
 
-    def stop(self, start: tuple[Any, float]) -> _EventSpan:
+    def stop(self, start: tuple[torch.cuda.Event, float]) -> _EventSpan:
         """Record the end event and return the span. If the device got to the start first, stall longer."""
-        event, host_seconds = start[0], self._clock() - start[1]
+        event, started = start
+        host_seconds = self._clock() - started
         end = self._queue.record()
         if event.query():
             self._stall = min(2 * self._stall, self._LONGEST_STALL)
@@ -197,7 +199,8 @@ class TimingPair:
         hundred times (the Mann-Whitney test). Too few runs for that must all be faster by a quarter.
         """
         before, after = self.before.samples, self.after.samples
-        pairs, lost = len(before) * len(after), sum(ours >= theirs for ours in after for theirs in before)
+        pairs = len(before) * len(after)
+        lost = sum(ours >= theirs for ours in after for theirs in before)
         deviation = (pairs * (len(before) + len(after) + 1) / 12) ** 0.5
         is_unlikely = pairs / 2 - lost > 2.33 * deviation or 1.25 * max(after) < min(before)
         return is_unlikely and self.after.quartiles[1] < self.before.quartiles[0]
@@ -233,12 +236,12 @@ def compare(
     """
     deadline = 0.0
 
-    def turn(function: Callable[[], object]) -> Any:
+    def turn(function: Callable[[], object]) -> Span:
         start = timer.start()
         function()
         return timer.stop(start)
 
-    def is_enough(spans: list[list[Any]]) -> bool:
+    def is_enough(spans: list[list[Span]]) -> bool:
         nonlocal deadline
         rounds = len(spans[0]) - 1
         if not rounds:

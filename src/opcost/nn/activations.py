@@ -49,22 +49,18 @@ class GELU(nn.GELU):
     """A `torch.nn.GELU` that runs `opcost.functional.gelu`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return (
-            F.gelu(input, approximate=self.approximate)
-            if is_scripting()
-            else functional.gelu(input, self.approximate)
-        )
+        if is_scripting():
+            return F.gelu(input, approximate=self.approximate)
+        return functional.gelu(input, self.approximate)
 
 
 class Softplus(nn.Softplus):
     """A `torch.nn.Softplus` that runs `opcost.functional.softplus`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return (
-            F.softplus(input, self.beta, self.threshold)
-            if is_scripting()
-            else functional.softplus(input, self.beta, self.threshold)
-        )
+        if is_scripting():
+            return F.softplus(input, self.beta, self.threshold)
+        return functional.softplus(input, self.beta, self.threshold)
 
 
 class Softmax(nn.Softmax):
@@ -98,6 +94,6 @@ class Swish(nn.Module):
         """The learnable scalar."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return (
-            input * torch.sigmoid(self.beta * input) if is_scripting() else functional.swish(input, self.beta)
-        )
+        if is_scripting():
+            return input * torch.sigmoid(self.beta * input)
+        return functional.swish(input, self.beta)

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 
 from opcost.measure.timers import TimingPair
 from opcost.profiling import call_remedies
@@ -18,10 +17,11 @@ from opcost.profiling.benchmarks import Benchmarks
 from opcost.profiling.chains import Chain, Repeats
 from opcost.profiling.layers import ForwardFuser, fusing_instruction, layer_of
 from opcost.profiling.model_remedies import ModelRemedies
+from opcost.profiling.naming import unused_name
 from opcost.profiling.records import ModuleRun, OperatorCall, TensorInfo
 from opcost.reports import units
-from opcost.reports.finding_text import describe_remedy
 from opcost.reports.measurement import Finding, Remedy
+from opcost.reports.render.finding_text import describe_remedy
 from opcost.reports.swaps import Swap, Swaps
 from opcost.source_lines import is_own_code
 
@@ -38,18 +38,15 @@ class _Gain:
     passes: str = ""  # Which passes were timed, if that needs saying.
     sentence: str = ""
 
-    def __str__(self) -> str:
-        saved = units.duration(self.saved_seconds)
-        return f"measured {units.ratio(self.speedup)} faster{self.passes}, saving {saved}"
-
-    def saying(self, template: str) -> _Gain:
-        """The gain with its sentence, in which ``{}`` stands for the figures."""
-        before, _, after = template.rpartition("{}")
-        return replace(self, sentence=f"{before}{self}{after}")
+    def saying(self, opening: str, caveat: str = "") -> _Gain:
+        """Return the gain with its sentence, which is ``opening`` and then the figures."""
+        ratio, saved = units.ratio(self.speedup), units.duration(self.saved_seconds)
+        sentence = f"{opening} measured {ratio} faster{self.passes}, saving {saved}."
+        return replace(self, sentence=f"{sentence} {caveat}" if caveat else sentence)
 
 
 class Adviser:
-    """Gives findings their advice. With no ``remedies``, it tries nothing."""
+    """An adviser tries changes to a finding's own calls. With no ``remedies``, it tries nothing."""
 
     def __init__(self, benchmarks: Benchmarks, remedies: ModelRemedies | None, is_function: bool) -> None:
         self._benchmarks, self._remedies, self._is_function = benchmarks, remedies, is_function
@@ -75,7 +72,9 @@ class Adviser:
         self.saved_by_edits += max((gain.saved_seconds for gain in (fused, *edits) if gain), default=0.0)
         leads = parts[0].leads
         others = sorted(filter(None, [*edits, self._by_layout(leads)]), key=lambda gain: -gain.saved_seconds)
-        gains = [*filter(None, [fused, swapped]), *others] or [*filter(None, [self._by_dtype(leads)])]
+        gains = [gain for gain in (fused, swapped, *others) if gain]
+        if not gains and (in_other_dtype := self._by_dtype(leads)):
+            gains.append(in_other_dtype)
         if not gains:
             return replace(finding, advice=describe_bound(finding))
         alternatives = (f"Or {gain.sentence[0].lower()}{gain.sentence[1:]}" for gain in gains[1:])
@@ -106,12 +105,14 @@ class Adviser:
             if (timings := self._fuser.time(run, chain.trains)) is None:
                 return None
             timed.append((timings, chain))
-        gain = _overall(timed)
-        return gain and gain.saying(f"{fusing_instruction(next(iter(owned)).module)}: {{}}.")
+        if (gain := _overall(timed)) is None:
+            return None
+        return gain.saying(f"{fusing_instruction(next(iter(owned)).module)}:")
 
     def _by_edits(self, finding: Finding, part: Repeats, is_swapped: bool) -> tuple[Finding, list[_Gain]]:
         """The gains from changing one chain's lines, and the finding with the snippet, if there is one."""
-        chains, edits = part.chains, list(self._by_other_calls(part.leads))
+        chains = part.chains
+        edits = list(self._by_other_calls(part.leads))
         has_kernel = len(chains[0].working) == 1 and call_remedies.kernel_call(chains[0].working[0])
         if chains[0].fusable and not has_kernel and _is_worth_editing(part, is_swapped):
             finding, fused = self._by_snippet(finding, chains)
@@ -119,7 +120,8 @@ class Adviser:
             inner = [chain.within_function_of(chain.working[part.position]) for chain in chains]
             if not fused and 1 < len(inner[0].working) < len(chains[0].working):
                 finding, fused = self._by_snippet(finding, inner)
-            edits += filter(None, [fused])
+            if fused:
+                edits.append(fused)
         return finding, edits
 
     def _by_acceleration(self, parts: Sequence[Repeats], finding: Finding) -> _Gain | None:
@@ -135,13 +137,13 @@ class Adviser:
             swaps = [swap for swap in dict.fromkeys(found) if swap.trains or not trains]
             before, after = sum(s.seconds_before for s in swaps), sum(s.seconds_after for s in swaps)
             if after and before >= _LEAST_GAIN * after:
-                passes = " in the forward pass" * trains
+                passes = " in the forward pass" if trains else ""
                 # A kernel may hold neighbouring operators too. So this finding's share is kept within its
                 # loss, unless it gains more even when it is charged the kernels' whole time.
                 own = min(before, finding.seconds)
                 saved = max(min(own * (1 - after / before), finding.lost_seconds), own - after)
                 gain = _Gain(before / after, saved, passes)
-                return gain.saying(f"{remedy.change}: the kernels that take this over {{}}.")
+                return gain.saying(f"{remedy.change}: the kernels that take this over")
         return None
 
     def _swaps_in(self, result: Swaps, module: str) -> list[Swap]:
@@ -153,24 +155,20 @@ class Adviser:
 
     def _by_other_calls(self, leads: Sequence[Chain]) -> Iterator[_Gain]:
         """The gains from calling something else in the worst operator's place."""
-        if (text := call_remedies.kernel_call(leads[0].calls[0])) and (
-            gain := self._of_each(leads, call_remedies.time_kernel)
-        ):
-            yield gain.saying(f"Call {text} for that operator: {{}}.")
-        if all(lead.calls[0].has_causal_mask for lead in leads) and (
-            gain := self._of_each(leads, call_remedies.time_is_causal)
-        ):
+        text = call_remedies.kernel_call(leads[0].calls[0])
+        if text and (gain := self._of_each(leads, call_remedies.time_kernel)):
+            yield gain.saying(f"Call {text} for that operator:")
+        is_causal = all(lead.calls[0].has_causal_mask for lead in leads)
+        if is_causal and (gain := self._of_each(leads, call_remedies.time_is_causal)):
             condition = "The mask is exactly causal here; a padded batch still needs it."
-            yield gain.saying(f"Pass is_causal=True in place of the mask: {{}}. {condition}")
+            yield gain.saying("Pass is_causal=True in place of the mask:", condition)
 
     def _by_snippet(self, finding: Finding, chains: Sequence[Chain]) -> tuple[Finding, _Gain | None]:
         """Try a fused function. Each gets a new name, so that pasting one can't replace another."""
-        frames = chains[0].working[0].frames
-        taken = {
-            *self._snippet_names,
-            *(name for f in frames for name in (*f.run.globals, *f.run.code.co_varnames)),
-        }
-        name = next(n for at in count(1) if (n := f"chain{at}" if at > 1 else "chain") not in taken)
+        taken = set(self._snippet_names)
+        for frame in chains[0].working[0].frames:
+            taken.update(frame.run.globals, frame.run.code.co_varnames)
+        name = unused_name("chain", taken)
         if (first := call_remedies.time_snippet(chains[0], name, self._benchmarks)) is None:
             return finding, None
         snippet, timed = first[0], []
@@ -186,15 +184,15 @@ class Adviser:
         key = chains[0].working[0].source.file, snippet.text.replace(f"{name}(", "(")
         text = self._snippet_texts.setdefault(key, snippet.text)
         finding = replace(finding, replacement=text, shapes=shapes)
-        return finding, gain.saying("Use the @opcost.fuse function below: {}.")
+        return finding, gain.saying("Use the @opcost.fuse function below:")
 
     def _by_layout(self, leads: Sequence[Chain]) -> _Gain | None:
         """The operator's gain from channels last, if the whole model gains from it too."""
-        remedy = self._remedies and self._remedies.layout
+        remedy = self._remedies.layout if self._remedies else None
         if not (remedy and any(call_remedies.prefers_channels_last(lead.calls[0]) for lead in leads)):
             return None
         gain = self._of_each(leads, call_remedies.time_channels_last)
-        return gain and gain.saying(f"{remedy.change}: this operator {{}}.")
+        return gain.saying(f"{remedy.change}: this operator") if gain else None
 
     def _by_dtype(self, leads: Sequence[Chain]) -> _Gain | None:
         cost = leads[0].calls[0].cost
@@ -202,7 +200,7 @@ class Adviser:
             return None
         remedy, dtype = self._remedies.dtype
         gain = self._of_each(leads, lambda call, *rest: call_remedies.time_dtype(call, dtype, *rest))
-        return gain and gain.saying(f"{remedy.change}: this operator {{}}. {remedy.caveat}")
+        return gain.saying(f"{remedy.change}: this operator", remedy.caveat) if gain else None
 
     def _of_each(
         self, leads: Sequence[Chain], time: Callable[[OperatorCall, bool, Benchmarks], TimingPair | None]
@@ -212,7 +210,7 @@ class Adviser:
 
 
 def _is_worth_editing(part: Repeats, is_swapped: bool) -> bool:
-    """An installed library's code is hard to change, so it is fused only for want of a swap."""
+    """Return whether to try fusing. An installed library is hard to edit, so a swap is preferred there."""
     return not is_swapped or is_own_code(part.chains[0].working[part.position].source.file)
 
 
@@ -220,15 +218,15 @@ def _overall(timed: Sequence[tuple[TimingPair, Chain]]) -> _Gain | None:
     """The gain over all the chains that were timed, the slower ones too. None unless it is clear."""
     if not any(timings.wins for timings, _ in timed):
         return None
-    speedup = sum(timings.seconds[0] for timings, _ in timed) / sum(
-        timings.seconds[1] for timings, _ in timed
-    )
+    before = sum(timings.seconds[0] for timings, _ in timed)
+    after = sum(timings.seconds[1] for timings, _ in timed)
+    speedup = before / after
     # A benchmark can run slower than the model did, and no more can be saved than the model spent.
     saved = sum(
         min(timings.seconds[0], sum(call.seconds for call in chain.with_backward)) * (1 - 1 / timings.speedup)
         for timings, chain in timed
     )
-    passes = ", forward and backward" * timed[0][1].trains
+    passes = ", forward and backward" if timed[0][1].trains else ""
     return _Gain(speedup, saved, passes) if speedup >= _LEAST_GAIN and saved > 0 else None
 
 

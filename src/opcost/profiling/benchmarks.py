@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from opcost.trials.trial import Trial
 
 _SECONDS_EACH, _SECONDS_IN_ALL = 0.04, 15.0
 
+T = TypeVar("T")
 log = logging.getLogger("opcost")
 
 
@@ -32,19 +33,20 @@ class Candidate:
     module: nn.Module | None = None  # One whose weights and state the function uses.
 
     def runs(self) -> bool:
-        """False where the user's code itself refuses the arguments."""
+        """Return whether the function takes these arguments, which the user's code may refuse."""
         with suppress(Exception), _trial(self, self):
             return True
         return False
 
     @property
     def layouts(self) -> Hashable:
-        return tuple(
-            (value.shape, value.stride, value.dtype, value.device, value.requires_grad)
-            if isinstance(value, TensorInfo)
-            else value
-            for value in self.arguments
-        )
+        """What the time depends on: each tensor's layout, and the other arguments."""
+        layouts = []
+        for value in self.arguments:
+            if isinstance(value, TensorInfo):
+                value = (value.shape, value.stride, value.dtype, value.device, value.requires_grad)
+            layouts.append(value)
+        return tuple(layouts)
 
 
 class Benchmarks:
@@ -55,7 +57,7 @@ class Benchmarks:
         self._spent = 0.0
         self._results: dict[Hashable, Any] = {}
 
-    def once(self, key: Hashable, work: Callable[[], Any]) -> Any:
+    def once(self, key: Hashable, work: Callable[[], T]) -> T | None:
         """The result of some work, or None if it fails or there is no time left."""
         if key not in self._results and self._spent < _SECONDS_IN_ALL:
             start = self._timer.now()
@@ -88,8 +90,7 @@ class Benchmarks:
                     trial.warm_up()
                     return trial.time(self._timer, _SECONDS_EACH)
 
-        result: TimingPair | None = self.once((name, original.layouts, changed.layouts, backward), work)
-        return result
+        return self.once((name, original.layouts, changed.layouts, backward), work)
 
 
 def results_agree(original: Candidate, changed: Candidate) -> bool:

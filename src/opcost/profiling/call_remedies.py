@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -62,23 +62,32 @@ def time_kernel(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -> T
     names = _argument_names(call)
     kernel = eval(f"lambda {', '.join(names.values())}: {text}", {"opcost": opcost, "inf": float("inf")})
     kept = 2 if call.name.endswith("_mean") else 1  # A norm's other results are for its gradient.
-    original, ours = Candidate(_replay(call, backward, kept), list(names)), Candidate(kernel, list(names))
+    original = Candidate(_replay(call, out_of_place=backward, results=kept), list(names))
+    ours = Candidate(kernel, list(names))
     # The kernel never overwrites its input, so its results are compared with those of a call that doesn't.
-    reference = Candidate(_replay(call, True, kept), list(names))
+    reference = Candidate(_replay(call, out_of_place=True, results=kept), list(names))
     with without_autocast():
         return benchmarks.time((call.name, text), original, ours, backward, reference)
+
+
+def compare_with_kernels(calls: Sequence[OperatorCall], benchmarks: Benchmarks) -> None:
+    """Set the ``speedup`` of each forward call that has a kernel of ours, the slowest call first."""
+    for call in sorted(calls, key=lambda call: -call.seconds):
+        if call.place.phase == "forward" and (timings := time_kernel(call, False, benchmarks)):
+            call.speedup = timings.speedup
 
 
 def time_snippet(chain: Chain, name: str, benchmarks: Benchmarks) -> tuple[Snippet, TimingPair] | None:
     """Time a chain's lines against the same lines under ``@opcost.fuse``, if that is safe to paste."""
     key = name, tuple((call.name, call.source, *map(str, call.inputs)) for call in chain.working)
-    snippet: Snippet | None = benchmarks.once(key, lambda: snippet_for(chain, name))
+    snippet = benchmarks.once(key, lambda: snippet_for(chain, name))
     if snippet is None:
         return None
     plain, fused = (Candidate(function, snippet.arguments) for function in (snippet.plain, snippet.fused))
     timings = benchmarks.time(snippet.text, plain, fused, chain.trains, reference=plain)
-    is_offered = timings and (not timings.wins or benchmarks.once(snippet.text, snippet.is_safe))
-    return (snippet, timings) if timings and is_offered else None
+    if timings is None or (timings.wins and not benchmarks.once(snippet.text, snippet.is_safe)):
+        return None
+    return snippet, timings
 
 
 def time_is_causal(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -> TimingPair | None:
@@ -86,7 +95,8 @@ def time_is_causal(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -
     named = schema_of(call.op).bind(call.args, call.kwargs)
     query, key, value = operands = [named[name] for name in ("query", "key", "value")]
     described = named.get("attn_mask") or named["attn_bias"]
-    length, grouped = query.shape[-2], query.shape[:-2] != key.shape[:-2]
+    length = query.shape[-2]
+    grouped = query.shape[:-2] != key.shape[:-2]
     options = {"scale": named.get("scale"), "enable_gqa": grouped, "dropout_p": named.get("dropout_p") or 0.0}
     bias = torch.full((length, length), -torch.inf, dtype=query.dtype, device=value.device).triu(1)
     mask = bias.expand(*described.shape[:-2], length, length)
@@ -94,8 +104,9 @@ def time_is_causal(call: OperatorCall, backward: bool, benchmarks: Benchmarks) -
     def candidate(**masking: Any) -> Candidate:
         return Candidate(partial(scaled_dot_product_attention, **masking, **options), operands)
 
+    name = ("is_causal", *options.values())
+    masked = candidate(attn_mask=mask)
     with without_autocast():
-        name, masked = ("is_causal", *options.values()), candidate(attn_mask=mask)
         return benchmarks.time(name, masked, candidate(is_causal=True), backward, reference=masked)
 
 
@@ -130,14 +141,17 @@ def _time_on(
     check: bool,
 ) -> TimingPair | None:
     """Time a call against the same call on inputs that `change` has altered, such as in layout."""
-    inputs, replay = list(dict.fromkeys(call.inputs)), _replay(call, True, 1)
+    inputs = list(dict.fromkeys(call.inputs))
+    replay = _replay(call, out_of_place=True, results=1)
     settings = repr(map_leaves((call.args, call.kwargs), lambda v: None if isinstance(v, TensorInfo) else v))
-    sides = Candidate(replay, inputs), Candidate(replay, list(map(change, inputs)))
+    original = Candidate(replay, inputs)
+    changed = Candidate(replay, list(map(change, inputs)))
+    reference = original if check else None
     with without_autocast():
-        return benchmarks.time((call.name, settings), *sides, backward, sides[0] if check else None)
+        return benchmarks.time((call.name, settings), original, changed, backward, reference)
 
 
-def _replay(call: OperatorCall, out_of_place: bool, results: int) -> Callable[..., Any]:
+def _replay(call: OperatorCall, *, out_of_place: bool, results: int) -> Callable[..., Any]:
     """A function of a call's distinct tensors that runs its operator, and gives so many of its results."""
     op, inputs = call.op, list(dict.fromkeys(call.inputs))
     if out_of_place and call.name.endswith("_"):

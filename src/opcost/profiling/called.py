@@ -1,16 +1,18 @@
-"""Arranging the modules that a function calls as one tree, for its report."""
+"""Finding what a profiled call uses, and arranging the modules that a function calls as one tree."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from torch import nn
 
-from opcost.runtime.call import Call
+from opcost.errors import OpcostError
+from opcost.profiling.naming import unused_name
+from opcost.runtime.call import Call, is_offloaded, state_of
 from opcost.runtime.snapshot import Snapshot
+from opcost.runtime.tensors import has_values
 from opcost.torch_private.module_state import class_name
 from opcost.trials.discovery import Participants, discover
 
@@ -35,9 +37,7 @@ class CalledModules(nn.Module):
         self.tree: dict[str, nn.Module] = {"": self} if top is self else dict(top.named_modules())
         seen = set(self.tree.values())
         for name, root in roots.items():
-            numbered = (f"{name}_{number}" if number > 1 else name for number in count(1))
-            prefix = next(text for text in numbered if text not in self.tree)
-            self.tree |= dict(root.named_modules(seen, prefix))
+            self.tree |= dict(root.named_modules(seen, unused_name(name, self.tree, "_")))
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         return iter(self.tree.items())
@@ -45,23 +45,43 @@ class CalledModules(nn.Module):
 
 def find_participants(call: Call) -> Participants:
     """Find what a function uses, and give its call the tree of those modules. A module needs no run."""
+    _initialise_lazy_layers(call)
+    _refuse_without_values(call)
     if isinstance(call.model, nn.Module):
         return Participants(call)
     found = discover(call, Snapshot(call, is_repeated=True))
     if call.module is None and found.called:
-        variables = [(variable.name, variable.value) for variable in found.variables]
-        roots = _roots(
-            found.called, [*variables, *call.kwargs.items(), *(("", value) for value in call.args)]
-        )
-        owned = {parameter for root in roots.values() for parameter in root.parameters()}
-        groups = (group for optimizer in found.optimizers for group in optimizer.param_groups)
-        trained = dict.fromkeys(parameter for group in groups for parameter in group["params"])
-        loose = [p for p in trained if isinstance(p, nn.Parameter) and p not in owned]
-        found.call = replace(call, called=CalledModules(roots, loose))
+        found.call = replace(call, called=_tree_of(found))
+        _refuse_without_values(found.call)
     return found
 
 
-def _roots(called: Sequence[nn.Module], variables: Sequence[tuple[str, Any]]) -> dict[str, nn.Module]:
+def _initialise_lazy_layers(call: Call) -> None:
+    """Run a model that has lazy layers. The call holds a copy of it, so only the inputs are restored."""
+    if any(map(nn.parameter.is_lazy, state_of(call.module))):
+        with Snapshot(replace(call, model=nn.Identity())).watching():
+            call.forward()
+
+
+def _refuse_without_values(call: Call) -> None:
+    if not (all(map(has_values, (*call.inputs, *call.state))) or is_offloaded(call.module, call.inputs)):
+        raise OpcostError(
+            "meta and fake tensors can't be timed; use opcost.count, or real weights and inputs"
+        )
+
+
+def _tree_of(found: Participants) -> CalledModules:
+    variables = [(variable.name, variable.value) for variable in found.variables]
+    variables += found.call.kwargs.items()
+    variables += [("", value) for value in found.call.args]
+    roots = _roots(found.called, variables)
+    owned = {parameter for root in roots.values() for parameter in root.parameters()}
+    groups = (group for optimizer in found.optimizers for group in optimizer.param_groups)
+    trained = dict.fromkeys(parameter for group in groups for parameter in group["params"])
+    return CalledModules(roots, [p for p in trained if isinstance(p, nn.Parameter) and p not in owned])
+
+
+def _roots(called: Sequence[nn.Module], variables: Sequence[tuple[str, object]]) -> dict[str, nn.Module]:
     """The outermost modules by name. A variable's module counts if only its children are called."""
     named = {value: name for name, value in reversed(variables) if isinstance(value, nn.Module)}
     owners = [module for module in named if not set(called).isdisjoint(module.modules())]
@@ -72,5 +92,5 @@ def _roots(called: Sequence[nn.Module], variables: Sequence[tuple[str, Any]]) ->
     roots: dict[str, nn.Module] = {}
     for module in sorted(outermost, key=lambda root: min(order.get(m, len(order)) for m in root.modules())):
         name = named.get(module) or class_name(module)
-        roots[next(n for at in count(1) if (n := f"{name}_{at}" if at > 1 else name) not in roots)] = module
+        roots[unused_name(name, roots, "_")] = module
     return roots

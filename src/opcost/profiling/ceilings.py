@@ -20,6 +20,7 @@ from opcost.backends import backend_for
 from opcost.compiler.graph import fma
 from opcost.compiler.program import Program, dense_spec
 from opcost.graph.kernel import kernel_for
+from opcost.lowering.values import dtype_name
 from opcost.measure.precision import FULL, MatrixPrecision, matrix_precision
 from opcost.measure.timers import compare, timer_for
 from opcost.reports.ceilings import Ceilings, MemoryLevel
@@ -62,13 +63,13 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype, *, again: bool = 
     if key in _known and not again:
         return _known[key]
     if again:
-        for measurement in (_levels, _measure_matrix_rates):
-            measurement.cache_clear()
+        _levels.cache_clear()
+        _measure_matrix_rates.cache_clear()
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         matrix = _matrix_rates(device, dtype)
         new = Ceilings(
             device=hardware.device_name(device),
-            dtype=str(dtype).removeprefix("torch."),
+            dtype=dtype_name(dtype),
             threads=threads,
             levels=_levels(device, threads),
             matrix_flops=matrix.products,
@@ -172,7 +173,7 @@ def _vector_flops(device: torch.device, dtype: torch.dtype) -> float:
     if backend_for(device) is None:
         return _matrix_rates(device, wide).products
     count = _MULTIPLY_ADDS[device.type]
-    program = multiply_add_program(str(dtype).removeprefix("torch."), count)
+    program = multiply_add_program(dtype_name(dtype), count)
 
     def multiply_adds(length: int) -> _Probe:
         kernel = kernel_for(program, (length,), (), "")
@@ -216,7 +217,8 @@ def _bandwidth(size: int, parts: int, passes: int, device: torch.device) -> floa
     view = torch.ones(parts * block, dtype=torch.float32, device=device).as_strided(
         (parts, passes, window), (block, _LINE, 1)
     )
-    reading, rewriting = _Probe(partial(view.sum, -1), 4 * view.numel()), _Probe(view.neg_, 8 * view.numel())
+    reading = _Probe(partial(view.sum, -1), 4 * view.numel())
+    rewriting = _Probe(view.neg_, 8 * view.numel())
     return max(_rate(reading, device), _rate(rewriting, device))
 
 

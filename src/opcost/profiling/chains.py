@@ -76,7 +76,8 @@ class Chain:
             users = [set(filter(_is_needed, value.consumers)) for value in call.outputs]
             pairs = zip(call.outputs, users, strict=True)
             leaving = [value for value, by in pairs if value.returned or not by.issubset(self.calls)]
-            found += leaving if leaving or any(users) else call.outputs[:1]
+            is_unused = not leaving and not any(users)
+            found += call.outputs[:1] if is_unused else leaving
         return found
 
 
@@ -93,7 +94,7 @@ class Repeats(NamedTuple):
 
 
 def _is_needed(call: OperatorCall) -> bool:
-    """False for a copy or an alias that autograd made only to save it for the backward pass."""
+    """Return False for a copy or an alias that autograd made only to save it for the backward pass."""
     saving = call.name in ("aten.detach", "aten.clone")
     return not saving or any(value.consumers or value.returned for value in call.outputs)
 
@@ -103,7 +104,7 @@ def _spec(value: TensorInfo) -> StridedSpec | None:
 
 
 class _RunGraph:
-    """Builds the graph of a recorded forward pass, for the partitioner."""
+    """A builder of the graph of a recorded forward pass, for the partitioner."""
 
     def __init__(self, backward: bool) -> None:
         self.builder, self.backward = GraphBuilder(), backward
@@ -118,10 +119,8 @@ class _RunGraph:
     def add(self, call: OperatorCall) -> None:
         """Add a recorded call to the graph: as its ATen operators, or else as an opaque node."""
         trains = self.backward and call.grad_enabled and any(value.requires_grad for value in call.inputs)
-        origin, schema = (
-            NodeOrigin(call.name, call.place.module, source=call, needs_grad=trains),
-            schema_of(call.op),
-        )
+        origin = NodeOrigin(call.name, call.place.module, source=call, needs_grad=trains)
+        schema = schema_of(call.op)
         operands = [self.node(value) for value in call.inputs]
         is_plain = all(map(_spec, (*call.inputs, *call.outputs))) and is_operator(call.op)
         # Dynamo ends a graph where Python needs a tensor's values.
@@ -178,10 +177,10 @@ def _entries(
     )
     written = schema.written(args, kwargs)
     outputs = [TensorRef(_spec(value)) for value in call.outputs]  # type: ignore[arg-type]
-    outputs = written if len(written) == len(outputs) else outputs
-    return [
-        AtenCall(call.op, args, kwargs, tuple(outputs), returns_many=call.returns_many and bool(outputs))
-    ], outputs
+    if len(written) == len(outputs):
+        outputs = written
+    returns_many = call.returns_many and bool(outputs)
+    return [AtenCall(call.op, args, kwargs, tuple(outputs), returns_many=returns_many)], outputs
 
 
 def find_chains(calls: Sequence[OperatorCall], backward: bool) -> list[Chain]:
@@ -190,15 +189,12 @@ def find_chains(calls: Sequence[OperatorCall], backward: bool) -> list[Chain]:
     A chain ends where one of the user's layers begins or ends, since each is mended by itself.
     """
     forward = [call for call in calls if call.place.phase == "forward"]
+    needed = list(filter(_is_needed, forward))
     with modes_disabled():
         run = _RunGraph(backward)
-        for call in filter(_is_needed, forward):
+        for call in needed:
             run.add(call)
-        regions = [
-            part
-            for part in partition(run.finish(list(filter(_is_needed, forward))), Policy())
-            if isinstance(part, Region)
-        ]
+        regions = [part for part in partition(run.finish(needed), Policy()) if isinstance(part, Region)]
     order = {call: index for index, call in enumerate(forward)}
     left = {call: None for call in forward if not call.is_free}
     chains = []

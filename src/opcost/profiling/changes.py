@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opcost.lowering.fragment import map_leaves
+from opcost.lowering.values import dtype_name
 from opcost.runtime.call import Call
 from opcost.torch_private.checkpointing import checkpoints_skipped
 from opcost.trials.trial import Change
@@ -34,9 +35,12 @@ def channels_last(call: Call) -> Proposal:
     def convert(tensor: Tensor) -> Tensor:
         return tensor.to(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
-    has_weights, has_inputs = (any(t.dim() == 4 for t in tensors) for tensors in (call.state, call.inputs))
-    moved = " and ".join(["the model"] * has_weights + ["the input"] * has_inputs)
-    instruction = f"Move {moved or 'the model'} .to(memory_format=torch.channels_last)"
+    moved = []
+    if any(tensor.dim() == 4 for tensor in call.state):
+        moved.append("the model")
+    if any(tensor.dim() == 4 for tensor in call.inputs):
+        moved.append("the input")
+    instruction = f"Move {' and '.join(moved) or 'the model'} .to(memory_format=torch.channels_last)"
     return Proposal(partial(_converted, call, convert), name="channels last", instruction=instruction)
 
 
@@ -44,7 +48,7 @@ def other_dtype(
     call: Call, old: torch.dtype, new: torch.dtype, device: torch.device, trains: bool
 ) -> Proposal:
     """The model in another dtype. To train in 16 bits, the weights stay as they are, under autocast."""
-    name = str(new).removeprefix("torch.")
+    name = dtype_name(new)
     if trains and old == torch.float32:
         instruction = f'Run the call under torch.autocast("{device.type}", {new})'
         applied = partial(_under_autocast, call, device, new)
@@ -53,8 +57,9 @@ def other_dtype(
     def convert(tensor: Tensor) -> Tensor:
         return tensor.to(new) if tensor.is_floating_point() else tensor
 
-    inputs = " and its inputs" * any(tensor.is_floating_point() for tensor in call.inputs)
-    instruction = f"Move the model{inputs} .to({new})"
+    has_floats = any(tensor.is_floating_point() for tensor in call.inputs)
+    moved = "the model and its inputs" if has_floats else "the model"
+    instruction = f"Move {moved} .to({new})"
     return Proposal(
         partial(_converted, call, convert), changes_numbers=True, name=name, instruction=instruction
     )
@@ -71,8 +76,9 @@ def optimizer_flag(call: Call, optimizers: Sequence[Optimizer], flag: str) -> Pr
     if not chosen:
         return None
     kinds = " and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in chosen))
-    has_foreach = flag == "fused" and any(g.get("foreach") for one in chosen for g in one.param_groups)
-    instruction = f"Pass {flag}=True to {kinds}" + ", in place of foreach=True" * has_foreach
+    instruction = f"Pass {flag}=True to {kinds}"
+    if flag == "fused" and any(group.get("foreach") for one in chosen for group in one.param_groups):
+        instruction += ", in place of foreach=True"
     applied = partial(_with_flag, call, chosen, flag)
     return Proposal(applied, is_in_optimizer=True, name=f"{flag}=True", instruction=instruction)
 
@@ -141,8 +147,9 @@ def _with_flag(call: Call, optimizers: Sequence[Optimizer], flag: str) -> Iterat
     try:
         for group, old in zip(groups, settings, strict=True):
             group.update({key: key == flag for key in old})
-        for parameter, state in states if flag == "fused" else ():
-            state["step"] = state["step"].to(parameter.device)  # A fused kernel counts on the device.
+        if flag == "fused":  # A fused kernel counts on the device.
+            for parameter, state in states:
+                state["step"] = state["step"].to(parameter.device)
         yield call
     finally:
         for group, old in zip(groups, settings, strict=True):

@@ -83,25 +83,26 @@ class _Extractor:
     def extract(self, ending: ast.expr | None, text: str) -> Extraction:
         """The function ends by returning ``ending``, a part of the last statement, or else after it."""
         *moved, last = self._statements
-        moved += [last] * (ending is None)
-        inside: list[ast.AST] = [*moved, *([ending] if ending else [])]
-        body = [
-            self._variables.rewritten(statement) for statement in (*self._size_statements(inside), *moved)
-        ]
-        value = [self._variables.rewritten(ending)] if ending else []
+        inside: list[ast.AST] = [*moved, ending or last]
+        if ending is None:
+            moved.append(last)
+        statements = [*self._size_statements(inside), *moved]
+        body = [self._variables.rewritten(statement) for statement in statements]
         kept = sorted(_names_in_all(inside, ast.Store) & self._read_later(inside))
-        results = [*map(ast.Name, kept), *value]
+        results: list[ast.expr] = [ast.Name(name) for name in kept]
+        if ending is not None:
+            results.append(self._variables.rewritten(ending))
         if not results:
             raise NotExtractable
         returned = results[0] if len(results) == 1 else ast.Tuple(results)
         arguments = self._variables.arguments()
-        lines = [*map(ast.unparse, body), f"return {_bare(returned)}"]
+        lines = "\n".join([*map(ast.unparse, body), f"return {_bare(returned)}"])
         header = f"def {self._name}({', '.join(argument.parameter for argument in arguments)}):"
         call = f"{self._name}({', '.join(argument.expression for argument in arguments)})"
         return Extraction(
             arguments,
             tuple(self._variables.imports),
-            f"{header}\n{textwrap.indent(chr(10).join(lines), '    ')}",
+            f"{header}\n{textwrap.indent(lines, '    ')}",
             self._statements[0].lineno,
             _text_of(self._statements, text),
             self._edit(call, kept, ending),
@@ -117,7 +118,7 @@ class _Extractor:
             return ast.unparse(_substituted(last, ending, call))
         if isinstance(self._function, ast.Lambda):
             raise NotExtractable
-        result = self._variables.unused_name("result")
+        result = self._variables.reserve_name("result")
         return f"{', '.join([*kept, result])} = {call}\n{ast.unparse(_substituted(last, ending, result))}"
 
     def _read_later(self, inside: Sequence[ast.AST]) -> set[str]:
@@ -139,7 +140,9 @@ class _Extractor:
 
     def _size_statements(self, inside: Sequence[ast.AST]) -> list[ast.stmt]:
         """Earlier statements such as ``n = x.shape[1]`` to repeat, so that a size needs no argument."""
-        wanted, changed, found = _names_in_all(inside, ast.Load), set[str](), []
+        wanted = _names_in_all(inside, ast.Load)
+        changed: set[str] = set()
+        found = []
         for statement in reversed(self._earlier):
             stored, loaded = _names(statement, ast.Store), _names(statement, ast.Load)
             if stored & wanted and self._is_size(statement) and not (stored | loaded) & changed:
@@ -189,10 +192,11 @@ def _function_at(text: str, name: str, line: int) -> ast.FunctionDef | ast.Lambd
 def _statements_on(block: list[ast.stmt], first: int, last: int) -> tuple[list[ast.stmt], list[ast.stmt]]:
     """In the innermost block that holds some lines: the statements before them, and those on them."""
     found = [node for node in block if node.lineno <= last and (node.end_lineno or 0) >= first]
-    for field in ("body", "orelse", "finalbody") if len(found) == 1 else ():
-        inner = getattr(found[0], field, None)
-        if inner and inner[0].lineno <= first and last <= inner[-1].end_lineno:
-            return _statements_on(inner, first, last)
+    if len(found) == 1:
+        for field in ("body", "orelse", "finalbody"):
+            inner = getattr(found[0], field, None)
+            if inner and inner[0].lineno <= first and last <= inner[-1].end_lineno:
+                return _statements_on(inner, first, last)
     return [node for node in block if (node.end_lineno or 0) < first], found
 
 

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opcost.costs import Cost
-from opcost.lowering.fragment import leaves
 from opcost.profiling.advice import Adviser
 from opcost.profiling.chains import Chain, Repeats, find_chains
 from opcost.profiling.floors import Floors
@@ -42,13 +41,12 @@ def find_losses(
         *_joined_by_layer(_chain_losses(chains, floors)),
         *_phase_losses(calls, floors, checkpoint_line),
     ]
-    total, findings = sum(call.seconds for call in calls), list[Finding]()
+    total = sum(call.seconds for call in calls)
+    findings: list[Finding] = []
     for loss in sorted(losses, key=lambda loss: -loss.finding.lost_seconds):
         lost = loss.finding.lost_seconds
-        if (
-            lost <= (_LEAST_SHARE if findings else _LEAST_SHARE_ALONE) * total
-            or len(findings) == _MOST_FINDINGS
-        ):
+        least_share = _LEAST_SHARE if findings else _LEAST_SHARE_ALONE
+        if lost <= least_share * total or len(findings) == _MOST_FINDINGS:
             break
         if loss.parts:
             finding = adviser.advise(loss.finding, loss.parts)
@@ -135,6 +133,9 @@ def _chain_loss(chains: Sequence[Chain], floors: Floors, is_slow: bool) -> _Loss
     lead = worst.working[position]
     module = lead.module_runs[-1].module if lead.module_runs else None
     is_layer = module is not None and is_torchs(module) and next(module.children(), None) is None
+    kind = lead.kind
+    if is_layer:
+        kind = " + ".join(dict.fromkeys(call.kind for call in worst.working if call.kind))
     finding = Finding(
         op=lead.name,
         module=lead.place.module,
@@ -148,9 +149,7 @@ def _chain_loss(chains: Sequence[Chain], floors: Floors, is_slow: bool) -> _Loss
         shapes=tuple(map(str, worst.inputs)),
         source=str(lead.source),
         code=lead.source.code,
-        kind=" + ".join(dict.fromkeys(call.kind for call in worst.working if call.kind))
-        if is_layer
-        else lead.kind,
+        kind=kind,
         is_layer=is_layer,
     )
     return _Loss(finding, is_slow and _is_far(finding), [Repeats(chains, position)])
@@ -199,7 +198,8 @@ def _phase_finding(calls: Sequence[OperatorCall], floor: float, source: SourceLi
     for call in working:
         ops.update({call.name: call.seconds})
         modules.update({call.place.module: call.seconds})
-    names, places = (tuple(name for name, _ in times.most_common()) for times in (ops, modules))
+    names = tuple(name for name, _ in ops.most_common())
+    places = tuple(name for name, _ in modules.most_common())
     return Finding(
         op=names[0],
         module=places[0],
@@ -217,9 +217,7 @@ def _phase_finding(calls: Sequence[OperatorCall], floor: float, source: SourceLi
 
 
 def _written_by(call: OperatorCall) -> list[TensorInfo]:
-    schema = schema_of(call.op)
-    named = schema.bind(call.args, call.kwargs)
-    return [t for t in leaves([named[p.name] for p in schema.parameters if p.written]) if t is not None]
+    return schema_of(call.op).written(call.args, call.kwargs)
 
 
 def _is_far(finding: Finding) -> bool:

@@ -57,9 +57,10 @@ class Floors:
         """Set a timed call's floor and bound. A call with no cost rule gets neither."""
         if call.cost is not None:
             call.floor_seconds, call.bound = self.floor(call.cost, call.inputs, call.name)
-            work, time = (part / self.ceilings.call_seconds for part in (call.floor_seconds, call.seconds))
-            most = _MOST_PRODUCT_OVERHEAD if call.cost.macs else _MOST_OVERHEAD
-            if work < 1 and (time < most or (call.cost.bytes or 0) <= _TRIVIAL_BYTES):
+            trivial_call = self.ceilings.call_seconds
+            most_overhead = trivial_call * (_MOST_PRODUCT_OVERHEAD if call.cost.macs else _MOST_OVERHEAD)
+            is_tiny = (call.cost.bytes or 0) <= _TRIVIAL_BYTES
+            if call.floor_seconds < trivial_call and (call.seconds < most_overhead or is_tiny):
                 call.bound = "overhead"
 
     def within_reach(self, call: OperatorCall) -> float:
@@ -80,7 +81,9 @@ class Floors:
         if dtype not in self._by_dtype:
             self._by_dtype[dtype] = self._measure(dtype)
         ceilings = self._by_dtype[dtype]
-        return (has_convolution_precision(op) and ceilings.convolution_flops) or ceilings.matrix_flops
+        if has_convolution_precision(op) and ceilings.convolution_flops:
+            return ceilings.convolution_flops
+        return ceilings.matrix_flops
 
 
 def _dtype(inputs: Iterable[TensorInfo]) -> torch.dtype:

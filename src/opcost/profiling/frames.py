@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from opcost.runtime.call import Call
 from opcost.runtime.tensors import is_strided
 from opcost.source_lines import SourceLine
-from opcost.torch_private.tensor_state import PLAIN
+from opcost.torch_private.tensor_state import PLAIN_TYPES
 
 _MOST_FRAMES = 3
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -41,7 +41,7 @@ class FrameState:
 class FrameRecorder:
     """Captures frames while a model runs. Close it afterwards, as it holds the last ones alive."""
 
-    def __init__(self, describe: Callable[[Tensor], Any]) -> None:
+    def __init__(self, describe: Callable[[Tensor], object]) -> None:
         self._describe = describe
         self._known: dict[FrameType, FrameState] = {}
 
@@ -73,12 +73,12 @@ class FrameRecorder:
         return variables
 
 
-def is_plain_tensor(value: Any) -> TypeGuard[Tensor]:
+def is_plain_tensor(value: object) -> TypeGuard[Tensor]:
     """Whether a value is a dense tensor or parameter, of which a random twin can be made."""
-    return type(value) in PLAIN and is_strided(value)
+    return isinstance(value, Tensor) and type(value) in PLAIN_TYPES and is_strided(value)
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: object) -> bool:
     """Whether a value is a number, an option or a tuple of them, such as a shape."""
     return isinstance(value, _CONSTANTS) or (isinstance(value, tuple) and all(map(is_constant, value)))
 
@@ -86,9 +86,11 @@ def is_constant(value: Any) -> bool:
 def checkpoint_line() -> SourceLine:
     """The line that called the innermost running checkpoint, or an empty one outside any."""
     outward = dropwhile(lambda frame: frame.f_globals.get("__name__") != "torch.utils.checkpoint", _stack())
-    packages = ((str(frame.f_globals.get("__name__")).partition(".")[0], frame) for frame in outward)
-    caller = next((frame for package, frame in packages if package not in ("torch", "opcost")), None)
-    return SourceLine(caller.f_code.co_filename, caller.f_lineno) if caller else SourceLine()
+    for frame in outward:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "opcost"):
+            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+    return SourceLine()
 
 
 def _stack() -> Iterator[FrameType]:

@@ -6,13 +6,13 @@ import ast
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import count
 from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import nn
 
 from opcost.profiling.frames import FrameState, is_constant, is_plain_tensor
+from opcost.profiling.naming import unused_name
 from opcost.profiling.records import TensorInfo
 
 _Tree = TypeVar("_Tree", bound=ast.AST)
@@ -82,9 +82,9 @@ class FreeVariables(ast.NodeTransformer):
         """Tensors, then other variables, then settings with defaults; each group in the order of use."""
         return tuple(sorted(self._arguments.values(), key=lambda a: (not a.is_tensor, bool(a.default))))
 
-    def unused_name(self, wanted: str) -> str:
+    def reserve_name(self, wanted: str) -> str:
         """Reserve a name, with a number after it if need be."""
-        name = next(n for at in count(1) if (n := f"{wanted}{at}" if at > 1 else wanted) not in self._taken)
+        name = unused_name(wanted, self._taken)
         self._taken.add(name)
         return name
 
@@ -145,19 +145,18 @@ class FreeVariables(ast.NodeTransformer):
         text = ast.unparse(node)
         if known := next((a for a in self._arguments.values() if a.expression == text), None):
             return ast.Name(known.name)
-        name = self.unused_name(node.attr)
+        name = self.reserve_name(node.attr)
         if is_plain_tensor(value):
             self._arguments[name] = Argument(name, text, TensorInfo.of(value, name))
         elif is_constant(value):
             is_literal = value is None or (type(value) in (bool, int, float) and abs(value) < 1e300)
-            self._arguments[name] = Argument(name, text, value, default=repr(value) * is_literal)
+            self._arguments[name] = Argument(name, text, value, default=repr(value) if is_literal else "")
         else:
             raise NotExtractable
         return ast.Name(name)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        is_product = getattr(node.func, "attr", getattr(node.func, "id", "")) in _PRODUCTS
-        if is_product or isinstance(self._object(node.func), nn.Module):
+        if _called_name(node) in _PRODUCTS or isinstance(self._object(node.func), nn.Module):
             return self._computed_outside(node)
         return self.generic_visit(node)
 
@@ -169,7 +168,7 @@ class FreeVariables(ast.NodeTransformer):
         is_order_kept = not (self._depth or self.writes_in_place)
         if not is_order_kept or any(n.id in self._assigned or isinstance(n.ctx, ast.Store) for n in names):
             raise NotExtractable
-        name = self.unused_name("y")
+        name = self.reserve_name("y")
         self._arguments[name] = Argument(name, ast.unparse(node), None, is_computed=True)
         return ast.Name(name)
 
@@ -185,7 +184,8 @@ class FreeVariables(ast.NodeTransformer):
         elif is_plain_tensor(value := self._frame.run.globals.get(name)):
             self._arguments[name] = Argument(name, name, TensorInfo.of(value))
         elif isinstance(value, ModuleType) and name not in ("torch", "opcost"):
-            self.imports[f"import {value.__name__}" + f" as {name}" * (name != value.__name__)] = None
+            alias = "" if name == value.__name__ else f" as {name}"
+            self.imports[f"import {value.__name__}{alias}"] = None
 
     def _object(self, node: ast.expr) -> Any:
         """What a dotted name such as ``self.config.eps`` refers to, or ``_MISSING``."""
@@ -209,10 +209,15 @@ class FreeVariables(ast.NodeTransformer):
             raise NotExtractable from error
 
 
+def _called_name(call: ast.Call) -> str:
+    """Return the name of the function or method that is called, or "" if it has none."""
+    return getattr(call.func, "attr", getattr(call.func, "id", ""))
+
+
 def _may_write(node: ast.AST) -> bool:
     """Whether a node is one of the ways to change a tensor in place."""
     if isinstance(node, ast.Call):
-        name = getattr(node.func, "attr", getattr(node.func, "id", ""))
-        return name.endswith("_") or any(keyword.arg in ("inplace", "out") for keyword in node.keywords)
+        has_option = any(keyword.arg in ("inplace", "out") for keyword in node.keywords)
+        return has_option or _called_name(node).endswith("_")
     is_item = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
     return is_item or isinstance(node, ast.AugAssign)

@@ -57,7 +57,7 @@ class ForwardFuser:
         self._fused: dict[type, Callable[..., Any]] = {}
 
     def time(self, run: ModuleRun, backward: bool) -> TimingPair | None:
-        """Return None if the fused forward can't run, or differs in training, inference or gradients."""
+        """Time a run both ways. None if the fused forward can't run, or differs in any mode or gradient."""
         module, kind = run.module, type(run.module)
         is_plain = "forward" not in vars(module) and hasattr(kind.forward, "__code__")
         if run.arguments is None or run.has_products or not is_plain:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from opcost.acceleration.forwards import installed_on
 from opcost.acceleration.interface import acceleration_of
-from opcost.counting import count
+from opcost.counting.counter import count_call
+from opcost.counting.pricing import Pricer
 from opcost.errors import OpcostError
 from opcost.hardware import memory_bytes
 from opcost.measure.timers import HostTimer, Timer
@@ -20,6 +22,7 @@ from opcost.profiling.benchmarks import Benchmarks
 from opcost.profiling.changes import Proposal
 from opcost.profiling.frames import is_plain_tensor
 from opcost.profiling.records import OperatorCall
+from opcost.profiling.runs import TimedRun
 from opcost.reports import units
 from opcost.reports.measurement import Remedy
 from opcost.reports.swaps import Swaps
@@ -50,7 +53,6 @@ _UNCHECKED = {
     Gap.UNREPEATABLE: "it can't be checked, as the call differs from run to run",
     Gap.NO_RESULTS: "it can't be checked, as the call gives no results",
 }
-_FREEZE = "The weights must then stay as they are, and their packed copies take {}."
 
 log = logging.getLogger("opcost")
 
@@ -66,6 +68,7 @@ class ModelRemedies:
     optimizer: Remedy | None = None
     checkpoints: Remedy | None = None
     dismissed: list[str] = field(default_factory=list)
+    attempted_accelerations: dict[bool, Swaps] = field(default_factory=dict)  # By `freeze`, won or not.
 
     @property
     def for_model(self) -> list[Remedy]:
@@ -79,29 +82,39 @@ class ModelRemedies:
 
     def ranked(self) -> tuple[Remedy, ...]:
         """All the remedies, the greatest saving first."""
-        others = self.dtype and self.dtype[0], self.quantization, self.optimizer, self.checkpoints
+        dtype = self.dtype[0] if self.dtype else None
+        others = dtype, self.quantization, self.optimizer, self.checkpoints
         return tuple(sorted([*self.for_model, *filter(None, others)], key=lambda r: -r.saved_seconds))
 
 
-@dataclass
+class _Dismissed(Exception):
+    """A change is no remedy. The message is the reason."""
+
+
 class RemedySearch:
-    """Tries the changes that suit a recorded run, the quickest to try first."""
+    """A search among the changes that suit a timed run, the quickest to try first."""
 
-    participants: Participants
-    calls: Sequence[OperatorCall]
-    seconds: float  # Of one run.
-    peak_bytes: int
-    device: torch.device
-    snapshot: Snapshot
-    timer: Timer
-    benchmarks: Benchmarks
-    accelerations: dict[bool, Swaps]  # Gains `accelerate`'s results, by ``freeze``.
+    def __init__(
+        self,
+        participants: Participants,
+        snapshot: Snapshot,
+        run: TimedRun,
+        peak_bytes: int,
+        timer: Timer,
+        benchmarks: Benchmarks,
+    ) -> None:
+        self._participants, self._snapshot = participants, snapshot
+        self._timer, self._benchmarks = timer, benchmarks
+        self._call = participants.call
+        self._calls, self._device = run.calls, run.device
+        self._seconds = run.whole.median
+        self._peak_bytes = peak_bytes
+        self._phases = {call.place.phase for call in run.calls}
+        self._found = ModelRemedies()
+        self._deadline = timer.now() + _SECONDS_ALLOWED
 
-    def run(self) -> ModelRemedies:
+    def search(self) -> ModelRemedies:
         """Try each change that suits the run, and return the outcomes."""
-        self._call, self._found = self.participants.call, ModelRemedies()
-        self._deadline = self.timer.now() + _SECONDS_ALLOWED
-        self._phases = {call.place.phase for call in self.calls}
         self._try_optimizer()
         if self._is_plain_model():
             self._try_checkpoints()
@@ -114,7 +127,7 @@ class RemedySearch:
         return self._found
 
     def _is_plain_model(self) -> bool:
-        """False for code that is compiled, exported or accelerated, which a change would make miss."""
+        """Return False for code that is compiled, exported or accelerated, which a change would make miss."""
         modules = [] if self._call.module is None else list(self._call.module.modules())
         fixed = (torch.jit.ScriptModule, torch.fx.GraphModule, torch.export.UnflattenedModule)
         is_fixed = any(isinstance(module, fixed) for module in modules) or installed_on(modules)
@@ -122,45 +135,45 @@ class RemedySearch:
 
     def _try_optimizer(self) -> None:
         for flag in ("fused", "foreach"):
-            change = changes.optimizer_flag(self._call, self.participants.optimizers, flag)
+            change = changes.optimizer_flag(self._call, self._participants.optimizers, flag)
             if change and "optimizer" in self._phases and not self._found.optimizer:
                 self._found.optimizer = self._try(change, more_bytes=4 * distinct_bytes(self._call.state))
 
     def _try_checkpoints(self) -> None:
         """Try the call without checkpointing. If that is faster, keep it with its cost in memory."""
-        repeated = [call for call in self.calls if call.place.phase == "recompute" and not call.is_free]
+        repeated = [call for call in self._calls if call.place.phase == "recompute" and not call.is_free]
         if not self._matters(repeated):
             return
         change = changes.no_checkpoints(self._call)
         if remedy := self._try(change, more_bytes=sum(t.bytes for call in repeated for t in call.outputs)):
             with change.applied() as call:
-                peak = count(call).peak_bytes or 0
-            sizes = units.size(self.peak_bytes), units.size(peak)
-            caveat = f"The peak memory is then {sizes[1]}, where it is now {sizes[0]}."
+                peak = count_call(call, Pricer(), snapshot=self._snapshot).peak_bytes or 0
+            before, after = units.size(self._peak_bytes), units.size(peak)
+            caveat = f"The peak memory is then {after}, where it is now {before}."
             self._found.checkpoints = replace(remedy, caveat=caveat, costs_memory=True)
 
     def _try_layout(self) -> None:
-        if self._matters([call for call in self.calls if call_remedies.prefers_channels_last(call)]):
+        if self._matters([call for call in self._calls if call_remedies.prefers_channels_last(call)]):
             self._found.layout = self._try(changes.channels_last(self._call))
 
     def _try_dtype(self) -> None:
         """Try another dtype: on one product first, as a processor without it can be 100 times slower."""
         products = [
-            c for c in self.calls if c.place.phase == "forward" and c.cost and c.cost.macs and c.inputs
+            c for c in self._calls if c.place.phase == "forward" and c.cost and c.cost.macs and c.inputs
         ]
         if not (self._matters(products) and self._call.state):
             return
-        times: Counter[tuple[str, ...]] = Counter()
+        alike: dict[tuple[str, ...], list[OperatorCall]] = defaultdict(list)
         for call in products:
-            times[(call.name, *map(str, call.inputs))] += call.seconds  # type: ignore[assignment]
-        probe = max(products, key=lambda call: times[(call.name, *map(str, call.inputs))])
-        old, trains = probe.inputs[0].dtype, "backward" in self._phases
+            alike[call.signature].append(call)
+        probe = max(alike.values(), key=lambda calls: sum(call.seconds for call in calls))[0]
+        old = probe.inputs[0].dtype
         # Under autocast, or where the weights are quantised, the dtype isn't the model's to choose.
         if old not in _OTHER_DTYPE or all(tensor.dtype != old for tensor in self._call.state):
             return
         new = _OTHER_DTYPE[old]
-        change = changes.other_dtype(self._call, old, new, self.device, trains)
-        timings = call_remedies.time_dtype(probe, new, False, self.benchmarks)
+        change = changes.other_dtype(self._call, old, new, self._device, trains="backward" in self._phases)
+        timings = call_remedies.time_dtype(probe, new, False, self._benchmarks)
         if not (timings and timings.before.best > timings.after.best):
             self._dismiss(change.name, "the costliest product is no faster in it")
         elif remedy := self._try(change, more_bytes=2 * distinct_bytes(self._call.state)):
@@ -168,123 +181,124 @@ class RemedySearch:
 
     def _try_accelerate(self) -> None:
         """Try `accelerate`, plain, frozen and in int8. As the likeliest remedy, it has its own time."""
-        start = self.timer.now()
+        start = self._timer.now()
         self._deadline = start + _SECONDS_ALLOWED
-        self._try_acceleration(False, "accelerate", _RUNS_FOR_A_CHANGE * self.seconds)
-        plain = self.accelerations.get(False)
-        has_weights = any(
-            call.cost and call.cost.macs and any(t.weight for t in call.inputs) for call in self.calls
+        self._attempt(
+            "accelerate", partial(self._accelerate, freeze=False), _RUNS_FOR_A_CHANGE * self._seconds
         )
-        if plain is not None and has_weights and "backward" not in self._phases and self.device.type == "cpu":
-            self._try_acceleration(True, "accelerate with freeze", self.timer.now() - start)
-            self._try_quantization((self.timer.now() - start) / 2)
+        if False not in self._found.attempted_accelerations or not self._may_gain_by_freezing():
+            return
+        weight_bytes = distinct_bytes(self._call.state)
+        frozen = partial(self._accelerate, freeze=True)
+        self._attempt("accelerate with freeze", frozen, self._timer.now() - start, weight_bytes)
+        likely_seconds = (self._timer.now() - start) / 2
+        self._found.quantization = self._attempt(
+            "accelerate in int8", self._quantize, likely_seconds, weight_bytes // 2
+        )
 
-    def _try_quantization(self, likely_seconds: float) -> None:
-        """Try int8. It is advised only if it beats every acceleration that keeps the numbers."""
+    def _may_gain_by_freezing(self) -> bool:
+        """Return whether the run is inference on a CPU, with products that take weights."""
+        products = (call for call in self._calls if call.cost and call.cost.macs)
+        has_weights = any(value.weight for call in products for value in call.inputs)
+        return has_weights and "backward" not in self._phases and self._device.type == "cpu"
 
-        def attempt() -> str:
-            result = acceleration_of(self._call, True, "int8")
-            if reason := self._why_not_advised(result):
-                return reason
-            changed = f"This changes the numbers: the outputs differ by {units.percent(result.error, 1)}."
-            remedy = self._accelerating(
-                result, ', quantize="int8"', [changed, _FREEZE.format(units.size(result.frozen_bytes))]
-            )
-            self._found.quantization = replace(remedy, changes_numbers=True)
-            return ""
+    def _accelerate(self, freeze: bool) -> Remedy:
+        """Try `accelerate` on the call, and keep it as a remedy if it wins."""
+        result = self._found.attempted_accelerations[freeze] = acceleration_of(self._call, freeze)
+        if freeze:
+            remedy = self._as_remedy(result, ["freeze=True"], [_frozen_caveat(result)])
+        else:
+            remedy = self._as_remedy(result, [], [])
+        self._found.accelerations.append((remedy, result))
+        return remedy
 
-        self._attempt("accelerate in int8", attempt, likely_seconds, distinct_bytes(self._call.state) // 2)
+    def _quantize(self) -> Remedy:
+        """Try int8, which is advised only if it beats every acceleration that keeps the numbers."""
+        result = acceleration_of(self._call, True, "int8")
+        changed = f"This changes the numbers: the outputs differ by {units.percent(result.error, 1)}."
+        remedy = self._as_remedy(result, ['quantize="int8"'], [changed, _frozen_caveat(result)])
+        return replace(remedy, changes_numbers=True)
 
-    def _try_acceleration(self, freeze: bool, name: str, likely_seconds: float) -> None:
-        """Try `accelerate` on the call, and keep it as a remedy or note why it isn't advised."""
-        call = self._call
-
-        def attempt() -> str:
-            result = self.accelerations[freeze] = acceleration_of(call, freeze)
-            if reason := self._why_not_advised(result):
-                return reason
-            caveats = [_FREEZE.format(units.size(result.frozen_bytes))] * freeze
-            self._found.accelerations.append(
-                (self._accelerating(result, ", freeze=True" * freeze, caveats), result)
-            )
-            return ""
-
-        self._attempt(name, attempt, likely_seconds, distinct_bytes(call.state) * freeze)
-
-    def _why_not_advised(self, result: Swaps) -> str:
-        """Return why an acceleration is no remedy, or nothing if it is one."""
-        if not result.swaps or result.speedup is None:
+    def _as_remedy(self, result: Swaps, options: list[str], caveats: list[str]) -> Remedy:
+        """Describe the call of `accelerate`, with ``options``, that gave a result. Dismiss it if it lost."""
+        speedup = result.speedup
+        if not result.swaps or speedup is None:
             reasons = {left.reason for left in result.left if not left.operator}
-            return reasons.pop() if len(reasons) == 1 else "it swaps nothing"
-        if result.within_noise or result.speedup < _LEAST_GAIN:
-            return _NO_GAIN
-        if any(result.speedup < _LEAST_GAIN * plain.speedup for plain, _ in self._found.accelerations):
-            return "no faster than without"
-        return ""
-
-    def _accelerating(self, result: Swaps, option: str, caveats: list[str]) -> Remedy:
-        """Describe the call of `accelerate` that gave a result. `option` is its last keyword, as text."""
-        call, speedup = self._call, result.speedup or 1.0
-        subject = "model" if call.model is call.module else "function"
-        options = ", kwargs" * bool(call.kwargs) + ", backward=True" * bool(call.backward) + option
-        if "backward" not in self._phases and any(c.grad_enabled for c in self.calls):
+            raise _Dismissed(reasons.pop() if len(reasons) == 1 else "it swaps nothing")
+        if result.within_noise or speedup < _LEAST_GAIN:
+            raise _Dismissed(_NO_GAIN)
+        if any(speedup < _LEAST_GAIN * plain.speedup for plain, _ in self._found.accelerations):
+            raise _Dismissed("no faster than without")
+        call = self._call
+        arguments = ["model" if call.model is call.module else "function", "args"]
+        if call.kwargs:
+            arguments.append("kwargs")
+        if call.backward:
+            arguments.append("backward=True")
+        if "backward" not in self._phases and any(one.grad_enabled for one in self._calls):
             caveats = [*caveats, "Both were timed under torch.no_grad(), which the gain needs."]
-        text = f"Call opcost.accelerate({subject}, args{options})"
-        return Remedy(text, speedup, self.seconds * (1 - 1 / speedup), caveat=" ".join(caveats))
+        text = f"Call opcost.accelerate({', '.join(arguments + options)})"
+        return Remedy(text, speedup, self._seconds * (1 - 1 / speedup), caveat=" ".join(caveats))
 
     def _try(self, change: Proposal, more_bytes: int = 0) -> Remedy | None:
-        """The change as a remedy, if it agrees with the original and wins."""
-        won = []
+        """Return the change as a remedy, if it agrees with the original and wins."""
+        likely_seconds = _RUNS_FOR_A_CHANGE * self._seconds
+        return self._attempt(change.name, partial(self._run_trial, change), likely_seconds, more_bytes)
 
-        def attempt() -> str:
-            with Trial(self.participants, change, self.snapshot) as trial:
-                verdict = trial.check()
-                if verdict.difference:
-                    return f"its results don't agree: {verdict.difference}"
-                if verdict.gap in _UNCHECKED:
-                    return _UNCHECKED[verdict.gap]
-                # Wall times, so that a device's wait for the host counts too.
-                timings = trial.time(HostTimer(self.timer.now), _TIMING_SECONDS)
-            if not is_clear_gain(timings) or timings.speedup < _LEAST_GAIN:
-                return _NO_GAIN
-            timed = [call for call in self.calls if call.place.phase == "optimizer"]
-            whole = sum(call.seconds for call in timed) if change.is_in_optimizer else self.seconds
-            remedy = Remedy(change.instruction, timings.speedup, whole * (1 - 1 / timings.speedup))
-            if change.is_in_optimizer:
-                remedy = replace(remedy, timed="the optimizer's step")
-            if change.changes_numbers:
-                amount = f": the outputs differ by {units.percent(verdict.error, 1)}" * bool(verdict.error)
-                remedy = replace(remedy, changes_numbers=True, caveat=f"This changes the numbers{amount}.")
-            won.append(remedy)
-            return ""
+    def _run_trial(self, change: Proposal) -> Remedy:
+        with Trial(self._participants, change, self._snapshot) as trial:
+            verdict = trial.check()
+            if verdict.difference:
+                raise _Dismissed(f"its results don't agree: {verdict.difference}")
+            if verdict.gap in _UNCHECKED:
+                raise _Dismissed(_UNCHECKED[verdict.gap])
+            # Wall times, so that a device's wait for the host counts too.
+            timings = trial.time(HostTimer(self._timer.now), _TIMING_SECONDS)
+        if not is_clear_gain(timings) or timings.speedup < _LEAST_GAIN:
+            raise _Dismissed(_NO_GAIN)
+        share_saved = 1 - 1 / timings.speedup
+        remedy = Remedy(change.instruction, timings.speedup, self._seconds * share_saved)
+        if change.is_in_optimizer:
+            step = sum(call.seconds for call in self._calls if call.place.phase == "optimizer")
+            remedy = replace(remedy, saved_seconds=step * share_saved, timed="the optimizer's step")
+        if change.changes_numbers:
+            amount = f": the outputs differ by {units.percent(verdict.error, 1)}" if verdict.error else ""
+            remedy = replace(remedy, changes_numbers=True, caveat=f"This changes the numbers{amount}.")
+        return remedy
 
-        self._attempt(change.name, attempt, _RUNS_FOR_A_CHANGE * self.seconds, more_bytes)
-        return won[0] if won else None
-
-    def _attempt(self, name: str, attempt: Callable[[], str], likely_seconds: float, more_bytes: int) -> None:
-        """Run an attempt if there is time and room. It returns the reason for a failure, or nothing."""
-        memory = memory_bytes(self.device)
-        if self.timer.now() + likely_seconds > self._deadline:
+    def _attempt(
+        self, name: str, attempt: Callable[[], Remedy], likely_seconds: float, more_bytes: int = 0
+    ) -> Remedy | None:
+        """Run an attempt if there is time and room, and return its remedy. Otherwise note why not."""
+        memory = memory_bytes(self._device)
+        if self._timer.now() + likely_seconds > self._deadline:
             reason = "not tried, as it would take too long"
-        elif more_bytes and memory and self.peak_bytes + more_bytes > _SHARE_OF_MEMORY * memory:
+        elif more_bytes and memory and self._peak_bytes + more_bytes > _SHARE_OF_MEMORY * memory:
             reason = "not tried, as it might not fit in memory"
         else:
             log.info("trying %s", name)
             try:
-                reason = attempt()
+                return attempt()
+            except _Dismissed as dismissal:
+                reason = str(dismissal)
             except Exception as error:
                 raise_if_internal(error)
                 log.debug("the call fails with %s", name, exc_info=error)
                 is_ours = isinstance(error, OpcostError)
                 reason = str(error) if is_ours else f"it raises {type(error).__name__}"
             finally:
-                self.snapshot.restore()
-        if reason:
-            self._dismiss(name, reason)
+                self._snapshot.restore()
+        self._dismiss(name, reason)
+        return None
 
     def _dismiss(self, name: str, reason: str) -> None:
         self._found.dismissed.append(f"{name} ({reason})")
 
     def _matters(self, calls: Sequence[OperatorCall]) -> bool:
         seconds = sum(part.seconds for call in calls for part in (call, *call.backward_calls))
-        return bool(calls) and seconds >= _LEAST_SHARE * sum(call.seconds for call in self.calls)
+        return bool(calls) and seconds >= _LEAST_SHARE * sum(call.seconds for call in self._calls)
+
+
+def _frozen_caveat(result: Swaps) -> str:
+    size = units.size(result.frozen_bytes)
+    return f"The weights must then stay as they are, and their packed copies take {size}."

@@ -13,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opcost.counting.pricing import Pricer
 from opcost.graph.observed import Watcher, module_id_of
-from opcost.measure.timers import Timer
+from opcost.graph.regions import GraphStep
+from opcost.measure.timers import Span, Timer
 from opcost.profiling.frames import FrameRecorder, checkpoint_line, is_constant, is_plain_tensor
 from opcost.profiling.masks import has_causal_mask
 from opcost.profiling.records import ModuleRun, OperatorCall, TensorInfo
@@ -25,8 +26,11 @@ from opcost.source_lines import SourceLine, calling_line
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator, schema_of
-from opcost.torch_private.interception import intercepting
+from opcost.torch_private.interception import FUSION
 from opcost.torch_private.module_state import class_name
+
+# An operator's place, the operator, and its number among the calls of it there. It is the same in every run.
+CallKey = tuple[Place, Operator, int]
 
 
 class _RegionWatcher(Watcher):
@@ -35,33 +39,33 @@ class _RegionWatcher(Watcher):
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
 
-    def around(self, step: Any) -> AbstractContextManager[Any]:
+    def around(self, step: GraphStep) -> AbstractContextManager[None]:
         return self._scopes.inside(module_id_of(step))
 
 
 class _KernelObserver(Observer):
-    """Sees the operators that have kernels, and gives each call a key that it has in every run."""
+    """An observer of the operators that have kernels, which passes each call to `run_kernel` with its key."""
 
     def __init__(self, model: nn.Module | None, pricer: Pricer) -> None:
         super().__init__(model)
-        self._pricer = pricer
-        self._seen: Counter[Hashable] = Counter()
+        self.pricer = pricer
+        self._seen: Counter[tuple[Place, Operator]] = Counter()
 
     @contextmanager
     def observing(self) -> Iterator[None]:
         # Interception is so that torch.cond and its like show what they run.
-        with super().observing(), intercepting(), _RegionWatcher(self.scopes).watching():
+        with super().observing(), FUSION.active(), _RegionWatcher(self.scopes).watching():
             yield
 
     def run_kernel(
-        self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+        self, key: CallKey, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> Any:
         raise NotImplementedError
 
     def observe(self, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
         # Under inference_mode these arrive whole, and torch would take them apart next.
         if schema_of(op).is_composite and (kernel := dispatch.composite_kernel(op, inputs)):
-            rule = self._pricer.rule_for(op)
+            rule = self.pricer.rule_for(op)
             if rule is None or rule.is_builtin:
                 return self.run_parts(op, kernel, args, kwargs)
         self._seen[place, op] += 1
@@ -69,11 +73,11 @@ class _KernelObserver(Observer):
 
 
 class CallRecorder(_KernelObserver):
-    """Notes each call's cost, arguments, source line, and which calls feed and cause which."""
+    """An observer that notes each call's cost, arguments and line, and which calls feed and cause which."""
 
     def __init__(self, model: nn.Module | None, pricer: Pricer) -> None:
         super().__init__(model, pricer)
-        self.calls: dict[Hashable, OperatorCall] = {}
+        self.calls: dict[CallKey, OperatorCall] = {}
         self._infos = WeakIdKeyDictionary()
         self._makers: dict[int, OperatorCall] = {}  # By the number of the autograd node that each made.
         self._next_node = graph.next_node_number()
@@ -92,27 +96,40 @@ class CallRecorder(_KernelObserver):
             yield
 
     def run_kernel(
-        self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+        self, key: CallKey, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> Any:
         """Run one operator, and record its arguments, results, cost and source line under `key`."""
-        source, is_forward = calling_line(), place.phase == "forward"
+        source = calling_line()
+        is_forward = place.phase == "forward"
         with dispatch.unobserved():
             infos = [self._info(tensor) for tensor in inputs]
-            arguments = self._template(args), {name: self._template(value) for name, value in kwargs.items()}
+            described_args = self._template(args)
+            described_kwargs = {name: self._template(value) for name, value in kwargs.items()}
             frames = self._frames.capture(source) if is_forward else ()
             is_causal = is_forward and has_causal_mask(op, args, kwargs)
         if is_forward and not self.checkpoint_line.file:
             self.checkpoint_line = checkpoint_line()
         out = dispatch.run(op, args, kwargs, inputs)
-        cost = self._pricer.price(op, args, kwargs, out)
-        call = self.calls[key] = OperatorCall(op, place, *arguments, infos, cost, source, frames=frames)
-        call.returns_many, call.grad_enabled = not isinstance(out, Tensor), torch.is_grad_enabled()
-        call.has_causal_mask, call.begins = is_causal, self._newly_called(place.module)
+        call = self.calls[key] = OperatorCall(
+            op,
+            place,
+            described_args,
+            described_kwargs,
+            infos,
+            cost=self.pricer.price(op, args, kwargs, out),
+            source=source,
+            frames=frames,
+            returns_many=not isinstance(out, Tensor),
+            grad_enabled=torch.is_grad_enabled(),
+            has_causal_mask=is_causal,
+            begins=self._newly_called(place.module),
+        )
         with dispatch.unobserved():
             for tensor in tensors_in(out):
                 info = self._infos[tensor] = TensorInfo.of(tensor, self._weights.get(id(tensor), ""))
                 info.producer = call
-                info.weight = info.weight or (infos[0].weight if call.is_free and infos else "")
+                if not info.weight and call.is_free and infos:  # A view of a weight is a weight.
+                    info.weight = infos[0].weight
                 call.outputs.append(info)
         self._link(call)
         if is_forward:
@@ -123,19 +140,20 @@ class CallRecorder(_KernelObserver):
         self._module_runs.append(ModuleRun(module))
 
     def leave_module(
-        self, module: nn.Module, name: str | None, args: Any, kwargs: dict[str, Any] | None, output: Any
+        self, module: nn.Module, name: str | None, args: Args, kwargs: Kwargs | None, output: object
     ) -> None:
         """End a module's run, and describe its arguments if random ones can stand in for them."""
         if not (self._module_runs and self._module_runs[-1].module is module):
             return
-        run, values = self._module_runs.pop(), [*args, *(kwargs or {}).values()]
+        run = self._module_runs.pop()
+        values = [*args, *(kwargs or {}).values()]
         if all(is_plain_tensor(value) or is_constant(value) for value in values):
             with dispatch.unobserved():
                 run.arguments = [self._info(v) if isinstance(v, Tensor) else v for v in values]
             run.keywords = tuple(kwargs or ())
 
     def module_in_other_thread(self, name: str | None) -> None:
-        """Ignore it, as its operators aren't seen either."""
+        """Ignore a module in another thread, as its operators aren't seen either."""
 
     def _place_in_modules(self, call: OperatorCall) -> None:
         call.module_runs = tuple(self._module_runs)
@@ -147,13 +165,14 @@ class CallRecorder(_KernelObserver):
         elif call.module_runs:
             call.kind = class_name(call.module_runs[-1].module)
 
-    def note_returned(self, output: Any) -> None:
+    def note_returned(self, output: object) -> None:
         """Mark the tensors in the model's output."""
         for _, tensor in named_tensors(output):
             if tensor in self._infos:
                 self._infos[tensor].returned = True
 
     def _newly_called(self, module: str) -> str | None:
+        """Return the outermost of a module and its ancestors that has been called since the last operator."""
         outermost = None
         for name in filter(None, lineage(module)):
             if (calls := self.scopes.calls_of(name)) != self._module_calls[name]:
@@ -195,15 +214,15 @@ class CallRecorder(_KernelObserver):
 
 
 class CallTimer(_KernelObserver):
-    """Times each operator call, with none of opcost's own work inside the timed span."""
+    """An observer that times each operator call, with none of opcost's own work inside the timed span."""
 
     def __init__(self, model: nn.Module | None, pricer: Pricer, timer: Timer) -> None:
         super().__init__(model, pricer)
         self._timer = timer
-        self._spans: list[tuple[Any, Any]] = []
+        self._spans: list[tuple[CallKey, Span]] = []
 
     def run_kernel(
-        self, key: Hashable, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+        self, key: CallKey, place: Place, op: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> Any:
         plain = not any(tensor.dtype.is_complex for tensor in inputs)
         start = self._timer.start()
@@ -212,7 +231,7 @@ class CallTimer(_KernelObserver):
         self._spans.append((key, span))
         return out
 
-    def add_samples(self, calls: dict[Any, OperatorCall]) -> bool:
+    def add_samples(self, calls: dict[CallKey, OperatorCall]) -> bool:
         """Give each call its time in this run. Returns whether the run made just the recorded calls."""
         times = {key: self._timer.seconds(span) for key, span in self._spans}
         for key, call in calls.items():

@@ -1,61 +1,61 @@
-"""`profile`: counting a model, timing its operators, and reporting the losses with their remedies."""
+"""`profile`, as a sequence of stages. `profile_call` runs them in order, and each has a file of its own."""
 
 from __future__ import annotations
 
 import logging
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+from torch import nn
 
-from opcost.costs import ConventionLike, Cost
-from opcost.counting import count
+from opcost.costs import ConventionLike
+from opcost.counting.counter import check_complete, count_call, explaining_depth
 from opcost.counting.pricing import Pricer
-from opcost.counting.registry import RuleFunction
-from opcost.counting.reporting import with_timed_entries
+from opcost.counting.registry import Rules
 from opcost.errors import OpcostError
 from opcost.measure.timers import timer_for
 from opcost.profiling.advice import Adviser
 from opcost.profiling.benchmarks import Benchmarks
-from opcost.profiling.call_remedies import time_kernel
+from opcost.profiling.call_remedies import compare_with_kernels
 from opcost.profiling.called import find_participants
 from opcost.profiling.ceilings import measure_ceilings
 from opcost.profiling.findings import find_losses
 from opcost.profiling.floors import Floors
 from opcost.profiling.model_remedies import RemedySearch
-from opcost.profiling.observers import CallRecorder, CallTimer
-from opcost.profiling.records import OperatorCall, settle_times, timing_of
-from opcost.profiling.runs import time_runs
+from opcost.profiling.reporting import measurement_of, report_of
+from opcost.profiling.runs import TimedRun, device_of, record_run, time_run
 from opcost.progress import shown_on_terminal
-from opcost.reports.measurement import Measurement, TimedCall, main_bound, overall_speedup
-from opcost.reports.report import Entry, Phase, Report
+from opcost.reports import Report
 from opcost.reports.swaps import Swaps
-from opcost.runtime.call import Backward, Call, is_offloaded, state_of
+from opcost.runtime.call import Backward, Call, Model
 from opcost.runtime.interrupts import safe_interrupts
 from opcost.runtime.snapshot import Snapshot
-from opcost.runtime.tensors import distinct_bytes, has_values
-from opcost.torch_private.compiled import is_compiled
+from opcost.runtime.tensors import distinct_bytes
 from opcost.trials.discovery import Participants
 from opcost.trials.optimizers import optimizers_saved_in, save_weights
-
-_MOST_SHAPES = 4  # Of one call in the timeline. An optimizer's call may have thousands of inputs.
 
 log = logging.getLogger("opcost")
 
 
+class Profile(NamedTuple):
+    """A profile's report, and the results of trying `accelerate` as a remedy, by ``freeze``."""
+
+    report: Report
+    accelerations: dict[bool, Swaps]
+
+
 def profile(
-    model: Any,
+    model: Model,
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     backward: Backward = False,
     convention: ConventionLike = "standard",
     strict: bool = False,
-    rules: Mapping[Any, RuleFunction] | None = None,
+    rules: Rules | None = None,
     repeats: int | None = None,
     remedies: bool = True,
 ) -> Report:
@@ -71,177 +71,101 @@ def profile(
         repeats: The number of timed runs. By default 3 to 25: more for a quicker or noisier model.
         remedies: Whether to try remedies for the losses, such as `accelerate`. That takes most of the time.
     """
-    options = {"convention": convention, "strict": strict, "rules": rules}
-    return profile_call(Call.of(model, args, kwargs, backward), options, repeats, {} if remedies else None)
+    call = Call.of(model, args, kwargs, backward)
+    return profile_call(
+        call, convention=convention, strict=strict, rules=rules, repeats=repeats, remedies=remedies
+    ).report
 
 
 @safe_interrupts()
+@explaining_depth()
 def profile_call(
-    call: Call, options: Mapping[str, Any], repeats: int | None, accelerations: dict[bool, Swaps] | None
-) -> Report:
-    """Do the work of `profile`. ``options`` are for `count`.
-
-    With ``accelerations``, remedies are tried, and it gains the results of `accelerate` by ``freeze``.
-    """
+    call: Call,
+    *,
+    convention: ConventionLike,
+    strict: bool,
+    repeats: int | None,
+    remedies: bool,
+    rules: Rules | None = None,
+) -> Profile:
+    """Run the stages of `profile`. From the second on, every run of the model starts from one snapshot."""
     if repeats is not None and (type(repeats) is not int or repeats < 1):
         raise OpcostError(f"repeats must be a whole number, 1 or more, not {repeats!r}")
-    _settle_lazy_modules(call)
-    _check_timeable(call)
+    pricer = Pricer(rules)
+
     with shown_on_terminal():
+        # 1. Find the modules and optimizers that the call uses. A function is run once for that.
         participants = find_participants(call)
-        _check_timeable(participants.call)
-        with participants.past_first_step():
-            snapshot, pricer = Snapshot(participants.call, is_repeated=True), Pricer(options.get("rules"))
-            try:
-                counted = count(participants.call, **options)
-            finally:
-                snapshot.rewind()  # A count leaves the user's counters as its run set them.
-            if any(collective.group_size > 1 for collective in counted.collectives):
-                # Each rank would run it as often as its own timings ask, and wait for the others for ever.
-                raise OpcostError(
-                    "the model talks to other ranks; profile it before you shard or wrap it, or count it"
-                )
-            if counted.backward.calls and not isinstance(call.model, torch.nn.Module):
-                # A step that accumulates gradients, or keeps an average, writes to weights only in some runs.
-                modules = () if participants.call.module is None else participants.call.module.modules()
-                save_weights(snapshot, modules)
-            with optimizers_saved_in(snapshot, set()):
-                return _timed(counted, participants, snapshot, pricer, repeats, accelerations)
+        call = participants.call
+
+        with _starting_state(participants) as snapshot:
+            # 2. Count the call, in one run.
+            counted = count_call(call, pricer, convention, snapshot)
+            check_complete(counted.uncounted, strict, stacklevel=6)
+            _prepare_for_repeats(call, counted, snapshot)
+
+            # 3. Record each operator call with its tensors and its line, in one run.
+            recorder = record_run(call, snapshot, pricer)
+            timer = timer_for(device_of(recorder))
+
+            # 4. Time the whole call and each operator call, in many runs.
+            run = time_run(call, snapshot, recorder, timer, repeats)
+
+            # 5. Measure the machine, and give each operator call its floor.
+            floors = _assign_floors(run, weight_bytes=distinct_bytes(call.state))
+
+            benchmarks = Benchmarks(timer)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The model's own have been shown. The rest are about trials.
+
+                # 6. Try changes to the whole call, each as a trial.
+                tried = None
+                if remedies:
+                    peak_bytes = counted.peak_bytes or 0
+                    tried = RemedySearch(participants, snapshot, run, peak_bytes, timer, benchmarks).search()
+
+                # 7. Find where time is lost, and try changes to those places, on random tensors.
+                adviser = Adviser(benchmarks, tried, is_function=call.called is not None)
+                findings = find_losses(run.calls, floors, adviser, recorder.checkpoint_line)
+                compare_with_kernels(run.calls, benchmarks)
+
+    # 8. Add the times, findings and remedies to the count.
+    measurement = measurement_of(run, floors.ceilings, findings, tried, adviser.saved_by_edits)
+    report = report_of(counted, participants, run, measurement)
+    return Profile(report, tried.attempted_accelerations if tried else {})
 
 
-def _timed(
-    counted: Report,
-    participants: Participants,
-    snapshot: Snapshot,
-    pricer: Pricer,
-    repeats: int | None,
-    accelerations: dict[bool, Swaps] | None,
-) -> Report:
-    """A count with the times, findings and timeline of the same call."""
-    call = participants.call
-    recorder = CallRecorder(call.module, pricer)
-    with snapshot.watching(), recorder.observing():
-        recorder.note_returned(call.run())
-    device = _device(list(recorder.calls.values()))
-    timer = timer_for(device)
-    new_call_timer = partial(CallTimer, call.module, pricer, timer)
-    whole, steady = time_runs(call, snapshot, timer, new_call_timer, recorder.calls, repeats)
-    calls = [one for one in recorder.calls.values() if one.place.phase != "backward" or any(one.samples)]
-    settle_times(calls)
-    floors = _assign_floors(calls, device, distinct_bytes(call.state))
-
-    benchmarks, remedies = Benchmarks(timer), None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The model's own have been shown, and the rest are about trials.
-            if accelerations is not None:
-                run = participants, calls, whole.median, counted.peak_bytes or 0, device
-                remedies = RemedySearch(*run, snapshot, timer, benchmarks, accelerations).run()
-            adviser = Adviser(benchmarks, remedies, is_function=call.called is not None)
-            findings = find_losses(calls, floors, adviser, recorder.checkpoint_line)
-            for one in sorted(calls, key=lambda one: -one.seconds):
-                if one.place.phase == "forward" and (timings := time_kernel(one, False, benchmarks)):
-                    one.speedup = timings.speedup
-    finally:
-        snapshot.restore()
-
-    measurement = Measurement(
-        whole.median, whole.spread, len(whole.samples), floors.ceilings, tuple(findings)
-    )
-    if remedies is not None:
-        saved = min(remedies.saved_in_all(adviser.saved_by_edits), whole.median)
-        measurement = replace(
-            measurement, remedies=remedies.ranked(), dismissed=tuple(remedies.dismissed), saved_seconds=saved
-        )
-    counted = with_timed_entries(counted, _entries(calls))
-    return replace(
-        counted,
-        uncounted={**counted.uncounted, **Counter(one.name for one in calls if one.cost is None)},
-        setup=replace(counted.setup, notes=(*counted.setup.notes, *_notes(participants, steady, counted))),
-        measurement=measurement,
-        timeline=tuple(map(_timed_call, calls)),
-    )
+@contextmanager
+def _starting_state(participants: Participants) -> Iterator[Snapshot]:
+    """Give the snapshot that every run starts from, and put the user's own state back afterwards."""
+    with participants.past_first_step():
+        snapshot = Snapshot(participants.call, is_repeated=True)
+        try:
+            with optimizers_saved_in(snapshot):
+                yield snapshot
+        finally:
+            snapshot.restore()
 
 
-def _check_timeable(call: Call) -> None:
-    if not (all(map(has_values, (*call.inputs, *call.state))) or is_offloaded(call.module, call.inputs)):
+def _prepare_for_repeats(call: Call, counted: Report, snapshot: Snapshot) -> None:
+    """Refuse a call that can't be repeated, and save what only some of its repeats may write to."""
+    if any(collective.group_size > 1 for collective in counted.collectives):
+        # Each rank would run it as often as its own timings ask, and wait for the others for ever.
         raise OpcostError(
-            "meta and fake tensors can't be timed; use opcost.count, or real weights and inputs"
+            "the model talks to other ranks; profile it before you shard or wrap it, or count it"
         )
+    if counted.backward.calls and not isinstance(call.model, nn.Module):
+        # A step that accumulates gradients, or keeps an average, writes to weights only in some runs.
+        save_weights(snapshot, () if call.module is None else call.module.modules())
 
 
-def _settle_lazy_modules(call: Call) -> None:
-    """Initialise lazy layers. The call holds a copy of such a model, so only its inputs need keeping."""
-    if any(map(torch.nn.parameter.is_lazy, state_of(call.module))):
-        with Snapshot(replace(call, model=torch.nn.Identity())).watching():
-            call.forward()
-
-
-def _device(calls: Sequence[OperatorCall]) -> torch.device:
-    """The device to time. A model on a GPU does a little work on the CPU too, which is ignored."""
-    devices = {
-        value.device for call in calls for value in call.outputs if value.device.type not in ("cpu", "meta")
-    }
-    if len(devices) > 1:
-        names = " and ".join(sorted(map(str, devices)))
-        raise OpcostError(
-            f"the model runs on {names}, and a profile times one device; profile each part on its own"
-        )
-    return devices.pop() if devices else torch.device("cpu")
-
-
-def _assign_floors(calls: Sequence[OperatorCall], device: torch.device, weight_bytes: int) -> Floors:
+def _assign_floors(run: TimedRun, weight_bytes: int) -> Floors:
     """Give each call its floor. If one beats it, the ceilings were measured too low, and are redone."""
     for again in (False, True):
         log.info("measuring the machine's ceilings")
-        floors = Floors(calls, cache(partial(measure_ceilings, device, again=again)), weight_bytes)
-        for call in calls:
+        floors = Floors(run.calls, cache(partial(measure_ceilings, run.device, again=again)), weight_bytes)
+        for call in run.calls:
             floors.assign(call)
-        if not any(0 < call.seconds < (call.floor_seconds or 0.0) for call in calls):
+        if not any(0 < call.seconds < (call.floor_seconds or 0.0) for call in run.calls):
             break
     return floors
-
-
-def _entries(calls: Sequence[OperatorCall]) -> tuple[Entry, ...]:
-    """Add up the timed calls into one report entry for each phase, module and operator."""
-    groups: dict[tuple[Phase, str, str], list[OperatorCall]] = defaultdict(list)
-    for call in calls:
-        groups[call.place.phase, call.place.module, call.name].append(call)
-    entries = []
-    for key, group in groups.items():
-        floors = [call.floor_seconds for call in group if call.floor_seconds is not None]
-        entries.append(
-            Entry(
-                *key,
-                calls=len(group),
-                cost=Cost.total([Cost(bytes=0), *(call.cost for call in group if call.cost)]),
-                seconds=sum(call.seconds for call in group),
-                spread_seconds=timing_of(group).spread,
-                floor_seconds=sum(floors) if floors else None,
-                bound=main_bound(group),
-                speedup=overall_speedup(group),
-            )
-        )
-    return tuple(entries)
-
-
-def _timed_call(call: OperatorCall) -> TimedCall:
-    shapes = tuple(map(str, call.inputs[:_MOST_SHAPES]))
-    figures = call.cost, call.floor_seconds, call.bound
-    return TimedCall(
-        call.place.phase, call.place.module, call.name, call.seconds, shapes, *figures, call.begins
-    )
-
-
-def _notes(participants: Participants, steady: bool, counted: Report) -> Iterator[str]:
-    if not steady:
-        yield "The model ran other operators from run to run. The rows are those of its first run."
-    if is_compiled(participants.call.model) or is_compiled(participants.call.called):
-        yield "Time is the compiled model's. Its operators were timed uncompiled, so they don't add up to it."
-    if participants.skips_step and counted.backward.calls:
-        yield (
-            "The optimizer didn't step, so its time is missing. If gradients accumulate, pass a function "
-            "that runs all the micro-batches. If a GradScaler is still lowering its scale, train a little."
-        )
-    if any(state for states in participants.first_states for state in states.values()):
-        yield "The optimizer has yet to make its state. These figures are for the later steps, which have it."

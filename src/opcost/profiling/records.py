@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from opcost.costs import Cost
+from opcost.lowering.values import dtype_name
 from opcost.measure.timers import Timing
 from opcost.profiling.frames import FrameState
 from opcost.reports.measurement import Bound
@@ -40,11 +41,12 @@ class TensorInfo:
         """Describe a tensor as it is now."""
         shape = (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
         stride = tensor.stride() if is_strided(tensor) else None
-        layout = shape, stride, tensor.dtype, tensor.device, distinct_bytes(tensor)
-        return TensorInfo(*layout, requires_grad=tensor.requires_grad, weight=weight)
+        size = distinct_bytes(tensor)
+        return TensorInfo(shape, stride, tensor.dtype, tensor.device, size, tensor.requires_grad, weight)
 
     def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.shape)) or 'scalar'}:{str(self.dtype).removeprefix('torch.')}"
+        shape = "x".join(map(str, self.shape)) or "scalar"
+        return f"{shape}:{dtype_name(self.dtype)}"
 
 
 @dataclass(eq=False, repr=False)
@@ -87,6 +89,11 @@ class OperatorCall:
     @property
     def name(self) -> str:
         return schema_of(self.op).name
+
+    @property
+    def signature(self) -> tuple[str, ...]:
+        """The operator's name, with the shape and dtype of each input."""
+        return (self.name, *map(str, self.inputs))
 
     @property
     def is_free(self) -> bool:

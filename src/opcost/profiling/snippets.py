@@ -86,8 +86,8 @@ def _spans(chain: Chain) -> Iterator[tuple[FrameState, int]]:
     calls = _own_calls(chain)
     for frame in calls[0].frames:
         states = [next((other for other in call.frames if other.run is frame.run), None) for call in calls]
-        if None not in states:
-            found = [state for state in states if state is not None]
+        found = [state for state in states if state is not None]
+        if len(found) == len(calls):
             yield min(found, key=lambda state: state.line), max(state.line for state in found)
             return
 
@@ -99,11 +99,13 @@ def _own_calls(chain: Chain) -> list[OperatorCall]:
 def _argument_guesses(extraction: Extraction, chain: Chain) -> Iterator[tuple[Any, ...]]:
     """Guess which of a chain's inputs are results such as ``self.fc(x)``, which no variable holds."""
     known = {_viewed(a.value)[-1] for a in extraction.arguments if isinstance(a.value, TensorInfo)}
-    unknown = [
-        views for info in chain.inputs if not info.weight and (views := _viewed(info))[-1] not in known
-    ]
-    by_base = {views[-1]: views for views in unknown}
-    if len(by_base) < (wanted := sum(argument.is_computed for argument in extraction.arguments)):
+    by_base = {}
+    for info in chain.inputs:
+        views = _viewed(info)
+        if not info.weight and views[-1] not in known:
+            by_base[views[-1]] = views
+    wanted = sum(argument.is_computed for argument in extraction.arguments)
+    if len(by_base) < wanted:
         return
     for guess in product(*list(by_base.values())[:wanted]):
         computed = iter(guess)
@@ -122,7 +124,7 @@ def _runs_chain(function: Callable[..., Any], arguments: Sequence[Any], chain: C
     """Whether a function runs all of a chain's operators, on the same shapes and dtypes, and no product."""
 
     def tally(calls: Sequence[OperatorCall]) -> Counter[tuple[str, ...]]:
-        return Counter((call.name, *map(str, call.inputs)) for call in calls)
+        return Counter(call.signature for call in calls)
 
     recorder = CallRecorder(None, Pricer(None))
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import reprlib
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opcost.errors import ReportError
 
@@ -33,12 +33,14 @@ BYTES_A_SECOND = Unit("bytes a second", "(B|[Bb]ytes)(/s|/sec|ps)", '768e9 or "7
 FLOPS = Unit("FLOP/s", "(?i:(fl)?ops?(/s)?)", '155e12 or "155 TFLOP/s"')
 
 
-def amount(value: Any, name: str, unit: Unit) -> float:
+def amount(value: object, name: str, unit: Unit) -> float:
     """Return the figure called ``name`` as a plain number, or raise `ReportError`."""
     number, least = value, unit.least
     if isinstance(value, str):
-        number = _parse(re.sub(r"\s*/\s*", "/", value.strip()), unit)
-        least = least if value.strip()[-1:].isdigit() else 1
+        text = value.strip()
+        number = _parse(re.sub(r"\s*/\s*", "/", text), unit)
+        if not text[-1:].isdigit():  # With its units, even a small figure is meant.
+            least = 1
     if isinstance(number, Real) and not isinstance(number, bool) and least <= number < _MOST:  # type: ignore[operator]
         return float(number)
     is_huge = isinstance(value, int) and abs(value) >= _MOST

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from opcost.reports.report import Report
+from opcost.reports.report import ReportData
 
 
 class Capacity(NamedTuple):
@@ -15,7 +15,7 @@ class Capacity(NamedTuple):
     longest_context: int | None = None
 
 
-def capacity_of(report: Report, memory: float | None, batch: int | None) -> Capacity:
+def capacity_of(report: ReportData, memory: float | None, batch: int | None) -> Capacity:
     """Size a run with a cache as an engine serves it, and any other as it was counted."""
     cache, samples = report.cache, report.memory_samples
     if cache is None or not samples:
@@ -33,11 +33,15 @@ def capacity_of(report: Report, memory: float | None, batch: int | None) -> Capa
     return Capacity(weights + growing, largest, cache.positions if longest is None else longest)
 
 
-def _largest_batch(report: Report, memory: int, batch: int) -> int | None:
+def _largest_batch(report: ReportData, memory: int, batch: int) -> int | None:
     """Scale each moment of the run, as the peak of a larger batch may come at another."""
     if not any(sample.batch_bytes for sample in report.memory_samples):
         return None
-    rooms = [(memory - s.use.total + s.batch_bytes, s.batch_bytes) for s in report.memory_samples]
-    if any(room < 0 for room, _ in rooms):
-        return 0
-    return min(room * batch // growing for room, growing in rooms if growing)
+    batches = []
+    for sample in report.memory_samples:
+        room = memory - (sample.use.total - sample.batch_bytes)
+        if room < 0:
+            return 0
+        if sample.batch_bytes:
+            batches.append(room * batch // sample.batch_bytes)
+    return min(batches)

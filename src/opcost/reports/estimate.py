@@ -9,28 +9,26 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib import import_module
 from numbers import Real
+from typing import TypeVar
 
 from opcost.errors import ReportError
-from opcost.reports import estimate_text, roofline, units
+from opcost.reports import roofline, units
 from opcost.reports.capacity import capacity_of
-from opcost.reports.grid import Table
-from opcost.reports.hardware import Hardware, HardwareLike, family_of
+from opcost.reports.hardware import Hardware, family_of
 from opcost.reports.least_work import LeastWork
 from opcost.reports.measurement import Bound
-from opcost.reports.report import Entry, Report, lineage
+from opcost.reports.report import Entry, ReportData, lineage
 from opcost.reports.roofline import LeastTime
-from opcost.reports.summary import short_op
 
 _NARROW = 0.9  # Past this share of a device's memory, the driver and the allocator may not have enough.
 _DAY, _HOUR = 86_400, 3_600
-_MOST_ROWS = 8
 _INPUT = re.compile(r"(?:(?P<name>.*)=)?(?P<shape>\d+(?:x\d+)*):(?P<dtype>\w+)")
 _ONE_TOKEN = re.compile(r"(?:decoder_)?input_ids=(\d+)x1:int64")
+_EstimateT = TypeVar("_EstimateT", bound="EstimateData")
 
 
 @dataclass(frozen=True)
@@ -43,30 +41,8 @@ class Part:
 
 
 @dataclass(frozen=True, repr=False)
-class Estimate:
-    """Lower bounds on a report's time on one device, and what fits there.
-
-    ``seconds`` allows perfect fusion, so activations cost nothing. It is the longer of two times:
-
-    - The products, at the device's fastest rate for their dtype or that of their quantised weights. Float32
-      may run as TF32, and float16 or float8 with sums in float16. Attention counts only the pairs that a
-      mask, a window or a top-k selection leaves. Latent attention is never expanded for a decoding step, an
-      expert works only on its own tokens, and recomputed products count.
-    - The bytes of the inputs, and of each weight and cache entry that a step uses, read once. An optimizer
-      also reads and writes its state, and writes the weights. Each token chooses its experts independently.
-
-    Only other work can beat it: speculative decoding, shared prefixes, sparse weights, fewer checkpoints or
-    Winograd's convolution. So can tokens that favour the same experts, weights that stay in an on-chip cache,
-    and a card above its rated clock.
-
-    In ``eager_seconds``, each operator takes the longest of three times: its unmasked MACs at the rate for
-    their dtype, its other arithmetic at the float32 rate, and its bytes. As in torch's defaults, float32
-    convolutions may run as TF32, and float32 matrix products may not.
-
-    ``mfu`` is the share of the peak rate at which the forward and backward products run. Recomputation
-    doesn't count towards it, and causal attention counts in full. ``largest_batch`` scales all memory but the
-    weights, gradients and optimizer state, so it is most accurate when the counted batch is a realistic one.
-    """
+class EstimateData:
+    """The fields and figures of an `Estimate`, whose docstring says what each bound assumes."""
 
     hardware: Hardware  # The device that the bounds are for.
     entries: tuple[Entry, ...]  # The report's, each with its own least ``seconds`` and its ``bound``.
@@ -78,7 +54,7 @@ class Estimate:
     longest_context: int | None = None  # The tokens of each cached sequence that fit at this batch.
     mfu: float | None = None  # The share of the peak that the user expects.
     total_tokens: int | None = None  # Those of the whole run that the user plans.
-    report: Report = field(default_factory=Report, hash=False)  # The count that the bounds are for.
+    report: ReportData = field(default_factory=ReportData, hash=False)  # The count that the bounds are for.
 
     @property
     def seconds(self) -> float:
@@ -131,12 +107,12 @@ class Estimate:
 
     @property
     def samples_per_second(self) -> float | None:
-        """The most that the bound allows."""
+        """The most samples a second that the bound allows."""
         return self.batch / self.seconds if self.batch and self.seconds else None
 
     @property
     def tokens_per_second(self) -> float | None:
-        """The most that the bound allows."""
+        """The most tokens a second that the bound allows."""
         return self.tokens / self.seconds if self.tokens and self.seconds else None
 
     @property
@@ -163,7 +139,7 @@ class Estimate:
 
     @property
     def gpu_hours(self) -> float | None:
-        """Those days as hours, times the number of devices."""
+        """``days`` in hours, times the number of devices."""
         days = self.days
         return None if days is None else days * _DAY / _HOUR * (self.report.setup.ranks or 1)
 
@@ -179,34 +155,6 @@ class Estimate:
     def by_phase(self) -> dict[str, Part]:
         """A part for each phase, such as "forward"."""
         return self._grouped(lambda item: [item.phase])
-
-    def title(self) -> str:
-        return units.printable(f"On {self.hardware.name}: a roofline bound, not a prediction")
-
-    def headline(self) -> list[tuple[str, str]]:
-        """Labelled lines, as a report's headline has them."""
-        return estimate_text.headline(self)
-
-    def table(self) -> Table:
-        """The operators that are slowest in this code."""
-        parts = list(self.by_op().items())
-        if len(parts) > _MOST_ROWS + 1:
-            rest = dict(parts[_MOST_ROWS:])
-            label = f"({len(rest)} more)"
-            parts[_MOST_ROWS:] = self._grouped(lambda item: [label] if item.op in rest else []).items()
-        rows = []
-        for op, part in parts:
-            eager = units.duration(part.eager_seconds), units.percent(part.eager_seconds, self.eager_seconds)
-            least = units.duration(part.seconds), part.bound or ""
-            rows.append((0, (units.printable(short_op(op)), *eager, *least)))
-        return Table(("Operator", "This code", "Share", "Any code", "Bound"), tuple(rows))
-
-    def __str__(self) -> str:
-        terminal = import_module("opcost.reports.terminal")
-        return "\n".join(line.plain for line in terminal.estimate_lines(self, terminal.terminal_width()))
-
-    def _repr_html_(self) -> str:
-        return str(import_module("opcost.reports.page").notebook_estimate(self))
 
     def __repr__(self) -> str:
         figures = f"seconds={self.seconds:.3g}, bound={self.bound!r}, fits={self.fits}"
@@ -224,15 +172,22 @@ class Estimate:
         return {key: replace(_part(least[key]), eager_seconds=seconds) for key, seconds in eager.items()}
 
 
+def part_of(estimate: EstimateData, ops: Collection[str]) -> Part:
+    """Return the bounds on some operators together."""
+    eager = sum(entry.seconds or 0.0 for entry in estimate.entries if entry.op in ops)
+    return replace(_part(time for time in estimate._least if time.work.op in ops), eager_seconds=eager)
+
+
 def estimate(
-    report: Report,
-    choice: HardwareLike,
+    kind: type[_EstimateT],
+    report: ReportData,
+    hardware: Hardware,
     batch: int | None,
     tokens: int | None,
     mfu: float | None,
     total_tokens: float | None,
-) -> Estimate:
-    """Work out the least time of a report on a device, for `Report.on`."""
+) -> _EstimateT:
+    """Work out the least time of a report on a device, as an instance of ``kind``. See `Report.on`."""
     for name, value in (("batch", batch), ("tokens", tokens)):
         if value is not None and (type(value) is not int or value < 1):
             raise ReportError(f"{name} must be a whole number, 1 or more, not {value!r}")
@@ -242,15 +197,11 @@ def estimate(
         raise ReportError(f"total_tokens must be a number, 1 or more, such as 1e12; not {total_tokens!r}")
     if len(report.ranks) > 1:
         raise ReportError("this report adds up several ranks, and a bound is for one device; use one rank's")
-    dtypes = {dtype for entry in report.entries for dtype in roofline.macs_by_dtype(entry, report)}
-    if isinstance(choice, str) and choice.strip().lower() == "here":
-        # Measuring needs torch, and reports don't.
-        choice = import_module("opcost.training.local_hardware").measure_here(dtypes)
-    hardware = Hardware.of(choice)
     eager = (roofline.eager_entry(entry, report, hardware) for entry in report.entries)
     entries = tuple(entry for entry in eager if entry.seconds)
     read_batch, read_tokens = _batch_and_tokens(report)
-    batch, tokens = batch or report.setup.batch or read_batch, tokens or read_tokens
+    batch = batch or report.setup.batch or read_batch
+    tokens = tokens or read_tokens
     if total_tokens and not tokens:
         raise ReportError(
             "a run's length in tokens needs those of one step, and the model's input doesn't show them; "
@@ -258,8 +209,8 @@ def estimate(
         )
     peak, largest, longest = capacity_of(report, hardware.memory, batch)
     total = int(total_tokens) if total_tokens else None
-    result = Estimate(hardware, entries, peak, batch, tokens, largest, (), longest, mfu, total, report)
-    return replace(result, notes=tuple(_notes(result, dtypes)))
+    result = kind(hardware, entries, peak, batch, tokens, largest, (), longest, mfu, total, report)
+    return replace(result, notes=tuple(_notes(result)))
 
 
 def _is_number(value: object) -> bool:
@@ -269,20 +220,22 @@ def _is_number(value: object) -> bool:
 def _part(times: Iterable[LeastTime]) -> Part:
     """Return the bound on some work, whose products may all overlap its reads."""
     group = list(times)
-    compute, memory = math.fsum(time.compute for time in group), math.fsum(time.memory for time in group)
+    compute = math.fsum(time.compute for time in group)
+    memory = math.fsum(time.memory for time in group)
     if compute > memory:
         return Part(compute, "compute")
     return Part(memory, "memory" if memory else None)
 
 
-def _batch_and_tokens(report: Report) -> tuple[int | None, int | None]:
-    """Read from the main input: token ids if there are any, else the first.
+def _batch_and_tokens(report: ReportData) -> tuple[int | None, int | None]:
+    """Read the samples and tokens from the main input: token ids if there are any, else the first.
 
     If the model ran more than once, only steps of one token are known to have had the same size.
     """
     calls = max(report.modules[""].calls, 1) if "" in report.modules else 1
-    if step := next(filter(None, map(_ONE_TOKEN.fullmatch, report.setup.inputs)), None):
-        return int(step[1]), int(step[1]) * calls
+    for text in report.setup.inputs:
+        if step := _ONE_TOKEN.fullmatch(text):
+            return int(step[1]), int(step[1]) * calls
     inputs = [match for text in report.setup.inputs if (match := _INPUT.fullmatch(text))]
     if not inputs or calls > 1:
         return None, None
@@ -290,14 +243,16 @@ def _batch_and_tokens(report: Report) -> tuple[int | None, int | None]:
     shape = [int(length) for length in main["shape"].split("x")]
     are_ids = len(shape) == 2 and main["dtype"] in ("int64", "int32")
     has_tokens = are_ids or main["name"] == "inputs_embeds"
-    return (shape[0] if len(shape) > 1 else None), (math.prod(shape[:2]) if has_tokens else None)
+    batch = shape[0] if len(shape) > 1 else None
+    tokens = math.prod(shape[:2]) if has_tokens else None
+    return batch, tokens
 
 
-def _notes(estimate: Estimate, dtypes: set[str]) -> Iterator[str]:
+def _notes(estimate: EstimateData) -> Iterator[str]:
     """Yield what an estimate assumes or leaves out."""
     report, hardware = estimate.report, estimate.hardware
     yield from report.setup.size_notes
-    for family in sorted(set(map(family_of, dtypes))):
+    for family in sorted(set(map(family_of, roofline.product_dtypes(report)))):
         if (unit := hardware.unit_for(family)) != family:
             yield f"No {family} rate is known for this device, so this code is taken at its {unit} rate."
     if report.uncounted:
@@ -314,6 +269,8 @@ def _notes(estimate: Estimate, dtypes: set[str]) -> Iterator[str]:
         yield "The run is of forward passes alone. To plan training, count with --optimizer."
     if estimate.mfu and estimate.step_seconds == estimate.seconds and estimate.bound == "memory":
         yield "Memory is too slow for that MFU, so a step takes the bound's time."
+    if estimate.mfu and estimate.step_seconds < estimate.eager_seconds:
+        yield "This code is too slow for that MFU, which would take faster code, such as fused kernels."
     if estimate.total_tokens and (estimate.traffic_seconds or 0.0) > estimate.step_seconds:
         yield "The traffic takes longer than such a step, so this device's link can't keep that pace."
     if report.least_work is None:

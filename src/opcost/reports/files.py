@@ -1,49 +1,39 @@
-"""Reading and writing report files."""
+"""Reading and writing the files of reports and devices."""
 
 from __future__ import annotations
 
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from importlib import resources
 from pathlib import Path
 from typing import TypeVar
 
 from opcost.errors import ReportError
-from opcost.reports.markdown import to_markdown
-from opcost.reports.page import to_html
-from opcost.reports.report import Report
-from opcost.reports.saved import from_json, to_json
-from opcost.reports.spreadsheet import to_csv
 
 _Renderer = TypeVar("_Renderer")
 
-RENDERERS: dict[str, Callable[[Report], str]] = {
-    ".json": to_json,
-    ".html": to_html,
-    ".csv": to_csv,
-    ".md": to_markdown,
-}
 
-
-def load(path: str | os.PathLike[str]) -> Report:
-    """Read a report that was saved as JSON."""
+def read(path: str | os.PathLike[str]) -> bytes:
+    """Read a whole file, or raise `ReportError`."""
     try:
-        data = expanded(path).read_bytes()
+        return expanded(path).read_bytes()
     except OSError as error:
         raise ReportError(f"can't read {path}: {error.strerror}; check the path") from error
-    return from_json(data, str(path))
 
 
-def save(report: Report, path: str | os.PathLike[str], suffix: str | None = None) -> None:
-    """Write a report in the format of ``suffix``, by default the path's own."""
-    write(path, renderer_for(path, suffix or Path(path).suffix.lower(), RENDERERS)(report))
+def asset(name: str) -> str:
+    """Read a text file that ships in the package's `assets` folder."""
+    return (resources.files("opcost.reports") / "assets" / name).read_text("utf-8")
 
 
-def renderer_for(path: object, suffix: str, renderers: Mapping[str, _Renderer]) -> _Renderer:
-    if suffix not in renderers:
-        raise ReportError(f"can't tell a format from the name {path}; end it in {', '.join(renderers)}")
-    return renderers[suffix]
+def format_of(path: str | os.PathLike[str], formats: Mapping[str, _Renderer]) -> _Renderer:
+    """Return the renderer that ``formats`` has for a path's suffix."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in formats:
+        raise ReportError(f"can't tell a format from the name {path}; end it in {', '.join(formats)}")
+    return formats[suffix]
 
 
 def write(path: str | os.PathLike[str], text: str) -> None:

@@ -7,12 +7,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
-from importlib.resources import files
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from opcost.errors import ReportError
+from opcost.reports import files
 from opcost.reports.amounts import BYTES, BYTES_A_SECOND, COMPUTED_BYTES, FLOPS, amount
 
 # "fp16acc" and "fp8acc" are float16 and float8 with sums in float16, which some cards run at twice the rate.
@@ -68,7 +67,7 @@ class Hardware:
         name: What reports call the device.
         flops: Dense FLOP/s of matrix products, by dtype. One number stands for every dtype.
         bandwidth: Bytes a second, to and from the device's main memory.
-        memory: Its bytes. Without it, nothing is said of what fits.
+        memory: The bytes of that memory. Without it, nothing is said of what fits.
         source: Where the figures come from.
         interconnect: The bytes a second that it can send to other devices.
 
@@ -91,7 +90,7 @@ class Hardware:
             raise ReportError(
                 f"a device's name and source must be text, not {self.name!r} and {self.source!r}"
             )
-        given: Any = self.flops if isinstance(self.flops, Mapping) else dict.fromkeys(DTYPES, self.flops)
+        given = self.flops if isinstance(self.flops, Mapping) else dict.fromkeys(DTYPES, self.flops)
         if not given:
             raise ReportError(f"{self.name} needs flops for a dtype, such as {{'bfloat16': 989e12}}")
         rates = {_known_dtype(dtype): amount(rate, "flops", FLOPS) for dtype, rate in given.items()}
@@ -117,7 +116,7 @@ class Hardware:
         if isinstance(choice, str) and (known := _by_plain_name().get(_plain(choice))):
             return known
         if isinstance(choice, PathLike) or choice.lower().endswith(".json"):
-            return _read(Path(choice).expanduser())
+            return _read(files.expanded(choice))
         raise ReportError(
             f"unknown device {choice!r}: use {', '.join(devices())}, here, a JSON file or an opcost.Hardware"
         )
@@ -149,16 +148,23 @@ class Hardware:
 HardwareLike = Hardware | str | PathLike[str]
 
 
+def is_here(choice: object) -> bool:
+    """Return whether a choice of device asks for this machine to be measured."""
+    return isinstance(choice, str) and choice.strip().lower() == "here"
+
+
 def family_of(dtype: object) -> str:
     """``torch.float8_e4m3fn`` as "float8", "bf16" as "bfloat16", and a complex dtype as that of its parts."""
     name = str(dtype).lower().removeprefix("torch.").partition("_")[0]
-    return "int8" if name.endswith(("int8", "int4")) else _SHORT.get(name) or _PARTS.get(name, name)
+    if name.endswith(("int8", "int4")):
+        return "int8"
+    return _SHORT.get(name) or _PARTS.get(name, name)
 
 
 @cache
 def devices() -> dict[str, Hardware]:
     """The devices that opcost knows by name."""
-    listed = json.loads((files("opcost.reports") / "assets" / "hardware.json").read_text(encoding="utf-8"))
+    listed = json.loads(files.asset("hardware.json"))
     return {key: Hardware(**figures) for key, figures in listed.items()}
 
 
@@ -173,10 +179,9 @@ def _plain(name: str) -> str:
 
 def _read(path: Path) -> Hardware:
     """Read a device's figures from a JSON file, or raise `ReportError` with what is wrong."""
+    data = files.read(path)
     try:
-        figures = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ReportError(f"can't read {path}: {error.strerror}; check the path") from error
+        figures = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ReportError(f"{path} is not JSON that can be read: {error}") from error
     names = [member.name for member in fields(Hardware)]

@@ -40,10 +40,10 @@ class KVCache:
     are counted with it. What the counted code holds beyond this is "other" in the report's memory.
     """
 
-    dtype: str  # That of its keys and values.
+    dtype: str  # The dtype of its keys and values.
     batch: int  # The number of sequences.
     tokens: int  # In each sequence, at the end of the count.
-    layers: tuple[CacheLayers, ...] = ()  # Those that grow with the sequence.
+    layers: tuple[CacheLayers, ...] = ()  # The layers that grow with the sequence.
     state_bytes: int = 0  # What each sequence holds at any length: recurrent state and an encoder's keys.
     working_bytes: int = 0  # What the engine needs beside it: the largest layer's input and output.
     positions: int | None = None  # The longest sequence that the model's config allows.
@@ -71,8 +71,10 @@ class KVCache:
             return 0
         growing = sorted(self.layers, key=lambda part: part.window or math.inf)
         while growing:
-            slope, window = sum(part.bytes_per_token for part in growing), growing.pop(0).window
+            slope = sum(part.bytes_per_token for part in growing)
+            window = growing.pop(0).window
             if window is None or slope * (window - tokens) > left:
                 return tokens + int(left // slope)
-            tokens, left = window, left - slope * (window - tokens)
+            left -= slope * (window - tokens)
+            tokens = window
         return None

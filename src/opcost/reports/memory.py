@@ -24,7 +24,7 @@ class MemoryUse(Mapping[str, int]):
 
     weights: int = 0  # Parameters and buffers, at their stored size.
     gradients: int = 0  # Of parameters.
-    optimizer: int = 0  # Its state.
+    optimizer: int = 0  # The optimizer's state.
     cache: int = 0  # Keys and values kept for later tokens.
     activations: int = 0  # Results of the forward pass.
     other: int = 0  # Inputs, copies of weights, and temporaries of the backward pass and the optimizer.

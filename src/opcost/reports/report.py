@@ -1,4 +1,4 @@
-"""A report: raw counts by phase, module and operator, and the ways to total them."""
+"""A report's data: raw counts by phase, module and operator, and the ways to total them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib import import_module
-from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TypeVar
 
 from opcost.costs import Convention, ConventionLike, Cost
 from opcost.reports.least_work import KVCache, LeastWork
@@ -26,9 +24,7 @@ from opcost.reports.ranks import Collective, Rank, Traffic
 from opcost.reports.ranks import Phase as Phase
 from opcost.reports.swaps import Swaps
 
-if TYPE_CHECKING:
-    from opcost.reports.estimate import Estimate
-    from opcost.reports.hardware import HardwareLike
+_ReportT = TypeVar("_ReportT", bound="ReportData")
 
 PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute", "optimizer")
 
@@ -57,10 +53,8 @@ class ModuleInfo:
     type: str  # The name of its class.
     params: int = 0  # Its own, without its children's. A tied parameter belongs to its first owner.
     calls: int = 0  # Forward calls, recomputation left out.
-    trainable_params: int | None = None  # Those of ``params`` that need a gradient.
-    active_params: int | None = (
-        None  # Those that one token uses. None: all, if ``trainable_params`` is known.
-    )
+    trainable_params: int | None = None  # The ``params`` that need a gradient.
+    active_params: int | None = None  # The part one token uses. None: all, if ``trainable_params`` is known.
     inputs: tuple[str, ...] | None = None  # The shapes in its first call, such as "1x128x768".
     outputs: tuple[str, ...] | None = None  # The shapes that its first call returned.
 
@@ -77,7 +71,7 @@ class Setup:
     versions: Mapping[str, str] = field(default_factory=dict)  # Of opcost, torch and Python, by name.
     notes: tuple[str, ...] = ()  # Anything else that a reader needs, in sentences.
     batch: int | None = None  # The number of samples, where that differs from the inputs' first axis.
-    size_notes: tuple[str, ...] = ()  # Those of the notes on which the weights' size depends.
+    size_notes: tuple[str, ...] = ()  # The notes on which the weights' size depends.
     ranks: int | None = None  # The size of the cluster, if this is one rank of several.
     data_ranks: int | None = None  # How many groups of those ranks each have a batch of their own.
 
@@ -187,8 +181,8 @@ class Row(_Totals):
 
 
 @dataclass(frozen=True, repr=False)
-class Report(_Totals):
-    """What a model costs. Totals are exact integers, over all phases."""
+class ReportData(_Totals):
+    """The fields and totals of a `Report`, which are all that the renderers and the saved format read."""
 
     entries: tuple[Entry, ...] = ()  # The raw counts: one entry for each phase, module and operator.
     modules: Mapping[str, ModuleInfo] = field(default_factory=dict)  # In the order of named_modules().
@@ -264,7 +258,9 @@ class Report(_Totals):
     def imbalance(self) -> float | None:
         """In a gathered report, the busiest rank's FLOPs over the mean: 1.0 is even."""
         flops = [self.convention.flops(rank.cost) for rank in self.ranks]
-        return max(flops) * len(flops) / sum(flops) if any(flops) else 1.0 if flops else None
+        if not flops:
+            return None
+        return max(flops) * len(flops) / sum(flops) if any(flops) else 1.0
 
     def by_collective(self) -> dict[str, Traffic]:
         """The calls and bytes of each kind of collective, such as ``"all_reduce"``."""
@@ -294,77 +290,12 @@ class Report(_Totals):
         rows = {op: _operator_row(group, self.convention) for op, group in entries.items()}
         return dict(sorted(rows.items(), key=lambda item: (-item[1].flops, -item[1].bytes, item[0])))
 
-    def using(self, convention: ConventionLike) -> Report:
+    def using(self: _ReportT, convention: ConventionLike) -> _ReportT:
         """The same raw counts, priced another way."""
         return replace(self, convention=Convention.of(convention, also_known=self.cost.special))
 
-    def on(
-        self,
-        hardware: HardwareLike,
-        *,
-        batch: int | None = None,
-        tokens: int | None = None,
-        mfu: float | None = None,
-        total_tokens: float | None = None,
-    ) -> Estimate:
-        """The least time that this work could take on a device, and whether it fits there.
-
-        The samples and tokens are read from ``input_ids``, or else from the first input. Its first axis is
-        the batch, and in a matrix of integers each element is a token. Give the numbers yourself for a
-        sequence-first model, or for one that ran more than once on longer inputs.
-
-        ``"here"`` measures the current GPU, or else the CPU with torch's thread count. That takes a few
-        seconds, and a busy machine gives rates that are too low.
-
-        Args:
-            hardware: A name such as ``"h100"``, a JSON file, a `Hardware`, or ``"here"`` for this machine.
-            batch, tokens: The samples and tokens in the counted run, where the first input doesn't show them.
-            mfu: The model FLOPs utilisation that you expect, such as 0.4.
-            total_tokens: The tokens of a whole run, for its ``days`` and ``gpu_hours``.
-        """
-        result: Estimate = _output("estimate").estimate(self, hardware, batch, tokens, mfu, total_tokens)
-        return result
-
-    def records(self, by: str = "module") -> list[dict[str, Any]]:
-        """Plain rows of raw numbers, which ``pandas.DataFrame`` and ``polars.DataFrame`` take as they are.
-
-        Args:
-            by: ``"module"`` for a row for each module, children included, or ``"op"`` for each operator.
-        """
-        rows: list[dict[str, Any]] = _output("records").of_report(self, by)
-        return rows
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write ``.json``, ``.html``, ``.csv`` or ``.md``, by the suffix. A failure keeps the old file.
-
-        CSV has raw numbers, with a row for each module, operator, kind of collective and rank, which its
-        ``kind`` column tells apart. A name that a spreadsheet would read as a formula, number or date gets an
-        apostrophe.
-        """
-        _output("files").save(self, path)
-
-    def save_trace(self, path: str | PathLike[str]) -> None:
-        """Write a profile's timeline in Chrome's trace format, for Perfetto or chrome://tracing.
-
-        Operators nest in their modules, and those in their phases. Each slice has ``flops``, ``macs``,
-        ``bytes`` and ``floor_us``. The calls lie end to end at their median times, with no gaps for the
-        framework's overhead. A profile that was saved without a timeline raises an error.
-        """
-        _output("files").write(path, _output("trace").to_trace(self))
-
-    def __str__(self) -> str:
-        return str(_output("terminal").plain_text(self))
-
-    def _repr_html_(self) -> str:
-        return str(_output("page").notebook_html(self))
-
     def __repr__(self) -> str:
         return f"Report(macs={self.macs}, flops={self.flops}, bytes={self.bytes}, params={self.params})"
-
-
-def _output(name: str) -> Any:
-    """Import a renderer on first use, since renderers import this module and are slow to load."""
-    return import_module(f"opcost.reports.{name}")
 
 
 def _sum(values: Iterable[float | None]) -> float | None:

@@ -7,23 +7,23 @@ default, and keeps the format's number; readers skip the keys that they don't kn
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from opcost.errors import OpcostError, ReportError
-from opcost.reports.report import Report
+from opcost.reports.report import ReportData
 
 FORMAT = 1
 _TOTALS = ("macs", "causal_macs", "flops", "bytes", "params")
 _DERIVED = ("trainable_params", "active_params", "memory")  # Written for other tools, and not read back.
 _hints = cache(get_type_hints)
+_ReportT = TypeVar("_ReportT", bound=ReportData)
 
 
-def to_json(report: Report) -> str:
+def to_json(report: ReportData) -> str:
     """The text of a saved report. ``totals`` is there for other tools, and as a check on the rest."""
     totals = {name: getattr(report, name) for name in _TOTALS}
     derived = {name: getattr(report, name) for name in _DERIVED}
@@ -36,8 +36,8 @@ def to_json(report: Report) -> str:
     return json.dumps({"format": FORMAT, "totals": totals, **body, **long}, indent=1, allow_nan=False) + "\n"
 
 
-def from_json(data: bytes, name: str) -> Report:
-    """Read a saved report, in any of Unicode's encodings. ``name`` is for messages."""
+def from_json(kind: type[_ReportT], data: bytes, name: str) -> _ReportT:
+    """Read a saved report as an instance of ``kind``. ``name`` is for messages."""
     document = _parse(data, name)
     version = document.get("format") if isinstance(document, dict) else None
     if not isinstance(version, int | float) or not version >= 1:
@@ -50,7 +50,7 @@ def from_json(data: bytes, name: str) -> Report:
         for key in ("totals", "convention", "uncounted", "modules", "entries"):
             if key not in document:
                 raise ReportError(f"{key} is missing")
-        report: Report = _decode({**document, "modules": _by_name(document["modules"])}, Report, "")
+        report: _ReportT = _decode({**document, "modules": _by_name(document["modules"])}, kind, "")
         _check(report, _decode(document["totals"], Mapping[str, Any], "totals"))
     except OpcostError as error:
         raise ReportError(f"{name} is damaged: {error}; save the report again") from error
@@ -95,7 +95,7 @@ def _by_name(modules: Any) -> dict[str, Any]:
     }
 
 
-def _check(report: Report, totals: Mapping[str, Any]) -> None:
+def _check(report: ReportData, totals: Mapping[str, Any]) -> None:
     """Raise `ReportError` if a loaded report's figures contradict each other or its saved totals."""
     if not {"macs", "ops"} <= report.convention.weights.keys():
         raise ReportError("convention.weights lacks macs or ops")
@@ -126,11 +126,13 @@ def _encode(value: Any) -> Any:
         }
     if isinstance(value, Mapping):
         return {key: _encode(item) for key, item in value.items()}
-    return [_encode(item) for item in value] if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return [_encode(item) for item in value]
+    return value
 
 
 def _decode(value: Any, kind: Any, where: str) -> Any:
-    """``value`` as the annotated type ``kind``. ``where`` is its place in the file."""
+    """Return ``value`` as the annotated type ``kind``. ``where`` is its place in the file."""
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
         return value
@@ -165,12 +167,13 @@ def _decode_record(value: Any, kind: Any, where: str) -> Any:
     return kind(**members)
 
 
-def _decode_number(value: Any, kind: type, where: str) -> Any:
-    usable = type(value) in (int, float) and 0 <= value < 1e300 and math.isfinite(value)
-    _expect(usable and kind(value) == value, value, f"a {'whole ' * (kind is int)}number, 0 or more", where)
+def _decode_number(value: Any, kind: type[int | float], where: str) -> float:
+    usable = type(value) in (int, float) and 0 <= value < 1e300  # NaN fails this too.
+    expected = "a whole number" if kind is int else "a number"
+    _expect(usable and kind(value) == value, value, f"{expected}, 0 or more", where)
     return kind(value)
 
 
-def _expect(condition: bool, value: Any, expected: str, where: str) -> None:
+def _expect(condition: bool, value: object, expected: str, where: str) -> None:
     if not condition:
         raise ReportError(f"{where} should be {expected}, not {json.dumps(value)[:40]}")

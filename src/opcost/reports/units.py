@@ -4,16 +4,20 @@ from __future__ import annotations
 
 
 def _scaled(value: float, units: tuple[str, ...], whole: bool = True) -> str:
-    sign, size = "-" * (value < 0), abs(value)
-    step = 0
+    """Format a number in the largest of ``units`` that fits. With ``whole``, the first has no decimals."""
+    size, step = abs(value), 0
     while size >= 999.5 and step < len(units) - 1:
         size, step = size / 1000, step + 1
-    return f"{sign}{f'{size:.0f}' if whole and not step else digits(size)} {units[step]}".rstrip()
+    sign = "-" if value < 0 else ""
+    number = f"{size:.0f}" if whole and step == 0 else digits(size)
+    return f"{sign}{number} {units[step]}".rstrip()
 
 
 def digits(value: float) -> str:
     """Format a number with three significant digits, and at most two decimals."""
-    return f"{value:.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
+    if abs(value) >= 99.95:
+        return f"{value:.0f}"
+    return f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
 
 
 def quantity(value: float) -> str:
@@ -75,4 +79,14 @@ def plural(number: int, noun: str) -> str:
 
 def printable(text: str) -> str:
     """Text with its control characters spelt out, so that it can't steer a terminal or break a table."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def some(items: tuple[str, ...], limit: int) -> str:
+    """A list in words, cut short after about ``limit`` items."""
+    rest = len(items) - limit
+    if rest <= 1:
+        return ", ".join(items)
+    return f"{', '.join(items[:limit])} and {rest} more"

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from opcost.errors import CountError
 from opcost.reports.report import Setup
-from opcost.runtime.setup import describe_inputs, describe_setup
+from opcost.runtime.setup import describe_inputs, describe_setup, name_of
 from opcost.runtime.tensors import has_values, named_tensors, with_own_history
 from opcost.torch_private import scripted
 from opcost.torch_private.dispatch import unobserved
 from opcost.torch_private.module_state import has_hooks, parameters_and_buffers
 
+Model = Callable[..., Any] | torch.export.ExportedProgram
 Backward = bool | Callable[[Any], Tensor]
 
 
@@ -36,15 +37,13 @@ class Call:
 
     @staticmethod
     def of(
-        model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, backward: Backward = False
+        model: Model, args: Any = (), kwargs: Mapping[str, Any] | None = None, backward: Backward = False
     ) -> Call:
-        """Accept ``args`` as a tuple, one value, or a mapping of keyword arguments. A `Call` is kept."""
-        if isinstance(model, Call):
-            return model
+        """Accept ``args`` as a tuple, one value, or a mapping of keyword arguments."""
         if isinstance(model, torch.export.ExportedProgram):
             model = _with_its_modules(model)
         elif isinstance(model, torch.ScriptMethod) and model.name == "forward":
-            model = scripted.module_of(model)
+            model = scripted.module_of(model) or model
         if isinstance(model, type) and issubclass(model, nn.Module):
             raise CountError(
                 f"the model is the class {model.__name__}; pass an instance, {model.__name__}(...)"
@@ -98,7 +97,7 @@ class Call:
     def forward(self) -> Any:
         return self.model(*self.args, **self.kwargs)
 
-    def run_backward(self, output: Any) -> None:
+    def run_backward(self, output: object) -> None:
         """Run the backward pass from the model's output."""
         try:
             torch.autograd.backward(*self.roots(output))
@@ -110,26 +109,29 @@ class Call:
                 "leave out the backward argument. If the model keeps a tensor between calls, detach it"
             ) from error
 
-    def grad_mode(self) -> AbstractContextManager[Any]:
+    def grad_mode(self) -> AbstractContextManager[None]:
         """The gradient mode to run in: the caller's own, unless a backward pass needs gradients on."""
         if self.backward and torch.is_inference_mode_enabled():
             raise CountError("backward needs gradients, which inference_mode forbids; call this outside it")
         return torch.enable_grad() if self.backward else nullcontext()
 
-    def roots(self, output: Any) -> tuple[list[Tensor], list[Tensor]]:
+    def roots(self, output: object) -> tuple[list[Tensor], list[Tensor]]:
         """Where the backward pass starts, and the gradients that it starts with.
 
         Starting from ones is the gradient of the outputs' sum, without adding our sum to the model's cost.
         """
-        loss: Any
+        loss: object
         if callable(self.backward):
             loss = self.backward(output)
             if not isinstance(loss, Tensor):
                 raise CountError(f"the backward function must return the loss, not {type(loss).__name__}")
+        elif isinstance(output, Mapping):
+            loss = output.get("loss")
         else:
-            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+            loss = getattr(output, "loss", None)
         candidates = list(named_tensors(output if loss is None else loss))
-        candidates = candidates or list(named_tensors(getattr(output, "__dict__", None)))
+        if not candidates:
+            candidates = list(named_tensors(getattr(output, "__dict__", None)))
         roots = [tensor for _, tensor in candidates if tensor.requires_grad]
         if not roots:
             raise CountError(
@@ -147,7 +149,8 @@ class Call:
             return CountError(
                 f"args must hold the inputs, not their shape: pass a tensor such as torch.randn{tuple(shape)}"
             )
-        weights, inputs = ({t.device.type for t in ts} for ts in (self.state, self.inputs))
+        weights = {tensor.device.type for tensor in self.state}
+        inputs = {tensor.device.type for tensor in self.inputs}
         if weights and inputs - weights and "meta" in weights | inputs and "device" in str(error):
             return CountError(
                 f"the model is on {' and '.join(sorted(weights))} and an input is on "
@@ -156,9 +159,10 @@ class Call:
         return None
 
     def setup(self) -> Setup:
+        """Describe the call for the head of its report."""
         model = self.model if self.module is None else self.module
         setup = describe_setup(model, describe_inputs(self.args, self.kwargs))
-        return setup if self.called is None else replace(setup, model=describe_setup(self.model, ()).model)
+        return setup if self.called is None else replace(setup, model=name_of(self.model))
 
 
 def state_of(module: nn.Module | None) -> list[Tensor]:

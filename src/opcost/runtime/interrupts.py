@@ -3,6 +3,9 @@
 Python can raise KeyboardInterrupt between any two instructions: half way through a restore, between pushing a
 dispatch mode and arranging to pop it, or in a finaliser, which swallows it. While `count`, `profile` or
 `accelerate` runs, we handle the signal ourselves, and delay it until the stack shows none of those places.
+
+A signal mask wouldn't do: the system then gives the signal to one of torch's threads, and Python still runs
+the handler in the main one. Python's profile hook and unraisable hook are left alone until a signal comes.
 """
 
 from __future__ import annotations
@@ -15,13 +18,13 @@ import threading
 from collections.abc import Callable, Iterator
 from time import monotonic
 from types import FrameType
-from typing import Any
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
+from opcost.torch_private.dynamo_signals import SIGNALS, set_handler
+
 # A signal waits while the stack is entering or leaving a `with` block, finalising or importing. grad_mode.py
 # is listed because `set_grad_enabled` takes effect as soon as it is constructed.
 _UNSAFE_FUNCTIONS = frozenset({"__enter__", "__exit__", "__del__", "enter_context", "_find_and_load"})
-_UNSAFE_FILES = ("grad_mode.py", "interrupts.py")
+_UNSAFE_FILES = ("grad_mode.py", "interrupts.py", "dynamo_signals.py")
 _LONGEST_DELAY_SECONDS = 2.0  # After this long, a second Ctrl-C interrupts anything but `uninterrupted`.
 
 _active: list[_DeferredSignals] = []  # This holds at most one item, since only the main thread gets signals.
@@ -57,17 +60,16 @@ class _DeferredSignals:
 
     def __init__(self, caller: FrameType) -> None:
         self._caller = caller
-        self._handlers: dict[int, Any] = {}
+        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
         self._pending: dict[int, float] = {}  # When each signal came.
         self._raised: tuple[int, BaseException] | None = None
         self._unraisable_hook = sys.unraisablehook
 
     def __enter__(self) -> None:
-        for number in _SIGNALS:
+        for number in SIGNALS:
             if callable(handler := signal.getsignal(number)):
                 self._handlers[number] = handler
-                signal.signal(number, self._receive)
-        sys.unraisablehook = self._notice_swallowed
+                set_handler(number, self._receive)
         _active.append(self)
 
     def __exit__(self, *_: object) -> None:
@@ -78,7 +80,7 @@ class _DeferredSignals:
         try:
             for number, handler in reversed(self._handlers.items()):
                 if signal.getsignal(number) == self._receive:
-                    signal.signal(number, handler)
+                    set_handler(number, handler)
         finally:
             self._deliver(self._caller)
 
@@ -107,10 +109,17 @@ class _DeferredSignals:
             try:
                 self._handlers[number](number, frame)
             except BaseException as error:
-                self._raised = (number, error) if _active else None
+                if _active:
+                    self._watch_for_swallowing(number, error)
                 raise
 
-    def _notice_swallowed(self, unraisable: Any) -> None:
+    def _watch_for_swallowing(self, number: int, error: BaseException) -> None:
+        self._raised = (number, error)
+        if sys.unraisablehook != self._notice_swallowed:
+            self._unraisable_hook = sys.unraisablehook
+            sys.unraisablehook = self._notice_swallowed
+
+    def _notice_swallowed(self, unraisable: sys.UnraisableHookArgs) -> None:
         """Queue a signal again if a finaliser swallowed the exception that its handler raised."""
         if self._raised is not None and unraisable.exc_value is self._raised[1]:
             self._pending[self._raised[0]] = monotonic()

@@ -51,7 +51,8 @@ class ObjectState:
 
     def keep(self, functions: Iterable[Any], values: Iterable[Any]) -> None:
         """Save ``values``, and the objects that ``functions`` reach through their owners and variables."""
-        reach, pending = StateFinder(), list(values)
+        reach = StateFinder()
+        pending = list(values)
         for function in functions:
             while isinstance(function, partial):
                 pending += [function.args, function.keywords]
@@ -71,9 +72,8 @@ class ObjectState:
                 done += 1
                 if assign is not None:
                     self._undo.append(partial(assign, value))
-                self._keep_all(
-                    [value], self.tensors if isinstance(value, nn.Module) else self.distant_tensors
-                )
+                tensors = self.tensors if isinstance(value, nn.Module) else self.distant_tensors
+                self._keep_all([value], tensors)
         if self._keeps_counters:
             self._undo += (partial(assign, value) for _, value, assign in reach.counters if assign)
 
@@ -104,7 +104,10 @@ class ObjectState:
         """Compare the arrays with their copies. `undo_steps` restores those that this has found changed."""
         pairs, self._arrays = self._arrays, []
         for array, copy in pairs:
-            (self._arrays if _has_same_bytes(array, copy) else self._written_arrays).append((array, copy))
+            if _has_same_bytes(array, copy):
+                self._arrays.append((array, copy))
+            else:
+                self._written_arrays.append((array, copy))
 
     def undo_steps(self) -> Iterator[Undo]:
         """Yield the functions that together restore the saved state."""
@@ -136,13 +139,20 @@ class ObjectState:
                 tensors.append(value)
                 for table in gradient_hooks(value):  # A hook may step an optimizer.
                     self._code |= {id(hook): hook for hook in table.values()}
-                if not is_fake(value):  # Quantised weights keep their scales in attributes.
-                    (pending if vars(value) else self._empty).append(vars(value))
+                if is_fake(value):
+                    continue
+                if vars(value):  # Quantised weights keep their scales in attributes.
+                    pending.append(vars(value))
+                else:
+                    self._empty.append(vars(value))
             elif isinstance(value, dict):
                 self._dicts.append(value)
                 self._dict_copies.append(value.copy() if type(value) is dict else dict(value.items()))
                 for item in value.values():
-                    (self._empty if type(item) in _CONTAINERS and not item else pending).append(item)
+                    if type(item) in _CONTAINERS and not item:
+                        self._empty.append(item)
+                    else:
+                        pending.append(item)
             elif isinstance(value, (list, set, deque)):
                 self._undo.append(partial(_restore_collection, value, list(value)))
                 pending += value
@@ -168,7 +178,8 @@ class ObjectState:
 
     def _keep_attributes(self, value: Any) -> list[Any]:
         """Save an instance's class, slots and TorchScript attributes, and return what it holds."""
-        kind = self._code[id(type(value))] = type(value)
+        kind = type(value)
+        self._code[id(kind)] = kind
         parts = [getattr(value, "__dict__", None)]
         if isinstance(value, nn.Module):  # A lazy or parametrised one changes its class.
             self._undo.append(partial(_restore_class, value, kind))
@@ -178,7 +189,8 @@ class ObjectState:
             parts += attributes.values()
         if hasattr(kind, "__slots__"):
             for slot in _slots_of(kind):
-                parts.append(content := _content(slot, value))
+                content = _content(slot, value)
+                parts.append(content)
                 self._undo.append(partial(_restore_slot, slot, value, content))
         return parts
 
@@ -187,12 +199,14 @@ def _position(iterator: Any) -> object:
     """Return a value that changes when an iterator advances, as far as Python makes that visible."""
     if isinstance(iterator, GeneratorType):
         frame = iterator.gi_frame
-        return frame and (frame.f_lasti, [id(value) for value in frame.f_locals.values()])
+        if frame is None:  # It has finished.
+            return None
+        return frame.f_lasti, [id(value) for value in frame.f_locals.values()]
     numbers = [value for value in getattr(iterator, "__dict__", {}).values() if type(value) is int]
     return numbers or (length_hint(iterator), repr(iterator))
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, Any]:
     """Return an object's own attributes, with those that it keeps in slots."""
     slots = ((slot.__name__, _content(slot, value)) for slot in _slots_of(type(value)))
     filled = {name: content for name, content in slots if content is not _UNSET}
@@ -248,6 +262,10 @@ def _refill(target: dict[Any, Any], contents: dict[Any, Any]) -> None:
 
 
 def _restore_collection(target: list[Any] | set[Any] | deque[Any], items: list[Any]) -> None:
-    if not _is_same(target, items):
-        target.clear()
-        (target.update if isinstance(target, set) else target.extend)(items)
+    if _is_same(target, items):
+        return
+    target.clear()
+    if isinstance(target, set):
+        target.update(items)
+    else:
+        target.extend(items)

@@ -20,12 +20,11 @@ from opcost.torch_private.autograd_graph import AutogradNode
 from opcost.torch_private.compiled import compiler_paused
 from opcost.torch_private.dispatch import Args, Kwargs, Mode, Operator, schema_of
 from opcost.torch_private.distributed import is_planning_shards
-from opcost.torch_private.tensor_state import PLAIN, inner_tensors
+from opcost.torch_private.tensor_state import PLAIN_TYPES, inner_tensors
 
 
 class Observer(Mode):
-    """A dispatch mode that passes each operator run inside `observing` to `observe`, with its phase and
-    module.
+    """A dispatch mode that passes each operator to `observe`, with its phase and module.
 
     Observing changes no kernel and turns off no fast path, except that compiled code runs eagerly.
     """
@@ -49,9 +48,8 @@ class Observer(Mode):
         """Observe the operators that this thread runs inside the block."""
         with (
             _eager.held(),
-            _unoptimised_scripts.held(),
             _recursion_limit.held(),
-            _single_threaded_backward.held(),
+            _thread_settings.held(),
             self.scopes.tracking(),
             self.pushed(),
         ):
@@ -70,11 +68,8 @@ class Observer(Mode):
             return op(*args, **kwargs)
         inputs = tensors_in(*args, *kwargs.values())
         for tensor in inputs:
-            if (
-                type(tensor) not in PLAIN
-                and inner_tensors(tensor) is not None
-                and "higher_order." not in name
-            ):
+            is_wrapper = type(tensor) not in PLAIN_TYPES and inner_tensors(tensor) is not None
+            if is_wrapper and not name.startswith("higher_order."):
                 self._has_seen_wrapper = True
                 return NotImplemented  # The subclass runs first, and we see the operators that it calls.
         if self._has_seen_wrapper and is_planning_shards():
@@ -106,7 +101,8 @@ def _raised_recursion_limit() -> Iterator[None]:
     With hooks, torch takes four frames for a module's call instead of three, and our modes add more.
     """
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(raised := limit * 4 // 3 + 200)
+    raised = limit * 4 // 3 + 200
+    sys.setrecursionlimit(raised)
     try:
         yield
     finally:
@@ -114,11 +110,14 @@ def _raised_recursion_limit() -> Iterator[None]:
             sys.setrecursionlimit(limit)
 
 
-_unoptimised_scripts = SharedContext(scripted.unoptimised, per_thread=True)
+@contextmanager
+def _operators_in_view() -> Iterator[None]:
+    """Keep TorchScript from fusing operators, and autograd from running a GPU's in a thread with no modes."""
+    with scripted.unoptimised(), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+_thread_settings = SharedContext(_operators_in_view, per_thread=True)
 _recursion_limit = SharedContext(_raised_recursion_limit, per_thread=False)
 _eager = SharedContext(_force_eager, per_thread=False)
 compiled_code_running_eagerly = _eager.held
-# Autograd would run a GPU's backward pass in another thread, where our modes aren't active.
-_single_threaded_backward = SharedContext(
-    lambda: torch.autograd.set_multithreading_enabled(False), per_thread=True
-)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from opcost.costs import Cost
 from opcost.fusion import is_tracing
 from opcost.reports.report import ModuleInfo, Phase
 from opcost.runtime.setup import InputInfo, describe_inputs
@@ -24,7 +25,18 @@ from opcost.runtime.tensors import named_tensors
 from opcost.runtime.weights import StoredWeight, own_weights
 from opcost.torch_private import autograd_graph as graph
 from opcost.torch_private.autograd_graph import NO_BACKWARD, AutogradNode
+from opcost.torch_private.dispatch import Args, Kwargs
 from opcost.torch_private.module_state import after_every_module, class_name, own_parameters
+
+
+class FusedOperator(Protocol):
+    """A call that counts as one operator, though torch runs it and its backward pass as several."""
+
+    name: str
+    dtype: torch.dtype
+
+    def backward(self) -> tuple[Cost, int]: ...
+    def release(self) -> None: ...
 
 
 class Place(NamedTuple):
@@ -32,7 +44,7 @@ class Place(NamedTuple):
 
     phase: Phase
     module: str
-    fused: Any = None  # What `Scopes.fusing` was given, in the backward pass of the operators run under it.
+    fused: FusedOperator | None = None  # Set in the backward pass of what ran under `Scopes.fusing`.
 
 
 class _Origin(NamedTuple):
@@ -40,7 +52,7 @@ class _Origin(NamedTuple):
 
     module: str
     checkpointer: str  # The module that called the checkpoint around it; else the same as `module`.
-    fused: Any = None
+    fused: FusedOperator | None = None
 
 
 class _Frame(NamedTuple):
@@ -53,17 +65,17 @@ class _Frame(NamedTuple):
 
 
 class ModuleListener(Protocol):
-    """Hears of every module's call. ``name`` is None for one outside the model."""
+    """A listener to every module's call. ``name`` is None for a module outside the model."""
 
     def enter_module(self, module: nn.Module) -> None: ...
     def leave_module(
-        self, module: nn.Module, name: str | None, args: Any, kwargs: dict[str, Any] | None, output: Any
+        self, module: nn.Module, name: str | None, args: Args, kwargs: Kwargs | None, output: object
     ) -> None: ...
     def module_in_other_thread(self, name: str | None) -> None: ...
 
 
 class Scopes:
-    """Follows one thread through a model's modules, its backward passes and its optimizer's steps."""
+    """A tracker of one thread's way through a model's modules, backward passes and optimizer's steps."""
 
     def __init__(
         self, model: nn.Module | None, on_node: Callable[[AutogradNode], None] | None = None
@@ -102,14 +114,16 @@ class Scopes:
         fused = origin.fused if phase == "backward" else None
         if fused is not None:
             # Its rule prices one first-order gradient. A batch of them, or their own gradients, count as run.
-            origin, fused = origin._replace(fused=None), None if graph.is_batching_gradients() else fused
+            origin = origin._replace(fused=None)
+            if graph.is_batching_gradients():
+                fused = None
         if graph.next_node_number() != self._claimed:
             self._claim_new_nodes(origin)
         # A view leaves its input to the operator that uses it. Autograd takes one of a result to save it,
         # when the result's node is too young to be asked what it holds.
         if not is_view and torch.is_grad_enabled():
             self.stamp(inputs)
-        if phase == "forward" and True in self._ranges and len(self._stack) == 1:
+        if phase == "forward" and self.is_in_optimizer and len(self._stack) == 1:
             # A closure that computes the loss inside a step is still the forward pass.
             is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
             phase = "forward" if is_tracked else "optimizer"
@@ -123,7 +137,7 @@ class Scopes:
                 self._stamp_nodes([node])
 
     @contextmanager
-    def fusing(self, fused: object) -> Iterator[None]:
+    def fusing(self, fused: FusedOperator) -> Iterator[None]:
         """Mark the nodes made inside as parts of one operator."""
         origin = self._current()[1]
         self._claim_new_nodes(origin)
@@ -150,7 +164,8 @@ class Scopes:
         self._ranges.append(name.startswith("Optimizer.step#"))
 
     def leave_range(self) -> None:
-        del self._ranges[-1:]
+        if self._ranges:  # A range may have begun before we did.
+            self._ranges.pop()
 
     def failed_in(self, error: BaseException) -> str:
         """The innermost module that ``error`` came out of."""
@@ -158,7 +173,7 @@ class Scopes:
 
     @property
     def is_in_optimizer(self) -> bool:
-        return True in self._ranges
+        return any(self._ranges)
 
     def calls_of(self, name: str) -> int:
         """How many forward calls of a module have begun."""
@@ -215,11 +230,11 @@ class Scopes:
         leaf = graph.leaf_of(node)
         if leaf is not None:
             return _Origin(self._owners.get(id(leaf), ""), "")
-        origin: _Origin | None = node.metadata.get(self._stamp)
-        if origin is None:
+        if self._stamp not in node.metadata:
             self._claim_new_nodes(self._stack[-1].origin)
             self._stamp_nodes([node])
-        return origin or node.metadata.get(self._stamp, self._stack[0].origin)
+        origin: _Origin = node.metadata.get(self._stamp, self._stack[0].origin)
+        return origin
 
     def _claim_new_nodes(self, origin: _Origin) -> None:
         end = graph.next_node_number()
@@ -233,10 +248,11 @@ class Scopes:
         """Walk back from these autograd nodes, and mark each new one with the module that made it."""
         while pending:
             node = pending.pop()
-            if node is None or not self._first_node <= (number := graph.node_number(node)) < self._claimed:
+            if node is None:
                 continue
-            if self._stamp not in (notes := node.metadata):
-                origin = notes[self._stamp] = self._maker_of(number)
+            number = graph.node_number(node)
+            if self._first_node <= number < self._claimed and self._stamp not in node.metadata:
+                origin = node.metadata[self._stamp] = self._maker_of(number)
                 if self._on_node is not None and origin.fused is None:
                     self._on_node(node)
                 for earlier, _ in node.next_functions:
@@ -255,7 +271,7 @@ class Scopes:
             return False
         return id(module) in self._names and threading.get_ident() == self._thread
 
-    def _before_module(self, module: nn.Module, args: Any) -> None:
+    def _before_module(self, module: nn.Module, args: Args) -> None:
         self._enter_module(module, args)
         if self.listener is not None and not torch.compiler.is_dynamo_compiling():
             if threading.get_ident() == self._thread:
@@ -263,14 +279,14 @@ class Scopes:
             else:
                 self.listener.module_in_other_thread(self._names.get(id(module)))
 
-    def _after_module(self, module: nn.Module, args: Any, *rest: Any) -> None:
+    def _after_module(self, module: nn.Module, args: Args, *rest: Any) -> None:
         kwargs, output = rest if len(rest) == 2 else (None, *rest)  # torch passes no kwargs after an error.
         is_eager = not torch.compiler.is_dynamo_compiling()
         if self.listener is not None and is_eager and threading.get_ident() == self._thread:
             self.listener.leave_module(module, self._names.get(id(module)), args, kwargs, output)
-        self._leave_module(module, args, output)
+        self._leave_module(module, output)
 
-    def _enter_module(self, module: nn.Module, args: Any) -> None:
+    def _enter_module(self, module: nn.Module, args: Args) -> None:
         """Push a module on the stack as it is called, and count the call."""
         if not self._follows(module):
             return
@@ -279,15 +295,18 @@ class Scopes:
         self._claim_new_nodes(caller)
         if name == "" and not self._calls[name]:
             self.first_inputs = describe_inputs(args, {})
-        self._calls[name] += phase == "forward"
+        if phase == "forward":
+            self._calls[name] += 1
         checkpoint = graph.checkpoint_region()
         if checkpoint is None:
             checkpointer = name
+        elif checkpoint is self._stack[-1].checkpoint:
+            checkpointer = caller.checkpointer
         else:
-            checkpointer = caller.checkpointer if checkpoint is self._stack[-1].checkpoint else caller.module
+            checkpointer = caller.module
         self._stack.append(_Frame(module, _Origin(name, checkpointer), graph.backward_id(), checkpoint))
 
-    def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave_module(self, module: nn.Module, output: object) -> None:
         if self._follows(module) and self._stack[-1].module is module:
             origin = self._stack.pop().origin
             self._claim_new_nodes(origin)

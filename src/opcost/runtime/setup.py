@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from opcost.lowering.values import dtype_name
 from opcost.reports.report import Setup
 from opcost.runtime.tensors import named_tensors
 from opcost.version import __version__
@@ -35,20 +36,12 @@ def describe_setup(model: object, inputs: Sequence[InputInfo]) -> Setup:
     The dtype and device are those of the first floating-point parameter, or else of the inputs.
     """
     module = model if isinstance(model, nn.Module) else None
-    typical: Tensor | InputInfo | None = None
-    tensors: Iterable[Tensor | InputInfo] = chain(() if module is None else module.parameters(), inputs)
-    for tensor in tensors:
-        if typical is None or tensor.dtype.is_floating_point:
-            typical = tensor
-        if tensor.dtype.is_floating_point:
-            break
-    mode = "train" if getattr(module, "training", False) else "eval"
-    has_mode = hasattr(module, "training") and not isinstance(module, torch.export.UnflattenedModule)
+    typical = _typical(chain(() if module is None else module.parameters(), inputs))
     return Setup(
-        model="" if model is None else getattr(model, "__name__", type(model).__name__),
-        mode=mode if has_mode else "",
-        inputs=tuple(f"{info.label}:{_name(info.dtype)}" for info in inputs),
-        dtype="" if typical is None else _name(typical.dtype),
+        model="" if model is None else name_of(model),
+        mode=_mode_of(module),
+        inputs=tuple(f"{info.label}:{dtype_name(info.dtype)}" for info in inputs),
+        dtype="" if typical is None else dtype_name(typical.dtype),
         device="" if typical is None else str(typical.device),
         versions={
             "opcost": __version__,
@@ -58,6 +51,33 @@ def describe_setup(model: object, inputs: Sequence[InputInfo]) -> Setup:
     )
 
 
+def name_of(model: object) -> str:
+    """Return a function's name, or that of any other model's class."""
+    return getattr(model, "__name__", type(model).__name__)
+
+
+def _mode_of(module: nn.Module | None) -> str:
+    """Return "train" or "eval", or "" for a function or a frozen or exported module, which has no mode."""
+    if (
+        module is None
+        or not hasattr(module, "training")
+        or isinstance(module, torch.export.UnflattenedModule)
+    ):
+        return ""
+    return "train" if module.training else "eval"
+
+
+def _typical(tensors: Iterable[Tensor | InputInfo]) -> Tensor | InputInfo | None:
+    """Return the first floating-point tensor, or else the first of any dtype."""
+    first = None
+    for tensor in tensors:
+        if tensor.dtype.is_floating_point:
+            return tensor
+        if first is None:
+            first = tensor
+    return first
+
+
 def shape_text(tensor: Tensor) -> str:
     """Format a tensor's shape, as in "1x3x224x224"."""
     return "nested" if tensor.is_nested else "x".join(map(str, tensor.shape)) or "scalar"
@@ -65,7 +85,3 @@ def shape_text(tensor: Tensor) -> str:
 
 def _describe(prefix: str, tensor: Tensor) -> InputInfo:
     return InputInfo(prefix + shape_text(tensor), tensor.dtype, tensor.device)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -52,7 +52,7 @@ class Snapshot:
     Attributes and containers are copied shallowly. Tensors may fill the machine's memory, so only the small
     buffers and arguments are copied at once, and the others when an operator first takes them. Parameters,
     and tensors that only a closure holds, are copied when an operator first writes to them. Only `watching`
-    sees operators. So run the model under `watching` first; between repeats of that run, `rewind` is enough.
+    sees operators. So run the model under `watching` first, and repeat that run under `repeating`.
     """
 
     def __init__(self, call: Call, is_repeated: bool = False) -> None:
@@ -64,6 +64,7 @@ class Snapshot:
         self._written: set[Hashable] = set()
         self._written_storages: set[int] = set()
         self._uncopied: dict[int, list[Tensor]] = {}  # The large buffers and arguments, by storage.
+        self.optimizers: set[torch.optim.Optimizer] = set()  # Those that were saved whole before a step.
         self.objects = ObjectState(keeps_counters=is_repeated)
         with dispatch.unobserved():
             self.objects.keep([call.model, call.backward], [call.args, call.kwargs, parametrization_cache()])
@@ -81,13 +82,25 @@ class Snapshot:
         with safe_interrupts():
             try:
                 with _WriteTracker(self).pushed() if self._needs_watching else nullcontext():
-                    self.clear_gradients()
+                    self._clear_gradients()
                     torch.clear_autocast_cache()  # Casts kept from an earlier run would go uncounted.
                     yield
             finally:
                 self.restore()
 
-    def clear_gradients(self) -> None:
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Surround a repeat of a watched run, with no mode to slow it, and undo its known writes on leaving.
+
+        Only `restore` searches for new writes that torch doesn't record, so call that after the last repeat.
+        """
+        try:
+            self._clear_gradients()
+            yield
+        finally:
+            uninterrupted(partial(self._restore, everywhere=False))
+
+    def _clear_gradients(self) -> None:
         """Start with no ``.grad``, as after ``zero_grad``, so that a backward pass always costs the same."""
         parametrization_cache().clear()  # A backward pass of ours would free the graphs of cached weights.
         if self._clears_gradients:
@@ -97,10 +110,6 @@ class Snapshot:
     def restore(self) -> None:
         """Restore the saved state, even if Ctrl-C is pressed meanwhile. Warn of what can't be restored."""
         uninterrupted(partial(self._restore, everywhere=True))
-
-    def rewind(self) -> None:
-        """Restore the saved state, without searching it for new writes that torch doesn't record."""
-        uninterrupted(partial(self._restore, everywhere=False))
 
     def is_written(self, tensor: Tensor) -> bool:
         """Return whether a run has been seen to write to a tensor's memory."""
@@ -125,7 +134,8 @@ class Snapshot:
                     undo()
                 except Exception as error:
                     failures.append(f"{_subject_of(undo)} ({type(error).__name__}: {error})")
-        if failures := failures + self.objects.note_iterators():
+        failures += self.objects.note_iterators()
+        if failures:
             warnings.warn(
                 f"running the model changed what opcost can't put back: {'; '.join(failures)}", stacklevel=2
             )
@@ -208,7 +218,9 @@ class Snapshot:
                 self._undo.append(partial(_make_lazy_again, tensor, type(tensor), tensor.data))
         ready = [tensor for tensor in self.objects.tensors if id(tensor) in self._tensors]
         others = [tensor for tensor in ready if not isinstance(tensor, nn.Parameter) and has_values(tensor)]
-        weights = {id(s) for t in ready if others and isinstance(t, nn.Parameter) for s in storages_of(t)}
+        if not others:
+            return
+        weights = {id(s) for t in ready if isinstance(t, nn.Parameter) for s in storages_of(t)}
         room = _BYTES_COPIED_AT_ONCE
         for tensor in sorted(others, key=distinct_bytes):
             storages = list(map(id, storages_of(tensor)))
@@ -302,12 +314,9 @@ class _WriteTracker(dispatch.Mode):
         # FSDP writes to scratch buffers, and copies would add up to the whole model.
         if schema.name.startswith("fsdp."):
             return
-        if schema.writes or "_norm" in schema.name:  # Norms update their statistics without declaring it.
-            bound = schema.bind(args, kwargs)
-            written = [bound[p.name] for p in schema.parameters if p.written or p.name.startswith("running_")]
-            for tensor in filter(self._is_old, tensors_in(written)):
-                self._snapshot.keep_tensor(tensor)
-                self._snapshot.keep_values(tensor, written=True)
+        for tensor in filter(self._is_old, tensors_in(schema.all_written(args, kwargs))):
+            self._snapshot.keep_tensor(tensor)
+            self._snapshot.keep_values(tensor, written=True)
 
     def _is_old(self, tensor: Tensor) -> bool:
         """Return whether a tensor's memory existed before the run began."""
@@ -342,14 +351,15 @@ def _make_lazy_again(tensor: Tensor, kind: type[Tensor], placeholder: Tensor) ->
         tensor.__class__ = kind
 
 
-def _subject_of(undo: Any) -> str:
+def _subject_of(undo: Undo) -> str:
     """Name the kind of object that an undo step restores, for a warning."""
-    subject = getattr(undo, "__self__", None) or next(iter(getattr(undo, "args", ())), undo)
-    subject = subject.tensor if isinstance(subject, _TensorState) else subject
+    subject = undo.args[0] if isinstance(undo, partial) else getattr(undo, "__self__", undo)
+    if isinstance(subject, _TensorState):
+        subject = subject.tensor
     return f"a {type(subject).__name__}"
 
 
-def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+def _geometry(tensor: Tensor) -> Hashable:
     """Return a key that identifies the memory that a tensor views, and how it views it."""
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 

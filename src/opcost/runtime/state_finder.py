@@ -43,7 +43,7 @@ class Variable(NamedTuple):
 
 
 class StateFinder:
-    """Follows functions and classes to the variables that hold state. It visits each object once."""
+    """A search from functions and classes to the variables that hold state, which visits each object once."""
 
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}
@@ -100,11 +100,12 @@ def _is_state(variable: Variable) -> bool:
 
 def _holds_tensors(value: Any, depth: int) -> bool:
     """Whether a tensor is among an object's attributes or items, or in the containers there."""
-    return any(
-        isinstance(part, Tensor)
-        or (depth and isinstance(part, dict | list | tuple | deque) and _holds_tensors(part, depth - 1))
-        for part in _parts_of(value)
-    )
+    for part in _parts_of(value):
+        if isinstance(part, Tensor):
+            return True
+        if depth and isinstance(part, dict | list | tuple | deque) and _holds_tensors(part, depth - 1):
+            return True
+    return False
 
 
 def _parts_of(value: Any) -> list[Any]:

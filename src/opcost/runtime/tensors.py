@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from opcost.torch_private.dispatch import unobserved
-from opcost.torch_private.tensor_state import PLAIN, has_storage, inner_tensors, is_fake, sparse_parts
+from opcost.torch_private.tensor_state import PLAIN_TYPES, has_storage, inner_tensors, is_fake, sparse_parts
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 # The memory that a tensor covers: its storage offset, its `_runs`, and the bytes of one element.
@@ -25,7 +25,7 @@ def tensors_in(*values: Any) -> list[Tensor]:
     """Return the tensors among ``values``, looking inside lists and tuples."""
     found = []
     for value in values:
-        if type(value) in PLAIN:
+        if type(value) in PLAIN_TYPES:
             found.append(value)
         elif isinstance(value, (list, tuple)):
             if value and type(value[0]) is not int:
@@ -35,7 +35,7 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return found
 
 
-def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+def named_tensors(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor in nested tuples, lists, mappings and dataclasses, with its outermost key."""
     if isinstance(value, Tensor):
         yield name, value
@@ -64,7 +64,7 @@ def has_values(tensor: Tensor) -> bool:
 
 def size(tensor: Tensor) -> int:
     """Return the number of elements. For a sparse tensor, only the stored ones count."""
-    return (sparse_parts(tensor)[0] if is_sparse(tensor) else tensor).numel()
+    return sparse_parts(tensor)[0].numel() if is_sparse(tensor) else tensor.numel()
 
 
 def slice_count(tensor: Tensor, dim: int) -> int:
@@ -77,7 +77,7 @@ def slice_count(tensor: Tensor, dim: int) -> int:
 
 def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
     """Return the storages that hold a tensor's data. A sparse tensor or a wrapper subclass has several."""
-    if type(tensor) in PLAIN:
+    if type(tensor) in PLAIN_TYPES:
         try:
             return [tensor.untyped_storage()]
         except RuntimeError:  # The tensor is sparse or opaque, or a transform's wrapper.
@@ -89,7 +89,7 @@ def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage()] if has_storage(tensor) else []
 
 
-def distinct_bytes(*values: Any) -> int:
+def distinct_bytes(*values: object) -> int:
     """Return the bytes of the tensors among ``values``, counting an element that appears twice only once.
 
     Different views of one storage count no more than the range of it that they span.
@@ -110,7 +110,10 @@ def distinct_bytes(*values: Any) -> int:
 
 def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
-        yield from sparse_parts(tensor) if is_sparse(tensor) else (tensor,)
+        if is_sparse(tensor):
+            yield from sparse_parts(tensor)
+        else:
+            yield tensor
 
 
 def _span(views: set[_Footprint]) -> int:

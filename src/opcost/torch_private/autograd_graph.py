@@ -58,7 +58,8 @@ def saved_tensors(node: AutogradNode) -> list[torch.Tensor]:
             saved = getattr(node, name)
         except RuntimeError:  # An earlier backward pass freed them.
             continue
-        for item in saved if isinstance(saved, tuple) else (saved,):
+        items = saved if isinstance(saved, tuple) else (saved,)
+        for item in items:
             if item is not None and isinstance(data := item.data, torch.Tensor):
                 found.append(data)
     return found

@@ -22,13 +22,15 @@ def checkpoints_skipped() -> Iterator[None]:
     generator, apply = getattr(checkpoint, name), checkpoint.CheckpointFunction.apply
 
     def around_function(*args: Any, **kwargs: Any) -> Any:
-        """torch advances this before and after it calls the function."""
-        return (None for _ in range(1)) if threading.get_ident() == thread else generator(*args, **kwargs)
+        """Return the generator that torch advances before and after it calls the function."""
+        if threading.get_ident() != thread:
+            return generator(*args, **kwargs)
+        return (None for _ in range(1))
 
     def reentrant(function: Callable[..., Any], keeps_random_state: bool, *args: Any) -> Any:
-        return (
-            function(*args) if threading.get_ident() == thread else apply(function, keeps_random_state, *args)
-        )
+        if threading.get_ident() != thread:
+            return apply(function, keeps_random_state, *args)
+        return function(*args)
 
     with (
         patched(checkpoint, name, around_function),

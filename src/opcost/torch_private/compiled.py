@@ -1,7 +1,6 @@
 """Recognising what torch.compile has wrapped, and whether torch's compiler is turned off."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,11 +12,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
 _own_stances: list[object] = []
-
-
-def compiler_is_loaded() -> bool:
-    """Return whether Dynamo has been imported. If not, nothing is compiled; importing it takes seconds."""
-    return "torch._dynamo" in sys.modules
 
 
 @contextmanager
@@ -46,7 +40,7 @@ def is_compiler_off() -> bool:
     return os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable or is_forced_eager()
 
 
-def is_compiled(model: Any) -> bool:
+def is_compiled(model: object) -> bool:
     """Return whether torch.compile has wrapped a function, a module or any of its descendants."""
     parts = model.modules() if isinstance(model, nn.Module) else [model]
     marks = ("_torchdynamo_orig_callable", "_compiled_call_impl", "_orig_mod")

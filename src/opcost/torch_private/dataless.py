@@ -8,6 +8,7 @@ answer.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -17,12 +18,14 @@ from opcost.torch_private.interception import BELOW_FUSION
 
 T = TypeVar("T", bound=torch.Tensor)
 _C: Any = torch._C
+_refusals: list[Callable[[], NoReturn]] = []
 
 
 def without_data(
     kind: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> T:
     """Make an instance of the tensor subclass ``kind``. Call `refuse_as_data` first."""
+    _watch_assignments()
     keys = None if device.type == "meta" else BELOW_FUSION.keys  # The key would turn on meta's autocast.
     return torch.Tensor._make_wrapper_subclass(
         kind, shape, strides=strides, dtype=dtype, device=device, _extra_dispatch_keys=keys
@@ -31,11 +34,18 @@ def without_data(
 
 def refuse_as_data(refuse: Callable[[], NoReturn]) -> None:
     """Call ``refuse`` whenever a tensor from `without_data` is about to become another's ``.data``."""
+    _refusals.append(refuse)
 
-    def check(op: Operator, args: Args, kwargs: Kwargs) -> Any:
-        keys = _C._dispatch_keys(args[1])
-        if keys - BELOW_FUSION.keys != keys:
+
+@cache
+def _watch_assignments() -> None:
+    """Register our answer with the first tensor, so that a process that fuses nothing is left alone."""
+    BELOW_FUSION.register([torch.ops.aten._has_compatible_shallow_copy_type.default], _check_assignment)
+
+
+def _check_assignment(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    keys = _C._dispatch_keys(args[1])
+    if keys - BELOW_FUSION.keys != keys:
+        for refuse in _refusals:
             refuse()
-        return op(*args, **kwargs)
-
-    BELOW_FUSION.register([torch.ops.aten._has_compatible_shallow_copy_type.default], check)
+    return op(*args, **kwargs)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -90,38 +90,61 @@ class Schema:
     is_composite: bool = False
     returns_list: bool = False
 
+    @cached_property
+    def writes_first(self) -> bool:
+        """Whether the operator is declared to write to its first argument, as an in-place one is."""
+        return self.writes and self.parameters[0].written
+
+    @cached_property
+    def has_out(self) -> bool:
+        """Whether the operator writes its result to a keyword argument, such as ``out``."""
+        return any(parameter.written and parameter.keyword_only for parameter in self.parameters)
+
     def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         """Return every argument by name, including the defaults that the dispatcher drops."""
-        return {
-            parameter.name: args[index]
-            if index < len(args)
-            else kwargs.get(parameter.name, parameter.default)
-            for index, parameter in enumerate(self.parameters)
-        }
+        bound = {}
+        for index, parameter in enumerate(self.parameters):
+            if index < len(args):
+                bound[parameter.name] = args[index]
+            else:
+                bound[parameter.name] = kwargs.get(parameter.name, parameter.default)
+        return bound
 
     def written(self, args: Args, kwargs: Kwargs) -> list[Any]:
         """Return the tensors that a call is declared to write to, or whatever stands for them."""
         if not self.writes:
             return []
-        bound, found = self.bind(args, kwargs), list[Any]()
-        for value in (bound[parameter.name] for parameter in self.parameters if parameter.written):
-            found += value if isinstance(value, list | tuple) else [value]
+        bound = self.bind(args, kwargs)
+        found: list[Any] = []
+        for parameter in self.parameters:
+            if parameter.written:
+                value = bound[parameter.name]
+                found += value if isinstance(value, list | tuple) else [value]
         return [value for value in found if value is not None]
 
     def secretly_written(self, args: Args, kwargs: Kwargs) -> list[Any]:
         """Return the running statistics that a norm updates, though its schema doesn't say so."""
-        if self.writes or "backward" in self.name or all(p.name != "running_mean" for p in self.parameters):
+        if not self._has_undeclared_statistics:
             return []
         bound = self.bind(args, kwargs)
         if not bound.get("training", bound.get("use_input_stats", "no_training" not in self.name)):
             return []
         return [bound[name] for name in ("running_mean", "running_var") if bound[name] is not None]
 
+    def all_written(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        """Return the tensors that a call writes to, declared or not."""
+        return self.written(args, kwargs) + self.secretly_written(args, kwargs)
 
-_schemas: dict[int, tuple[Schema, Operator]] = {}  # Keyed by id, since hashing an operator runs Python code.
+    @cached_property
+    def _has_undeclared_statistics(self) -> bool:
+        takes_statistics = any(p.name == "running_mean" and not p.written for p in self.parameters)
+        return takes_statistics and "backward" not in self.name
 
 
-def schema_of(op: Any) -> Schema:
+_schemas: dict[int, tuple[Schema, object]] = {}  # Keyed by id, since hashing an operator runs Python code.
+
+
+def schema_of(op: object) -> Schema:
     """Return an operator's `Schema`, which is read once and cached."""
     try:
         return _schemas[id(op)][0]
@@ -174,7 +197,7 @@ def operator_name(target: object) -> str | None:
     return None
 
 
-def flop_formula(op: Any) -> Callable[..., Any] | None:
+def flop_formula(op: Operator) -> Callable[..., Any] | None:
     """Return the formula that a library has registered for an operator with torch's flop counter, if any."""
     registry = getattr(sys.modules.get("torch.utils.flop_counter"), "flop_registry", {})
     formula: Callable[..., Any] | None = registry.get(getattr(op, "overloadpacket", op))
@@ -209,7 +232,7 @@ def run(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor
         return op(*args, **kwargs)
 
 
-def composite_kernel(op: Any, tensors: Sequence[torch.Tensor]) -> Operator | None:
+def composite_kernel(op: Operator, tensors: Sequence[torch.Tensor]) -> Operator | None:
     """Return torch's kernel for these tensors if it only calls other operators, and otherwise None."""
     keys = [
         _C._dispatch_keys(tensor) & _C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
@@ -227,7 +250,7 @@ def decomposition(op: Any, *, nested: bool) -> Operator:
     )
 
 
-def active_modes() -> list[Any]:
+def active_modes() -> list[_python_dispatch.TorchDispatchMode]:
     """Return this thread's modes, outermost first.
 
     A mode that is handling an operator sees only outer ones.
@@ -239,7 +262,7 @@ def any_active_mode() -> bool:
     return bool(_C._len_torch_dispatch_stack())
 
 
-def unobserved() -> AbstractContextManager[Any]:
+def unobserved() -> AbstractContextManager[object]:
     """Return a context that hides our own tensor work from every dispatch mode."""
     return _python_dispatch._disable_current_modes() if any_active_mode() else nullcontext()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dis
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import Enum
+from enum import Enum, EnumMeta
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FunctionType
@@ -18,20 +18,30 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.output_graph import SubgraphTracer
-from torch._dynamo.variables import BuiltinVariable, UserDefinedClassVariable
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, UserDefinedClassVariable
+from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.misc import RandomVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx import Proxy
 
 from opcost.source_lines import is_own_code
+from opcost.torch_private.dynamo_module_tests import is_constant
 from opcost.torch_private.dynamo_patches import patched_here
 from opcost.torch_private.kernels import flatten
 
 _CAUGHT = frozenset(
-    ("Exception", "BaseException", "RuntimeError", "IndexError", "LookupError", "LinAlgError")
+    {
+        *("Exception", "BaseException", "RuntimeError", "IndexError", "LookupError", "LinAlgError"),
+        *("ArithmeticError", "OverflowError", "ZeroDivisionError"),
+    }
 )
 # Operators with these words in their names raise for some values. So may any that takes a tensor of integers.
 _CHECKING = ("linalg", "cholesky", "inverse", "multinomial", "bernoulli", "binary_cross", "normal", "assert")
+# The instructions that begin a handler, and those that show it to be no `finally`, in Python 3.10 and later.
+_HANDLERS = ("SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO")
+_NOT_FINALLY = ("JUMP_IF_NOT_EXC_MATCH", "CHECK_EXC_MATCH", "WITH_EXCEPT_START")
 _CLASS_CHECKS = ("__instancecheck__", "__subclasscheck__")
 _TORCH = (torch, torch.nn.functional)
 _IMMUTABLE = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
@@ -46,6 +56,7 @@ def breaking_where_eager_differs() -> Iterator[None]:
         patched_here(SubgraphTracer, "create_proxy", _add_operator),
         patched_here(UserDefinedClassVariable, "call_function", _call_class),
         patched_here(BuiltinVariable, "call_function", _call_builtin),
+        patched_here(SourcelessBuilder, "create", _wrap_unguarded),
     ):
         yield
 
@@ -59,12 +70,24 @@ def _draw(*_: Any, **__: Any) -> NoReturn:
     end_graph("it uses one of Python's random generators")
 
 
-def _call_wrapper(call: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """Trace through a cache only to a result that nobody can change."""
-    result = call(wrapper, *args, **kwargs)
-    if hasattr(wrapper.wrapper_obj, "cache_info") and not _is_immutable(result):
+def _call_wrapper(call: Callable[..., Any], wrapper: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Trace through a cache only to a result that nobody can change, and that the cache gives too."""
+    result, cached = call(wrapper, tx, args, kwargs), wrapper.wrapper_obj
+    if not hasattr(cached, "cache_info"):
+        return result
+    if not _is_immutable(result):
         end_graph("it takes an object from an lru_cache")
+    given = [*wrapper.self_args(), *args]
+    if is_own_cache(cached) and all(map(_is_immutable, (*given, *kwargs.values()))):
+        options = {name: value.as_python_constant() for name, value in kwargs.items()}
+        if cached(*(value.as_python_constant() for value in given), **options) != result.as_python_constant():
+            end_graph("an lru_cache remembers another result")
     return result
+
+
+def is_own_cache(function: Any) -> bool:
+    """Return whether a function is an `lru_cache` around the user's own code."""
+    return hasattr(function, "cache_info") and _is_own(function.__wrapped__)
 
 
 def _is_immutable(variable: Any) -> bool:
@@ -82,25 +105,35 @@ def _is_own(function: Any) -> bool:
 
 def _call_class(call: Callable[..., Any], kind: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Look up an enum's member while tracing only if no code of the user's has to find it."""
-    if (
-        issubclass(kind.value, Enum)
-        and _is_own(kind.value._missing_)
-        and args
-        and args[0].is_python_constant()
-    ):
+    has_own_lookup = issubclass(kind.value, Enum) and _is_own(kind.value._missing_)
+    if has_own_lookup and args and args[0].is_python_constant():
         value = args[0].as_python_constant()
         if not any(value is member or value == member.value for member in kind.value):
             end_graph("an enum's _missing_ finds the member")
     return call(kind, tx, args, kwargs)
 
 
+def _wrap_unguarded(wrap: Callable[..., Any], tx: Any, value: Any) -> Any:
+    """Take an enum's member that was looked up only if it holds constants, as no guard reaches inside it."""
+    if isinstance(type(value), EnumMeta):
+        held = (item for name, item in vars(value).items() if name == "_value_" or not name.startswith("_"))
+        if not all(map(is_constant, held)):
+            end_graph("an enum's member holds an object")
+    return wrap(tx, value)
+
+
 def _call_builtin(call: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Answer `isinstance` while tracing only if no metaclass of the user's has a say."""
+    """Leave to Python an `isinstance` in which a metaclass of the user's has a say, and a mixed `min`."""
     if builtin.fn in (isinstance, issubclass) and len(args) == 2 and args[1].is_python_constant():
         kinds = args[1].as_python_constant()
         for kind in flatten(getattr(kinds, "__args__", kinds))[0]:
             if any(_is_own(getattr(type(kind), name, None)) for name in _CLASS_CHECKS):
                 end_graph("a metaclass decides what is an instance")
+    if builtin.fn in (min, max):
+        numbers = args[0].items if len(args) == 1 and isinstance(args[0], BaseListVariable) else args
+        kinds = {n.python_type() for n in numbers if isinstance(n, ConstantVariable | SymNodeVariable)}
+        if {int, float} <= kinds and any(isinstance(number, SymNodeVariable) for number in numbers):
+            end_graph("the values decide whether the result is an int or a float")
     return call(builtin, tx, args, kwargs)
 
 
@@ -117,6 +150,8 @@ def _add_operator(
     """Add a call to the graph, unless the traced code stands ready to catch an error that it may raise."""
     if _is_own(target) and any(value is target for home in _TORCH for value in vars(home).values()):
         end_graph("one of torch's functions has been replaced")
+    if kind == "call_method" and _is_own(getattr(torch.Tensor, target, None)):
+        end_graph("it calls a method that was added to tensors")
     if (
         kind.startswith("call")
         and _is_in_try(tracer.output_graph.current_tx)
@@ -131,6 +166,8 @@ def _may_raise(target: Any, args: Any, kwargs: Any) -> bool:
         return True
     proxies = [leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Proxy)]
     examples = [proxy.node.meta.get("example_value") for proxy in proxies]
+    if any(isinstance(x, torch.SymFloat) for x in examples):  # Python's arithmetic raises, as on 1 / 0.0.
+        return True
     return any(isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64) for x in examples)
 
 
@@ -154,7 +191,7 @@ def _catches_errors(code: CodeType) -> bool:
     steps = [step.opname for step in dis.get_instructions(code)]
     if ("PUSH_EXC_INFO", "POP_TOP") in pairwise(steps) or "POP_TOP POP_TOP POP_TOP" in " ".join(steps):
         return True  # The second form is Python 3.10's.
-    others = steps.count("WITH_EXCEPT_START") + steps.count("CHECK_EXC_MATCH")
-    if steps.count("PUSH_EXC_INFO") > others and is_own_code(code.co_filename):
+    handlers, others = sum(map(steps.count, _HANDLERS)), sum(map(steps.count, _NOT_FINALLY))
+    if handlers > others and is_own_code(code.co_filename):
         return True
     return "POP_EXCEPT" in steps and not _CAUGHT.isdisjoint(code.co_names)

@@ -7,6 +7,7 @@ guards.
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 import traceback
@@ -30,6 +31,9 @@ from torch.fx import GraphModule
 from torch.fx.experimental import _config as shapes_config
 
 from opcost.errors import raises_internal_errors
+from opcost.frame_stack import with_room
+from opcost.torch_private.dynamo_absences import guarding_absences
+from opcost.torch_private.dynamo_assumptions import Assumptions
 from opcost.torch_private.dynamo_breaks import breaking_where_eager_differs
 from opcost.torch_private.dynamo_cache_sizes import sharing_cache_sizes
 from opcost.torch_private.dynamo_guards import (
@@ -41,6 +45,7 @@ from opcost.torch_private.dynamo_guards import (
     guard_assumptions,
     guarding_modules_apart,
 )
+from opcost.torch_private.dynamo_key_order import guarding_key_order
 from opcost.torch_private.dynamo_missing_guards import adding_missing_guards, telling_zeros_apart
 from opcost.torch_private.dynamo_patches import (
     beside_other_threads,
@@ -54,7 +59,8 @@ from opcost.torch_private.dynamo_repeats import reusing_fake_results
 from opcost.torch_private.dynamo_saved_frames import FrameRecorder, SavedFrame, restored
 from opcost.torch_private.dynamo_shortcuts import reading_each_size_once, without_stack_traces
 from opcost.torch_private.dynamo_signals import SignalWatch
-from opcost.torch_private.dynamo_tracing import Assumptions, following_inlined_calls
+from opcost.torch_private.dynamo_tracing import following_inlined_calls
+from opcost.torch_private.dynamo_unit_strides import allowing_any_unit_stride
 from opcost.torch_private.patching import patched
 
 _C: Any = torch._C
@@ -78,6 +84,7 @@ _SETTINGS = {
     "allow_rnn": True,  # See `dynamo_recurrent`.
     "rewrite_assert_with_torch_assert": False,  # That would raise another kind of error.
     "record_runtime_overhead": False,
+    "run_gc_after_compile": False,
     "side_effect_replay_policy": "silent",
     "recompile_limit": 2**20,
     "accumulated_recompile_limit": 2**20,
@@ -276,13 +283,17 @@ class CapturedFunction:
         self._recorder = recorder = None if self._options.saved is None else FrameRecorder()
         try:
             with (
+                beside_other_threads(),
                 following_inlined_calls(assumptions, self._options.untraced),
                 guarding_modules_apart(assumptions),
                 sharing_cache_sizes(),
                 without_needless_guards(),
                 without_torchs_advice(),
                 breaking_where_eager_differs(),
-                adding_missing_guards(),
+                adding_missing_guards(assumptions),
+                guarding_absences(assumptions),
+                guarding_key_order(),
+                allowing_any_unit_stride(),
                 filling_from_tensors(),
                 reusing_fake_results(),
                 without_stack_traces(),
@@ -308,8 +319,8 @@ class CapturedFunction:
                     raise _LookAgain
                 if options := self._owner.start_capture():
                     self._options = options
-                    with _capture_settings(options.counters), beside_other_threads():
-                        result = self._capture_frame(frame, *rest)
+                    with _capture_settings(options.counters):
+                        result = with_room(self._capture_frame, frame, *rest)
                     if result.guarded_code or miss is None:
                         return result
                 if miss:
@@ -340,6 +351,9 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+if hasattr(os, "register_at_fork"):  # A child of a process that is tracing could never take the lock.
+    _lock = convert_frame.compile_lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def _breaks(bytecode: CodeType) -> bool:

@@ -18,7 +18,7 @@ from torch.amp import autocast_mode
 from torch.autograd import grad_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils._sympy.functions import Max
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -122,8 +122,10 @@ def checkpointed_body(module: GraphModule, node: Node) -> tuple[GraphModule, dic
     if not is_control_flow(node.target) or node.target.name() != "tag_activation_checkpoint":  # type: ignore[union-attr]
         return None
     body = getattr(module, node.args[0].target)  # type: ignore[union-attr, arg-type]
-    context = body.meta.get("_checkpoint_context_fn")
-    return body, {**node.kwargs, "use_reentrant": False, **({"context_fn": context} if context else {})}
+    options = {**node.kwargs, "use_reentrant": False}
+    if context := body.meta.get("_checkpoint_context_fn"):
+        options["context_fn"] = context
+    return body, options
 
 
 def module_of(node: Node) -> tuple[str, int]:
@@ -217,19 +219,27 @@ def factors_of(value: Any, known: set[str]) -> tuple[Any, list[tuple[str, Any]]]
         return kind(expression), []
     coefficient, parts = 1, [expression]
     if kind is int:
-        expression = expression.replace(
-            lambda e: isinstance(e, Max | sympy.Max) and len(e.args) == 2 and 1 in e.args,
-            lambda e: (
-                e if not value.node.shape_env.bound_sympy(x := e.args[e.args[0] == 1]).lower >= 1 else x
-            ),
-        )
+        expression = _without_needless_maxima(expression, value.node.shape_env)
         number, powers = sympy.factor_list(expression) if expression.has(sympy.Add) else _powers(expression)
         if number.is_Integer and all(power == int(power) > 0 for _, power in powers):
             coefficient, parts = int(number), [base for base, power in powers for _ in range(power)]
     return coefficient, [(PythonPrinter().doprint(part), kind(part.xreplace(hints))) for part in parts]
 
 
-def _powers(expression: Any) -> tuple[Any, list[tuple[Any, Any]]]:
+def _without_needless_maxima(expression: sympy.Expr, shapes: ShapeEnv) -> sympy.Expr:
+    """Replace `Max(1, size)`, which torch puts in strides, with the size if that is never less."""
+
+    def is_at_least_one(part: sympy.Expr) -> bool:
+        return isinstance(part, Max | sympy.Max) and len(part.args) == 2 and 1 in part.args
+
+    def simplified(maximum: sympy.Expr) -> sympy.Expr:
+        [size] = (argument for argument in maximum.args if argument != 1)
+        return size if shapes.bound_sympy(size).lower >= 1 else maximum
+
+    return expression.replace(is_at_least_one, simplified)
+
+
+def _powers(expression: sympy.Expr) -> tuple[sympy.Expr, list[tuple[sympy.Expr, sympy.Expr]]]:
     """Split a sympy product into its coefficient and (base, exponent) pairs."""
     number, rest = expression.as_coeff_Mul()
     return number, list(rest.as_powers_dict().items())

@@ -15,9 +15,9 @@ import torch
 import torch._functorch._aot_autograd.utils  # Dynamo's guards use this, and don't import it.
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 
+from opcost.torch_private.dynamo_assumptions import Assumptions
 from opcost.torch_private.dynamo_module_guards import ModuleGuard
 from opcost.torch_private.dynamo_module_tests import split_guards
-from opcost.torch_private.dynamo_tracing import Assumptions
 from opcost.torch_private.patching import patched
 
 
@@ -64,7 +64,7 @@ _GUARD_SUBJECTS = (
     (
         rf"'{_PATH}' dispatch key set",
         MissKind.GUARD,
-        r"`\1` is on another device, or under another autocast state",
+        r"`\1` differs from the example's in its device, in autocast, or in being made under inference_mode",
     ),
     (rf"^{_PATH} (?:==|is) (.*)", MissKind.GUARD, r"`\1` has changed (the nearest graph needs `{guard}`)"),
 )
@@ -74,7 +74,7 @@ class _LastFailure(threading.local):
     """Explains the failure of one of our guards, which can only tell Dynamo yes or no."""
 
     explain: Callable[[Any], Miss] | None = None
-    """It takes the frame's variables."""
+    """The function that describes the failure, given the frame's variables."""
 
 
 _last = _LastFailure()

@@ -1,31 +1,45 @@
-"""Guards that Dynamo leaves out: on whether two objects are the same, on what a Python module lacks, and on
-the sign of a zero.
+"""Guards that Dynamo leaves out: on how two objects are related, on the process group, and on a zero's sign.
 
-Without them, a graph that was traced through `marker is UNSET` or `hasattr(settings, "STRICT")` would keep
-its branch when the answer changed.
+Without them, a graph that was traced through `marker is UNSET` would keep its branch when the answer changed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+import sys
+from abc import ABCMeta
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 
-import torch
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import is_from_skip_guard_source
 from torch._guards import Source
 
+from opcost.source_lines import is_own_code
+from opcost.torch_private.dynamo_assumptions import Assumptions
 from opcost.torch_private.dynamo_guards import add_guard
+from opcost.torch_private.dynamo_patches import patched_here
 from opcost.torch_private.patching import patched
 
+_FILES: Any = variables
+# Newer versions of torch have a class of their own for a bare `object()`.
+_OBJECTS = (_FILES.UserDefinedObjectVariable, getattr(_FILES.misc, "ObjectVariable", ()))
+_COMPARES_IN_ONE_PLACE = hasattr(_FILES.builtin, "vt_identity_compare")  # It serves `==` and `in` too.
+_PROCESS_GROUPS = "torch.distributed.distributed_c10d"
 
-def guard_identity(builder: Any, guard: Any, other: Source, is_same: bool) -> None:
-    """Build the guard that two places hold the same object, or that they don't."""
-    condition = [f"{guard.name} {'is' if is_same else 'is not'} {other.name}"]
+
+def guard_relation(builder: Any, guard: Any, other: Source, form: str, holds: bool) -> None:
+    """Build the guard that an expression of two places, such as "{} is {}", stays true or stays false."""
+    expression = form.format(builder.arg_ref(guard), builder.arg_ref(name_of(other)))
+    condition = [expression if holds else f"not ({expression})"]
     builder.add_python_lambda_leaf_guard_to_root(condition, condition)
+
+
+def name_of(source: Any) -> str:
+    return str(source.name() if callable(source.name) else source.name)  # It is a method in torch 2.10.
 
 
 _guard_constant = GuardBuilder.CONSTANT_MATCH
@@ -36,7 +50,8 @@ def _guard_constant_and_sign(builder: Any, guard: Any) -> None:
     """Build Dynamo's guard on a constant, and one more if that would take -0.0 for 0.0."""
     _guard_constant(builder, guard)
     value = builder.get(guard if hasattr(Source, "get_value") else guard.name)
-    if any(type(item) is float and item == 0 for item in (value if type(value) is tuple else [value])):
+    items = value if type(value) is tuple else [value]
+    if any(type(item) is float and item == 0 for item in items):
         text = repr(value)
         place = builder.get_guard_manager(guard)
         add_guard(
@@ -50,43 +65,66 @@ def telling_zeros_apart() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def adding_missing_guards() -> Iterator[None]:
-    """Add those guards to the trace inside the block, from torch 2.14. Hold Dynamo's lock meanwhile."""
-    if torch.__version__ < "2.14":
-        yield
-        return
-    files: Any = variables
-    compare, read = files.object_protocol.vt_identity_compare, files.PythonModuleVariable.tp_getattro_impl
-    objects = files.UserDefinedObjectVariable, files.misc.ObjectVariable
+def adding_missing_guards(assumptions: Assumptions) -> Iterator[None]:
+    """Add the other guards to the trace that this thread makes in the block."""
     compared: set[tuple[Source, Source]] = set()
 
-    def compare_with_guard(left: Any, right: Any) -> Any:
-        result = compare(left, right)
-        if left is not right and all(
-            isinstance(side, objects) and _has_place(side) for side in (left, right)
-        ):
-            places = left.source, right.source
-            if type(left.value) is type(right.value) and places not in compared:
-                compared.add(places)
-                kind = partial(guard_identity, other=right.source, is_same=left.value is right.value)
-                install_guard(left.source.make_guard(kind))
+    def relate(left: Any, right: Any, form: str, result: Any) -> None:
+        if has_place(left) and has_place(right) and (left.source, right.source) not in compared:
+            compared.add((left.source, right.source))
+            kind = partial(guard_relation, other=right.source, form=form, holds=result)
+            install_guard(left.source.make_guard(kind))
+
+    def compare(original: Callable[..., Any], left: Any, right: Any) -> Any:
+        first, second = _object_behind(left), _object_behind(right)
+        if left is not right and first is not None and type(first) is type(second):
+            relate(left, right, "{} is {}", first is second)
+        return original(left, right)
+
+    def call_builtin(call: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        result = call(builtin, tx, args, kwargs)
+        if builtin.fn is isinstance and (value := _object_behind(args[0])) is not None:
+            kinds = args[1].items if isinstance(args[1], _FILES.TupleVariable) else [args[1]]
+            for kind in kinds:
+                if _is_open_class(kind) and kind.value not in type(value).__mro__:
+                    relate(args[0], kind, "isinstance({}, {})", isinstance(value, kind.value))
+        elif builtin.fn in (operator.is_, operator.is_not) and not _COMPARES_IN_ONE_PLACE:
+            compare(lambda *_: None, *args)
         return result
 
-    def read_with_guard(module: Any, tx: Any, name: str) -> Any:
-        if _has_place(module) and not hasattr(module.value, name):
-            install_guard(module.source.make_guard(partial(GuardBuilder.HASATTR, attr=name)))
-        return read(module, tx, name)
+    def call_torch(call: Callable[..., Any], function: Any, *arguments: Any) -> Any:
+        if getattr(function.value, "__module__", None) == _PROCESS_GROUPS:
+            assumptions.add_process_group()
+        return call(function, *arguments)
 
     with ExitStack() as patches:
-        for file in (files.object_protocol, files.builtin):
-            patches.enter_context(patched(file, "vt_identity_compare", compare_with_guard))
-        patches.enter_context(patched(files.PythonModuleVariable, "tp_getattro_impl", read_with_guard))
+        patches.enter_context(patched_here(_FILES.BuiltinVariable, "call_function", call_builtin))
+        patches.enter_context(patched_here(_FILES.TorchInGraphFunctionVariable, "call_function", call_torch))
+        if _COMPARES_IN_ONE_PLACE:
+            for file in (_FILES.object_protocol, _FILES.builtin):
+                patches.enter_context(patched_here(file, "vt_identity_compare", compare))
         yield
 
 
-def _has_place(variable: Any) -> bool:
+def _object_behind(variable: Any) -> Any:
+    """Return the plain object or function that a variable stands for, whose guards pin no identity."""
+    if isinstance(variable, _OBJECTS):
+        return variable.value
+    is_method = isinstance(variable, _FILES.UserMethodVariable)
+    return variable.fn if isinstance(variable, _FILES.UserFunctionVariable) and not is_method else None
+
+
+def _is_open_class(variable: Any) -> bool:
+    """Return whether a variable is an abstract class or a protocol of the user's, which may gain members."""
+    if not (isinstance(variable, _FILES.UserDefinedClassVariable) and isinstance(variable.value, ABCMeta)):
+        return False
+    return is_own_code(getattr(sys.modules.get(variable.value.__module__), "__file__", None) or "")
+
+
+def has_place(variable: Any) -> bool:
     """Return whether a guard can find a variable's object, from the frame's variables or its globals."""
     source = variable.source
     if source is None or is_from_skip_guard_source(source):
         return False
-    return bool(source.guard_source.name.startswith(("LOCAL", "GLOBAL")))
+    origin = source.guard_source() if callable(source.guard_source) else source.guard_source
+    return bool(origin.name.startswith(("LOCAL", "GLOBAL")))

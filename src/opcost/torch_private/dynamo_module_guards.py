@@ -32,7 +32,9 @@ _C: Any = torch._C
 _Picker = Callable[[list[Any]], Sequence[Any]]
 _BUILTINS = (tuple, list, *DICTS, *ATOMS)  # Their instances can't be given another class.
 # No two dicts share a version, and a change gives a dict a new one. Python 3.13.0 hides some changes.
-_version_of = (lambda _: object()) if sys.version_info[:3] == (3, 13, 0) else _C._dynamo.guards.dict_version
+version_of_dict: Callable[[dict[Any, Any]], object] = _C._dynamo.guards.dict_version
+if sys.version_info[:3] == (3, 13, 0):
+    version_of_dict = lambda _: object()  # noqa: E731
 
 MEASURES: dict[Test, Callable[[Any], Any]] = {
     Test.TYPE: type,
@@ -119,7 +121,7 @@ class ModuleGuard:
         try:
             values = self._walk(variables)
             dicts = self._dicts(values)
-            versions = list(map(_version_of, dicts))
+            versions = list(map(version_of_dict, dicts))
         except (KeyError, TypeError):
             return False
         checked: _Checked | None = self._checked
@@ -176,8 +178,8 @@ def _condition(test: Test, name: str, expected: Any) -> str:
         return f"{name} is of type {expected.__name__}"
     if test is Test.CONSTANT:
         return f"{name} == {expected}"
-    return (
-        f"not {name}"
-        if test is Test.NO_HOOKS
-        else f"{'len' if test is Test.LENGTH else 'list'}({name}) == {expected}"
-    )
+    if test is Test.LENGTH:
+        return f"len({name}) == {expected}"
+    if test is Test.KEYS:
+        return f"list({name}) == {expected}"
+    return f"not {name}"

@@ -19,11 +19,14 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import LocalSource
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.tensor import SymNodeVariable
+from torch.fx.experimental.symbolic_shapes import guard_bool
 
 from opcost.torch_private.patching import patched
 
 _C: Any = torch._C
 _LARGE_BATCH = 16  # From here up, torch's choice of a convolution routine doesn't depend on sizes.
+_LARGEST_FLOAT = 1e100
 
 log = logging.getLogger("opcost")
 
@@ -37,7 +40,8 @@ def patched_here(owner: Any, name: str, replacement: Callable[..., Any]) -> Abst
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    return patched(owner, name, choose)
+    is_static = isinstance(vars(owner).get(name), staticmethod)
+    return patched(owner, name, staticmethod(choose) if is_static else choose)
 
 
 @contextmanager
@@ -61,18 +65,19 @@ def _is_view_for_autograd(is_view: Callable[[Tensor], bool], tensor: Tensor) -> 
 
 
 def _routine_for_any_size(
-    select: Callable[..., Any], x: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+    select: Callable[..., Any], input: Tensor, weight: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """Choose a convolution's routine as for a large batch, if that is oneDNN's.
 
     A trace uses the choice only for the result's memory format. In one and two dimensions, the routines that
-    take small inputs in oneDNN's place give the same format as it does.
+    take small inputs in oneDNN's place give the same format as it does. An older torch passes both tensors by
+    these names.
     """
-    if x.device.type == "cpu" and x.dim() == weight.dim() <= 4:
-        routine = select(x.new_empty((_LARGE_BATCH, *x.shape[1:])), weight, *args, **kwargs)
+    if input.device.type == "cpu" and input.dim() == weight.dim() <= 4:
+        routine = select(input.new_empty((_LARGE_BATCH, *input.shape[1:])), weight, *args, **kwargs)
         if routine == _C._ConvBackend.Mkldnn:
             return routine
-    return select(x, weight, *args, **kwargs)
+    return select(input, weight, *args, **kwargs)
 
 
 def is_after_break(frame: Any) -> bool:
@@ -91,9 +96,13 @@ def letting_floats_vary(frame: Any) -> Iterator[None]:
 
 
 def _wrap_float(as_input: Callable[..., Any], builder: Any, value: float) -> Any:
-    """Keep any other float a constant, such as a module's setting."""
-    if type(builder.source) is LocalSource:
-        return as_input(builder, value)
+    """Keep any other float a constant, such as a module's setting, and one that isn't surely finite."""
+    if type(builder.source) is LocalSource and abs(value) < _LARGEST_FLOAT:
+        variable = as_input(builder, value)
+        if isinstance(variable, SymNodeVariable):  # Its symbol is real, so `== math.inf` gets no guard.
+            guard_bool(variable.sym_num < _LARGEST_FLOAT)
+            guard_bool(variable.sym_num > -_LARGEST_FLOAT)
+        return variable
     builder.install_guards(GuardBuilder.CONSTANT_MATCH)
     return ConstantVariable.create(value=value, source=builder.source)
 

@@ -20,14 +20,20 @@ def recurrent_forward(self: Any, input: Any, hx: Any = None) -> Any:
     if not (_suits_layer(self) and isinstance(input, Tensor) and input.dim() in (2, 3)):
         torch._dynamo.graph_break()
     is_batched, is_lstm = input.dim() == 3, self.mode == "LSTM"
-    x = input.unsqueeze(1) if not is_batched else input.transpose(0, 1) if self.batch_first else input
+    x = input
+    if not is_batched:
+        x = input.unsqueeze(1)
+    elif self.batch_first:
+        x = input.transpose(0, 1)
+    state_count = 2 if is_lstm else 1
     shape = (self.num_layers * (2 if self.bidirectional else 1), x.shape[1], self.hidden_size)
     if hx is None:
-        state = [torch.zeros(shape[2], dtype=x.dtype, device=x.device).expand(shape)] * (2 if is_lstm else 1)
+        state = [torch.zeros(shape[2], dtype=x.dtype, device=x.device).expand(shape)] * state_count
     else:
-        state = [part if is_batched else part.unsqueeze(1) for part in (hx if is_lstm else [hx])]
+        parts = hx if is_lstm else [hx]
+        state = [part if is_batched else part.unsqueeze(1) for part in parts]
     weights = [getattr(self, name) for name in self._flat_weights_names]
-    fits = x.shape[0] > 0 and x.shape[2] == self.input_size and len(state) == 1 + is_lstm
+    fits = x.shape[0] > 0 and x.shape[2] == self.input_size and len(state) == state_count
     if not (fits and all(part.shape == shape for part in state) and _suits_tensors([x, *state, *weights])):
         torch._dynamo.graph_break()
     output, *final = torch.ops.opcost.recurrent.default(
@@ -41,13 +47,9 @@ def recurrent_forward(self: Any, input: Any, hx: Any = None) -> Any:
 
 
 def _suits_layer(layer: Any) -> bool:
-    has_dropout = layer.training and layer.dropout > 0
-    if (
-        layer.mode not in ("LSTM", "GRU")
-        or layer.proj_size
-        or has_dropout
-        or torch.is_autocast_enabled("cpu")
-    ):
+    if layer.mode not in ("LSTM", "GRU") or layer.proj_size:
+        return False
+    if (layer.training and layer.dropout > 0) or torch.is_autocast_enabled("cpu"):
         return False
     if hasattr(layer, "parametrizations"):  # Eager code keeps the weights that these compute.
         return False

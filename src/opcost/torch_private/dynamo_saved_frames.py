@@ -36,11 +36,12 @@ from torch.fx.node import map_aggregate
 
 from opcost.errors import raises_internal_errors
 from opcost.source_lines import is_opcost_code, is_standard_code, is_users_code
+from opcost.torch_private.dynamo_assumptions import Assumptions, attribute_of
+from opcost.torch_private.dynamo_breaks import is_own_cache
 from opcost.torch_private.dynamo_saved_guards import SavedGuards, Scope
-from opcost.torch_private.dynamo_tracing import Assumptions
-from opcost.torch_private.fingerprint import Fingerprint, Unsaveable, summary_of
+from opcost.torch_private.fingerprint import Fingerprint, Unsaveable, module_name, summary_of
 from opcost.torch_private.patching import patched
-from opcost.torch_private.pickling import dumps, loads
+from opcost.torch_private.pickling import Reducers, dumps, loads
 
 CAN_SAVE_FRAMES = torch.__version__ >= "2.14"
 Link = Callable[[bytes, dict[int, int]], Callable[..., Any]]
@@ -49,6 +50,7 @@ _Query = tuple[Callable[..., Any], list[Any], dict[str, Any]]
 _STATE_QUERY = re.compile(r"^_?(is|are|get|has)_|_(enabled|available)$")
 _DYNAMO = os.path.dirname(torch._dynamo.__file__)
 _RUN_UNTRACED = ("_missing_", "__instancecheck__", "__subclasscheck__")
+_BY_NAME: Reducers = {ModuleType: lambda module: (_imported, (module_name(module.__name__),))}
 _restorations = itertools.count()
 
 log = logging.getLogger("opcost")
@@ -85,7 +87,7 @@ class _Rest(NamedTuple):
 
     def describe(self, fingerprint: Fingerprint, scope: Scope) -> None:
         for owner, name in self.assumed:
-            fingerprint.add(fingerprint.outline(getattr(owner, name, None)))
+            fingerprint.add(fingerprint.outline(attribute_of(owner, name)))
         for function, args, kwargs in self.queries:
             fingerprint.add(fingerprint.exact(function(*args, **kwargs)))
         fingerprint.add([fingerprint.outline(target) for target in self.targets])
@@ -118,6 +120,7 @@ class FrameRecorder:
         as_constant = function_variables.invoke_and_store_as_constant
         call_torch = torch_variables.TorchInGraphFunctionVariable.call_function
         call_untraced = function_variables.SkipFunctionVariable.call_function
+        call_wrapper = function_variables.WrapperUserFunctionVariable.call_function
         resume = ContinueExecutionCache.lookup
 
         def build_and_note(traced: Any, *args: Any, **kwargs: Any) -> Any:
@@ -146,6 +149,11 @@ class FrameRecorder:
                 self._note_query(importlib.metadata.version, args, kwargs)
             return result
 
+        def note_cache(variable: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_own_cache(variable.wrapper_obj):
+                self._refusal = "an lru_cache may remember another result in another process"
+            return call_wrapper(variable, *args, **kwargs)
+
         def note_resume(code: CodeType, *key: Any) -> CodeType:
             made = resume(code, *key)
             self._resumes[made] = key  # The outermost call comes last.
@@ -157,6 +165,7 @@ class FrameRecorder:
                 (function_variables, "invoke_and_store_as_constant", note_constant),
                 (torch_variables.TorchInGraphFunctionVariable, "call_function", note_torch_call),
                 (function_variables.SkipFunctionVariable, "call_function", note_package_query),
+                (function_variables.WrapperUserFunctionVariable, "call_function", note_cache),
                 (ContinueExecutionCache, "lookup", staticmethod(note_resume)),
             ):
                 patches.enter_context(patched(owner, name, value))
@@ -231,7 +240,7 @@ class FrameRecorder:
             output.imports,
             dumps(output.guards, reference=reference),
             guarded_digest,
-            dumps(rest, reference=lambda value: reference(value) or numbers.get(id(value))),
+            dumps(rest, reference=lambda v: reference(v) or numbers.get(id(v)), reducers=_BY_NAME),
             fingerprint.digest(),
             {
                 key: at
@@ -330,7 +339,7 @@ def _refuse_unguarded_code(rest: _Rest, undescribed: set[CodeType]) -> None:
     owners = (
         (owner, name) for owner, name in rest.assumed if isinstance(owner, ModuleType) or owner is Tensor
     )
-    for function in (*rest.targets, *(getattr(owner, name, None) for owner, name in owners)):
+    for function in (*rest.targets, *(attribute_of(owner, name) for owner, name in owners)):
         if type(function) is FunctionType and is_users_code(function.__code__.co_filename):
             raise Unsaveable(f"{function.__code__.co_name} stands in for one of torch's functions")
 

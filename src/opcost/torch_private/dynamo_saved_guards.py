@@ -24,11 +24,11 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils import _device
 from torch.utils._ordered_set import OrderedSet
 
+from opcost.torch_private.dynamo_assumptions import Assumptions
 from opcost.torch_private.dynamo_guards import guard_modules
-from opcost.torch_private.dynamo_missing_guards import guard_identity
+from opcost.torch_private.dynamo_missing_guards import guard_relation
 from opcost.torch_private.dynamo_module_guards import MEASURES, ModuleGuard
 from opcost.torch_private.dynamo_module_tests import ModuleTests, Test, split_guards
-from opcost.torch_private.dynamo_tracing import Assumptions
 from opcost.torch_private.fingerprint import Fingerprint, Unsaveable
 
 _C: Any = torch._C
@@ -52,7 +52,7 @@ _ON_CONTENTS: dict[str, Callable[..., Any]] = {
     "TYPE_MATCH": lambda value: None,
     "NOT_NONE_MATCH": lambda value: None,
     "DUPLICATE_INPUT": lambda value, source_b: None,
-    "IDENTITY": lambda value, other, is_same: None,
+    "RELATION": lambda value, other, form, holds: None,
     "HASATTR": lambda value, attr: hasattr(value, attr),
     "NOT_PRESENT_IN_GENERIC_DICT": lambda value, attr: attr in vars(value),
     **dict.fromkeys(("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"), len),
@@ -123,6 +123,8 @@ class SavedGuards(NamedTuple):
                 fingerprint.add(_tensor_facts(value, self.tensors[source]))
             else:
                 contents = _ON_CONTENTS[kind](value, **options)
+                if kind == "DICT_KEYS_MATCH" and source not in self.ordered:
+                    contents = frozenset(contents)
                 fingerprint.add(fingerprint.exact(type(value)), fingerprint.exact(contents))
             if kind == "TYPE_MATCH":
                 fingerprint.add(_instance_facts(fingerprint, value))
@@ -157,7 +159,7 @@ class SavedGuards(NamedTuple):
 
 
 def _builder_of(kind: str) -> Any:
-    return guard_identity if kind == "IDENTITY" else getattr(GuardBuilder, kind)
+    return guard_relation if kind == "RELATION" else getattr(GuardBuilder, kind)
 
 
 def _pinned_by(test: Test, value: Any, fingerprint: Fingerprint) -> Any:

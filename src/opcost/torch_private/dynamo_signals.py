@@ -17,12 +17,12 @@ from typing import Any
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.autograd import grad_mode
 
-_NUMBERS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
+SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0
 _Action = ctypes.c_char * 256  # Room for any system's `struct sigaction`.
 
 
-def _set_handler(number: int, handler: Any) -> None:
+def set_handler(number: int, handler: Any) -> None:
     """Set Python's handler, but keep the system's, which `faulthandler` may have replaced."""
     _sigaction(number, None, action := _Action())
     try:
@@ -41,15 +41,15 @@ class SignalWatch:
         self._raised: BaseException | None = None
 
     def start(self) -> None:
-        for number in _NUMBERS:
+        for number in SIGNALS:
             if callable(handler := _signal.getsignal(number)):
                 self._handlers[number] = handler
-                _set_handler(number, self)
+                set_handler(number, self)
 
     def stop(self) -> None:
         for number, handler in self._handlers.items():
             if _signal.getsignal(number) is self:
-                _set_handler(number, handler)
+                set_handler(number, handler)
 
     def raise_swallowed(self) -> None:
         """Raise what a handler raised among the guards, where the call has carried on regardless."""

@@ -22,7 +22,7 @@ def decode_enum(kind: str, number: int) -> Any:
 
 def registered_operator(namespace: str, name: str, overload: str) -> Callable[..., Any] | None:
     """Look up a dispatcher operator. Anything else, such as TorchScript's ``aten.save``, gives None."""
-    qualified = f"{namespace}::{name}" + ("" if overload == "default" else f".{overload}")
+    qualified = f"{namespace}::{name}" if overload == "default" else f"{namespace}::{name}.{overload}"
     if not torch._C._dispatch_has_kernel(qualified):
         return None
     operator: Callable[..., Any] = getattr(getattr(getattr(torch.ops, namespace), name), overload)

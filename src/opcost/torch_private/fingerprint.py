@@ -106,7 +106,7 @@ class Fingerprint:
         if issubclass(kind, type):
             return self._seen(value) or self._class(value)
         if issubclass(kind, ModuleType):
-            return self._seen(value) or _module_name(value.__name__)
+            return self._seen(value) or module_name(value.__name__)
         if issubclass(kind, enum.Enum):
             return self.exact(kind), self.outline(value)
         if kind is object or kind in _MARKERS or issubclass(kind, torch.nn.Module):
@@ -180,7 +180,7 @@ class Fingerprint:
         )
 
     def _class(self, kind: type) -> Any:
-        if kind.__flags__ & _IMMUTABLE_TYPE:
+        if is_immutable_class(kind):
             return _name(kind)
         attributes = [
             (name, self._class_attribute(value))
@@ -205,6 +205,10 @@ class Fingerprint:
         if path not in self._files:
             self._files[path] = file_digest(path) if path else b""
         return self._files[path]
+
+
+def is_immutable_class(kind: type) -> bool:
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
 class CodeSummary(NamedTuple):
@@ -265,13 +269,13 @@ def _closure_of(function: FunctionType) -> Iterator[Any]:
             yield ...
 
 
-def _module_name(name: Any) -> str:
+def module_name(name: Any) -> str:
     """A spawned process runs the main script under another name."""
     return "__main__" if name == "__mp_main__" else str(name)
 
 
 def _name(value: Any) -> str:
-    return f"{_module_name(getattr(value, '__module__', ''))}:{value.__qualname__}"
+    return f"{module_name(getattr(value, '__module__', ''))}:{value.__qualname__}"
 
 
 def _order(value: Any) -> str:

@@ -43,8 +43,9 @@ def catching_foreign_calls(on_function: ForeignCallHandler, on_kernel: ForeignCa
     with ExitStack() as stack:
         stack.enter_context(patched(FunctionMeta, "__getattribute__", look_up))
         for module, names in _TRITON_CLASSES.items():
-            for kind in filter(None, (getattr(sys.modules.get(module), name, None) for name in names)):
-                stack.enter_context(patched(kind, "run", _launcher(kind.run, on_kernel)))
+            for name in names:
+                if kind := getattr(sys.modules.get(module), name, None):
+                    stack.enter_context(patched(kind, "run", _launcher(kind.run, on_kernel)))
         yield
 
 
@@ -55,7 +56,9 @@ def without_context(args: Args) -> Args:
 
 def marked_dirty(args: Args) -> Args:
     """Return the inputs that a Function has so far passed to ``ctx.mark_dirty``."""
-    return (args and isinstance(args[0], FunctionCtx) and getattr(args[0], "dirty_tensors", None)) or ()
+    if not args or not isinstance(args[0], FunctionCtx):
+        return ()
+    return getattr(args[0], "dirty_tensors", None) or ()
 
 
 def kernel_name(kernel: Any) -> str | None:

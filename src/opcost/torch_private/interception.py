@@ -2,14 +2,16 @@
 
 A dispatch mode sits below autograd and never sees a composite operator such as
 ``scaled_dot_product_attention``. A function mode does, but turns torch's fast paths off. So we register
-kernels on a dispatch key that no tensor carries, and switch that key on for the counting thread alone.
+kernels on a dispatch key that no tensor carries, and switch that key on for the counting thread alone. The
+kernels are removed when the last count that needs them ends.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -32,19 +34,41 @@ class Interceptor:
         self._name, self._key = key_name, _C._parse_dispatch_key(key_name)
         self.keys = _C.DispatchKeySet(self._key)
         self._libraries: dict[Operator, torch.library.Library] = {}  # A kernel lasts as long as its library.
+        self._users: Counter[Operator] = Counter()
 
-    def register(self, ops: Iterable[Any], handler: OperatorHandler) -> None:
-        """Send calls of ``ops`` to ``handler`` while `active`. The handler's own calls aren't intercepted."""
+    def active(self) -> AbstractContextManager[object]:
+        """Switch the key on for this thread."""
+        with _lock:
+            _let_other_operators_through(self._name)
+        guard: AbstractContextManager[object] = _C._IncludeDispatchKeyGuard(self._key)
+        return guard
+
+    @contextmanager
+    def handling(self, ops: Sequence[Operator], handler: OperatorHandler) -> Iterator[None]:
+        """Register ``handler`` for the length of the block. Blocks that overlap must give the same one."""
+        self.register(ops, handler)
+        try:
+            yield
+        finally:
+            self._unregister(ops)
+
+    def register(self, ops: Sequence[Any], handler: OperatorHandler) -> None:
+        """Send calls of ``ops`` to ``handler`` wherever the key is on, except the handler's own calls."""
         with _lock:
             _let_other_operators_through(self._name)
             for op in ops:
+                self._users[op] += 1
                 if op not in self._libraries:
                     self._libraries[op] = torch.library.Library(op.namespace, "IMPL")
                     self._libraries[op].impl(op, partial(self._call, handler, op), self._name)
 
-    def active(self) -> AbstractContextManager[Any]:
-        """Switch interception on for this thread."""
-        return _C._IncludeDispatchKeyGuard(self._key)  # type: ignore[no-any-return]
+    def _unregister(self, ops: Sequence[Operator]) -> None:
+        with _lock:
+            for op in ops:
+                self._users[op] -= 1
+                if not self._users[op]:
+                    del self._users[op]
+                    self._libraries.pop(op)._destroy()
 
     def _call(self, handler: OperatorHandler, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
         with _C._ExcludeDispatchKeyGuard(self.keys):
@@ -52,9 +76,8 @@ class Interceptor:
 
 
 _FUSION_KEY = "TESTING_ONLY_GenericMode"
-_fusion = Interceptor(_FUSION_KEY)
-intercept, intercepting = _fusion.register, _fusion.active
-# This key has a lower priority, so it sees the parts of an operator that `intercept` has caught.
+FUSION = Interceptor(_FUSION_KEY)
+# This key has a lower priority, so it sees the parts of an operator that `FUSION` has caught.
 BELOW_FUSION = Interceptor("TESTING_ONLY_GenericWrapper")
 
 
@@ -62,23 +85,30 @@ BELOW_FUSION = Interceptor("TESTING_ONLY_GenericWrapper")
 def _let_other_operators_through(key_name: str) -> torch.library.Library:
     """Make every operator with no handler fall through a key. The cache keeps the returned library alive."""
     key = _C._parse_dispatch_key(key_name)
-    library: Any = torch.library.Library("_", "IMPL")
+    library = torch.library.Library("_", "IMPL")
+    assert library.m is not None
     library.m.fallback_fallthrough(key_name)
     # Higher-order operators dispatch in Python, each with its own list of keys to skip.
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for op in torch._ops._higher_order_ops.values():
         op.fallthrough(key)
-    if key_name != _FUSION_KEY:
-        return library  # type: ignore[no-any-return]
-    # torch's gradient of control flow needs the compiler, to find the parameters that a branch uses. Running
-    # the branch directly needs no compiler, and shows its operators and modules to the counter.
+    if key_name == _FUSION_KEY:
+        _run_control_flow_directly(key)
+    return library
+
+
+def _run_control_flow_directly(key: torch._C.DispatchKey) -> None:
+    """Give ``torch.cond`` and its like plain Python kernels on a key.
+
+    torch's gradient of control flow needs the compiler, to find the parameters that a branch uses. Running
+    the branch directly needs no compiler, and shows its operators and modules to the counter.
+    """
     kernels: dict[str, Operator] = {"cond": _cond, "while_loop": _while_loop, "scan": _scan}
     for name, op in torch._ops._higher_order_ops.items():
         if name in kernels:
             op.py_impl(key)(kernels[name])
         elif name in _PLAIN_LOOPS:
             op.py_impl(key)(op.py_kernels[_C.DispatchKey.CompositeExplicitAutograd])
-    return library  # type: ignore[no-any-return]
 
 
 def _cond(predicate: Any, if_true: Operator, if_false: Operator, operands: Args) -> Any:

@@ -41,10 +41,7 @@ def in_forward_mode() -> bool:
 
 
 def needs_torch_operators() -> bool:
-    """Return whether forward-mode AD, `jit.trace` or `functionalize` is on.
-
-    Each needs torch's own operators.
-    """
+    """Return whether forward-mode AD, `jit.trace` or `functionalize` is on, which need torch's operators."""
     return forward_ad._current_level >= 0 or _C._is_tracing() or (transforms_active() and _functionalizing())
 
 
@@ -130,7 +127,7 @@ def modes_disabled() -> Iterator[None]:
         yield
 
 
-def example_value(size: Any) -> int:
+def example_value(size: int | torch.SymInt) -> int:
     """Return a size as an integer. A symbolic size gives its traced value, or 2 if it has none."""
     if isinstance(size, int):
         return size

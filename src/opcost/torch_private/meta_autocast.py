@@ -39,9 +39,8 @@ _cast_cache = _CastCache()
 @contextmanager
 def autocast_on_meta() -> Iterator[None]:
     """Make this thread's ``torch.autocast`` blocks apply to meta tensors too."""
-    _register()
     try:
-        with BELOW_FUSION.active():
+        with BELOW_FUSION.handling(_autocast_operators(), _run), BELOW_FUSION.active():
             yield
     finally:
         _cast_cache.casts.clear()
@@ -58,7 +57,7 @@ def accepting_meta_as_device_type() -> Iterator[None]:
 
     def initialise(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
         if device_type == "meta":
-            device_type = next(filter(torch.is_autocast_enabled, _KEYS), "cpu")
+            device_type = _autocast_device() or "cpu"
         original(self, device_type, *args, **kwargs)
 
     with patched(torch.autocast, "__init__", initialise):
@@ -75,8 +74,11 @@ def release_casts() -> None:
 
 def cast_arguments(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """Return an operator's arguments with their meta tensors cast as autocast would cast real ones."""
-    device = next(filter(torch.is_autocast_enabled, _KEYS), None)
-    if device is None or not any(map(_is_eligible, leaves := tree_leaves((args, kwargs)))):
+    device = _autocast_device()
+    if device is None:
+        return args, kwargs
+    leaves = tree_leaves((args, kwargs))
+    if not any(map(_is_eligible, leaves)):
         return args, kwargs
     dtypes = tuple(getattr(x, "dtype", x) for x in leaves if isinstance(x, Tensor | torch.dtype))
     key = (op, device, torch.get_autocast_dtype(device), dtypes)
@@ -89,13 +91,20 @@ def cast_arguments(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Args, Kwar
     return cast
 
 
+def _autocast_device() -> str | None:
+    """Return the type of the device that autocast is on for, if it is on."""
+    return next(filter(torch.is_autocast_enabled, _KEYS), None)
+
+
 @cache
-def _register() -> None:
-    """Intercept every operator that has an autocast kernel, once for the process."""
+def _autocast_operators() -> list[Operator]:
+    """Return every operator that has an autocast kernel."""
     names = {name for key in _KEYS.values() for name in _C._dispatch_get_registrations_for_dispatch_key(key)}
-    qualified = [name.replace("::", ".") for name in sorted(names)]
-    ops = (op for name in qualified for op in overloads_of(name + ".default" * (name.count(".") == 1)))
-    BELOW_FUSION.register(ops, _run)
+    ops = []
+    for name in sorted(names):
+        with_overload = name if "." in name else f"{name}.default"
+        ops += overloads_of(with_overload.replace("::", "."))
+    return ops
 
 
 def _run(op: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -103,7 +112,7 @@ def _run(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     return op(*args, **kwargs)
 
 
-def _is_eligible(x: Any) -> bool:
+def _is_eligible(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_meta and x.is_floating_point() and x.dtype != torch.float64
 
 

@@ -25,8 +25,9 @@ def restoring_modes(module: GraphModule, run: Callable[..., Any]) -> Callable[..
         return run
 
     def run_graph(*inputs: Any) -> Any:
-        has_gradients, depth = torch.is_grad_enabled(), torch.autocast_increment_nesting() - 1
-        torch.autocast_decrement_nesting()
+        has_gradients = torch.is_grad_enabled()
+        torch.autocast_increment_nesting()  # Only a change of the depth returns it.
+        depth = torch.autocast_decrement_nesting()
         casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES]
         try:
             return run(*inputs)

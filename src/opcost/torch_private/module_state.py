@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,17 +14,6 @@ REPLICATE = "_replicate_for_data_parallel"
 """The method by which DataParallel copies a module for each device."""
 
 _COMMON_ATTRIBUTES = frozenset(vars(nn.Module()))
-HOOK_TABLES = frozenset(name for name in _COMMON_ATTRIBUTES if "hook" in name)
-"""The attributes in which a module keeps its hooks."""
-
-
-def with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """Return ``modules`` and all modules below them. A shared module appears more than once."""
-    found = list(modules)
-    for module in found:
-        if module._modules:
-            found += [child for child in module._modules.values() if child is not None]
-    return found
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -36,7 +25,7 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def forward_hooks(module: nn.Module) -> list[Any]:
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Return the hooks that run before and after a module's own forward."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
@@ -53,9 +42,7 @@ def global_hooks() -> list[Callable[..., Any]]:
 
 @contextmanager
 def after_every_module(hook: Callable[..., None]) -> Iterator[None]:
-    """Call ``hook(module, args, kwargs, output)`` after each module, with no ``kwargs`` if the
-    module raises.
-    """
+    """Call ``hook(module, args, kwargs, output)`` after each module, or without ``kwargs`` if it raises."""
     handle = _module.register_module_forward_hook(hook, with_kwargs=True, always_call=True)
     try:
         yield
@@ -100,7 +87,7 @@ def own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
 def parameters_and_buffers(model: nn.Module) -> list[Tensor]:
     """Return the tensors of ``model.parameters()`` and then ``model.buffers()``, faster than those do."""
     modules = list(model.modules())
-    tables: list[Any] = [
+    tables: list[Mapping[str, Tensor | None]] = [
         *(module._parameters for module in modules),
         *(module._buffers for module in modules),
     ]

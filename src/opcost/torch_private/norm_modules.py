@@ -27,11 +27,13 @@ class BatchNormBase(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         """Choose statistics and momentum as torch does. With no momentum, all batches weigh equally."""
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
-        momentum, batches = 0.0 if self.momentum is None else float(self.momentum), self.num_batches_tracked
+        momentum = 0.0 if self.momentum is None else float(self.momentum)
+        batches = self.num_batches_tracked
         if self.training and not self.track_running_stats:
             return self.normalise(input, None, None, True, momentum)
         if self.training and batches is not None:
             batches.add_(1)
-            momentum = 1 / float(batches) if self.momentum is None else momentum
+            if self.momentum is None:
+                momentum = 1 / float(batches)
         mean = self.running_mean
         return self.normalise(input, mean, self.running_var, self.training or mean is None, momentum)

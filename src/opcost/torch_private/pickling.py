@@ -56,7 +56,7 @@ class _Pickler(pickle.Pickler):
 
 
 def dumps(
-    value: Any,
+    value: object,
     *,
     reference: Callable[[Any], Hashable | None] | None = None,
     reducers: Reducers | None = None,

@@ -14,7 +14,7 @@ _C: Any = torch._C
 _UNDISPATCHED = ("prim::mkldnn_convolution", "prim::MKLDNN", "prim::oneDNNFusionGroup")
 
 
-def attributes(module: Any) -> dict[str, Any]:
+def attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
     """Return a scripted module's attributes, parameters and buffers, but not its children.
 
     Lists are copies.
@@ -23,32 +23,31 @@ def attributes(module: Any) -> dict[str, Any]:
     return {name: value for name, value in listed if not isinstance(value, _C.ScriptModule)}
 
 
-def set_attributes(module: Any, values: dict[str, Any]) -> None:
+def set_attributes(module: torch.jit.ScriptModule, values: dict[str, Any]) -> None:
     for name, value in values.items():
         if module._c.getattr(name) is not value:
             module._c.setattr(name, value)
 
 
 def unoptimised() -> AbstractContextManager[None]:
-    """Return a context that turns off TorchScript's optimiser, which runs extra operators and
-    fuses others.
-    """
+    """Return a context that turns off TorchScript's optimiser, which adds operators and fuses others."""
     return torch.jit._fuser.optimized_execution(False)
 
 
-def module_of(function: Any) -> Any:
+def module_of(function: object) -> torch.jit.ScriptModule | None:
     """Return the module that a scripted method belongs to, or None for any other function."""
     if not isinstance(function, torch.ScriptMethod):
         return None
-    return torch.jit._recursive.wrap_cpp_module(function.owner)
+    module: torch.jit.ScriptModule = torch.jit._recursive.wrap_cpp_module(function.owner)
+    return module
 
 
-def is_frozen(module: Any) -> bool:
+def is_frozen(module: object) -> bool:
     """Return whether a module came from ``torch.jit.freeze``, which removes the ``training`` attribute."""
     return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")
 
 
-def constants(module: Any) -> list[Any]:
+def constants(module: torch.jit.ScriptModule) -> list[Tensor | torch.ScriptObject]:
     """Return the tensors and packed weights that freezing has moved into a module's graph."""
     found = []
     for node in _nodes(module):
@@ -61,7 +60,7 @@ def constants(module: Any) -> list[Any]:
     return [value for value in found if isinstance(value, Tensor | torch.ScriptObject)]
 
 
-def undispatched_operators(module: Any) -> list[str]:
+def undispatched_operators(module: torch.nn.Module) -> list[str]:
     """Name the nodes of a frozen module's graph that no dispatch mode sees."""
     kinds = (node.kind() for node in _nodes(module))
     return [kind.replace("::", ".") for kind in kinds if kind.startswith(_UNDISPATCHED)]
@@ -82,7 +81,10 @@ def unpacked(packed: Any) -> list[tuple[Tensor, int]]:
     else:
         return []
     width = 1 if weight.is_quantized else 2  # Weights kept in 16 bits unpack as float32.
-    return [(weight, weight.numel() * width), *([] if bias is None else [(bias, bias.nbytes)])]
+    parts = [(weight, weight.numel() * width)]
+    if bias is not None:
+        parts.append((bias, bias.nbytes))
+    return parts
 
 
 def _nodes(module: Any) -> Iterator[Any]:

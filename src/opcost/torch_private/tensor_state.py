@@ -13,7 +13,7 @@ from torch._subclasses import fake_tensor
 
 _C: Any = torch._C
 
-PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 PARAMETER_MARK = "_is_param"  # What `isinstance(x, nn.Parameter)` reads on a tensor of another class.
 VALUE_ERRORS = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
@@ -29,7 +29,7 @@ def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any]
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """Return the tensors inside a wrapper such as a jagged tensor or a DTensor, or None for other tensors."""
-    flatten = None if type(tensor) in PLAIN else getattr(tensor, "__tensor_flatten__", None)
+    flatten = None if type(tensor) in PLAIN_TYPES else getattr(tensor, "__tensor_flatten__", None)
     if flatten is None:
         return None
     parts = (getattr(tensor, name) for name in flatten()[0])
@@ -82,9 +82,7 @@ def gradient_hooks(tensor: torch.Tensor) -> list[dict[Any, Any]]:
 
 
 def parametrization_cache() -> dict[Any, Any]:
-    """Return the dict in which ``parametrize.cached()`` keeps each computed weight, with its
-    autograd graph.
-    """
+    """Return the dict in which ``parametrize.cached()`` keeps each computed weight, with its graph."""
     return torch.nn.utils.parametrize._cache
 
 

@@ -16,11 +16,9 @@ _MEASURABLE = ("bfloat16", "float16", "float32", "float64")
 
 def measure_here(dtypes: Iterable[str] = ()) -> Hardware:
     """Measure the current GPU, or else the CPU at torch's thread count, in float32 and ``dtypes``."""
-    device = (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
     wanted = {"float32", *map(family_of, dtypes)}.intersection(_MEASURABLE)
     with unobserved():
         ceilings = measure_ceilings(device, torch.float32)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from operator import attrgetter
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from opcost.costs import ConventionLike
 from opcost.counting.counter import SteadyCounter
-from opcost.counting.registry import RuleFunction
+from opcost.counting.registry import Rules
 from opcost.errors import CountError, ReportError
 from opcost.measure.precision import has_convolution_precision, matrix_precision
 from opcost.profiling.ceilings import matrix_ceiling
@@ -74,7 +74,7 @@ class Meter:
         skip_masked: bool = False,
         convention: ConventionLike = "matmul",
         strict: bool = False,
-        rules: Mapping[Any, RuleFunction] | None = None,
+        rules: Rules | None = None,
     ) -> None:
         if not (model is None or isinstance(model, nn.Module)):
             raise CountError(f"Meter takes a module or nothing, not {type(model).__name__}")
@@ -117,8 +117,10 @@ class Meter:
         """
         kind: tuple[Any, ...] = (key, torch.is_grad_enabled())
         for value in inputs:
-            is_plain = type(value) is Tensor and not value.is_nested
-            kind += (value.shape, value.dtype, value.requires_grad) if is_plain else (shapes_in(value),)
+            if type(value) is Tensor and not value.is_nested:
+                kind += (value.shape, value.dtype, value.requires_grad)
+            else:
+                kind += (shapes_in(value),)
         if (model := self._model) is not None:
             parameters = self._parameters or self._list_parameters(model)
             kind += (getattr(model, "training", False), bytes(map(_needs_gradient, parameters)))
@@ -126,7 +128,7 @@ class Meter:
             work = self._known.get(kind)
         except TypeError:
             raise CountError(f"key must be hashable, such as a number or a string, not {key!r}") from None
-        return self._counting(kind, key is None) if work is None else _TimedBlock(self, work)
+        return self._counting(kind, warns_of_packing=key is None) if work is None else _TimedBlock(self, work)
 
     def metrics(self) -> dict[str, float]:
         """Means over the steps since the last call, or the same again if there were none.
@@ -149,7 +151,8 @@ class Meter:
         if self._unread:
             self._read_spans(wait=True)
         timed, counted = self._totals
-        steps, seconds, model_flops, hardware_flops = timed if timed[0] else counted
+        timed_steps, counted_steps = timed[0], counted[0]
+        steps, seconds, model_flops, hardware_flops = timed if timed_steps else counted
         if steps:
             self._totals = [_NO_STEPS, _NO_STEPS]
             most = seconds * self._peak
@@ -161,7 +164,7 @@ class Meter:
                 "peak_flops": self._peak,
                 "mfu": model_flops / most if most else 0.0,
                 "hfu": hardware_flops / most if most else 0.0,
-                "counted_share": counted[0] / (timed[0] + counted[0]),
+                "counted_share": counted_steps / (timed_steps + counted_steps),
             }
         if self._metrics is None:
             raise CountError("this Meter has no finished step: read it after `with meter.step(batch):` ends")
@@ -187,16 +190,16 @@ class Meter:
                     self._peak = self._hardware.peak_flops("tf32" if self._uses_tf32() else dtype)
             if warns_of_packing and "aten._pack_padded_sequence" in report.by_op():
                 warnings.warn(_PACKING, stacklevel=3)
-            model_flops, all_flops = (
-                self._flops(report.forward) + self._flops(report.backward),
-                self._flops(report),
-            )
+            model_flops = self._flops(report.forward) + self._flops(report.backward)
+            all_flops = self._flops(report)
             inner_model, inner_hardware, _ = self._work or _NO_WORK
             self._known[kind] = (model_flops - inner_model, all_flops - inner_hardware, False)
             self._work = (model_flops, all_flops, True)
 
     def _flops(self, part: Row | Report) -> int:
-        return part.flops - self._skips_masked * part.convention.weights["macs"] * part.cost.masked_macs
+        if not self._skips_masked:
+            return part.flops
+        return part.flops - part.convention.weights["macs"] * part.cost.masked_macs
 
     def _list_parameters(self, model: nn.Module) -> list[nn.Parameter]:
         """List the parameters at the first step and not sooner, as sharding a model replaces them."""
@@ -206,8 +209,14 @@ class Meter:
         return self._parameters
 
     def _add(self, seconds: float, work: _Work) -> None:
-        steps, time, model_flops, hardware_flops = self._totals[work[2]]
-        self._totals[work[2]] = (steps + 1, time + seconds, model_flops + work[0], hardware_flops + work[1])
+        model_flops, hardware_flops, was_counted = work
+        steps, time, model_sum, hardware_sum = self._totals[was_counted]
+        self._totals[was_counted] = (
+            steps + 1,
+            time + seconds,
+            model_sum + model_flops,
+            hardware_sum + hardware_flops,
+        )
 
     def _add_later(self, span: DeviceSpan, work: _Work) -> None:
         span.stop()
@@ -250,23 +259,27 @@ class _TimedBlock:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         seconds = perf_counter() - self._start
         meter, outer = self._meter, self._outer
-        work, meter._work = meter._work or _NO_WORK, outer
+        work = meter._work or _NO_WORK
+        meter._work = outer
         if error is not None:
             return
+        model_flops, hardware_flops, was_counted = work
         if outer:
-            meter._work = (outer[0] + work[0], outer[1] + work[1], outer[2] or work[2])
+            meter._work = (outer[0] + model_flops, outer[1] + hardware_flops, outer[2] or was_counted)
             return
         if self._span is None:
             meter._add(seconds, work)
         else:
             meter._add_later(self._span, work)
-        if work[2]:
+        if was_counted:
             meter._measure_peak()
 
 
-def _device_or_rate(peak: Any) -> tuple[Hardware | None, float]:
-    if peak is None or (isinstance(peak, Real) and 1 < float(peak) < math.inf):
-        return None, float(peak or 0)
+def _device_or_rate(peak: object) -> tuple[Hardware | None, float]:
+    if peak is None:
+        return None, 0.0
+    if isinstance(peak, Real) and 1 < float(peak) < math.inf:
+        return None, float(peak)
     problem = f"peak_flops must be one device's FLOP/s, such as 989e12, or a device, not {peak!r}"
     if not isinstance(peak, Hardware | str | PathLike):
         raise CountError(problem)

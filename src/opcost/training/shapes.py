@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+from opcost.runtime.state_finder import ATOMS
+
 _DEEPEST = 8  # An object may refer to itself.
 
 
-def shapes_in(value: Any, depth: int = 0) -> Hashable:
+def shapes_in(value: object, depth: int = 0) -> Hashable:
     """The shapes and dtypes of the arrays in containers and objects. Any other value is None."""
     if isinstance(value, Tensor):
         if value.is_nested:
             return tuple(part.shape for part in value.unbind()), value.dtype
         return value.shape, value.dtype, value.requires_grad
-    if type(value) in _ATOMS or depth > _DEEPEST or isinstance(value, nn.Module | type):
+    if type(value) in ATOMS or depth > _DEEPEST or isinstance(value, nn.Module | type):
         return None
     if isinstance(value, list | tuple):
         return tuple([shapes_in(item, depth + 1) for item in value])

@@ -71,9 +71,8 @@ class Comparison:
         if chose_otherwise and expected.calls:  # The modules agreed, and the code around them is unchanged.
             return Verdict(gap=Gap.DIVERGED, error=error)
         # State that only one run changed is held against its value from before.
-        wanted = expected.values | {
-            key: expected.unchanged[key] for key in found.values.keys() & expected.unchanged
-        }
+        changed_by_one = found.values.keys() & expected.unchanged
+        wanted = expected.values | {key: expected.unchanged[key] for key in changed_by_one}
         noisy = [{**run.unchanged, **run.values} for run in self.noisy]
         verdict = self._compare(wanted, {**found.unchanged, **found.values}, noisy)
         verdict = replace(verdict, error=max(error, verdict.error))
@@ -107,11 +106,10 @@ class Comparison:
             if deviation is None:
                 if form_of(value) == form_of(wanted) or _changes_form(wanted, value, others):
                     continue
-                forms = (form_of(each)[:_LONGEST_FORM] for each in (value, wanted))
-                return Verdict(Difference(key, "is {} in place of {}".format(*forms)))
-            if not (
-                deviation.is_within(tolerance) or _is_rounding(key, wanted, deviation, others, tolerance)
-            ):
+                ours, theirs = form_of(value)[:_LONGEST_FORM], form_of(wanted)[:_LONGEST_FORM]
+                return Verdict(Difference(key, f"is {ours} in place of {theirs}"))
+            is_close = deviation.is_within(tolerance)
+            if not is_close and not _is_rounding(key, wanted, deviation, others, tolerance):
                 return Verdict(Difference(key, str(deviation)))
             if key.role is Role.OUTPUT:
                 error = max(error, deviation.relative)
@@ -122,12 +120,13 @@ def repeated_exactly(first: Results, second: Results) -> Results:
     """Return the floats that two runs share to the last bit. Integers might be equal by chance."""
 
     def shared(ours: Values, theirs: Values) -> Values:
-        return {
-            key: value
-            for key, value in ours.items()
-            if isinstance(value, Tensor) and not is_discrete(value)
-            if (deviation := _deviation(value, theirs.get(key, "missing"), 1.0)) and not deviation.norm
-        }
+        same: Values = {}
+        for key, value in ours.items():
+            if isinstance(value, Tensor) and not is_discrete(value):
+                deviation = _deviation(value, theirs.get(key, "missing"), 1.0)
+                if deviation is not None and not deviation.norm:
+                    same[key] = value
+        return same
 
     pairs = zip(first.calls, second.calls, strict=False)
     calls = [ModuleCall(ours.inputs, shared(ours.outputs, theirs.outputs)) for ours, theirs in pairs]

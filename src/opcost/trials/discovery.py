@@ -38,6 +38,8 @@ class Participants:
     """The modules that were called from outside any other."""
     counters: set[str] = field(default_factory=set)
     """The names of the modules' integer attributes that a run changes."""
+    builds_state: bool = False
+    """Whether a run gives a module a new attribute, or fills one that was empty."""
     variables: list[Variable] = field(default_factory=list)
     """The globals and closure variables through which the call reaches its state."""
     optimizers: list[Optimizer] = field(default_factory=list)
@@ -91,7 +93,7 @@ def discover(
     """Run a call once and undo its effects. What an ``is_wrapper`` module calls counts as outermost."""
     seen = _Sightings(is_wrapper)
     with compiled_code_running_eagerly(), snapshot.watching(), call.grad_mode():
-        with seen.listening(), optimizers_saved_in(snapshot, set()):
+        with seen.listening(), optimizers_saved_in(snapshot):
             output = call.forward()
         is_step = seen.got_gradient and (torch.is_grad_enabled() or bool(seen.stepped))
         if call.backward and not is_step:
@@ -107,11 +109,13 @@ def discover(
             for name, value in before.items()
             if vars(module).get(name) is not value
         }
+        builds_state = any(_outline(module) != before for module, before in seen.outlines.items())
     return Participants(
         call,
         called=list(seen.integers),
         outermost=list(seen.outermost),
         counters=counters,
+        builds_state=builds_state,
         variables=snapshot.objects.variables,
         optimizers=list(seen.stepped),
         first_states=first_states,
@@ -120,12 +124,18 @@ def discover(
     )
 
 
+def _outline(module: nn.Module) -> list[Any]:
+    """Return the classes of a module's attributes, and of the items in its dicts, such as its buffers."""
+    return [list(map(type, v.values())) if type(v) is dict else type(v) for v in vars(module).values()]
+
+
 class _Sightings:
     """Hooks that note the modules and optimizers of this thread's call. They keep no module alive."""
 
     def __init__(self, is_wrapper: Callable[[nn.Module], bool]) -> None:
         self.integers: WeakKeyDictionary[nn.Module, dict[str, int]] = WeakKeyDictionary()
         """Each module that ran, with its integer attributes from before."""
+        self.outlines: WeakKeyDictionary[nn.Module, list[Any]] = WeakKeyDictionary()
         self.outermost: WeakKeyDictionary[nn.Module, None] = WeakKeyDictionary()
         self.stepped: dict[Optimizer, set[Tensor]] = {}
         """Each optimizer that stepped, with the parameters that had a state before."""
@@ -143,7 +153,7 @@ class _Sightings:
             hooks.enter_context(register_optimizer_step_pre_hook(self._step))
             yield
 
-    def _enter(self, module: nn.Module, args: Any) -> None:
+    def _enter(self, module: nn.Module, args: object) -> None:
         if not works_for(self._thread):
             return
         if module not in self.integers:
@@ -152,11 +162,12 @@ class _Sightings:
                     f"the function calls a {class_name(module)} with no weights yet; run it once"
                 )
             self.integers[module] = {name: v for name, v in vars(module).items() if type(v) is int}
+            self.outlines[module] = _outline(module)
         if all(map(self._is_wrapper, self._stack)) and not self._is_wrapper(module):
             self.outermost[module] = None
         self._stack.append(module)
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, module: nn.Module, args: object, output: object) -> None:
         if not (works_for(self._thread) and self._stack and self._stack[-1] is module):
             return
         self._stack.pop()
@@ -168,6 +179,6 @@ class _Sightings:
     def _note_gradient(self, gradient: Tensor) -> None:
         self.got_gradient = True
 
-    def _step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if works_for(self._thread) and optimizer not in self.stepped:
             self.stepped[optimizer] = {parameter for parameter, state in optimizer.state.items() if state}

@@ -32,9 +32,11 @@ def function_trial(
     The functions may write to their arguments and use ``module``, and must have no other effect.
     """
     backward = torch.is_grad_enabled()
-    state = Call(len if module is None else module, (original[1], changed[1]), {}, backward)  # Never run.
+    # This call is never run. It only tells the snapshot and the trial what the functions may change.
+    state = Call(len if module is None else module, (original[1], changed[1]), {}, backward)
     weights = [weight for weight in state.state if weight.requires_grad and backward]
-    theirs, ours = (partial(_applied, *each, weights, backward, []) for each in (original, changed))
+    theirs = partial(_applied, *original, weights, backward, incoming=[])
+    ours = partial(_applied, *changed, weights, backward, incoming=[])
     return Trial(Participants(state), Change(ours, runs_graphs=runs_graphs), Snapshot(state), theirs)
 
 
@@ -48,7 +50,8 @@ def _applied(
 ) -> Iterator[Call]:
     """Give a call of a function, whose backward pass stops at its arguments and weights."""
     with unobserved():
-        operands, edges = list(arguments), list(map(get_gradient_edge, weights))
+        operands = list(arguments)
+        edges = [get_gradient_edge(weight) for weight in weights]
         for index, value in enumerate(operands):
             if backward and isinstance(value, Tensor) and value.requires_grad:
                 operands[index] = _Alias.apply(value.detach().requires_grad_())

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from opcost.lowering.fragment import map_leaves
+from opcost.lowering.operators import is_random
 from opcost.measure.agreement import is_narrow
 from opcost.runtime.tensors import has_values, is_strided, storages_of, tensors_in
 from opcost.torch_private import dispatch
 from opcost.torch_private.dispatch import Args, Kwargs, Operator
-from opcost.torch_private.tensor_state import PLAIN
+from opcost.torch_private.tensor_state import PLAIN_TYPES
 
 
 class ComparedRun(dispatch.Mode):
@@ -25,20 +26,26 @@ class ComparedRun(dispatch.Mode):
 
     def __init__(self, in_any_layout: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ran_narrow, self._in_any_layout = False, in_any_layout
+        self.ran_narrow = False
+        self._in_any_layout = in_any_layout
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         inputs, schema = tensors_in(*args, *kwargs.values()), dispatch.schema_of(op)
         self.ran_narrow = self.ran_narrow or is_narrow(inputs)
-        first = args[0] if args else None
-        is_random = self._in_any_layout and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-        is_image = is_random and isinstance(first, Tensor) and is_strided(first) and first.dim() == 4
-        if not is_image or "attention" in schema.name or args[0].is_contiguous():
+        if not (self._in_any_layout and _draws_for_permuted_image(op, args)):
             return dispatch.run(op, args, kwargs, inputs)
         result = op(args[0].contiguous(), *args[1:], **kwargs)
-        if schema.parameters[0].written:
+        if schema.writes_first:
             return args[0].copy_(result)
         return map_leaves(result, partial(_laid_out_like, args[0]))
+
+
+def _draws_for_permuted_image(op: Operator, args: Args) -> bool:
+    """Return whether an operator draws random numbers for an image that isn't contiguous."""
+    if not is_random(op) or not args or "attention" in dispatch.schema_of(op).name:
+        return False
+    image = args[0]
+    return isinstance(image, Tensor) and is_strided(image) and image.dim() == 4 and not image.is_contiguous()
 
 
 def _laid_out_like(model: Tensor, value: Any) -> Any:
@@ -80,6 +87,6 @@ class Noise(dispatch.Mode):
 
 def _is_plain(tensor: Tensor) -> bool:
     """Return whether a tensor is dense, and holds elements of its own that torch can compute with."""
-    if type(tensor) not in PLAIN or not (is_strided(tensor) and has_values(tensor)):
+    if type(tensor) not in PLAIN_TYPES or not (is_strided(tensor) and has_values(tensor)):
         return False
     return tensor.element_size() > 1 and 0 not in tensor.stride()

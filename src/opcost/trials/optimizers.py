@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -25,11 +24,12 @@ _MOST_TEACHERS = 2
 
 
 @contextmanager
-def optimizers_saved_in(snapshot: Snapshot, saved: set[Optimizer]) -> Iterator[set[Optimizer]]:
-    """Add each optimizer to the snapshot just before it first steps in this thread, and to ``saved``."""
+def optimizers_saved_in(snapshot: Snapshot) -> Iterator[None]:
+    """Add each optimizer to the snapshot just before it first steps in this thread."""
     thread = get_ident()
+    saved = snapshot.optimizers
 
-    def save(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def save(optimizer: Optimizer, args: object, kwargs: object) -> None:
         if not works_for(thread) or optimizer in saved:
             return
         saved.add(optimizer)
@@ -40,7 +40,7 @@ def optimizers_saved_in(snapshot: Snapshot, saved: set[Optimizer]) -> Iterator[s
                 snapshot.keep_values(tensor, written=True)
 
     with register_optimizer_step_pre_hook(save):
-        yield saved
+        yield
 
 
 def save_weights(snapshot: Snapshot, modules: Iterable[nn.Module]) -> None:

@@ -46,9 +46,9 @@ class Key(NamedTuple):
     role: Role
     name: str
     is_optional: bool = False
-    """Whether a run may lack it. An attribute may be a cache, which one run fills and another doesn't."""
+    """Whether a run may lack the value. An attribute may be a cache, which only some runs fill."""
     is_opaque: bool = False
-    """Whether it is an object in which no data was found, and so only its class is compared."""
+    """Whether the value is an object in which no data was found, so that only its class is compared."""
 
 
 Values = dict[Key, Value]
@@ -77,7 +77,8 @@ class Recorder:
     def __init__(self, participants: Participants, snapshot: Snapshot, with_generator: bool) -> None:
         """``with_generator`` also records where a run leaves torch's random generator."""
         self._with_generator = with_generator
-        self._participants, self._snapshot, self._names = participants, snapshot, participants.names()
+        self._participants, self._snapshot = participants, snapshot
+        self._names = participants.names()
         self.weights: dict[Tensor, str] = {}
         for module, name in self._names.items():
             for path, weight in module.named_parameters(name, recurse=False):
@@ -143,10 +144,8 @@ class Recorder:
                 with unobserved():
                     gradients[key] = copy_of(gradient.detach())
 
-        named = [
-            *((name, weight) for weight, name in self.weights.items()),
-            *_arguments(call.args, call.kwargs),
-        ]
+        named = [(name, weight) for weight, name in self.weights.items()]
+        named += _arguments(call.args, call.kwargs)
         with ExitStack() as hooks:
             for name, tensor in named:
                 if self._participants.trains and tensor.requires_grad:
@@ -158,7 +157,9 @@ class Recorder:
     @contextmanager
     def _noting_calls(self, calls: list[ModuleCall]) -> Iterator[None]:
         """Add to ``calls`` those that a function makes of modules, until they fill their share of memory."""
-        thread, is_inside, size = get_ident(), False, 0
+        thread = get_ident()
+        is_inside = False
+        size = 0
 
         def around(module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             nonlocal is_inside, size
@@ -179,15 +180,17 @@ class Recorder:
             return output
 
         modules = self._participants.outermost
-        with calls_wrapped([] if self._participants.call.model in modules else modules, around):
+        if self._participants.call.model in modules:  # Its one call is the run itself.
+            modules = []
+        with calls_wrapped(modules, around):
             yield
 
 
-def _arguments(args: Any, kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
+def _arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
     return [*held_tensors(args, "args"), *held_tensors(kwargs, "kwargs")]
 
 
-def _outputs(output: Any, path: str) -> Values:
+def _outputs(output: object, path: str) -> Values:
     values: Values = {}
     with unobserved():
         for name, part in parts_of(output, path):

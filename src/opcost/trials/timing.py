@@ -28,7 +28,9 @@ def time_in_turns(
     start = now()
 
     def is_enough(taken: list[list[float]]) -> bool:
-        timings, rounds, elapsed = _pair(taken), len(taken[0]), now() - start
+        timings = _pair(taken)
+        rounds = len(taken[0])
+        elapsed = now() - start
         is_hopeless = timings.after.best > _HOPELESS * timings.before.best
         if rounds >= _MOST_ROUNDS or (is_hopeless and elapsed > _HOPELESS_SECONDS):
             return True

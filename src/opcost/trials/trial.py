@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from opcost.measure.timers import Timer, TimingPair
+from opcost.measure.timers import Span, Timer, TimingPair
 from opcost.runtime.call import Call
 from opcost.runtime.observer import compiled_code_running_eagerly
 from opcost.runtime.snapshot import Snapshot
@@ -56,8 +55,8 @@ class Trial:
         self._participants, self._change, self._snapshot = participants, change, snapshot
         self._original: Side = original or (lambda: nullcontext(participants.call))
         # A model's graphs must draw as eager code does, where other changes may draw in their own way.
-        self._recorder = Recorder(participants, snapshot, change.runs_graphs and bool(participants.called))
-        self._saved_optimizers: set[Optimizer] = set()
+        with_generator = change.runs_graphs and bool(participants.called)
+        self._recorder = Recorder(participants, snapshot, with_generator)
 
     def __enter__(self) -> Trial:
         self._expected, ran_narrow = self._watched(self._original)
@@ -69,7 +68,7 @@ class Trial:
 
     @property
     def device(self) -> torch.device:
-        """Where the work is. A model on a GPU has some tensors on the CPU too."""
+        """The device that does the work. A model on a GPU has some tensors on the CPU too."""
         values = *self._expected.values.values(), *self._expected.unchanged.values()
         tensors = (value for value in values if isinstance(value, Tensor))
         return next((t.device for t in tensors if not (t.is_cpu or t.is_meta)), torch.device("cpu"))
@@ -77,15 +76,12 @@ class Trial:
     @contextmanager
     def running(self, side: Side | None = None) -> Iterator[Call]:
         """Give the changed call, or another side's, to run once. The saved state is put back afterwards."""
-        try:
-            self._snapshot.clear_gradients()
-            with (
-                optimizers_saved_in(self._snapshot, self._saved_optimizers),
-                (side or self._change.applied)() as call,
-            ):
-                yield call
-        finally:
-            self._snapshot.rewind()
+        with (
+            self._snapshot.repeating(),
+            optimizers_saved_in(self._snapshot),
+            (side or self._change.applied)() as call,
+        ):
+            yield call
 
     def run_original(self) -> Results:
         """Run the original again."""
@@ -99,10 +95,10 @@ class Trial:
                 found = self._recorder.record(call, change.is_in_optimizer)
         else:
             found, _ = self._watched(change.applied)
-        comparison = Comparison(
-            self._expected, self._ran_narrow or change.changes_numbers, change.changes_numbers
-        )
-        if not (verdict := _judge(comparison, found)).difference:
+        is_narrow = self._ran_narrow or change.changes_numbers
+        comparison = Comparison(self._expected, is_narrow, ignores_dtypes=change.changes_numbers)
+        verdict = _judge(comparison, found)
+        if not verdict.difference:
             return verdict
         again = self.run_original()
         is_repeatable = not _judge(comparison, again).difference
@@ -121,7 +117,8 @@ class Trial:
 
     def time(self, timer: Timer, seconds: float, saved: float = math.inf) -> TimingPair:
         """Time runs without and with the change in turns, as `time_in_turns` says."""
-        original, changed = (partial(self._seconds, s, timer) for s in (self._original, self._change.applied))
+        original = partial(self._seconds, self._original, timer)
+        changed = partial(self._seconds, self._change.applied, timer)
         return time_in_turns(original, changed, timer.now, seconds, saved)
 
     def _allowing_for_rounding(self, verdict: Verdict, comparison: Comparison, found: Results) -> Verdict:
@@ -171,15 +168,15 @@ def _judge(comparison: Comparison, found: Results) -> Verdict:
 
 
 @contextmanager
-def _timing_steps(optimizers: Sequence[Optimizer], timer: Timer) -> Iterator[list[Any]]:
+def _timing_steps(optimizers: Sequence[Optimizer], timer: Timer) -> Iterator[list[Span]]:
     """Collect the span of each outermost step. A subclass's step, or a wrapper's, holds another."""
-    starts: list[Any] = []
-    spans: list[Any] = []
+    starts: list[Span] = []
+    spans: list[Span] = []
 
-    def enter(*_: Any) -> None:
+    def enter(*_: object) -> None:
         starts.append(timer.start())
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         start = starts.pop()
         if not starts:
             spans.append(timer.stop(start))

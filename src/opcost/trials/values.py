@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from opcost.lowering.values import dtype_name
 from opcost.runtime.object_state import attributes_of
 from opcost.runtime.state_finder import is_foreign
 from opcost.runtime.tensors import has_values
@@ -29,7 +30,7 @@ _DEEPEST = 4  # Objects within objects, such as a cache and its layers.
 
 
 def parts_of(
-    value: Any, path: str, longest: float = math.inf, outer: tuple[int, ...] = ()
+    value: object, path: str, longest: float = math.inf, outer: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
     """Yield what nested containers of up to ``longest`` items hold, with paths such as ``output['logits']``.
 
@@ -52,7 +53,7 @@ def parts_of(
         yield from parts_of(item, path + step, longest, (*outer, id(value)))
 
 
-def held_data(value: Any, path: str, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
+def held_data(value: object, path: str, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
     """Yield the tensors, arrays and lists of numbers in nested containers and in objects' attributes."""
     for name, part in parts_of(value, path, _LONGEST):
         if isinstance(part, _DATA):
@@ -62,18 +63,18 @@ def held_data(value: Any, path: str, depth: int = _DEEPEST) -> Iterator[tuple[st
                 yield from held_data(item, f"{name}.{attribute}", depth - 1)
 
 
-def held_tensors(value: Any, path: str, depth: int = _DEEPEST) -> Iterator[tuple[str, Tensor]]:
+def held_tensors(value: object, path: str, depth: int = _DEEPEST) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors in nested containers, and in the attributes of objects such as a key-value cache."""
     return ((name, part) for name, part in held_data(value, path, depth) if isinstance(part, Tensor))
 
 
-def is_object(part: Any) -> bool:
+def is_object(part: object) -> bool:
     """Return whether `copy_of` gives only the class of one of `parts_of`'s parts."""
     is_plain = part is None or isinstance(part, (*_DATA, np.generic, set, frozenset, str, bytes, Enum))
     return not (is_plain or type(part) in _NUMBERS)
 
 
-def copy_of(part: Any) -> Value:
+def copy_of(part: object) -> Value:
     """Return a `Value` that later runs can't change."""
     if isinstance(part, Tensor):
         return _copy_of_tensor(part)
@@ -91,7 +92,7 @@ def form_of(value: Value) -> str:
     """Describe all that two values must have in common before their elements can be compared."""
     if isinstance(value, str):
         return value
-    form = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    form = f"{dtype_name(value.dtype)}{list(value.shape)}"
     return f"{form} with a gradient" if value.requires_grad else form
 
 

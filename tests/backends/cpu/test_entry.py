@@ -48,7 +48,7 @@ def test_a_run_of_jobs_releases_the_gil_for_all_of_them(kernel):
     job, held = job_of(kernel, is_long=False), torch.tensor([-1, -1], dtype=torch.int32)
     values = array("q", [job.address, 0, 4, 8])
     steps = array("q", [12, 1, *(0, 1, 0, 1, 1), *(0, 1, 0, 1, 2), 3])
-    entry.sequence_runner()(steps.buffer_info()[0], values.buffer_info()[0], held)
+    entry.sequence_runner()(steps.buffer_info()[0], values.buffer_info()[0], 0, held)
     assert held.tolist() == [0, 0]
 
 

@@ -1,11 +1,13 @@
 """A kernel holds the storages that it uses, and checks that they are large enough."""
 
+import operator
 import sys
 import threading
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import opcost
 from tests.capture.helpers import Compiled
@@ -53,7 +55,7 @@ def test_another_thread_gives_the_weights_new_storages(name):
 
 
 @pytest.mark.parametrize("size", [0, 64, -4])
-@pytest.mark.parametrize("name", ["graph", "fuse", "library"])
+@pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_a_storage_that_was_shrunk_or_freed_raises(name, size):
     (model, call), x = MODELS[name](), torch.randn(4, 256)
@@ -77,3 +79,14 @@ def test_a_target_that_is_written_in_place_is_checked_too():
     target.untyped_storage().resize_(64)
     with pytest.raises(RuntimeError, match="out of bounds for its storage"):
         fill(x, target)
+
+
+@torch.no_grad()
+def test_a_frozen_graph_follows_a_bias_to_new_memory_and_packs_nothing_again():
+    (model, call), x = compiled_mlp(freeze=True), torch.randn(4, 256)
+    call(x)
+    packed, old = call.graphs[0].frozen.tensors(), StorageWeakRef(model[2].bias.untyped_storage())
+    model[2].bias.data = torch.randn(256)
+    model[0].bias = nn.Parameter(torch.randn(1024))
+    torch.testing.assert_close(call(x), model(x))
+    assert all(map(operator.is_, call.graphs[0].frozen.tensors(), packed)) and old.expired()

@@ -17,6 +17,7 @@ from opcost import backends, functional
 from opcost.backends import fallback
 from opcost.backends.cuda import support, toolchain
 from opcost.backends.cuda.launch import CudaLaunch, listing
+from opcost.backends.cuda.source import NAME, TritonSource
 from opcost.benchmark.cases import CASES
 from opcost.compiler.program import parse
 from opcost.functional.listing import kernel_code
@@ -154,6 +155,16 @@ def test_a_kernel_that_cannot_be_loaded_gives_torchs_result_and_one_warning(driv
             for _ in range(2):
                 torch.testing.assert_close(launch(inputs), [torch.rms_norm(x, (1024,), weight, 1e-5)])
     assert len(caught) == 1 and not driver.launches and driver.device == 0
+
+
+def test_faulty_source_raises_when_debugging_and_else_cannot_be_loaded(driver, monkeypatch):
+    faulty = TritonSource(f"def {NAME}(t0):\n    tl.store(t0, missing)\n", (("t0", "*fp32"),), (), warps=1)
+    monkeypatch.setenv("OPCOST_DEBUG", "1")
+    with pytest.raises(triton.CompilationError, match="missing"):
+        toolchain.load(faulty, (True,), 1, FIRST)
+    monkeypatch.setenv("OPCOST_DEBUG", "0")
+    with pytest.raises(fallback.LoadError, match="missing"):
+        toolchain.load(faulty, (True,), 1, FIRST)
 
 
 def test_numbers_arrive_unrounded(driver):

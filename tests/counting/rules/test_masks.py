@@ -13,6 +13,7 @@ import opcost
 from opcost.counting import mask_tiles
 from opcost.counting.pricing import price
 from tests.counting.helpers import count, meta
+from tests.versions import needs_torch
 
 aten = torch.ops.aten
 
@@ -108,6 +109,7 @@ def test_causal_flash_attention_with_few_queries():
     assert cost.masked_macs == 120 * 16
 
 
+@needs_torch("2.13", "varlen_attn's window")
 @pytest.mark.parametrize("starts_on", ["cpu", "meta"])
 @pytest.mark.parametrize(("sides", "visible"), [((-1, -1), 64 + 576), ((-1, 0), 36 + 300), ((1, 0), 15 + 47)])
 def test_variable_lengths(starts_on, sides, visible):

@@ -15,12 +15,13 @@ from opcost.torch_private.kernels import empty_cpu
 class Arena:
     """An arena is one block of scratch memory. One call holds it at a time, so no two calls share any."""
 
-    __slots__ = ("_typed", "memory", "size")
+    __slots__ = ("_typed", "limit", "memory", "size")
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, limit: int) -> None:
+        """`limit` is the pool's, which is too slow to read from the environment in every call."""
         with unobserved(), torch.inference_mode(False):
             self.memory = empty_cpu((0,), (1,), torch.uint8).set_(fresh_storage(size).storage)
-        self.size = size
+        self.size, self.limit = size, limit
         self._typed: dict[torch.dtype, torch.Tensor] = {}
 
     def tensor(
@@ -44,13 +45,16 @@ def acquire(size: int) -> Arena:
             return arena  # type: ignore[no-any-return]
         del arena
     # With room to spare, lengths that keep rising need a new arena only now and then.
-    roomy = max(size, min(size + size // 4, pool_limit()), 1)
+    limit = pool_limit()
+    roomy = max(size, min(size + size // 4, limit), 1)
     unit = HUGE_PAGE if roomy >= HUGE_PAGE else 2**16
-    return Arena(ceil_div(roomy, unit) * unit)
+    return Arena(ceil_div(roomy, unit) * unit, limit)
 
 
 def release(arena: Arena) -> None:
     """Keep an arena for a later call, if the idle arenas then stay within the pool's limit."""
-    limit = pool_limit()
-    if limit and arena.size + sum(idle.size for idle in IDLE_ARENAS) <= limit + HUGE_PAGE:
+    size = arena.size
+    for idle in IDLE_ARENAS:
+        size += idle.size
+    if arena.limit and size <= arena.limit + HUGE_PAGE:
         IDLE_ARENAS.append(arena)

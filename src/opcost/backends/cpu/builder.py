@@ -10,7 +10,7 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import ir
 
@@ -19,7 +19,7 @@ from opcost.backends.cpu.symbols import import_slot
 
 IRValue = Any  # llvmlite has no type annotations.
 IRType = Any
-RecordT = TypeVar("RecordT", bound=tuple[Any, ...])
+RecordT = TypeVar("RecordT", bound=NamedTuple)
 
 
 class _BFloat16Type(ir.Type):  # type: ignore[misc]
@@ -99,7 +99,7 @@ def indices(numbers: Sequence[int], element: IRType = I32) -> IRValue:
     return ir.Constant(vector(element, len(numbers)), list(numbers))
 
 
-def size_of(kind: Any) -> int:
+def size_of(kind: type[NamedTuple]) -> int:
     """Return the size in bytes of a record of this type."""
     return 8 * len(kind._fields)
 

@@ -48,14 +48,14 @@ def _torch_function(function: str) -> int:
 
 
 class _Builtin:
-    """Emits a builtin whose arguments are two addresses and then tensors."""
+    """Emits a builtin whose arguments are the addresses of some `records`, and then tensors."""
 
-    def __init__(self, module: ir.Module) -> None:
+    def __init__(self, module: ir.Module, records: int) -> None:
         self._worker = emit_worker(module)
         self.b = b = FunctionBuilder(module, "run", I64, ("self", "args", "count"))
         _, args, count = b.words
-        self.records = [b.call_python("PyLong_AsVoidPtr", b.word_at(args, at)) for at in range(2)]
-        self._tensors, self._count = args + 16, count - 2
+        self.records = [b.call_python("PyLong_AsVoidPtr", b.word_at(args, at)) for at in range(records)]
+        self._tensors, self._count = args + 8 * records, count - records
         self._addresses, self._storages = b.stack_words(count), b.stack_words(count)
         self._held = IntVariable(b, 0)
 
@@ -111,7 +111,9 @@ class _Builtin:
         b.call_python("PyErr_SetString", b.imported(id(kind)), b.imported(ctypes.addressof(message)))
         self._return(0)
 
-    def run(self, steps: IntLike, values: Int, grains: Int, workspace: Int, is_long: IRValue) -> None:
+    def run(
+        self, steps: IntLike, values: Int, frozen: IntLike, grains: Int, workspace: Int, is_long: IRValue
+    ) -> None:
         """Run the jobs of a `Team`, without the GIL if that `is_long`, and then return None or raise.
 
         `grains` and `workspace` are the largest in any of the jobs' heads.
@@ -123,7 +125,7 @@ class _Builtin:
             block.set(self._take_block(threads * stride + LINE))
             memory.set((b.call_python("PyBytes_AsString", block.get()) + (LINE - 1)) & -LINE)
         team = b.stack(2 * CLAIM_BYTES)
-        b.write_words(team, Team(steps, values, self._addresses, threads, memory.get(), stride))
+        b.write_words(team, Team(steps, values, self._addresses, frozen, threads, memory.get(), stride))
         state = IntVariable(b, 0)
         with b.if_then(is_long):
             state.set(b.call_python("PyEval_SaveThread"))
@@ -168,24 +170,24 @@ class _Builtin:
 
 def _emit_run_job(module: ir.Module) -> None:
     """Emit the builtin that `job_runner` returns, which runs one job."""
-    builtin = _Builtin(module)
+    builtin = _Builtin(module, records=2)
     b, (record, extents) = builtin.b, builtin.records
     builtin.read_addresses(lambda index: b.word_at(extents, index))
     job = b.read_record(JobHead, record)
-    builtin.run(0, record, job.grains, job.workspace, job.grains > 1)
+    builtin.run(0, record, 0, job.grains, job.workspace, job.grains > 1)
 
 
 def _emit_run_jobs(module: ir.Module) -> None:
     """Emit the builtin that `sequence_runner` returns, which runs many jobs in a row."""
-    builtin = _Builtin(module)
-    b, (steps, values) = builtin.b, builtin.records
+    builtin = _Builtin(module, records=3)
+    b, (steps, values, frozen) = builtin.b, builtin.records
     builtin.read_addresses(lambda index: b.word_at(values, b.word_at(steps, b.word_at(steps) + index)))
     grains, workspace = IntVariable(b, 0), IntVariable(b, 0)
     with each_job(b, steps, values) as (_, record):
         job = b.read_record(JobHead, record)
         grains.set(grains.get().at_least(job.grains))
         workspace.set(workspace.get().at_least(job.workspace))
-    builtin.run(steps, values, grains.get(), workspace.get(), constant(I1, 1))
+    builtin.run(steps, values, frozen, grains.get(), workspace.get(), constant(I1, 1))
 
 
 _definitions: list[_MethodDef] = []  # a builtin doesn't own its definition
@@ -212,11 +214,14 @@ def job_runner() -> Callable[..., None]:
 
 @cache
 def sequence_runner() -> Callable[..., None]:
-    """`run(address of steps, address of values, *tensors)`, which runs many jobs without the GIL.
+    """`run(address of steps, address of values, end of frozen addresses, *tensors)`, which runs many jobs.
 
     The steps hold what no size changes, and refer by index to the values for the rest. They start with their
     length in words and the most operands in one step. A step is the index of its job's address, its number of
     operands, and for each operand a tensor and the indices of two offsets in bytes, which are added. After
     that length comes the index of each tensor's extent, as `job_runner` takes it.
+
+    A negative tensor counts back from the end of the frozen addresses, whose memory the caller holds and has
+    checked. The jobs run without the GIL.
     """
     return _load(_emit_run_jobs)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 from opcost.backends.cpu.builder import (
     F64,
-    I32,
     I64,
     SCALAR,
     TYPES,
@@ -16,7 +15,6 @@ from opcost.backends.cpu.builder import (
     IRType,
     IRValue,
     constant,
-    indices,
 )
 from opcost.backends.cpu.integers import Int
 from opcost.backends.cpu.memory import Memory, Span, Stream
@@ -120,10 +118,18 @@ class Expressions:
         nodes, evaluate = self._evaluator(roots, streams, spilled)
         strided = any(stream.access == "strided" for stream in streams.values())
         masked = sum(node.op == "load" and node.compute_dtype != "bool" and bool(node.args) for node in nodes)
-        vectors = 1 if strided or masked > MASKED_LOADS else UNROLL // 2 if len(nodes) > LONG_BODY else UNROLL
-        self._emit_spans(
-            length, vectors * unroll, [streams], lambda span: body(span, evaluate(streams, span))
-        )
+        if not unroll:
+            vectors = 0
+        elif strided or masked > MASKED_LOADS:
+            vectors = 1
+        else:
+            vectors = UNROLL // 2 if len(nodes) > LONG_BODY else UNROLL
+
+        def step(span: Span) -> None:
+            self._prefetch(streams, span)
+            body(span, evaluate(streams, span))
+
+        self.memory.for_spans(length, vectors, step)
 
     def loop_together(
         self,
@@ -137,10 +143,12 @@ class Expressions:
         _, evaluate = self._evaluator(roots, runs[0], spilled)
 
         def joined_body(span: Span) -> None:
+            for streams in runs:
+                self._prefetch(streams, span)
             values = [evaluate(streams, span) for streams in runs]
             body(span, {root: self.b.joined([run[root] for run in values]) for root in roots})
 
-        self._emit_spans(length, 1, runs, joined_body)
+        self.memory.for_spans(length, 1, joined_body)
 
     def _evaluator(
         self, roots: Sequence[Node], streams: Streams, spilled: Spilled
@@ -165,23 +173,11 @@ class Expressions:
 
         return nodes, evaluate
 
-    def _emit_spans(
-        self, length: Int, vectors: int, runs: Sequence[Streams], body: Callable[[Span], None]
-    ) -> None:
-        """Emit a main loop of `vectors` whole vectors a step, unless that is 0, and then a masked tail."""
-        b, wide = self.b, self.lanes * vectors
-        bulk = length & -wide
-        if wide:
-            with b.for_range(0, bulk, wide) as start:
-                span = Span(start, wide)
-                for streams in runs:
-                    for stream in streams.values():
-                        self.memory.prefetch(stream, span)
-                body(span)
-        with b.for_range(bulk, length, self.lanes) as start:
-            left = length - start
-            mask = b.icmp_signed("<", indices(range(self.lanes)), b.splat(b.trunc(left, I32), self.lanes))
-            body(Span(start, self.lanes, mask, left >= self.lanes))
+    def _prefetch(self, streams: Streams, span: Span) -> None:
+        """Prefetch ahead of the streams, except in a loop's tail."""
+        if span.mask is None:
+            for stream in streams.values():
+                self.memory.prefetch(stream, span)
 
     def accumulator(self, op: str, element: IRType = F64) -> IRValue:
         """Return a variable for one machine vector of partial results, set to the reduction's identity."""

@@ -13,6 +13,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from opcost.backends.cpu.integers import IntLike
+from opcost.compiler.layout import ceil_div
 
 LINE = 64  # A cache line has this many bytes.
 MOST_SCRATCH_BYTES = 2**24  # A scratch buffer that would grow with the input is kept to about this size.
@@ -106,7 +107,7 @@ class Job:
         for table, places, is_retry, repeats in calls:
             _, _, _, blocks, grain, size = table[: len(Head._fields)]
             most_tensors = max(most_tensors, len(places))
-            grains, workspace = max(grains, -(-blocks // grain)), max(workspace, size)
+            grains, workspace = max(grains, ceil_div(blocks, grain)), max(workspace, size)
             record += table.buffer_info()[0], len(places), is_retry, repeats
             for tensor, offset, step in places:
                 record += min(tensor, operands), starts[tensor] + offset, step

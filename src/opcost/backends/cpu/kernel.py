@@ -32,7 +32,7 @@ def emit(variant: CpuVariant, target: Target) -> ir.Module:
     code = Expressions(b, target, variant)
     table = TableReader(code, schedule, context)
     nest, writer = LoopNest(code, variant, table), OutputWriter(code, variant, table, target.x86)
-    passes = (TileEmitter if variant.tiled else RowEmitter)(nest, writer)
+    passes = TileEmitter(nest, writer) if variant.tiled else RowEmitter(nest, writer)
     pointers = list(table.pointers)
     elements = table.header[HeaderWord.PRIVATE_ELEMENTS]
     for number, (index, _) in enumerate(schedule.stashes):  # A `private` plan keeps them in the workspace.

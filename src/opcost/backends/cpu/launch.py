@@ -119,7 +119,8 @@ class JobLaunch:
 
         Without them, the caller answers for the tensors' storages.
         """
-        self._job, self._outputs = job, outputs
+        self._job = job  # This keeps the record at `job.address` alive.
+        self._outputs = outputs
         self._scratch = [allocator((job.scratch_bytes,), (1,), torch.uint8)] if job.scratch_bytes else []
         self._only_output = outputs[0] if len(outputs) == 1 and not self._scratch else None
         self._address, self._run = job.address, job_runner()

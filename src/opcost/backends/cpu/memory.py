@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Literal, NamedTuple
 
@@ -62,6 +63,26 @@ class Memory:
 
     def __init__(self, builder: FunctionBuilder, target: Target) -> None:
         self.b, self.target = builder, target
+
+    def span(self, start: Int, end: Int) -> Span:
+        """Return one vector's range of indices from `start`, with those from `end` on masked off."""
+        b, lanes = self.b, self.target.lanes
+        left = (end - start).at_most(lanes)
+        mask = b.icmp_signed("<", indices(range(lanes)), b.splat(b.trunc(left, I32), lanes))
+        return Span(start, lanes, mask, left.equals(lanes))
+
+    def for_spans(self, length: Int, vectors: int, body: Callable[[Span], None]) -> None:
+        """Emit `body` over `range(length)`: first `vectors` whole vectors a step, then one masked vector.
+
+        If `vectors` is 0, every step is a masked one.
+        """
+        b, wide = self.b, vectors * self.target.lanes
+        bulk = length & -wide
+        if wide:
+            with b.for_range(0, bulk, wide) as start:
+                body(Span(start, wide))
+        with b.for_range(bulk, length, self.target.lanes) as start:
+            body(self.span(start, length))
 
     def load(self, stream: Stream, span: Span) -> IRValue:
         """Load a span of a stream. Where the span has a mask, only the marked lanes are meaningful."""

@@ -159,8 +159,9 @@ class CpuPlan:
     def _prefetch_distance(self, index: int) -> int:
         """Return how far ahead to prefetch an operand, in bytes: some rows on, or along a very long row."""
         run = self.task_lanes * self.itemsizes[index]
-        loops = self.outer if self.variant.tiled else self.kept if self.chunks == 1 else []
-        if not loops or run > LONGEST_PREFETCH:
+        loops = self.outer if self.variant.tiled else self.kept
+        is_part_of_row = self.chunks > 1 and not self.variant.tiled
+        if not loops or is_part_of_row or run > LONGEST_PREFETCH:
             return LOOKAHEAD
         return loops[0].strides[index] * self.itemsizes[index] * ceil_div(LOOKAHEAD, run)
 
@@ -188,7 +189,8 @@ class CpuPlan:
         self.task_lanes = min(self.lanes.size, longest) if tiled else self.lanes.size
         rows = math.prod(loop.size for loop in self.kept) * ceil_div(self.lanes.size, self.task_lanes)
         chunks = max(1, min(MAX_TASKS // (4 * rows) * 4, self.task_lanes * self.outer_size // CHUNK))
-        chunks = 1 if self.schedule.scans else chunks
+        if self.schedule.scans:
+            chunks = 1
         self.task_outer = ceil_div(self.outer_size, min(chunks, self.outer_size))
         if not tiled and chunks >= 2 * self.outer_size:
             self.task_lanes = ceil_div(self.lanes.size, chunks // self.outer_size * 64) * 64
@@ -196,8 +198,10 @@ class CpuPlan:
     @property
     def chunk_result_words(self) -> int:
         """Return the words of scratch in which chunks pass their partial results to each other."""
+        if self.chunks == 1:
+            return 0
         reductions = sum(map(len, self.schedule.passes))
-        return self.tasks * reductions * (TILE if self.variant.tiled else 1) if self.chunks > 1 else 0
+        return self.tasks * reductions * (TILE if self.variant.tiled else 1)
 
     def table(self, kernel: int, numbers: Sequence[float], tensors: Sequence[int], count: int) -> array[int]:
         """Build the table for the kernel at address `kernel`, with `numbers` as its scalars.
@@ -224,14 +228,16 @@ class CpuPlan:
         ]
         task_loops = [loop for loop in task_loops if loop[0] > 1] or [loop_words(1, unmoved)]
         outer_loops = [loop_words(loop.size, loop.strides) for loop in self.outer] or [loop_words(1, unmoved)]
-        staged, private_words = self.chunks > 1, self.task_lanes * self.task_outer if self.private else 0
-        for index, _ in self.schedule.stashes if self.private else ():
-            for loop in task_loops:
-                loop[1 + index] = 0
-            step = self.task_lanes * itemsizes[index]
-            for loop in outer_loops:
-                loop[1 + index], step = step, step * loop[0]
-        stages = (0, len(self.schedule.passes)) if staged else (ALL_STAGES, ALL_STAGES)
+        private_words = 0
+        if self.private:
+            private_words = self.task_lanes * self.task_outer
+            for index, _ in self.schedule.stashes:
+                for loop in task_loops:
+                    loop[1 + index] = 0
+                step = self.task_lanes * itemsizes[index]
+                for loop in outer_loops:
+                    loop[1 + index], step = step, step * loop[0]
+        stages = (0, len(self.schedule.passes)) if self.chunks > 1 else (ALL_STAGES, ALL_STAGES)
         grain = ceil_div(THREAD_WORK * self.blocks, operations_per_element(self.schedule) * self.elements)
         head = Head(kernel, *stages, self.blocks, grain, 8 * private_words * len(self.schedule.stashes))
         header = {

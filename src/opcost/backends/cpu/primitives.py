@@ -81,7 +81,8 @@ class Primitives:
 
     def convert(self, x: IRValue, element: IRType) -> IRValue:
         """Widen x to float64 or narrow it to float32, as `element` says."""
-        return (self.b.fpext if element == F64 else self.b.fptrunc)(x, _like(x, element))
+        convert = self.b.fpext if element == F64 else self.b.fptrunc
+        return convert(x, _like(x, element))
 
     def fma(self, x: IRValue, y: IRValue, z: IRValue) -> IRValue:
         """Emit x * y + z. On a CPU with no such instruction, it is computed in float64."""
@@ -110,7 +111,8 @@ class Primitives:
         if dtype == "int64" and integers_as == "f64" and width_of(raw) and before_avx512:
             return self._decode_int64(raw)
         if "int" in dtype:
-            return (b.uitofp if dtype == "uint8" else b.sitofp)(raw, _like(raw, TYPES[integers_as]))
+            convert = b.uitofp if dtype == "uint8" else b.sitofp
+            return convert(raw, _like(raw, TYPES[integers_as]))
         if dtype == "bfloat16":
             wide = b.zext(raw, _like(raw, I32))
             return b.bitcast(b.shl(wide, _filled(wide, 16)), _like(raw, F32))
@@ -124,7 +126,7 @@ class Primitives:
         if dtype == "bool":
             return b.zext(x, storage)
         if "int" in dtype:
-            return (b.fptoui if dtype == "uint8" else b.fptosi)(x, storage)
+            return b.fptoui(x, storage) if dtype == "uint8" else b.fptosi(x, storage)
         if dtype == "bfloat16" and self.target.has("avx512bf16") and width_of(x) >= 16:
             return self._encode_bfloat16_avx512(x)
         if dtype == "bfloat16":

@@ -43,7 +43,9 @@ class Target:
     @property
     def lanes(self) -> int:
         """float32 values in one machine vector."""
-        return 16 if self.has("avx512f") else 8 if self.has("avx2") else 4
+        if self.has("avx512f"):
+            return 16
+        return 8 if self.has("avx2") else 4
 
     @property
     def registers(self) -> int:
@@ -158,7 +160,7 @@ def load(module: ir.Module, name: str) -> int:
     return _linked(_cached_code(text, lambda: text), imports_of(module), name)
 
 
-def load_by_recipe(emit: Callable[..., ir.Module], arguments: tuple[Any, ...], name: str) -> int:
+def load_by_recipe(emit: Callable[..., ir.Module], arguments: tuple[object, ...], name: str) -> int:
     """Do as `load` does with ``emit(*arguments)``, but write no IR if the code is cached.
 
     The arguments' `repr` must say all about them, and the module must import no address.

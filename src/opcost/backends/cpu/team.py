@@ -57,6 +57,8 @@ class Team(NamedTuple):
     values: IntLike
     tensors: IntLike
     """The address of the array of the tensors' addresses."""
+    frozen: IntLike
+    """The end of a second such array, which a step indexes with negative numbers."""
     threads: IntLike
     memory: IntLike
     stride: IntLike
@@ -93,7 +95,8 @@ def emit_worker(module: ir.Module) -> IRValue:
     with each_job(b, team.steps, team.values) as (step, job):
         with b.for_range(0, b.word_at(step, 1)) as index:
             tensor, slot, offset = (b.word_at(step, index * 3 + at) for at in (2, 3, 4))
-            start = b.word_at(team.tensors, tensor) + b.word_at(team.values, slot)
+            addresses = b.choose(tensor < 0, team.frozen, team.tensors)
+            start = b.word_at(addresses, tensor) + b.word_at(team.values, slot)
             b.write_words(operands + index * 8, [start + b.word_at(team.values, offset)])
         b.call(run_job, [address, thread, progress, job, operands])
     b.ret_void()

@@ -57,7 +57,8 @@ class TileEmitter(PassEmitter):
     def _each_lane(self, task: Task, backwards: bool = False) -> Iterator[tuple[Span, Span]]:
         """Emit a scalar loop over a folded tile's lanes, and yield the spans of each lane and of its row."""
         with self.b.for_range(0, task.lanes) as lane:
-            lane = task.lanes - 1 - lane if backwards else lane
+            if backwards:
+                lane = task.lanes - 1 - lane
             yield Span(lane, SCALAR), Span(lane // self.table.header[HeaderWord.FOLD], SCALAR)
 
     def prepare(self, task: Task, needed: Sequence[Node]) -> None:

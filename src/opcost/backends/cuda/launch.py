@@ -32,7 +32,7 @@ _VECTOR_BYTES = 16
 class _LoadedKernel(NamedTuple):
     launch: Callable[..., None]
     tensors: tuple[int, ...]
-    """The places of its tensors among the inputs, the outputs and the scratch buffers."""
+    """The places of the kernel's tensors among the inputs, the outputs and the scratch buffers."""
     numbers: list[float]
 
 
@@ -49,13 +49,15 @@ class CudaLaunch:
         limits: Limits = LIMITS,
     ) -> None:
         plan = CudaPlan(Problem(program, sizes, numbers, strides), limits)
-        self._device, self._index = device, -1 if device.index is None else device.index
+        self._device = device
+        self._index = -1 if device.index is None else device.index
         self._outputs = [self._allocator(s.shape(sizes), s.strides(sizes), s.dtype) for s in program.outputs]
         self._scratch = [self._allocator((length,), (1,), dtype) for length, dtype in plan.scratch]
-        self._calls, self._extents = plan.calls, extents_of(program, sizes, numbers, strides)
+        self._calls = plan.calls
+        self._extents = extents_of(program, sizes, numbers, strides)
         self._reference = partial(reference.run, program, sizes, numbers)
         self._kernels: dict[tuple[bool, ...], list[_LoadedKernel] | None] = {}
-        """By which tensors are aligned; the empty key is for all. None if a kernel can't be loaded."""
+        """The kernels, or None if one can't be loaded, by which tensors are aligned. () stands for all."""
 
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor] | None = None
@@ -117,9 +119,8 @@ class CudaLaunch:
             except LoadError as error:
                 warn_once(self._device, error)
                 return None
-            kernels.append(
-                _LoadedKernel(launch, call.tensors, [call.arguments[name] for name, _ in code.numbers])
-            )
+            numbers = [call.arguments[name] for name, _ in code.numbers]
+            kernels.append(_LoadedKernel(launch, call.tensors, numbers))
         return kernels
 
 
@@ -130,7 +131,7 @@ def listing(
     strides: Sequence[Sequence[int]],
     ptx: bool,
 ) -> str:
-    """The Triton source or the PTX of each kernel that a call launches. Neither needs a GPU."""
+    """Return the Triton source or the PTX of each kernel that a call launches. Neither needs a GPU."""
     calls = CudaPlan(Problem(program, sizes, numbers, strides), LIMITS).calls
     return "\n\n".join(map(_ptx if ptx else _triton, calls))
 

@@ -47,7 +47,8 @@ def _with_float32_totals(schedule: Schedule) -> Schedule:
     operands, writes = list(schedule.operands), dict(schedule.writes)
     for index, node in schedule.writes:
         if operands[index].role == "total" and node.op == "cast" and node.args[0].compute_dtype == "f32":
-            operands[index], writes[index] = operands[index]._replace(dtype="float32"), node.args[0]
+            operands[index] = operands[index]._replace(dtype="float32")
+            writes[index] = node.args[0]
     return replace(schedule, operands=tuple(operands), writes=tuple(writes.items()))
 
 
@@ -60,7 +61,8 @@ class _PlanState:
     def __init__(self, problem: Problem, tensors: Sequence[int]) -> None:
         program, sizes, numbers, strides = problem
         binding = bind(program)
-        layout = lay_out(program, binding, call := CallValues(sizes, numbers, strides))
+        call = CallValues(sizes, numbers, strides)
+        layout = lay_out(program, binding, call)
         self.schedule, self.totals = _with_float32_totals(binding.schedule), layout.totals
         self.operands, self.loops = list(self.schedule.operands), list(layout.loops)
         self.tensors = {index: tensors[position] for index, position in enumerate(binding.positions)}
@@ -76,7 +78,8 @@ class _PlanState:
         stride = 1
         for level, loop in enumerate(self.loops):
             self.loops[level] = loop._replace(strides=(*loop.strides, 0 if loop.reduced else stride))
-            stride *= 1 if loop.reduced else loop.size
+            if not loop.reduced:
+                stride *= loop.size
         self.operands.append(operand)
         return len(self.operands) - 1
 
@@ -117,11 +120,13 @@ class CudaPlan:
         """Return a stage with no passes that does these writes, at each element or else once for each row."""
         schedule = Schedule(tuple(state.operands), (), tuple(writes), ())
         taken = addressed_operands(schedule)
-        loops = [
-            Loop(loop.size, False, tuple(step * (index in taken) for index, step in enumerate(loop.strides)))
-            for loop in state.loops
-            if along_row or not loop.reduced
-        ] or [Loop(1, False, (0,) * len(state.operands))]
+        loops = []
+        for loop in state.loops:
+            if along_row or not loop.reduced:
+                strides = tuple(step if index in taken else 0 for index, step in enumerate(loop.strides))
+                loops.append(Loop(loop.size, False, strides))
+        if not loops:
+            loops.append(Loop(1, False, (0,) * len(state.operands)))
         return Stage(schedule, loops, tiling.pointwise(schedule, loops, self._limits), self._limits)
 
     def _write(self, state: _PlanState, stage: Stage) -> None:
@@ -137,9 +142,8 @@ class CudaPlan:
         for (axes, slots), group in same_shape.items():
             partials = [dense_spec(state.operands[i].dtype, (len(self._sizes), *axes)) for i in group]
             adder = _merge_program(["sum"] * len(group), partials, [self._program.outputs[i] for i in group])
-            self._merge(
-                adder, self._sizes, slots, [places[i] for places in (state.tensors, outputs) for i in group]
-            )
+            tensors = [state.tensors[i] for i in group] + [outputs[i] for i in group]
+            self._merge(adder, self._sizes, slots, tensors)
 
     def _pass(
         self, state: _PlanState, reductions: Sequence[Node], known: dict[Node, Node]
@@ -178,9 +182,8 @@ class CudaPlan:
         That axis is laid out as 2 long and resized afterwards, so that even one slot makes a loop.
         """
         sizes = (*sizes, 2)
-        state = _PlanState(
-            Problem(program, sizes, (), [spec.strides(sizes) for spec in program.inputs]), tensors
-        )
+        strides = [spec.strides(sizes) for spec in program.inputs]
+        state = _PlanState(Problem(program, sizes, (), strides), tensors)
         loops = [loop._replace(size=slots) if loop.reduced else loop for loop in state.loops]
         tile = tiling.merging(state.schedule, loops, self._limits)
         self.calls.append(state.call(Stage(state.schedule, loops, tile, self._limits)))

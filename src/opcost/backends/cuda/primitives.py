@@ -76,8 +76,11 @@ def as_clamp(node: Node) -> tuple[str, Node, Node] | None:
     condition, limit, x = node.args
     if limit.op != "const" or not abs(limit.attr) > 1e-30:
         return None
-    name = {(x, limit): "tl.maximum", (limit, x): "tl.minimum"}.get((condition.args[0], condition.args[1]))
-    return (name, x, limit) if name else None
+    if condition.args == (x, limit):
+        return "tl.maximum", x, limit
+    if condition.args == (limit, x):
+        return "tl.minimum", x, limit
+    return None
 
 
 def _literal(value: float) -> str:
@@ -126,4 +129,5 @@ def reduce_dim(op: str, x: str, dim: int) -> str:
     along = f"{dim}, keep_dims=True"
     if op == "max":  # tl.max skips NaN.
         return f'tl.where(tl.max(({x} != {x}).to(tl.int32), {along}) > 0, float("nan"), tl.max({x}, {along}))'
-    return f"tl.{'max' if op == 'peak' else 'sum'}({x}, {along})"
+    function = "tl.max" if op == "peak" else "tl.sum"
+    return f"{function}({x}, {along})"

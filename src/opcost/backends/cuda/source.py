@@ -80,9 +80,10 @@ class _KernelWriter:
         tile, serial = self.tile, self.variant.serial
         for level in self.row:
             tile.enter(level, None)
-        totals = {
-            i: self._total(i, n) for i, n in self.schedule.writes if self.schedule.operands[i].role == "total"
-        }
+        totals = {}
+        for index, node in self.schedule.writes:
+            if self.schedule.operands[index].role == "total":
+                totals[index] = self._total(index, node)
         stores = [(index, node) for index, node in self.schedule.writes if index not in totals]
         running = {
             index: self._accumulator(total.op, total.value, total.levels, total.summed, total.in_float32)
@@ -132,11 +133,18 @@ class _KernelWriter:
         for index in self.schedule.scans:
             self.carries[index] = self.tile.let(f"tl.full({self.tile.shape(kept)}, 0, tl.float64)", "running")
         for varies in (False, True):
-            if stores := [w for w in self.schedule.writes if self.schedule.operands[w[0]].varies == varies]:
-                with self._loops_along(self.row if varies else [], [node for _, node in stores]):
-                    self._compute([node for _, node in stores])
-                    for index, node in stores:
-                        self._store_value(index, node)
+            stores = {
+                index: node
+                for index, node in self.schedule.writes
+                if self.schedule.operands[index].varies == varies
+            }
+            if not stores:
+                continue
+            values = list(stores.values())
+            with self._loops_along(self.row if varies else [], values):
+                self._compute(values)
+                for index, node in stores.items():
+                    self._store_value(index, node)
 
     @contextmanager
     def _loops_along(self, levels: Sequence[int], roots: Sequence[Node]) -> Iterator[None]:
@@ -181,8 +189,10 @@ class _KernelWriter:
         if dtype == POSITION:
             position = tile.let(tile.address(node.attr))
             return tile.let(f"({position} >= 0) & ({position} < {args[0]}.to(tl.int64))")
-        address, mask = tile.address(node.attr), " & ".join(filter(None, [tile.mask(levels), *args[:1]]))
-        if args[1:]:
+        address, mask = tile.address(node.attr), tile.mask(levels)
+        if args:  # A load's first argument is its own mask, and its second is a gather's offset.
+            mask = f"{mask} & {args[0]}" if mask else args[0]
+        if len(args) > 1:
             address += f" + {args[1]}.to(tl.int64)"
         elif levels.difference(tile.address_levels(node.attr)).intersection(tile.dims):
             # The pointers must have the shape of the mask and of the value.
@@ -193,8 +203,9 @@ class _KernelWriter:
         """Describe the write to a total. It is a sum, unless a `partial` node names another reduction."""
         levels = written_levels(self.schedule.operands[index], self.variant.reduced)
         summed = [level for level in levels if level not in self.tile.address_levels(index)]
-        op, value = (node.attr, node.args[0]) if node.op == "partial" else ("sum", node)
-        return _TotalSum(op, value, levels, summed, node.op != "partial" and node.compute_dtype == "f32")
+        if node.op == "partial":
+            return _TotalSum(node.attr, node.args[0], levels, summed, in_float32=False)
+        return _TotalSum("sum", node, levels, summed, in_float32=node.compute_dtype == "f32")
 
     def _neighbours(self, op: str, node: Node, summed: Collection[int]) -> int:
         """Return how many float32 terms are added before they widen: those that one load brings a thread."""
@@ -242,9 +253,8 @@ class _KernelWriter:
     def _store_value(self, index: int, node: Node) -> None:
         """Write the store of a node's value to an output, or of its cumulative sums if that is a scan."""
         levels = self.tile.address_levels(index) | self.levels[node]
-        self._store(
-            index, self._scan(index, node) if index in self.schedule.scans else self.names[node], levels
-        )
+        name = self._scan(index, node) if index in self.schedule.scans else self.names[node]
+        self._store(index, name, levels)
 
     def _scan(self, index: int, node: Node) -> str:
         """Write the cumulative sums along the tile's rows, continuing from earlier tiles, and return them."""
@@ -256,7 +266,8 @@ class _KernelWriter:
         if carry := self.carries.get(index):
             name = tile.let(f"{name} + {carry}")
             self._accumulate("sum", carry, self._reduce_tile("sum", term, self.row))
-        return tile.let(f"{name}.to({primitives.TYPES[COMPUTE_DTYPES[self.schedule.operands[index].dtype]]})")
+        compute_dtype = COMPUTE_DTYPES[self.schedule.operands[index].dtype]
+        return tile.let(f"{name}.to({primitives.TYPES[compute_dtype]})")
 
     def _store_total(self, index: int, total: _TotalSum, name: str) -> None:
         """Reduce a total's terms within the tile, sums in float64, and store them to this program's slot."""

@@ -68,11 +68,9 @@ def varying_levels(
     """Map each node to the levels along which its value changes. Reductions remove the levels in `row`."""
     levels: dict[Node, frozenset[int]] = {}
     for node in walk(schedule.roots):
-        moving = (
-            [at for at, stride_class in enumerate(stride_classes[node.attr]) if stride_class != "none"]
-            if node.op == "load"
-            else []
-        )
+        moving = []
+        if node.op == "load":
+            moving = [level for level, stride in enumerate(stride_classes[node.attr]) if stride != "none"]
         levels[node] = frozenset(moving).union(*(levels[arg] for arg in node.args))
         if node.op in REDUCTIONS:
             levels[node] = levels[node].difference(row)
@@ -105,8 +103,10 @@ def _stride_classes(strides: Sequence[int], vector: int) -> tuple[StrideClass, .
     """Classify one operand's stride along each loop."""
 
     def stride_class(stride: int) -> StrideClass:
-        if stride in (0, 1):
-            return "unit" if stride else "none"
+        if stride == 0:
+            return "none"
+        if stride == 1:
+            return "unit"
         return "aligned" if vector > 1 and strides[0] == 1 and stride % vector == 0 else "any"
 
     return tuple(map(stride_class, strides))
@@ -123,18 +123,14 @@ class Stage:
     def __init__(self, schedule: Schedule, loops: Sequence[Loop], tiling: Tiling, limits: Limits) -> None:
         reduced = tuple(loop.reduced for loop in loops)
         strides = list(zip(*(loop.strides for loop in loops), strict=True))
-        self._summed = {
-            index: [
-                level
-                for level in written_levels(schedule.operands[index], reduced)
-                if not strides[index][level]
-            ]
-            for index, _ in schedule.writes
-            if schedule.operands[index].role == "total"
-        }
-        self._widths = {
-            index: math.prod(loop.size for loop in loops if loop.strides[index]) for index in self._summed
-        }
+        self._summed: dict[int, list[int]] = {}
+        """`_summed` gives the levels that each total sums over, and `_widths` its number of elements."""
+        self._widths: dict[int, int] = {}
+        for index, _ in schedule.writes:
+            if schedule.operands[index].role == "total":
+                levels = written_levels(schedule.operands[index], reduced)
+                self._summed[index] = [level for level in levels if not strides[index][level]]
+                self._widths[index] = math.prod(loop.size for loop in loops if loop.strides[index])
         self._programs = [
             1 if flag else count for flag, count in zip(reduced, tiling.tiles(loops), strict=True)
         ]
@@ -143,10 +139,12 @@ class Stage:
         vector = _vector_width(schedule, loops[0])
         stride_classes = tuple(_stride_classes(along, vector) for along in strides)
         span = ceil_div(math.prod(self._programs), wanted)
-        if (serial := self._most_summed(reduced)) is not None:
-            span = min(span, limits.span) if _has_float32_totals(schedule) else span
-        elif not (schedule.passes or schedule.scans):
-            serial, span = self._most_repeated(schedule, stride_classes), min(span, limits.short_loop)
+        serial = self._most_summed(reduced)
+        if serial is None and not (schedule.passes or schedule.scans):
+            serial = self._most_repeated(schedule, stride_classes)
+            span = min(span, limits.short_loop)
+        elif serial is not None and _has_float32_totals(schedule):
+            span = min(span, limits.span)
         if serial is not None:
             self._programs[serial] = ceil_div(self._programs[serial], span)
 
@@ -157,7 +155,7 @@ class Stage:
         self.arguments: dict[str, float] = {"span": span}
         """`arguments` may have more names than the kernel takes. Multiples of a vector are in vectors."""
         for level, loop in enumerate(loops):
-            self.arguments[f"size{level}"] = loop.size // (1 if level else vector)
+            self.arguments[f"size{level}"] = loop.size // vector if level == 0 else loop.size
             self.arguments[f"programs{level}"] = self._programs[level]
             for index, stride in enumerate(loop.strides):
                 unit = vector if stride_classes[index][level] == "aligned" else 1

@@ -1,4 +1,4 @@
-"""Whether kernels can run on a CUDA device."""
+"""Find out whether kernels can run on a CUDA device."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _PROBE = TritonSource(f"def {NAME}(t0):\n    tl.store(t0, 0.0)\n", (("t0", "*fp3
 
 @cache
 def obstacle(device: torch.device) -> str | None:
-    """The reason why no kernel can run on a device, or None if kernels can."""
+    """Return the reason why no kernel can run on a device, or None if kernels can."""
     if torch.version.hip:
         return "they are written for NVIDIA GPUs"
     try:

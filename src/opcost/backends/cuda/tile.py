@@ -70,10 +70,14 @@ class TileBuilder:
         block = self.blocks[level]
         if tile:
             self._started.add(level)
-            self.line(f"start{level} = {tile}" + f" * {block}" * (block > 1))
+            start = f"{tile} * {block}" if block > 1 else tile
+            self.line(f"start{level} = {start}")
         if level in self.dims:
-            spread = ", ".join(":" if dim == level else "None" for dim in self.dims)
-            self.line(f"lanes{level} = tl.arange(0, {block})" + f"[{spread}]" * (len(self.dims) > 1))
+            lanes = f"tl.arange(0, {block})"
+            if len(self.dims) > 1:
+                spread = ", ".join(":" if dim == level else "None" for dim in self.dims)
+                lanes += f"[{spread}]"
+            self.line(f"lanes{level} = {lanes}")
         if self.mask([level]):
             size = self.size(level)
             left = f"tl.minimum({size} - start{level}, {block})" if tile else size

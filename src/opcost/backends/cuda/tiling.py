@@ -96,7 +96,8 @@ def _elements_per_thread(schedule: Schedule) -> int:
 def _grow(blocks: list[int], loops: Sequence[Loop], levels: Iterable[int], room: int, run: int) -> None:
     """Widen the blocks at these levels, in order, until the tile has `room` elements."""
     for level in levels:
-        size, block = loops[level].size, blocks[level] * max(room // math.prod(blocks), 1)
+        size = loops[level].size
+        block = blocks[level] * max(room // math.prod(blocks), 1)
         if level < len(loops) - 1:
             block = min(block, _power_above(size))
             # Narrow the block while more than an eighth of the lanes would hang over the end.
@@ -120,9 +121,8 @@ def _threads(blocks: Sequence[int], per_thread: int, limits: Limits) -> int:
 def _summed_in_a_tile(schedule: Schedule, loops: Sequence[Loop]) -> list[int]:
     """Return the levels that a total sums over, except those along which a loaded statistic changes."""
     totals = [index for index, _ in schedule.writes if schedule.operands[index].role == "total"]
-    statistics = [
-        i for i, operand in enumerate(schedule.operands) if operand[:3] == ("load", "float64", False)
-    ]
+    statistic = "load", "float64", False
+    statistics = [i for i, x in enumerate(schedule.operands) if (x.role, x.dtype, x.varies) == statistic]
     return [
         level
         for level, loop in enumerate(loops)

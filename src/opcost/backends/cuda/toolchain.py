@@ -16,12 +16,13 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, CompilationError, CompiledKernel
 
 from opcost.backends.cuda.source import NAME, TritonSource
 from opcost.backends.cuda.tiling import WARP
 from opcost.backends.fallback import LoadError
 from opcost.compiler.locks import fork_safe_lock
+from opcost.errors import raises_internal_errors
 
 OPTIONS = {
     # Compensated steps, and a backward that recomputes its forward, rely on each rounding.
@@ -32,7 +33,7 @@ _compiling = fork_safe_lock()
 
 
 def define(source: TritonSource) -> Callable[..., None]:
-    """The source as a Python function. Triton reads its text back through `linecache`."""
+    """Return the source as a Python function. Triton reads its text back through `linecache`."""
     filename = f"<opcost kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source.text), None, source.text.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"tl": tl, "__name__": __name__}
@@ -41,7 +42,7 @@ def define(source: TritonSource) -> Callable[..., None]:
     return function
 
 
-def build(source: TritonSource, aligned: Sequence[bool], capability: int) -> Any:
+def build(source: TritonSource, aligned: Sequence[bool], capability: int) -> CompiledKernel:
     """Compile a kernel, which needs no GPU. `aligned` marks the pointers that are multiples of 16 bytes."""
     hints = {(position,): [["tt.divisibility", 16]] for position, flag in enumerate(aligned) if flag}
     program = ASTSource(triton.jit(define(source)), dict(source.pointers + source.numbers), attrs=hints)
@@ -50,7 +51,7 @@ def build(source: TritonSource, aligned: Sequence[bool], capability: int) -> Any
 
 
 @cache
-def _built_for(source: TritonSource, aligned: tuple[bool, ...], device: torch.device) -> Any:
+def _built_for(source: TritonSource, aligned: tuple[bool, ...], device: torch.device) -> CompiledKernel:
     """Compile once for each device, since a kernel belongs to the device on which it is first loaded."""
     major, minor = torch.cuda.get_device_capability(device)
     return build(source, aligned, 10 * major + minor)
@@ -68,13 +69,11 @@ def load(
             kernel = _built_for(source, aligned, device)
             launch_with_hooks = kernel[grid, 1, 1]
     except Exception as error:
+        if isinstance(error, CompilationError) and raises_internal_errors():  # The source is at fault.
+            raise
         raise LoadError(f"Triton can't build for this GPU ({type(error).__name__}: {error})") from error
-    run, function, metadata, runtime = (
-        kernel.run,
-        kernel.function,
-        kernel.packed_metadata,
-        triton.knobs.runtime,
-    )
+    run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+    runtime = triton.knobs.runtime
 
     def launch(stream: int, *arguments: float) -> None:
         # Triton's own wrapper builds a record for a profiler's hooks, even when their chains are empty.

@@ -31,7 +31,8 @@ class Analysis:
         self._model = checked_module(model)
         self._inputs = inputs
         self._handles: dict[str, Handle | None] = {}
-        self._builtin = self._warns_of_unsupported = True
+        self._builtin = True
+        self._warns_of_unsupported = True
         self._run: AnalysisRun | None = None
 
     def total(self, module_name: str = "") -> int:
@@ -134,20 +135,20 @@ class Analysis:
 
     @property
     def _prefix(self) -> str:
-        """The prefix "module." if the model is a parallel wrapper, which is skipped as one rank may count
-        alone.
-        """
-        return "module." * isinstance(self._model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        """The prefix of names inside a parallel wrapper, which is skipped as one rank may count alone."""
+        is_wrapper = isinstance(self._model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        return "module." if is_wrapper else ""
 
     def _result(self) -> AnalysisRun:
         """Run the model on first use, and return its counts."""
         if self._run is None:
             model = self._model.get_submodule("module") if self._prefix else self._model
             self._run = AnalysisRun(model, self._inputs, self._handles, self._builtin)
-            for name, calls in self.unsupported_ops().items() if self._warns_of_unsupported else ():
-                _log.warning(
-                    "no cost rule or handle for %s (calls: %d), so the total is too low", name, calls
-                )
+            if self._warns_of_unsupported:
+                for name, calls in self.unsupported_ops().items():
+                    _log.warning(
+                        "no cost rule or handle for %s (calls: %d), so the total is too low", name, calls
+                    )
         return self._run
 
     def _within(self, own: Mapping[str, Counter[str]], module_name: str) -> Counter[str]:

@@ -88,7 +88,8 @@ def norm_flop_counter(affine_arg_index: int) -> Handle:
     """Return a handle that counts 4 for each element of a norm, or 5 if input ``affine_arg_index`` is set."""
 
     def handle(inputs: list[Any], outputs: list[Any]) -> int:
-        return prod(_shape(inputs[0])) * (4 + inputs[affine_arg_index].isCompleteTensor())  # type: ignore[no-any-return]
+        each = 5 if inputs[affine_arg_index].isCompleteTensor() else 4
+        return each * prod(_shape(inputs[0]))
 
     return handle
 
@@ -97,7 +98,8 @@ def batchnorm_flop_jit(inputs: list[Any], outputs: list[Any]) -> Any:
     """Return a batch norm's count: as other norms in training, else 1 for each element or 2 with a weight."""
     if inputs[5].toIValue():
         return norm_flop_counter(1)(inputs, outputs)
-    return prod(_shape(inputs[0])) * (1 + inputs[1].isCompleteTensor())
+    each = 2 if inputs[1].isCompleteTensor() else 1
+    return each * prod(_shape(inputs[0]))
 
 
 def elementwise_flop_counter(input_scale: float = 1, output_scale: float = 0) -> Handle:

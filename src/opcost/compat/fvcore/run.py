@@ -18,6 +18,7 @@ from opcost.costs import Cost
 from opcost.counting import count
 from opcost.counting.pricing import Pricer
 from opcost.counting.registry import RuleFunction, qualified
+from opcost.reports import Report
 from opcost.torch_private.dispatch import overloads_of
 
 _NOT_OPERATORS = ("prim::PythonOp.", "triton::")  # These prefix the name of a Function or a Triton kernel.
@@ -53,7 +54,7 @@ class AnalysisRun:
             for text, calls in entry.cost.special.items():
                 own.update({key: calls * amount for key, amount in self._amounts.get(text, {}).items()})
 
-    def _count(self, model: nn.Module, inputs: Any) -> Any:
+    def _count(self, model: nn.Module, inputs: Any) -> Report:
         """Count the model, with a cost rule in place of each handle."""
         with ExitStack() as stack:
             stack.enter_context(module_hooks(model, self._enter, self._leave))
@@ -73,12 +74,17 @@ class AnalysisRun:
         self._stack.append(name)
         self.called.add(name)
 
-    def _leave(self, *_: Any) -> None:
+    def _leave(self, *_: object) -> None:
         self._stack.pop()
 
     def _noting_unsupported(self, name: str) -> Handle:
         """Return a handle that counts nothing, and records ``name`` as unsupported in the running module."""
-        return lambda *_: self.unsupported[self._stack[-1]].update([name]) or {}
+
+        def handle(*_: object) -> dict[str, int]:
+            self.unsupported[self._stack[-1]][name] += 1
+            return {}
+
+        return handle
 
     def _rule(self, name: str) -> RuleFunction:
         """Return a cost rule that runs the handle for ``name``.
@@ -88,7 +94,7 @@ class AnalysisRun:
         back from the report.
         """
         # aten::_convolution has four more arguments than aten::convolution.
-        flags = [False] * 4 * (name == "aten::_convolution")
+        flags = [False] * 4 if name == "aten::_convolution" else []
 
         def rule(*args: Any, out: Any, **kwargs: Any) -> Cost:
             inputs = [*args, *kwargs.values(), *flags]

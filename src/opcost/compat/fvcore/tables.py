@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from textwrap import indent
-from typing import Any
 
 from torch import nn
 
-from opcost.compat.fvcore.analysis import FlopCountAnalysis
+from opcost.compat.fvcore.analysis import ActivationCountAnalysis, FlopCountAnalysis
 from opcost.reports.report import lineage
 
 # A row's text by column. A parameter's row has only the first column, and an uncalled module's has blanks.
@@ -42,14 +41,16 @@ def parameter_count_table(model: nn.Module, max_depth: int = 3) -> str:
     rows = [["model", _rounded(sizes.pop("", 0), 1, largest="G")]]
     for name, size in sizes.items():
         if (depth := name.count(".") + 1) <= max_depth:
-            rows.append(
-                [" " * depth + cell for cell in (name, shapes.get(name, _rounded(size, 1, largest="G")))]
-            )
+            figure = shapes.get(name) or _rounded(size, 1, largest="G")
+            rows.append([" " * depth + name, " " * depth + figure])
     return _markdown(["name", "#elements or shape"], rows)
 
 
 def flop_count_table(
-    flops: FlopCountAnalysis, max_depth: int = 3, activations: Any = None, show_param_shapes: bool = True
+    flops: FlopCountAnalysis,
+    max_depth: int = 3,
+    activations: ActivationCountAnalysis | None = None,
+    show_param_shapes: bool = True,
 ) -> str:
     """Format each module's parameters and MACs as a Markdown table.
 
@@ -78,7 +79,8 @@ def flop_count_table(
                 for index, column in enumerate(columns)
                 if name in column
             }
-    headings = ["module", "#parameters" + " or shape" * show_param_shapes, "#flops", "#activations"]
+    parameters = "#parameters or shape" if show_param_shapes else "#parameters"
+    headings = ["module", parameters, "#flops", "#activations"]
     rows = [
         [" " * depth + name, *(" " * depth + row[i] if i in row else "" for i in range(len(columns)))]
         for depth, name, row in _tree(cells, max_depth)
@@ -86,7 +88,7 @@ def flop_count_table(
     return _markdown(headings[: len(columns) + 1], rows)
 
 
-def flop_count_str(flops: FlopCountAnalysis, activations: Any = None) -> str:
+def flop_count_str(flops: FlopCountAnalysis, activations: ActivationCountAnalysis | None = None) -> str:
     """Format a model as ``print`` shows it, adding each module's parameters and MACs.
 
     Args:
@@ -126,7 +128,8 @@ def flop_count_str(flops: FlopCountAnalysis, activations: Any = None) -> str:
         return f"{module._get_name()}({inside})"
 
     legend = "N/A marks a module that wasn't called. Work done through its other methods is in its parent.\n"
-    return legend * bool(any_uncalled) + show(flops._model, "")
+    text = show(flops._model, "")
+    return legend + text if any_uncalled else text
 
 
 def _tree(cells: Mapping[str, _Cells], max_depth: int) -> Iterator[tuple[int, str, _Cells]]:
@@ -141,7 +144,8 @@ def _tree(cells: Mapping[str, _Cells], max_depth: int) -> Iterator[tuple[int, st
         while len(children[name]) == 1 and _agree(row, child := cells[children[name][0]]):
             name, row = children[name][0], {index: row[index] or child[index] for index in row}
         yield depth, name.removeprefix(f"{root}.") or "model", row
-        root = root if depth else name
+        if depth == 0:
+            root = name
         if depth < max_depth:
             pending += [(depth + 1, child_name) for child_name in reversed(children[name])]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _LIBRARIES = ("torch", "opcost", "contextlib")
@@ -31,8 +32,9 @@ class TracedValue:
     def dim(self) -> int:
         return len(self.value.shape)
 
-    def dtype(self) -> Any:
-        return self.value.dtype
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.value.dtype
+        return dtype
 
     def toIValue(self) -> Any:
         return None if isinstance(self.value, Tensor) else self.value

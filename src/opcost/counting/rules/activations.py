@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.common import (
+    Results,
     differs,
     first_tensor,
     per_element,
@@ -81,7 +80,7 @@ def softplus_backward(grad: Tensor, x: Tensor, beta: float) -> Cost:
 
 
 @formula("log_sigmoid_forward", "-log1p(exp(-x)) for each element")
-def log_sigmoid(x: Tensor, *, out: Any) -> Cost:
+def log_sigmoid(x: Tensor, *, out: Results) -> Cost:
     return with_bytes(textbook("logsigmoid") * size(x), reads=x, writes=first_tensor(out))
 
 

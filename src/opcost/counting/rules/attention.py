@@ -69,7 +69,8 @@ class ScoreMatrices:
 def _scores(named: dict[str, Any], *, heads_first: bool = True, bottom_right: bool = False) -> ScoreMatrices:
     """Measure the score matrices from any attention back end's arguments, which go by several names."""
     query, value = named["query"], named["value"]
-    mask, rows, pairs, hidden = _mask(named), 0, 0, 0
+    mask = _mask(named)
+    rows = pairs = hidden = 0
     sequences = _sequences(named, heads_first)
     for heads, queries, keys in sequences:
         rows += heads * queries
@@ -78,7 +79,8 @@ def _scores(named: dict[str, Any], *, heads_first: bool = True, bottom_right: bo
         hidden += heads * masks.outside_band(queries, keys, *band)
     if mask is not None and len(sequences) == 1:
         seen = masks.within_band(mask, queries, keys, *band) if hidden else mask
-        hidden = hidden if seen is None else masks.hidden_by(seen, pairs)
+        if seen is not None:
+            hidden = masks.hidden_by(seen, pairs)
     has_bias, has_dropout = mask is not None, bool(named.get("dropout_p"))
     return ScoreMatrices(rows, pairs, hidden, query.size(-1), value.size(-1), has_bias, has_dropout)
 
@@ -92,18 +94,20 @@ def _band(named: dict[str, Any], more_keys: int, bottom_right: bool) -> tuple[in
     elif window:
         sides = window[0], window[1]
     left, right = (None if side is None or side < 0 else side for side in sides)
-    right = 0 if named.get("is_causal") or mask_type else right
+    if named.get("is_causal") or mask_type:
+        right = 0
     offset = more_keys if bottom_right or mask_type == _BOTTOM_RIGHT else 0
-    return None if left is None else offset - left, None if right is None else offset + right
+    first = None if left is None else offset - left
+    last = None if right is None else offset + right
+    return first, last
 
 
 def _sequences(named: dict[str, Any], heads_first: bool) -> list[tuple[int, int, int]]:
     """Return (number of matrices, queries, keys) for each size of score matrix in the call."""
     query, key = named["query"], named["key"]
     if query.is_nested:
-        return [
-            (math.prod(q[:-2]), q[-2], k[-2]) for q, k in zip(*map(nested_shapes, (query, key)), strict=True)
-        ]
+        shapes = zip(nested_shapes(query), nested_shapes(key), strict=True)
+        return [(math.prod(q[:-2]), q[-2], k[-2]) for q, k in shapes]
     starts = _first_of(named, "cum_seq_q", "cu_seqlens_q", "cu_seq_q")
     if starts is not None and starts.numel() > 1 and (query.dim() == 3 or not heads_first):
         queries = masks.packed_lengths(starts, query.size(-3), _first_of(named, "max_q", "max_seqlen_q"))
@@ -134,8 +138,10 @@ def _mask(named: dict[str, Any]) -> Tensor | None:
 
 
 def _operands(named: dict[str, Any]) -> list[Tensor]:
-    mask = _mask(named)
-    return [named["query"], named["key"], named["value"], *([] if mask is None else [mask])]
+    operands = [named["query"], named["key"], named["value"]]
+    if (mask := _mask(named)) is not None:
+        operands.append(mask)
+    return operands
 
 
 def _result_bytes(scores: ScoreMatrices, query: Tensor) -> int:
@@ -263,7 +269,7 @@ def multi_head_attention(
     hidden = 0 if mask is None else masks.hidden_by(mask, pairs, true_hides=True)
     depth = width // heads
     scores = ScoreMatrices(heads * sum(queries), pairs, hidden, depth, depth, has_bias=mask is not None)
-    averaging = work(pairs * (need_weights and average_attn_weights))
+    averaging = work(pairs if need_weights and average_attn_weights else 0)
     return _projection(2 * sum(queries) + 2 * sum(keys), width, width) + scores.forward() + averaging
 
 
@@ -273,7 +279,7 @@ def multi_head_attention(
     "norms",
 )
 def encoder_layer(
-    x: Tensor, width: int, heads: int, *, use_gelu: bool, ffn_weight_1: Tensor, mask: Any
+    x: Tensor, width: int, heads: int, *, use_gelu: bool, ffn_weight_1: Tensor, mask: Tensor | None
 ) -> Cost:
     tokens, inner = sum(_lengths(x)), ffn_weight_1.size(0)
     activation = (gelu_of("none") if use_gelu else work(1)) * (tokens * inner)

@@ -28,7 +28,7 @@ def dequantize_4bit(*, shape: Sequence[int]) -> Cost:
 
 
 @formula("bitsandbytes.int8_mm_dequant", "two scalings and the bias, for each element")
-def dequantize_product(x: Tensor, *, bias: Any) -> Cost:
+def dequantize_product(x: Tensor, *, bias: Tensor | None) -> Cost:
     return work(size(x) * (2 + count_given(bias)))
 
 
@@ -38,7 +38,7 @@ def _product(x: Tensor, weights: int, ops_for_each_result: int) -> Cost:
 
 
 @formula("bitsandbytes.gemm_4bit bitsandbytes.gemv_4bit", "inputs x outputs MACs for each row, and the bias")
-def product_4bit(x: Tensor, *, shapeB: Sequence[int], bias: Any = None) -> Cost:
+def product_4bit(x: Tensor, *, shapeB: Sequence[int], bias: Tensor | None = None) -> Cost:
     return _product(x, math.prod(shapeB), count_given(bias))
 
 
@@ -51,5 +51,5 @@ def product_8bit(x: Tensor, weight: Tensor) -> Cost:
     "bitsandbytes.int8_scaled_mm bitsandbytes.int8_mixed_scaled_mm",
     "inputs x outputs MACs for each row, outliers included; and for each result two scalings and the bias",
 )
-def scaled_product_8bit(x: Tensor, *, arguments: dict[str, Any], bias: Any) -> Cost:
+def scaled_product_8bit(x: Tensor, *, arguments: dict[str, Any], bias: Tensor | None) -> Cost:
     return _product(x, size(arguments["CB" if "CB" in arguments else "B"]), 2 + count_given(bias))

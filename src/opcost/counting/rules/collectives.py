@@ -62,28 +62,33 @@ def transfer(kind: str, arguments: Mapping[str, Any]) -> Transfer:
     pieces = [distinct_bytes(tensor) for tensor in tensors_in(_named(arguments, "input", "tensor"))]
     given = sum(pieces)
     root = arguments.get("root_rank", arguments.get("src", 0))
-    if kind in ("all_reduce", "reduce_scatter"):  # An all-reduce is a reduce-scatter, then an all-gather.
-        whole, sent = given, (2 if kind == "all_reduce" else 1) * given * (ranks - 1) // ranks
+    whole = given
+    if kind == "reduce_scatter":
+        sent = given * (ranks - 1) // ranks
+    elif kind == "all_reduce":  # A reduce-scatter, then an all-gather.
+        sent = 2 * given * (ranks - 1) // ranks
     elif kind == "all_gather":
         results = tensors_in(_named(arguments, "output"))  # They may differ in size.
-        whole, sent = sum(map(distinct_bytes, results)) or given * ranks, given * (ranks - 1)
+        whole = sum(map(distinct_bytes, results)) or given * ranks
+        sent = given * (ranks - 1)
     elif kind == "all_to_all":
         splits = arguments.get("input_split_sizes") or (pieces if len(pieces) == ranks else [1] * ranks)
-        whole, sent = given, given - given * splits[rank] // max(sum(splits), 1)
+        sent = given - given * splits[rank] // max(sum(splits), 1)
     elif kind == "broadcast":  # Each rank passes the tensor on, except the last in the ring.
-        whole, sent = given, given * ((rank + 1) % ranks != root)
+        sent = 0 if (rank + 1) % ranks == root else given
     elif kind in ("reduce", "gather"):
-        whole, sent = given * (ranks if kind == "gather" else 1), given * (rank != root)
+        whole = given * ranks if kind == "gather" else given
+        sent = 0 if rank == root else given
     elif kind == "scatter":  # Only the root has inputs.
         piece = distinct_bytes(_named(arguments, "output"))
-        whole, sent = piece * ranks, piece * (ranks - 1) * (rank == root)
+        whole = piece * ranks
+        sent = piece * (ranks - 1) if rank == root else 0
     elif kind == "send_recv":
-        whole, sent = (
-            given,
-            sum(n for n, op in zip(pieces, arguments["op_list"], strict=True) if "send" in op),
-        )
+        sent = sum(n for n, op in zip(pieces, arguments["op_list"], strict=True) if "send" in op)
+    elif kind == "barrier":
+        whole = sent = 0
     else:
-        whole, sent = given * (kind != "barrier"), given * (kind == "send")
+        sent = given if kind == "send" else 0
     return Transfer(kind, ranks, whole, sent)
 
 
@@ -98,10 +103,8 @@ def _place_in_group(arguments: Mapping[str, Any]) -> tuple[int, int]:
     return group.size(), group.rank()
 
 
-def _cost(kind: str, *, arguments: Mapping[str, Any], out: Any) -> Cost:
-    """Return a collective's local cost: its share of the additions, and the bytes that it reads
-    and writes.
-    """
+def _cost(kind: str, *, arguments: Mapping[str, Any], out: object) -> Cost:
+    """Return a collective's local cost: its share of the additions, and the bytes that it touches."""
     if kind == "barrier":
         return NOTHING
     inputs = tensors_in(_named(arguments, "input", "tensor"))
@@ -116,10 +119,10 @@ def _cost(kind: str, *, arguments: Mapping[str, Any], out: Any) -> Cost:
 
 
 for _kind, _operators in _OPERATORS.items():
-    _words = "(n - 1) / n additions for each element, on each of n ranks"
-    formula(" ".join(_operators), _words if "reduce" in _kind else "free: it moves data", by_shape=False)(
-        partial(_cost, _kind)
-    )
+    _words = "free: it moves data"
+    if "reduce" in _kind:
+        _words = "(n - 1) / n additions for each element, on each of n ranks"
+    formula(" ".join(_operators), _words, by_shape=False)(partial(_cost, _kind))
 
 
 @formula(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
@@ -13,6 +12,9 @@ from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.runtime.tensors import distinct_bytes, size, tensors_in
 from opcost.torch_private import autograd_graph as graph
+
+Factor = Tensor | complex  # A number of any kind, or a tensor in its place.
+Results = Tensor | Sequence[Tensor | None]
 
 
 def work(ops: int = 0, **special: int) -> Cost:
@@ -25,7 +27,7 @@ def textbook(name: str) -> Cost:
     return work(**kernels.textbook(name))
 
 
-def first_tensor(out: Any) -> Tensor:
+def first_tensor(out: Results) -> Tensor:
     """Return the first tensor of an operator's result."""
     return tensors_in(out)[0]
 
@@ -40,32 +42,27 @@ def per_input(names: str, words: str, cost: Cost) -> None:
     formula(names, f"{words}, for each element of the input")(lambda x: cost * size(x))
 
 
-def with_bytes(cost: Cost, *, reads: Any = (), writes: Any = (), extra: int = 0) -> Cost:
-    """Return ``cost`` with its bytes set, for an operator that doesn't touch all its arguments
-    and results.
-    """
+def with_bytes(cost: Cost, *, reads: object = (), writes: object = (), extra: int = 0) -> Cost:
+    """Return ``cost`` with its bytes set, for an operator that doesn't touch all of its tensors."""
     return replace(cost, bytes=distinct_bytes(reads) + distinct_bytes(writes) + extra)
 
 
 def reduction_steps(values: int, results: int) -> int:
-    """Return the binary operations that reduce ``values`` to ``results``.
-
-    A sum of n takes n - 1 additions.
-    """
+    """Return the binary operations that reduce ``values`` to ``results``. A sum of n takes n - 1."""
     return max(values - results, 0)
 
 
-def count_given(*values: Any) -> int:
+def count_given(*values: object) -> int:
     """Count the optional arguments that aren't None."""
     return sum(value is not None for value in values)
 
 
-def differs(value: Any, *plain: float) -> bool:
+def differs(value: Factor, *plain: float) -> bool:
     """Return whether a factor is a tensor or differs from all the ``plain`` constants, which take no work."""
     return isinstance(value, Tensor) or value not in plain
 
 
-def power(exponent: Any) -> Cost:
+def power(exponent: Factor) -> Cost:
     """Return the cost of raising one value to a power. Small whole powers count as products."""
     if isinstance(exponent, int | float):
         if exponent in (0.5, -0.5):

@@ -19,12 +19,11 @@ _TRANSPOSED = "kernel size x output channels / groups MACs for each input elemen
 
 
 def convolution_of(
-    x: Tensor, weight: Sequence[int], out: Tensor, *, transposed: bool, bias: Any = None
+    x: Tensor, weight: Sequence[int], out: Tensor, *, transposed: bool, bias: Tensor | None = None
 ) -> Cost:
     """Return the cost of a convolution from its input, the shape of its weight, and its output."""
-    return macs(size(x if transposed else out) * math.prod(weight[1:]), x) + work(
-        size(out) * count_given(bias)
-    )
+    products = macs(size(x if transposed else out) * math.prod(weight[1:]), x)
+    return products + work(size(out) * count_given(bias))
 
 
 @formula(
@@ -35,7 +34,7 @@ def convolution_of(
     f"{_WORDS}. If transposed: kernel size x output channels / groups for each input element",
 )
 def convolution(
-    x: Tensor, weight: Tensor, *, bias: Any = None, transposed: bool = False, out: Tensor
+    x: Tensor, weight: Tensor, *, bias: Tensor | None = None, transposed: bool = False, out: Tensor
 ) -> Cost:
     return convolution_of(x, weight.shape, out, transposed=transposed, bias=bias)
 
@@ -45,7 +44,7 @@ def convolution(
     "cudnn_convolution_transpose miopen_convolution_transpose _mps_convolution_transpose",
     _TRANSPOSED,
 )
-def transposed_convolution(x: Tensor, weight: Tensor, *, bias: Any = None, out: Tensor) -> Cost:
+def transposed_convolution(x: Tensor, weight: Tensor, *, bias: Tensor | None = None, out: Tensor) -> Cost:
     return convolution_of(x, weight.shape, out, transposed=True, bias=bias)
 
 
@@ -53,7 +52,9 @@ def transposed_convolution(x: Tensor, weight: Tensor, *, bias: Any = None, out: 
     "cudnn_convolution_relu cudnn_convolution_add_relu miopen_convolution_relu miopen_convolution_add_relu",
     "a convolution, an addition for each element if there is a residual, and ReLU",
 )
-def convolution_relu(x: Tensor, weight: Tensor, *, z: Any = None, bias: Any, out: Tensor) -> Cost:
+def convolution_relu(
+    x: Tensor, weight: Tensor, *, z: Tensor | None = None, bias: Tensor | None, out: Tensor
+) -> Cost:
     return convolution(x, weight, bias=bias, out=out) + work(size(out) * (1 + count_given(z)))
 
 
@@ -74,9 +75,8 @@ def time_batch_channel(x: Tensor, weight: Tensor, bias: Tensor, *, out: Tensor) 
 
 def _gradients(forward: Cost, values: int, channels: int, needs_input_grad: Sequence[bool]) -> Cost:
     """Return a convolution's backward cost: ``forward`` each for input and weight, and a sum for the bias."""
-    return forward * sum(needs_input_grad[:2]) + work(
-        reduction_steps(values, channels) * sum(needs_input_grad[2:])
-    )
+    bias = work(reduction_steps(values, channels) * sum(needs_input_grad[2:]))
+    return forward * sum(needs_input_grad[:2]) + bias
 
 
 @formula(
@@ -84,7 +84,13 @@ def _gradients(forward: Cost, values: int, channels: int, needs_input_grad: Sequ
     "the forward MACs for the input's gradient and again for the weight's, if needed; a sum for the bias's",
 )
 def convolution_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, *, transposed: bool, output_mask: Sequence[bool], out: Any
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    *,
+    transposed: bool,
+    output_mask: Sequence[bool],
+    out: Sequence[Tensor],
 ) -> Cost:
     forward = convolution_of(x, weight.shape, grad, transposed=transposed)
     reads = [grad, weight if output_mask[0] else None, x if output_mask[1] else None]
@@ -94,7 +100,12 @@ def convolution_backward(
 
 @formula("_slow_conv2d_backward", "as convolution_backward")
 def slow_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, *, output_mask: Any = (True,) * 3, out: Any
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    *,
+    output_mask: Sequence[bool] = (True,) * 3,
+    out: Sequence[Tensor],
 ) -> Cost:
     return convolution_backward(grad, x, weight, transposed=False, output_mask=output_mask, out=out)
 
@@ -109,9 +120,8 @@ def convolution_gradient(
 
     def cost(needs_input_grad: Sequence[bool]) -> Cost:
         # The gradient of either factor reads the other one and writes its own.
-        traffic = (
-            grad_bytes + sum(sizes[:2]) * sum(needs_input_grad[:2]) + sizes[-1] * sum(needs_input_grad[2:])
-        )
+        traffic = grad_bytes + sum(sizes[:2]) * sum(needs_input_grad[:2])
+        traffic += sizes[-1] * sum(needs_input_grad[2:])
         return _gradients(forward, values, channels, needs_input_grad) + Cost(bytes=traffic)
 
     return cost

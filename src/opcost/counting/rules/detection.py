@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import first_tensor, log2_ceiling, needing_gradient, reduction_steps, work
+from opcost.counting.rules.common import (
+    Results,
+    first_tensor,
+    log2_ceiling,
+    needing_gradient,
+    reduction_steps,
+    work,
+)
 from opcost.counting.rules.convolution import convolution_of
 from opcost.runtime.tensors import has_values, size
 
@@ -57,7 +62,7 @@ def _samples(pooled: Tensor, rois: Tensor, scale: float, ratio: int) -> int:
     f"for each sample in each bin: 7 to interpolate it and 1 to average it. {_NO_VALUES}",
     by_shape=False,
 )
-def align(x: Tensor, rois: Tensor, *, spatial_scale: float, sampling_ratio: int, out: Any) -> Cost:
+def align(x: Tensor, rois: Tensor, *, spatial_scale: float, sampling_ratio: int, out: Results) -> Cost:
     return work((_BILINEAR + 1) * _samples(first_tensor(out), rois, spatial_scale, sampling_ratio))
 
 
@@ -74,7 +79,7 @@ _EACH_CELL = f"one operation for each cell that each bin spans. {_NO_VALUES}"
 
 
 @formula("torchvision.roi_pool torchvision.ps_roi_pool", _EACH_CELL, by_shape=False)
-def pool(x: Tensor, rois: Tensor, scale: float, *, out: Any) -> Cost:
+def pool(x: Tensor, rois: Tensor, scale: float, *, out: Results) -> Cost:
     return work(_samples(first_tensor(out), rois, scale, 0))
 
 

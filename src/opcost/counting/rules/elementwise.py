@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import count_given, differs, per_element, per_input, power, work
+from opcost.counting.rules.common import Factor, count_given, differs, per_element, per_input, power, work
 from opcost.runtime.tensors import is_sparse, size
 
 per_element("mul", "one multiplication", work(1))
@@ -71,9 +71,10 @@ per_element(
 
 
 @formula("add sub rsub", "one addition for each element, and a multiplication if alpha scales a tensor")
-def add(a: Any, b: Any, *, alpha: Any = 1, out: Tensor) -> Cost:
+def add(a: Any, b: Any, *, alpha: Factor = 1, out: Tensor) -> Cost:
     touched = size(b) if isinstance(b, Tensor) and is_sparse(b) and not is_sparse(out) else size(out)
-    return work(touched * (1 + (isinstance(b, Tensor) and differs(alpha, 1, -1))))
+    is_scaled = isinstance(b, Tensor) and differs(alpha, 1, -1)
+    return work(2 * touched if is_scaled else touched)
 
 
 @formula(
@@ -90,7 +91,7 @@ def div(*, rounding_mode: str | None = None, out: Tensor) -> Cost:
 
 
 @formula("addcmul addcdiv", "a + value * b * c (or b / c): 2 for each element, and 1 more unless value is 1")
-def addcmul(*args: Any, value: Any = 1, out: Tensor) -> Cost:
+def addcmul(*args: Any, value: Factor = 1, out: Tensor) -> Cost:
     factor = args[3] if len(args) > 3 else value  # The _foreach_ forms take it by position.
     return work(size(out) * (2 + differs(factor, 1, -1)))
 
@@ -98,7 +99,7 @@ def addcmul(*args: Any, value: Any = 1, out: Tensor) -> Cost:
 @formula(
     "pow", "one pow for each element; but x^2 is 1 product, x^3 and x^4 are 2, x^0.5 is a sqrt, and so on"
 )
-def pow_(base: Any, exponent: Any, *, out: Tensor) -> Cost:
+def pow_(base: Factor, exponent: Factor, *, out: Tensor) -> Cost:
     return power(exponent) * size(out)
 
 

@@ -10,7 +10,7 @@ from opcost.costs import Cost
 from opcost.counting import known_values
 from opcost.counting.assumptions import BALANCED_ROUTING
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import count_given, with_bytes, work
+from opcost.counting.rules.common import Results, count_given, with_bytes, work
 from opcost.counting.rules.products import macs, values_per_element
 from opcost.runtime.tensors import distinct_bytes, size, tensors_in
 
@@ -27,7 +27,9 @@ def _groups_in_use(ends: Tensor, rows: int) -> int:
     return len(set(values.tolist()) - {0})
 
 
-def _with_used_bytes(cost: Cost, a: Tensor, b: Tensor, ends: Tensor | None, operands: Any, out: Any) -> Cost:
+def _with_used_bytes(
+    cost: Cost, a: Tensor, b: Tensor, ends: Tensor | None, operands: Any, out: Results
+) -> Cost:
     """Return ``cost`` with its bytes. The stacked matrices, scales and biases of empty groups aren't read."""
     if ends is None or a.dim() == b.dim() or not ends.numel():
         return cost
@@ -36,8 +38,10 @@ def _with_used_bytes(cost: Cost, a: Tensor, b: Tensor, ends: Tensor | None, oper
     stacked: list[Tensor] = []
     others: list[Tensor] = []
     for tensor in tensors_in(*operands):
-        is_stacked = tensor is not flat and tensor.dim() > 1 and tensor.size(0) == groups
-        (stacked if is_stacked else others).append(tensor)
+        if tensor is not flat and tensor.dim() > 1 and tensor.size(0) == groups:
+            stacked.append(tensor)
+        else:
+            others.append(tensor)
     return with_bytes(cost, reads=others, writes=out, extra=distinct_bytes(stacked) * used // groups)
 
 
@@ -47,10 +51,11 @@ def _product(a: Tensor, b: Tensor) -> Cost:
 
 
 @formula("_grouped_mm transformers.grouped_mm_fallback", f"{_WORDS}; and the bias", by_shape=False)
-def grouped_product(a: Tensor, b: Tensor, *, offs: Any, bias: Any = None, out: Tensor) -> Cost:
-    return _with_used_bytes(
-        _product(a, b) + work(size(out) * count_given(bias)), a, b, offs, [a, b, offs, bias], out
-    )
+def grouped_product(
+    a: Tensor, b: Tensor, *, offs: Tensor | None, bias: Tensor | None = None, out: Tensor
+) -> Cost:
+    cost = _product(a, b) + work(size(out) * count_given(bias))
+    return _with_used_bytes(cost, a, b, offs, [a, b, offs, bias], out)
 
 
 @formula(
@@ -58,7 +63,7 @@ def grouped_product(a: Tensor, b: Tensor, *, offs: Any, bias: Any = None, out: T
     "a grouped product for each of the two gradients",
     by_shape=False,
 )
-def grouped_gradients(*, arguments: dict[str, Any], out: Any) -> Cost:
+def grouped_gradients(*, arguments: dict[str, Any], out: Results) -> Cost:
     x, weight = arguments["input"], arguments["weight"]
     return _with_used_bytes(_product(x, weight) * 2, x, weight, arguments["offs"], arguments.values(), out)
 

@@ -11,7 +11,16 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import count_given, differs, first_tensor, reduction_steps, with_bytes, work
+from opcost.counting.rules.common import (
+    Factor,
+    Results,
+    count_given,
+    differs,
+    first_tensor,
+    reduction_steps,
+    with_bytes,
+    work,
+)
 from opcost.counting.rules.reductions import norm_of
 from opcost.runtime.tensors import distinct_bytes, has_values, size, tensors_in
 
@@ -63,14 +72,15 @@ def _indexed_elements(x: Tensor, indices: Sequence[Tensor | None]) -> int:
     shapes: list[Sequence[int]] = []
     kept, dim = 1, 0
     for index in indices:
-        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         if index is None:
             kept *= x.size(dim)
-        elif is_mask:
+            dim += 1
+        elif index.dtype in (torch.bool, torch.uint8):
             shapes.append([int(index.count_nonzero()) if has_values(index) else index.numel()])
+            dim += index.dim()
         else:
             shapes.append(index.shape)
-        dim += index.dim() if index is not None and is_mask else 1
+            dim += 1
     return kept * math.prod(torch.broadcast_shapes(*shapes)) * math.prod(x.shape[dim:])
 
 
@@ -84,9 +94,8 @@ def scatter(
     x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str | None = None, out: Tensor
 ) -> Cost:
     divisions = work(size(out) if reduce == "mean" else 0)
-    return (
-        _scattered(x, out, index.numel(), count_given(reduce), index, _part_read(source, index)) + divisions
-    )
+    updates = _scattered(x, out, index.numel(), count_given(reduce), index, _part_read(source, index))
+    return updates + divisions
 
 
 @formula("scatter_add", "one addition for each index")
@@ -104,7 +113,7 @@ def _part_read(source: Any, index: Tensor) -> Any:
     "index_add index_reduce", "one operation for each source element, 2 if alpha isn't 1; a mean then divides"
 )
 def index_add(
-    x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1, reduce: str = "", out: Tensor
+    x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Factor = 1, reduce: str = "", out: Tensor
 ) -> Cost:
     divisions = work(size(out) if reduce == "mean" else 0)
     return _scattered(x, out, source.numel(), 1 + differs(alpha, 1, -1), index, source) + divisions
@@ -136,14 +145,18 @@ def embedding_renorm(table: Tensor, indices: Tensor, max_norm: float, p: float) 
     "if weighted",
 )
 def embedding_bag(
-    table: Tensor, indices: Tensor, offsets: Tensor, *, mode: int, per_sample_weights: Any, out: Any
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    *,
+    mode: int,
+    per_sample_weights: Tensor | None,
+    out: Results,
 ) -> Cost:
     values, results = indices.numel() * table.size(1), size(first_tensor(out))
-    ops = (
-        reduction_steps(values, results)
-        + results * (mode == _MEAN)
-        + values * count_given(per_sample_weights)
-    )
+    ops = reduction_steps(values, results) + values * count_given(per_sample_weights)
+    if mode == _MEAN:
+        ops += results
     reads = [indices, offsets, per_sample_weights]
     return with_bytes(work(ops), reads=reads, writes=first_tensor(out), extra=values * table.element_size())
 
@@ -152,7 +165,9 @@ def embedding_bag(
     "_embedding_bag_backward _embedding_bag_dense_backward",
     "one addition for each element of each row taken, and a scaling for a mean or weights",
 )
-def embedding_bag_backward(grad: Tensor, indices: Tensor, *, mode: int, per_sample_weights: Any) -> Cost:
+def embedding_bag_backward(
+    grad: Tensor, indices: Tensor, *, mode: int, per_sample_weights: Tensor | None
+) -> Cost:
     return work(indices.numel() * grad.size(1) * (1 + (mode == _MEAN) + count_given(per_sample_weights)))
 
 

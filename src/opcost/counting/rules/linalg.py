@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import first_tensor, work
+from opcost.counting.rules.common import Results, first_tensor, work
 from opcost.runtime.tensors import size
 
 
@@ -112,7 +111,7 @@ def svd(a: Tensor, *, full_matrices: bool = False, compute_uv: bool = False) -> 
 @formula(
     "linalg_qr", "2 m n^2 - 2 n^3 / 3 with m >= n for R, and as much again for a thin Q, for each matrix"
 )
-def qr(a: Tensor, mode: str, *, out: Any) -> Cost:
+def qr(a: Tensor, mode: str, *, out: Results) -> Cost:
     n = min(a.shape[-2:])
     forming_q = 0 if mode == "r" else _householder(a.size(-2), first_tensor(out).size(-1), n)
     return _each_matrix(a, _householder(max(a.shape[-2:]), n, n) + forming_q)
@@ -142,7 +141,7 @@ def solve_triangular(a: Tensor, *, out: Tensor) -> Cost:
 
 
 @formula("triangular_solve", "n^2 for each right-hand side")
-def triangular_solve(b: Tensor, a: Tensor, *, out: Any) -> Cost:
+def triangular_solve(b: Tensor, a: Tensor, *, out: Results) -> Cost:
     return _substitutions(a, first_tensor(out), 1)
 
 
@@ -157,12 +156,12 @@ def cholesky_solve(b: Tensor, factor: Tensor, *, out: Tensor) -> Cost:
 
 
 @formula("_linalg_solve_ex", "LU's 2 n^3 / 3 for each matrix, and 2 n^2 for each right-hand side")
-def solve(a: Tensor, *, out: Any) -> Cost:
+def solve(a: Tensor, *, out: Results) -> Cost:
     return _each_matrix(a, _lu(a.size(-1), a.size(-1))) + _substitutions(a, first_tensor(out), 2)
 
 
 @formula("linalg_lstsq", "QR's 2 m n^2 - 2 n^3 / 3 with m >= n, and 4 m n - n^2 for each right-hand side")
-def least_squares(a: Tensor, *, out: Any) -> Cost:
+def least_squares(a: Tensor, *, out: Results) -> Cost:
     m, n = max(a.shape[-2:]), min(a.shape[-2:])
     sides = size(first_tensor(out)) // max(a.size(-1), 1) * (4 if a.is_complex() else 1)
     return _each_matrix(a, _householder(m, n, n)) + work(sides * (4 * m * n - n**2))

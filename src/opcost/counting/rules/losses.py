@@ -11,7 +11,7 @@ from torch import Tensor
 from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.activations import SIGMOID, softmax_of
-from opcost.counting.rules.common import count_given, first_tensor, reduction_steps, with_bytes, work
+from opcost.counting.rules.common import Results, count_given, first_tensor, reduction_steps, with_bytes, work
 from opcost.runtime.tensors import has_values, size
 
 _NONE, _MEAN, _SUM = range(3)  # torch's numbers for a reduction.
@@ -19,14 +19,24 @@ _NONE, _MEAN, _SUM = range(3)  # torch's numbers for a reduction.
 
 def _reduced(values: int, reduction: int) -> Cost:
     """Return the cost of a loss's final sum or mean over ``values`` elements."""
-    return work(0 if reduction == _NONE else reduction_steps(values, 1) + (reduction == _MEAN))
+    if reduction == _NONE:
+        return work()
+    divisions = 1 if reduction == _MEAN else 0
+    return work(reduction_steps(values, 1) + divisions)
 
 
 def _pointwise(name: str, words: str, cost: Cost) -> None:
     """Register a loss that does ``cost`` for each element, and then reduces."""
 
     @formula(name, f"{words} for each element, a product for each kind of weight, and the reduction")
-    def _(x: Tensor, target: Tensor, *, weight: Any = None, pos_weight: Any = None, reduction: int) -> Cost:
+    def _(
+        x: Tensor,
+        target: Tensor,
+        *,
+        weight: Tensor | None = None,
+        pos_weight: Tensor | None = None,
+        reduction: int,
+    ) -> Cost:
         values = math.prod(torch.broadcast_shapes(x.shape, target.shape))
         return (cost + work(count_given(weight, pos_weight))) * values + _reduced(values, reduction)
 
@@ -35,7 +45,7 @@ def _pointwise_gradient(name: str, words: str, cost: Cost) -> None:
     """Register the backward operator of a loss whose gradient does ``cost`` for each element."""
 
     @formula(f"{name}_backward", f"{words} for each element, and a product for a weight")
-    def _(*, weight: Any = None, out: Tensor) -> Cost:
+    def _(*, weight: Tensor | None = None, out: Tensor) -> Cost:
         return (cost + work(count_given(weight))) * size(out)
 
 
@@ -55,7 +65,7 @@ _pointwise_gradient("binary_cross_entropy", "c * g * (x - y) / (x * (1 - x))", w
     "nll_loss_forward nll_loss2d_forward",
     "a lookup for each target, 2 if classes are weighted, and the reduction",
 )
-def nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, *, out: Any) -> Cost:
+def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, *, out: Results) -> Cost:
     cost = work(2 * size(target) * count_given(weight)) + _reduced(size(target), reduction)
     return with_bytes(
         cost, reads=[target, weight], writes=first_tensor(out), extra=size(target) * x.element_size()
@@ -67,7 +77,7 @@ def nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, *, out: Any
     "for each target, a division for a mean and a product for a weight",
 )
 def nll_loss_backward(
-    grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, *, out: Tensor
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, *, out: Tensor
 ) -> Cost:
     cost = work(size(target) * ((reduction == _MEAN) + count_given(weight)))
     return with_bytes(cost, reads=[grad, target, weight], writes=out)
@@ -80,21 +90,17 @@ def nll_loss_backward(
 def linear_cross_entropy(x: Tensor, weight: Tensor, *, arguments: dict[str, Any]) -> Cost:
     rows, classes = x.size(0), weight.size(0)
     logits, product = rows * classes, Cost(macs=rows * size(weight))
-    cost = (
-        product
-        + work(logits * count_given(arguments["linear_bias"]))
-        + softmax_of(logits, rows)
-        + work(log=rows)
-    )
+    cost = product + work(logits * count_given(arguments["linear_bias"]))
+    cost += softmax_of(logits, rows) + work(log=rows)
     cost += work(2 * rows * count_given(arguments["weight"]))
     cost += _reduced(rows, {"mean": _MEAN, "sum": _SUM}.get(arguments.get("reduction", ""), _NONE))
     to_input, to_weight, to_bias = (
         arguments.get(f"compute_{name}_grad", False) for name in ("input", "linear_weight", "linear_bias")
     )
     if to_input or to_weight or to_bias:  # The logits' gradient is (softmax - one_hot) * scale.
-        cost += work(logits + rows + reduction_steps(logits, classes) * to_bias) + product * (
-            to_input + to_weight
-        )
+        cost += work(logits + rows) + product * (to_input + to_weight)
+    if to_bias:
+        cost += work(reduction_steps(logits, classes))
     return cost
 
 
@@ -106,14 +112,13 @@ def _samples(x: Tensor) -> int:
     "multi_margin_loss",
     "max(0, margin - x[y] + x)^p, weighted and summed, for each element; and the reduction",
 )
-def multi_margin(x: Tensor, *, p: int, weight: Any, reduction: int) -> Cost:
-    return work(size(x) * (3 + (p == 2) + count_given(weight)) + _samples(x)) + _reduced(
-        _samples(x), reduction
-    )
+def multi_margin(x: Tensor, *, p: int, weight: Tensor | None, reduction: int) -> Cost:
+    each = 3 + (p == 2) + count_given(weight)
+    return work(size(x) * each + _samples(x)) + _reduced(_samples(x), reduction)
 
 
 @formula("multi_margin_loss_backward", "the margin, a comparison, a scaling and a sum, for each element")
-def multi_margin_backward(grad: Tensor, x: Tensor, *, p: int, weight: Any) -> Cost:
+def multi_margin_backward(grad: Tensor, x: Tensor, *, p: int, weight: Tensor | None) -> Cost:
     return work(size(x) * (4 + (p == 2) + count_given(weight)) + _samples(x))
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask
 
+from opcost.compiler.layout import ceil_div
 from opcost.counting import known_values
 from opcost.counting.lazy_values import CPU, ValuesUnavailable
 from opcost.counting.mask_tiles import count_above, count_in
@@ -76,9 +77,8 @@ def visible_share(mask: Tensor, *, true_hides: bool = False) -> Fraction | None:
     if mask.dtype != torch.bool and not mask.is_floating_point():
         return Fraction(1)
     is_boolean = mask.dtype == torch.bool
-    above = _count_above(
-        mask, 0 if is_boolean else float(torch.tensor(_HIDING_BIAS, dtype=mask.dtype, device=CPU))
-    )
+    threshold = 0 if is_boolean else float(torch.tensor(_HIDING_BIAS, dtype=mask.dtype, device=CPU))
+    above = _count_above(mask, threshold)
     if above is None:
         return None
     return Fraction(mask.numel() - above if is_boolean and true_hides else above, mask.numel())
@@ -123,7 +123,7 @@ def packed_lengths(starts: Tensor, tokens: int, longest: int | None) -> list[int
         return [end - start for start, end in pairwise(values.tolist())]
     known_values.note(_UNREAD_LENGTHS)
     others = starts.numel() - 2
-    first = min(longest or -(-tokens // (others + 1)), tokens)
+    first = min(longest or ceil_div(tokens, others + 1), tokens)
     return [first, *(min((tokens - first + index) // others, first) for index in range(others))]
 
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any
 
 from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.common import (
+    Results,
     count_given,
     first_tensor,
     needing_gradient,
@@ -45,13 +45,15 @@ def _rows(x: Tensor, normalized_shape: Sequence[int]) -> int:
 
 
 @formula("native_layer_norm quantized.layer_norm", f"for each row of n: {_STANDARDISE}")
-def layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, *, out: Any) -> Cost:
+def layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, *, out: Results
+) -> Cost:
     cost = layer_norm_of(size(x), _rows(x, shape), count_given(weight, bias))
     return with_bytes(cost, reads=[x, weight, bias], writes=first_tensor(out))
 
 
 @formula("native_group_norm", f"for each group of n: {_STANDARDISE}")
-def group_norm(x: Tensor, weight: Any, bias: Any, *, group: int, out: Any) -> Cost:
+def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, group: int, out: Results) -> Cost:
     cost = layer_norm_of(size(x), x.size(0) * group, count_given(weight, bias))
     return with_bytes(cost, reads=[x, weight, bias], writes=first_tensor(out))
 
@@ -60,7 +62,7 @@ def group_norm(x: Tensor, weight: Any, bias: Any, *, group: int, out: Any) -> Co
     "_fused_rms_norm",
     "for each row of n: n squares, their mean, eps added, an rsqrt, n scalings; n for the weight",
 )
-def rms_norm(x: Tensor, shape: Sequence[int], weight: Any, *, out: Any) -> Cost:
+def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, *, out: Results) -> Cost:
     rows = _rows(x, shape)
     return with_bytes(
         work((3 + count_given(weight)) * size(x) + rows, rsqrt=rows),
@@ -77,13 +79,13 @@ def rms_norm(x: Tensor, shape: Sequence[int], weight: Any, *, out: Any) -> Cost:
 )
 def batch_norm(
     x: Tensor,
-    weight: Any,
-    bias: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
     *,
-    running_mean: Any = None,
-    running_var: Any = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
     training: bool = True,
-    out: Any,
+    out: Results,
 ) -> Cost:
     channels, affine, running = x.size(1), count_given(weight, bias), [running_mean, running_var]
     if training:
@@ -99,18 +101,26 @@ def batch_norm(
     "_native_batch_norm_legit_no_training _batch_norm_no_update",
     "for each channel of n: eps added, an rsqrt, and 2n; then n each for the weight and the bias",
 )
-def frozen_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *, out: Any) -> Cost:
+def frozen_batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    *,
+    out: Results,
+) -> Cost:
     return batch_norm(x, weight, bias, running_mean=mean, running_var=var, training=False, out=out)
 
 
 def _gradients(
     grad: Tensor,
     x: Tensor,
-    weight: Any,
+    weight: Tensor | None,
     groups: int,
     features: int,
     needs_input_grad: Sequence[bool],
-    out: Any,
+    out: Sequence[Tensor],
 ) -> Cost:
     """Return a norm's backward cost, given which of its input, weight and bias need a gradient.
 
@@ -118,27 +128,41 @@ def _gradients(
     is 0 where the statistics are constants, so that dx = rstd * h.
     """
     n = size(x)
-    to_input = 7 * n if groups else n
-    ops = (
-        2 * n * bool(needs_input_grad[1] or (needs_input_grad[0] and groups))
-        + (to_input + n * count_given(weight)) * needs_input_grad[0]
-    )
-    ops += (n + reduction_steps(n, features)) * needs_input_grad[1] + reduction_steps(
-        n, features
-    ) * needs_input_grad[2]
+    to_input, to_weight, to_bias = needs_input_grad
+    ops = 0
+    if to_weight or (to_input and groups):  # x is standardised again.
+        ops += 2 * n
+    if to_input:
+        ops += (7 * n if groups else n) + n * count_given(weight)
+    if to_weight:
+        ops += n + reduction_steps(n, features)
+    if to_bias:
+        ops += reduction_steps(n, features)
     return with_bytes(work(ops), reads=[grad, x, weight], writes=list(compress(out, needs_input_grad)))
 
 
 @formula("native_layer_norm_backward", f"for each row of n: {_GRADIENT}")
 def layer_norm_backward(
-    grad: Tensor, x: Tensor, shape: Sequence[int], *, weight: Any, output_mask: Any, out: Any
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    *,
+    weight: Tensor | None,
+    output_mask: Sequence[bool],
+    out: Sequence[Tensor],
 ) -> Cost:
     return _gradients(grad, x, weight, _rows(x, shape), math.prod(shape), output_mask, out)
 
 
 @formula("native_group_norm_backward", f"for each group of n: {_GRADIENT}")
 def group_norm_backward(
-    grad: Tensor, x: Tensor, *, weight: Any, group: int, output_mask: Any, out: Any
+    grad: Tensor,
+    x: Tensor,
+    *,
+    weight: Tensor | None,
+    group: int,
+    output_mask: Sequence[bool],
+    out: Sequence[Tensor],
 ) -> Cost:
     return _gradients(grad, x, weight, x.size(0) * group, x.size(1), output_mask, out)
 
@@ -150,14 +174,15 @@ def group_norm_backward(
 def batch_norm_backward(
     grad: Tensor,
     x: Tensor,
-    weight: Any,
+    weight: Tensor | None,
     *,
     train: bool = False,
     update: bool = False,
-    output_mask: Any,
-    out: Any,
+    output_mask: Sequence[bool],
+    out: Sequence[Tensor],
 ) -> Cost:
-    return _gradients(grad, x, weight, x.size(1) * (train or update), x.size(1), output_mask, out)
+    groups = x.size(1) if train or update else 0
+    return _gradients(grad, x, weight, groups, x.size(1), output_mask, out)
 
 
 @formula(
@@ -165,7 +190,7 @@ def batch_norm_backward(
     f"for each channel of n: {_GRADIENT}",
     by_shape=False,
 )
-def library_batch_norm_backward(x: Tensor, grad: Tensor, weight: Tensor, *, out: Any) -> Cost:
+def library_batch_norm_backward(x: Tensor, grad: Tensor, weight: Tensor, *, out: Sequence[Tensor]) -> Cost:
     to_input, to_weight = needing_gradient([x, weight])
     return _gradients(grad, x, weight, x.size(1), x.size(1), [to_input, to_weight, to_weight], out)
 
@@ -176,14 +201,16 @@ def library_batch_norm_backward(x: Tensor, grad: Tensor, weight: Tensor, *, out:
     "weight's",
 )
 def rms_norm_backward(
-    grad: Tensor, x: Tensor, shape: Sequence[int], *, weight: Any, output_mask: Any
+    grad: Tensor, x: Tensor, shape: Sequence[int], *, weight: Tensor | None, output_mask: Sequence[bool]
 ) -> Cost:
     n = size(x)
-    return work(
-        n
-        + (5 + count_given(weight)) * n * output_mask[0]
-        + (n + reduction_steps(n, math.prod(shape))) * output_mask[1]
-    )
+    to_input, to_weight = output_mask
+    ops = n
+    if to_input:
+        ops += (5 + count_given(weight)) * n
+    if to_weight:
+        ops += n + reduction_steps(n, math.prod(shape))
+    return work(ops)
 
 
 @formula("_weight_norm_interface", "for each slice of n: its norm, a division and n scalings")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -16,7 +15,11 @@ TensorList = Sequence[Tensor]
 
 
 def _step(
-    each: Cost, parameters: TensorList, grads: TensorList, state: Sequence[TensorList], grad_scale: Any
+    each: Cost,
+    parameters: TensorList,
+    grads: TensorList,
+    state: Sequence[TensorList],
+    grad_scale: Tensor | None,
 ) -> Cost:
     """Return the cost of a step that does ``each`` for each parameter. Only unscaling writes gradients."""
     cost = (each + work(count_given(grad_scale))) * sum(map(size, parameters))
@@ -44,7 +47,7 @@ def _adam(name: str, decay: int) -> None:
         *,
         weight_decay: float,
         amsgrad: bool,
-        grad_scale: Any,
+        grad_scale: Tensor | None,
     ) -> Cost:
         each = work(12 + decay * bool(weight_decay) + amsgrad, sqrt=1)
         return _step(each, parameters, grads, [means, squares, maxima], grad_scale)
@@ -74,16 +77,12 @@ def sgd(
     dampening: float,
     nesterov: bool,
     is_first_step: bool,
-    grad_scale: Any,
+    grad_scale: Tensor | None,
 ) -> Cost:
-    momentum = (2 + differs(dampening, 0)) * (bool(velocities) and not is_first_step)
-    return _step(
-        work(2 + 2 * bool(weight_decay) + momentum + 2 * nesterov),
-        parameters,
-        grads,
-        [velocities],
-        grad_scale,
-    )
+    has_momentum = bool(velocities) and not is_first_step
+    momentum = 2 + differs(dampening, 0) if has_momentum else 0
+    each = work(2 + 2 * bool(weight_decay) + momentum + 2 * nesterov)
+    return _step(each, parameters, grads, [velocities], grad_scale)
 
 
 @formula(
@@ -91,7 +90,12 @@ def sgd(
     "for each parameter: 2 for the sum of squares, a sqrt, eps added, 3 for the update; 2 for decay",
 )
 def adagrad(
-    parameters: TensorList, grads: TensorList, sums: TensorList, *, weight_decay: float, grad_scale: Any
+    parameters: TensorList,
+    grads: TensorList,
+    sums: TensorList,
+    *,
+    weight_decay: float,
+    grad_scale: Tensor | None,
 ) -> Cost:
     return _step(work(6 + 2 * bool(weight_decay), sqrt=1), parameters, grads, [sums], grad_scale)
 

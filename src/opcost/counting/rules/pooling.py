@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import first_tensor, reduction_steps, with_bytes, work
+from opcost.counting.rules.common import Results, first_tensor, reduction_steps, with_bytes, work
 from opcost.runtime.tensors import size
 
 
@@ -36,7 +35,7 @@ def _register(dims: int) -> None:
         f"quantized_max_pool{dims}d quantized.max_pool{dims}d max_pool{dims}d",
         "k - 1 comparisons for each window of k",
     )
-    def _(x: Tensor, kernel: Sequence[int], *, out: Any) -> Cost:
+    def _(x: Tensor, kernel: Sequence[int], *, out: Results) -> Cost:
         return work(size(first_tensor(out)) * (_window(kernel, dims) - 1))
 
     @formula(f"avg_pool{dims}d", "k - 1 additions and a division for each window of k")
@@ -58,12 +57,12 @@ for _dims in (1, 2, 3):
     "fractional_max_pool3d_backward mkldnn_max_pool2d_backward mkldnn_max_pool3d_backward",
     "one addition for each window",
 )
-def max_pool_backward(grad: Tensor, *, indices: Any = None, out: Tensor) -> Cost:
+def max_pool_backward(grad: Tensor, *, indices: Tensor | None = None, out: Tensor) -> Cost:
     return with_bytes(work(size(grad)), reads=[grad, indices], writes=out)
 
 
 @formula("adaptive_max_pool2d adaptive_max_pool3d", "k - 1 comparisons for each window of k")
-def adaptive_max_pool(x: Tensor, *, out: Any) -> Cost:
+def adaptive_max_pool(x: Tensor, *, out: Results) -> Cost:
     return work(reduction_steps(_adaptive_taps(x, first_tensor(out)), size(first_tensor(out))))
 
 

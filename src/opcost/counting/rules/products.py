@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,8 @@ from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.activations import gelu_of
 from opcost.counting.rules.common import (
+    Factor,
+    Results,
     count_given,
     differs,
     first_tensor,
@@ -92,7 +93,7 @@ def factors_gradient(one: Cost, inputs: list[Tensor], out: Tensor) -> Callable[[
     return lambda needs_input_grad: each * sum(needs_input_grad)
 
 
-def _accumulating(results: int, beta: Any, alpha: Any) -> Cost:
+def _accumulating(results: int, beta: Factor, alpha: Factor) -> Cost:
     """Return the cost of beta * c + alpha * product, without the product itself."""
     return work(results * (differs(beta, 0) + differs(beta, 0, 1) + differs(alpha, 1)))
 
@@ -101,26 +102,26 @@ def _accumulating(results: int, beta: Any, alpha: Any) -> Cost:
     "addmm addmv baddbmm addbmm _sparse_addmm sspaddmm",
     f"{_PRODUCT}, one addition for each result, and a multiplication each for a beta or alpha that isn't 1",
 )
-def add_product(c: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any, out: Tensor) -> Cost:
+def add_product(c: Tensor, a: Tensor, b: Tensor, *, beta: Factor, alpha: Factor, out: Tensor) -> Cost:
     cost = product(a, b) + _accumulating(size(out), beta, alpha)
     return cost if differs(beta, 0) else with_bytes(cost, reads=[a, b], writes=out)
 
 
 @formula("_addmm_activation", "addmm, then ReLU or tanh GELU")
 def add_product_activation(
-    c: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any, use_gelu: bool, out: Tensor
+    c: Tensor, a: Tensor, b: Tensor, *, beta: Factor, alpha: Factor, use_gelu: bool, out: Tensor
 ) -> Cost:
     activation = gelu_of("tanh") if use_gelu else work(1)
     return add_product(c, a, b, beta=beta, alpha=alpha, out=out) + activation * size(out)
 
 
 @formula("addr", "addmm with k = 1")
-def add_outer_product(c: Tensor, *, beta: Any, alpha: Any, out: Tensor) -> Cost:
+def add_outer_product(c: Tensor, *, beta: Factor, alpha: Factor, out: Tensor) -> Cost:
     return macs(size(out), out) + _accumulating(size(out), beta, alpha)
 
 
 @formula("sparse_sampled_addmm", "k MACs and one addition for each stored value of the result")
-def sampled_product(c: Tensor, a: Tensor, *, beta: Any, alpha: Any, out: Tensor) -> Cost:
+def sampled_product(c: Tensor, a: Tensor, *, beta: Factor, alpha: Factor, out: Tensor) -> Cost:
     return macs(size(out) * a.size(-1), a) + _accumulating(size(out), beta, alpha)
 
 
@@ -143,7 +144,7 @@ def linear_of(x: Tensor, out: Tensor, has_bias: bool) -> Cost:
     "linear mkldnn_linear _mixed_dtypes_linear mkldnn._linear_pointwise mkl._mkl_linear",
     "inputs x outputs MACs for each row, and one addition for each result if there is a bias",
 )
-def linear(x: Tensor, *, bias: Any = None, B: Any = None, out: Tensor) -> Cost:
+def linear(x: Tensor, *, bias: Tensor | None = None, B: Tensor | None = None, out: Tensor) -> Cost:
     return linear_of(x, out, bool(count_given(bias, B)))
 
 
@@ -162,7 +163,7 @@ def values_per_element(a: Tensor) -> int:
 
 
 @formula("_scaled_mm _scaled_mm_v2", f"{_PRODUCT}, and for each result two scalings and the bias")
-def scaled_product(a: Tensor, b: Tensor, *, bias: Any, out: Any) -> Cost:
+def scaled_product(a: Tensor, b: Tensor, *, bias: Tensor | None, out: Results) -> Cost:
     return product(a, b) * values_per_element(a) + work(size(first_tensor(out)) * (2 + count_given(bias)))
 
 
@@ -171,7 +172,13 @@ def scaled_product(a: Tensor, b: Tensor, *, bias: Any, out: Any) -> Cost:
     "half the MACs of the dense product, as 2 values in 4 are stored; and the bias",
 )
 def half_sparse_product(
-    x: Tensor, *, dense_B: Any = None, mat2: Any = None, input: Any = None, bias: Any = None, out: Tensor
+    x: Tensor,
+    *,
+    dense_B: Tensor | None = None,
+    mat2: Tensor | None = None,
+    input: Tensor | None = None,
+    bias: Tensor | None = None,
+    out: Tensor,
 ) -> Cost:
     dense = dense_B if dense_B is not None else mat2
     depth = x.size(-1) if dense is None else dense.size(0)

@@ -12,6 +12,7 @@ from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules import activations, elementwise, norms, recurrent
 from opcost.counting.rules.common import (
+    Results,
     count_given,
     first_tensor,
     per_element,
@@ -67,7 +68,9 @@ formula("quantized.clamp", "as clamp")(elementwise.clamp)
 
 
 @formula("quantized.group_norm quantized.instance_norm", "as group norm")
-def group_norm(x: Tensor, *, num_groups: int | None = None, weight: Any, bias: Any) -> Cost:
+def group_norm(
+    x: Tensor, *, num_groups: int | None = None, weight: Tensor | None, bias: Tensor | None
+) -> Cost:
     return norms.layer_norm_of(size(x), x.size(0) * (num_groups or x.size(1)), count_given(weight, bias))
 
 
@@ -89,7 +92,7 @@ def repack() -> Cost:
     "quantized.linear_dynamic_fp16_unpacked_weight onednn.qlinear_pointwise onednn.linear_dynamic_fp16",
     "inputs x outputs MACs for each row, and one addition for each result if there is a bias",
 )
-def packed_product(x: Tensor, *, bias: Any = None, out: Tensor) -> Cost:
+def packed_product(x: Tensor, *, bias: Tensor | None = None, out: Tensor) -> Cost:
     return linear_of(x, out, bias is not None)
 
 
@@ -136,7 +139,7 @@ _convolution("quantized.conv2d_add_relu", 2)
     "onednn.qconv_pointwise onednn.qconv1d_pointwise onednn.qconv2d_pointwise onednn.qconv3d_pointwise",
     "as convolution",
 )
-def onednn_convolution(x: Tensor, *, qw: Tensor, bias: Any, out: Tensor) -> Cost:
+def onednn_convolution(x: Tensor, *, qw: Tensor, bias: Tensor | None, out: Tensor) -> Cost:
     return convolution_of(x, qw.shape, out, transposed=False, bias=bias)
 
 
@@ -151,7 +154,14 @@ def _recurrent_layers(name: str, mode: int) -> None:
 
     @formula(name, "as the floating-point layer")
     def _(
-        x: Tensor, *, hx: Any, params: Any, has_biases: bool, num_layers: int, bidirectional: bool, out: Any
+        x: Tensor,
+        *,
+        hx: Any,
+        params: Any,
+        has_biases: bool,
+        num_layers: int,
+        bidirectional: bool,
+        out: Results,
     ) -> Cost:
         hidden, directions = first_tensor(hx).size(-1), 1 + bidirectional
         widths = [x.size(-1)] + [hidden * directions] * (num_layers - 1)
@@ -164,7 +174,7 @@ def _recurrent_layers(name: str, mode: int) -> None:
 
 def _recurrent_cell(name: str, mode: int) -> None:
     @formula(f"quantized.quantized_{name}_cell_dynamic", "as the floating-point cell")
-    def _(x: Tensor, hx: Any, w_ih: Any, w_hh: Any, *, out: Any) -> Cost:
+    def _(x: Tensor, hx: Any, w_ih: Any, w_hh: Any, *, out: Results) -> Cost:
         cost = _recurrent_step(mode, x.size(-1), first_tensor(hx).size(-1), True) * x.size(0)
         return with_bytes(cost, reads=[x, hx], writes=out, extra=_packed_bytes(w_ih, w_hh))
 

@@ -67,7 +67,8 @@ def _layer_gradient(
     input and initial state need gradients.
     """
     # The first step passes a gradient to the initial state only if that wants one.
-    uses = [tokens * to_input, tokens if to_state else tokens - batch, *[tokens] * (len(weights) - 2)]
+    uses = [tokens if to_input else 0, tokens if to_state else tokens - batch]
+    uses += [tokens] * (len(weights) - 2)
     cost = _CELL_GRADIENT[mode] * (tokens * weights[0].size(0) // GATES[mode])
     for weight, needed, used in zip(weights, needs_input_grad, uses, strict=True):
         if weight.dim() == 2:
@@ -78,13 +79,13 @@ def _layer_gradient(
 
 
 @formula("mkldnn_rnn_layer", _FORWARD)
-def mkldnn_layer(x: Tensor, *args: Any, mode: int, has_biases: bool, out: Any) -> Cost:
+def mkldnn_layer(x: Tensor, *args: Any, mode: int, has_biases: bool, out: Sequence[Tensor]) -> Cost:
     weights = args[: 4 if has_biases else 2]
     return with_bytes(_layer(_tokens(x), mode, weights), reads=[x, weights, args[4:6]], writes=out[:3])
 
 
 @formula("mkldnn_rnn_layer_backward", _BACKWARD, by_shape=False)
-def mkldnn_layer_backward(x: Tensor, *args: Any, mode: int, has_biases: bool, out: Any) -> Cost:
+def mkldnn_layer_backward(x: Tensor, *args: Any, mode: int, has_biases: bool, out: Sequence[Tensor]) -> Cost:
     weights, state = args[: 4 if has_biases else 2], args[4]
     to_input, to_state, *needs_input_grad = needing_gradient([x, state, *weights])
     cost = _layer_gradient(_tokens(x), state.size(-2), mode, weights, needs_input_grad, to_input, to_state)
@@ -98,20 +99,29 @@ def _by_layer(values: Sequence[Any], stride: int) -> list[Sequence[Any]]:
 
 @formula("_cudnn_rnn miopen_rnn", _FORWARD)
 def library_rnn(
-    x: Tensor, weights: Sequence[Tensor], stride: int, *, hx: Any, cx: Any, mode: int, out: Any
+    x: Tensor,
+    weights: Sequence[Tensor],
+    stride: int,
+    *,
+    hx: Any,
+    cx: Tensor | None,
+    mode: int,
+    out: Sequence[Tensor],
 ) -> Cost:
     cost = Cost.total(_layer(_tokens(x), mode, layer) for layer in _by_layer(weights, stride))
     return with_bytes(cost, reads=[x, weights, hx, cx], writes=out[:3])
 
 
 @formula(RECURRENT, _FORWARD)
-def whole_stack(x: Tensor, state: Any, weights: Sequence[Tensor], *, out: Any) -> Cost:
+def whole_stack(x: Tensor, state: Any, weights: Sequence[Tensor], *, out: Sequence[Tensor]) -> Cost:
     stride, mode = len(weights) // state[0].size(0), LSTM if len(state) == 2 else GRU
     return library_rnn(x, weights, stride, hx=state, cx=None, mode=mode, out=out)
 
 
 @formula("_lstm_mps", _FORWARD)
-def mps_lstm(x: Tensor, state: Any, weights: Sequence[Tensor], has_biases: bool, *, out: Any) -> Cost:
+def mps_lstm(
+    x: Tensor, state: Any, weights: Sequence[Tensor], has_biases: bool, *, out: Sequence[Tensor]
+) -> Cost:
     return library_rnn(x, weights, 4 if has_biases else 2, hx=state, cx=None, mode=LSTM, out=out)
 
 
@@ -123,11 +133,11 @@ def library_rnn_backward(
     *,
     hx: Tensor,
     output: Tensor,
-    grad_output: Any,
+    grad_output: Tensor | None,
     mode: int,
     bidirectional: bool,
     output_mask: Sequence[bool],
-    out: Any,
+    out: Sequence[Tensor],
 ) -> Cost:
     to_input, to_state, to_cell, to_weights = output_mask
     needs_input_grad = _by_layer([to_weights and need for need in needing_gradient(weights)], stride)
@@ -144,7 +154,7 @@ def library_rnn_backward(
 
 
 @formula("lstm_mps_backward", _BACKWARD, by_shape=False)
-def mps_lstm_backward(*, arguments: dict[str, Any], out: Any) -> Cost:
+def mps_lstm_backward(*, arguments: dict[str, Any], out: Sequence[Tensor]) -> Cost:
     x, state, weights = arguments["input"], arguments["hx"], arguments["params"]
     return library_rnn_backward(
         x,
@@ -164,13 +174,12 @@ def _cell(name: str, gradient_name: str, mode: int) -> None:
     """Register the forward and backward operators of a fused cell, whose inputs are the gates' products."""
 
     @formula(name, "for each hidden unit: its gates, and an addition for each bias")
-    def _(*, input_bias: Any, hidden_bias: Any, out: Any) -> Cost:
-        return (CELL[mode] + work(GATES[mode] * count_given(input_bias, hidden_bias))) * size(
-            first_tensor(out)
-        )
+    def _(*, input_bias: Tensor | None, hidden_bias: Tensor | None, out: Sequence[Tensor]) -> Cost:
+        each = CELL[mode] + work(GATES[mode] * count_given(input_bias, hidden_bias))
+        return each * size(first_tensor(out))
 
     @formula(gradient_name, "for each hidden unit: its gates' gradients, and the sums for the biases")
-    def _(*, has_bias: bool, out: Any) -> Cost:
+    def _(*, has_bias: bool, out: Sequence[Tensor]) -> Cost:
         gates = size(first_tensor(out))
         return _CELL_GRADIENT[mode] * (gates // GATES[mode]) + work(2 * gates * has_bias)
 

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from opcost.costs import Cost
 from opcost.counting.registry import formula
-from opcost.counting.rules.common import first_tensor, log2_ceiling, per_input, power, reduction_steps, work
+from opcost.counting.rules.common import (
+    Results,
+    first_tensor,
+    log2_ceiling,
+    per_input,
+    power,
+    reduction_steps,
+    work,
+)
 from opcost.runtime.tensors import size, slice_count
 
 per_input("nonzero nonzero_static unique_consecutive unique_dim_consecutive", "one comparison", work(1))
@@ -25,19 +33,19 @@ per_input("_segment_reduce_backward", "one operation", work(1))
     "_sparse_sum _sparse_csr_sum _sparse_csr_prod",
     "n - 1 operations for each result made from n values",
 )
-def fold(x: Tensor, *, out: Any) -> Cost:
+def fold(x: Tensor, *, out: Results) -> Cost:
     return work(reduction_steps(size(x), size(first_tensor(out))))
 
 
 @formula(
     "max min", "n - 1 comparisons for each result made from n values; one for each element of two tensors"
 )
-def extreme(x: Tensor, *, other: Tensor | None = None, out: Any) -> Cost:
-    return fold(x, out=out) if other is None else work(size(out))
+def extreme(x: Tensor, *, other: Tensor | None = None, out: Results) -> Cost:
+    return fold(x, out=out) if other is None else work(size(first_tensor(out)))
 
 
 @formula("aminmax _aminmax", "2 (n - 1) comparisons for each pair of results made from n values")
-def aminmax(x: Tensor, *, out: Any) -> Cost:
+def aminmax(x: Tensor, *, out: Results) -> Cost:
     return fold(x, out=out) * 2
 
 
@@ -65,7 +73,7 @@ def variance(x: Tensor) -> Cost:
 
 
 @formula("std std_mean", "the variance's 4n, and a sqrt, for each result made from n values")
-def deviation(x: Tensor, *, out: Any) -> Cost:
+def deviation(x: Tensor, *, out: Results) -> Cost:
     return variance(x) + work(sqrt=size(first_tensor(out)))
 
 
@@ -77,9 +85,7 @@ def logsumexp(x: Tensor, *, out: Tensor) -> Cost:
 
 
 def norm_of(values: int, results: int, p: float | None, *, root: bool = True) -> Cost:
-    """Return the cost of reducing ``values`` elements to ``results`` p-norms, with or without
-    the ``root``.
-    """
+    """Return the cost of reducing ``values`` elements to ``results`` p-norms, or to their p-th powers."""
     p = 2 if p is None else p
     total = work(reduction_steps(values, results))
     if math.isinf(p):
@@ -134,7 +140,7 @@ def topk(x: Tensor, k: int) -> Cost:
 
 
 @formula("median nanmedian kthvalue mode", "as a sort: n ceil(log2 n) comparisons for each line of n")
-def order_statistic(x: Tensor, *, out: Any) -> Cost:
+def order_statistic(x: Tensor, *, out: Results) -> Cost:
     return work(size(x) * log2_ceiling(size(x) // max(size(first_tensor(out)), 1)))
 
 
@@ -157,5 +163,5 @@ def bucketize(values: Any, boundaries: Tensor, *, out: Tensor) -> Cost:
     "histogram _histogramdd_from_bin_cts _histogramdd_from_bin_tensors",
     "a binary search for each value's bin, and an addition",
 )
-def histogram(x: Tensor, *, out: Any) -> Cost:
+def histogram(x: Tensor, *, out: Results) -> Cost:
     return work(size(x) * (1 + log2_ceiling(max(first_tensor(out).shape, default=0) + 1)))

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from opcost.compiler.layout import ceil_div
 from opcost.costs import Cost
 from opcost.counting.registry import formula
 from opcost.counting.rules.common import reduction_steps, work
@@ -32,7 +33,7 @@ def _taps(source: Sequence[int], result: Sequence[int], width: int, antialias: b
     Antialiasing widens the filter by the shrinking factor.
     """
     axes = zip(source[2:], result[2:], strict=True)
-    return math.prod(max(width, -(-width * n // max(m, 1))) if antialias else width for n, m in axes)
+    return math.prod(max(width, ceil_div(width * n, max(m, 1))) if antialias else width for n, m in axes)
 
 
 def _interpolation(name: str, width: int) -> None:
@@ -87,11 +88,13 @@ def grid_sample_backward(
     output_mask: Sequence[bool] = (True, True),
 ) -> Cost:
     taps = _GRID_WIDTHS[interpolation_mode] ** grid.size(-1)
-    if taps == 1:
-        return work(size(grad_output) * output_mask[0])
-    return work(
-        size(grad_output) * (2 * taps * output_mask[0] + (2 * taps + 1) * grid.size(-1) * output_mask[1])
-    )
+    to_input, to_grid = output_mask
+    each = 0
+    if to_input:
+        each += 2 * taps if taps > 1 else 1
+    if to_grid and taps > 1:
+        each += (2 * taps + 1) * grid.size(-1)
+    return work(size(grad_output) * each)
 
 
 @formula(

@@ -12,11 +12,11 @@ from opcost.graph.kinds.record import (
     OTHER_OPTIONS,
     JobCall,
     Kind,
+    broadcast_strides,
     check_rank,
     check_second_result,
     operand,
     padded,
-    strides_of,
 )
 from opcost.graph.nodes import arguments_of, spec_of
 from opcost.graph.regions import Region
@@ -26,9 +26,9 @@ from opcost.lowering.sizes import Symbolic, hint
 
 
 def _check(call: Node) -> Reason | None:
-    return (
-        OTHER_OPTIONS if arguments_of(call)["dropout_p"] else check_second_result(call) or check_rank(call, 4)
-    )
+    if arguments_of(call)["dropout_p"]:
+        return OTHER_OPTIONS
+    return check_second_result(call) or check_rank(call, 4)
 
 
 def _attention(region: Region) -> list[JobCall]:
@@ -39,20 +39,13 @@ def _attention(region: Region) -> list[JobCall]:
     scale = given["scale"]
     if scale is None:
         scale = 1 / math.sqrt(hint(width))
-        scale = Symbolic.of(f"1 / math.sqrt({width})", scale) if isinstance(width, Symbolic) else scale
+        if isinstance(width, Symbolic):
+            scale = Symbolic.of(f"1 / math.sqrt({width})", scale)
     sizes: Any = batch, heads, kv_heads, queries, keys, width, value_width, scale, given["is_causal"]
-    matrices = [operand(node, _broadcast_strides(node)) for node in (q, k, v, out)]
-    masking = None if mask is None else operand(mask, _broadcast_strides(mask))
+    matrices = [operand(node, padded(broadcast_strides(node), 4, 0)) for node in (q, k, v, out)]
+    masking = None if mask is None else operand(mask, padded(broadcast_strides(mask), 4, 0))
     operands = [q, k, v, out] if mask is None else [q, k, v, mask, out]
     return [JobCall(products.attention_job, (products.AttentionShape(*sizes), *matrices, masking), operands)]
-
-
-def _broadcast_strides(node: Node) -> tuple[Any, ...]:
-    """Return a tensor's strides in four dimensions, with 0 wherever it is broadcast."""
-    steps = [
-        0 if size == 1 else step for size, step in zip(spec_of(node).shape, strides_of(node), strict=True)
-    ]
-    return padded(steps, 4, 0)
 
 
 SCALED_DOT_PRODUCT = Kind(_attention, noun="attention", operators=(ATTENTION,), check=_check)

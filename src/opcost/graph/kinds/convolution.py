@@ -17,15 +17,16 @@ from opcost.graph.kinds.record import (
     Kind,
     Layout,
     Packing,
+    broadcast_strides,
     check_rank,
     operand,
     padded,
     strides_of,
 )
-from opcost.graph.nodes import arguments_of, spec_of
+from opcost.graph.nodes import arguments_of, first_arg, spec_of
 from opcost.graph.regions import Region, factors_of
 from opcost.lowering.refusals import Reason, Refusal
-from opcost.lowering.sizes import hint
+from opcost.lowering.sizes import Size, hint
 from opcost.lowering.strides import merged_stride
 
 _FEW_VOLUMES = 4
@@ -40,7 +41,7 @@ def _check(call: Node) -> Reason | None:
         return _check_volume(call)
     if not given["transposed"]:
         return None
-    shape = _shape(call)
+    shape = shape_of(call)
     has_gaps = any(taps < step for taps, step in zip(map(hint, shape.kernel), shape.stride, strict=True))
     is_grouped = shape.groups > 1 and not shape.groups == shape.in_channels == shape.out_channels
     return OTHER_OPTIONS if has_gaps or is_grouped or shape.dilation != (1, 1) else None
@@ -59,12 +60,12 @@ def _check_volume(call: Node) -> Reason | None:
 
 
 def window_shape(
-    x: Node, channels: Any, groups: int, kernel: Sequence[Any], given: dict[str, Any]
+    x: Node, channels: Size, groups: Size, kernel: Sequence[Size], given: dict[str, Any]
 ) -> products.ConvolutionShape:
     """Describe a convolution or a pool as 2-D, leaving out any depth. `given` has the call's arguments."""
     batch, in_channels, *size = spec_of(x).shape
 
-    def pair(values: Sequence[Any], filler: int) -> Any:
+    def pair(values: Sequence[Size], filler: int) -> Any:
         return padded(list(values) * (len(size) // len(values)), 2, filler)[-2:]
 
     window = pair(kernel, 1), pair(given["stride"] or kernel, 1), pair(given["padding"], 0)
@@ -72,7 +73,7 @@ def window_shape(
     return products.ConvolutionShape(*sizes, *window, pair(given.get("dilation", [1]), 1))  # type: ignore[call-arg]
 
 
-def _shape(call: Node) -> products.ConvolutionShape:
+def shape_of(call: Node) -> products.ConvolutionShape:
     given, (x, weight) = arguments_of(call), factors_of(call)
     return window_shape(x, spec_of(call).shape[1], given["groups"], spec_of(weight).shape[2:], given)
 
@@ -89,7 +90,7 @@ def _depth(call: Node) -> products.DepthWindow:
 
 def _packings(region: Region, frozen: Collection[Node]) -> list[Packing]:
     [call] = region.groups[0].products
-    weight, shape = factors_of(call)[1], _shape(call)
+    weight, shape = factors_of(call)[1], shape_of(call)
     if weight not in frozen:
         return []
     if arguments_of(call)["transposed"]:
@@ -126,18 +127,31 @@ def _convolution(region: Region) -> list[JobCall]:
     [group] = region.groups
     [call] = group.products
     x, weight = factors_of(call)
+    if region.gated:
+        x = region.gated.images
     matrices = (operand(node, padded(strides_of(node), 4, 0, 2)) for node in (x, weight))
     arguments = *matrices, weight in region.packed, bound_epilogue(group, 4, 2)
     operands = [x, region.packed.get(weight, weight), *group.inputs, *group.outputs]
     if region.format:
-        rounded = _shape(call), arguments[0], region.format, arguments[-1]
+        rounded = shape_of(call), arguments[0], region.format, arguments[-1]
         return [JobCall(products.integer_convolution_job, rounded, operands)]
     if _is_volume(call):
-        return [JobCall(products.volume_convolution_job, (_shape(call), _depth(call), *arguments), operands)]
+        return [
+            JobCall(products.volume_convolution_job, (shape_of(call), _depth(call), *arguments), operands)
+        ]
     if arguments_of(call)["transposed"]:
         out_size = padded(spec_of(call).shape[2:], 2, 1)
-        return [JobCall(products.transposed_convolution_job, (_shape(call), out_size, *arguments), operands)]
-    return [JobCall(products.convolution_job, (_shape(call), *arguments), operands)]
+        return [
+            JobCall(products.transposed_convolution_job, (shape_of(call), out_size, *arguments), operands)
+        ]
+    gate = averaged = None
+    if region.gated:
+        gate = operand(region.gated.gate, broadcast_strides(region.gated.gate)[:2])
+        operands.append(region.gated.gate)
+    if region.mean:
+        averaged = len(group.inputs) + group.outputs.index(first_arg(region.mean))
+        operands.append(region.mean)
+    return [JobCall(products.convolution_job, (shape_of(call), *arguments, gate, averaged), operands)]
 
 
 CONVOLUTION = Kind(

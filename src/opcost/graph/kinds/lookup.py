@@ -28,11 +28,9 @@ def _lookup(region: Region) -> list[JobCall]:
     given, [out] = arguments_of(region.nodes[0]), region.outputs
     table, indices = given["weight"], given["indices"]
     rows, width = spec_of(table).shape
-    matrices = (
-        operand(table),
-        operand(indices, [merged_stride(*spec_of(indices)[:2])]),
-        operand(out, (width, 1)),
-    )
+    index_stride = merged_stride(*spec_of(indices)[:2])
+    assert index_stride is not None
+    matrices = operand(table), operand(indices, [index_stride]), operand(out, (width, 1))
     arguments = product(spec_of(indices).shape), rows, width, *matrices
     return [JobCall(products.lookup_job, arguments, [table, indices, out])]
 

@@ -48,7 +48,7 @@ def _check(call: Node) -> Reason | None:
 def bound_epilogue(group: FusionGroup, rank: int, at: int) -> products.BoundEpilogue:
     """Describe a group's epilogue, with its strides padded as `padded` does."""
     found: Any = group.translation
-    strides = tuple(padded(steps, rank, 0, at) for steps in epilogue_strides(group) or ())
+    strides: Any = tuple(padded(steps, rank, 0, at) for steps in epilogue_strides(group) or ())
     return products.BoundEpilogue(
         products.Epilogue(found.program, len(group.products)), found.numbers, strides
     )
@@ -63,9 +63,8 @@ def _packings(region: Region, frozen: Collection[Node]) -> list[Packing]:
     if region.stored:
         return []
     x = factors_of(region.groups[0].products[0])[0]
-    if (weights := _frozen_matrices(region, frozen)) and products.can_pair(
-        hint(spec_of(x).shape[-1]), operand(x, padded(strides_of(x), 3, 0))
-    ):
+    weights, terms = _frozen_matrices(region, frozen), hint(spec_of(x).shape[-1])
+    if weights and products.can_pair(terms, operand(x, padded(strides_of(x), 3, 0))):
         return _all_packed(weights, products.PAIRS)
     packings = []
     for weights in map(_weights, region.groups):
@@ -107,7 +106,8 @@ def _product(region: Region) -> list[JobCall]:
         weights, scalings = _weights(group), []
         is_packed = all(weight in region.packed for weight in weights)
         matrices = tuple(operand(weight, padded(strides_of(weight), 3, 0)) for weight in weights)
-        if dtype := "int8" if region.stored else region.format:
+        dtype = "int8" if region.stored else region.format
+        if dtype:
             matrices = tuple(matrix._replace(dtype=dtype) for matrix in matrices)
         for weight in weights:
             if region.stored:

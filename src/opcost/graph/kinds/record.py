@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from opcost.backends.cpu.job import Job
 
 
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+"""The dtypes that products and their like take."""
 OTHER_OPTIONS = Reason(Refusal.ARGUMENTS, "has options that kernels don't take")
 
 
@@ -27,7 +29,7 @@ class JobCall(NamedTuple):
     """A job that is yet to be planned. `planner(*arguments)` makes it, once the sizes are known."""
 
     planner: Callable[..., Job]
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
     operands: Sequence[Node]
     """The tensors that the job reads and then those that it writes."""
     shift: Size = 0
@@ -39,7 +41,7 @@ class Packing(NamedTuple):
 
     weight: Node
     packer: Callable[..., torch.Tensor]
-    options: tuple[Any, ...] = ()
+    options: tuple[Hashable, ...] = ()
     format: str = ""
     """The copy's format, if it isn't the weight's own dtype."""
 
@@ -48,7 +50,7 @@ class Layout(Enum):
     """What the layout pass does with a kind's results."""
 
     UNCHANGED = auto()
-    """They keep eager's layout, whatever that of the operands."""
+    """The results keep eager's layout, whatever that of the operands."""
     AS_INPUT = auto()
     CHANNELS_LAST = auto()
 
@@ -82,17 +84,22 @@ def check_second_result(call: Node) -> Reason | None:
     return None
 
 
-def strides_of(node: Node) -> tuple[Any, ...]:
+def strides_of(node: Node) -> tuple[Size, ...]:
     return spec_of(node).strides
 
 
-def operand(node: Node, strides: Sequence[Any] | None = None) -> products.StridedOperand:
+def broadcast_strides(node: Node) -> tuple[Size, ...]:
+    """Return a tensor's strides, with 0 for each dimension of size 1."""
+    spec = spec_of(node)
+    return tuple(0 if size == 1 else step for size, step in zip(spec.shape, spec.strides, strict=True))
+
+
+def operand(node: Node, strides: Sequence[Size] | None = None) -> products.StridedOperand:
     """Describe a tensor to a product kernel, with its own strides unless others are given."""
-    return products.StridedOperand(
-        dtype_name(spec_of(node).dtype), tuple(strides_of(node) if strides is None else strides)
-    )
+    steps: Any = tuple(strides_of(node) if strides is None else strides)  # Numbers, once the job is planned.
+    return products.StridedOperand(dtype_name(spec_of(node).dtype), steps)
 
 
-def padded(values: Sequence[Any], rank: int, filler: Any, at: int = 0) -> tuple[Any, ...]:
+def padded(values: Sequence[Size], rank: int, filler: int, at: int = 0) -> tuple[Size, ...]:
     """Lengthen sizes or strides to `rank` items, by inserting `filler` at position `at`."""
     return (*values[:at], *[filler] * (rank - len(values)), *values[at:])

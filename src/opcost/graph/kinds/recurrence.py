@@ -20,7 +20,7 @@ from opcost.lowering.recurrent import RECURRENT
 
 
 def _gates(given: dict[str, Any]) -> int:
-    return 4 if len(given["state"]) == 2 else 3
+    return products.LSTM_GATES if len(given["state"]) == 2 else products.GRU_GATES
 
 
 def _matrices(given: dict[str, Any]) -> list[Node]:
@@ -40,7 +40,8 @@ def _packings(region: Region, frozen: Collection[Node]) -> list[Packing]:
 def _recurrence(region: Region) -> list[JobCall]:
     given = arguments_of(region.nodes[0])
     x, state, weights = given["input"], given["state"], given["weights"]
-    sizes: Any = *spec_of(x).shape, spec_of(state[0]).shape[2], given["layers"], 1 + given["bidirectional"]
+    directions = 2 if given["bidirectional"] else 1
+    sizes: Any = *spec_of(x).shape, spec_of(state[0]).shape[2], given["layers"], directions
     wanted = tuple(at in map(result_index, region.outputs) for at in range(1 + len(state)))
     inputs = operand(x), tuple(map(operand, state)), tuple(map(operand, weights))
     arguments = products.RecurrentShape(_gates(given), *sizes), *inputs, bool(region.packed), wanted

@@ -30,7 +30,7 @@ def _pooling(region: Region) -> list[JobCall]:
     given, [out] = arguments_of(region.nodes[0]), region.outputs
     x, channels = given["self"], spec_of(out).shape[1]
     kind = "avg" if aten_name(region.nodes[0]) == "avg_pool2d" else "max"
-    shape = window_shape(x, channels, channels, given["kernel_size"], given)  # type: ignore[arg-type]
+    shape = window_shape(x, channels, channels, given["kernel_size"], given)
     arguments = kind, shape, spec_of(out).shape[2:], given.get("count_include_pad", True)
     return [JobCall(products.pool_job, (*arguments, operand(x), operand(out)), [x, out])]
 

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.fx import Node
 
 from opcost.backends.cpu import products
-from opcost.graph.kinds.record import JobCall, Kind, operand, strides_of
+from opcost.graph.kinds.record import FLOAT_DTYPES, JobCall, Kind, operand, strides_of
 from opcost.graph.nodes import arguments_of, aten_name, is_tensor, origin_of, spec_of, view_chain, written_by
 from opcost.graph.regions import Region
 from opcost.lowering.sizes import product
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def update_kind(call: Node) -> str | None:
@@ -56,7 +52,8 @@ def _copies_rows(call: Node) -> bool:
     ):
         return False
     fits = source.shape == (*target.shape[:2], *index.shape, target.shape[3]) and index.dtype == torch.int64
-    return fits and target.dtype == source.dtype in _FLOATS and target.strides[3] == source.strides[3] == 1
+    has_floats = target.dtype == source.dtype and source.dtype in FLOAT_DTYPES
+    return fits and has_floats and target.strides[3] == source.strides[3] == 1
 
 
 def _scatter(region: Region) -> list[JobCall]:
@@ -71,10 +68,10 @@ def _scatter(region: Region) -> list[JobCall]:
 def _integer_sum(region: Region) -> list[JobCall]:
     given = arguments_of(region.nodes[0])
     first, other, alpha = given["self"], given["other"], given["alpha"]
-    [out] = region.outputs or [first]
+    out = region.outputs[0] if region.outputs else first
     is_tensor_sum = isinstance(other, Node)
     tensors = [first, other if is_tensor_sum else first, out]
-    strides: Any = tuple(0 if spec_of(x).shape in ((), (1,)) else strides_of(x)[0] for x in tensors)
+    strides = tuple(0 if spec_of(x).shape in ((), (1,)) else strides_of(x)[0] for x in tensors)
     terms = (alpha, 0) if is_tensor_sum else (0, other * alpha)
     return [JobCall(products.integer_sum_job, (product(spec_of(out).shape), strides, *terms), tensors)]
 

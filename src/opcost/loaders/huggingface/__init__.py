@@ -6,33 +6,33 @@ import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from opcost.counting.known_values import known_values
 from opcost.errors import OpcostError
+from opcost.loaders.allocation import check_room
 from opcost.loaders.hub import ConfigFile
 from opcost.loaders.huggingface import configs, models, serving
 from opcost.loaders.huggingface.inputs import add_inputs
+from opcost.loaders.packages import require
 from opcost.loaders.quantization.reading import scheme_of, settings_in
-from opcost.loaders.workload import Request, Workload, check_room, require
-from opcost.runtime.tensors import distinct_bytes
+from opcost.loaders.workload import Request, Workload
 
-_SMALL_BYTES = 2 << 30  # A model may fall back to the CPU only if its weights are at most this size.
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def load(file: ConfigFile, request: Request) -> Workload:
     """Build a transformers model and its inputs. For a count, the default device is meta."""
     device = request.device or torch.device("cpu" if request.timed or request.pretrained else "meta")
     workload = build_model(file, request, device)
-    model: Any = workload.model
+    model: PreTrainedModel = workload.model
     weights = "with pretrained weights" if request.pretrained else "with random weights"
     if device.type == "meta" and not request.pretrained:
         weights = "built from its config on the meta device, as a count needs no weights"
     workload.notes.insert(0, f"{type(model).__name__} {weights}.")
-    is_small = distinct_bytes(list(model.parameters())) <= _SMALL_BYTES
-    workload.may_use_cpu = is_small and request.device is None
     with known_values() if device.type == "meta" else nullcontext():  # Models branch on ids and grids.
         add_inputs(workload, file, request, device)
     is_served = device.type == "meta" and not request.backward
@@ -47,7 +47,7 @@ def load(file: ConfigFile, request: Request) -> Workload:
 
 def build_model(file: ConfigFile, request: Request, device: torch.device) -> Workload:
     """Return a transformers model with its config's quantisation and notes, but with no inputs yet."""
-    transformers = require("transformers", "hf")
+    transformers = require("transformers", "hf: models need")
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 57):
         raise OpcostError(
             f"hf: models need transformers 4.57 or later, not {transformers.__version__}; "
@@ -59,8 +59,10 @@ def build_model(file: ConfigFile, request: Request, device: torch.device) -> Wor
     config, written, size_notes = configs.read(transformers, file, request)
     quantization = settings_in(written, file)
     size_notes += configs.settle_dtype(config, request.dtype, bool(quantization))
+    notes = []
     had_layerdrop = configs.disable_layerdrop(config)
-    notes = ["LayerDrop is off, so that every layer counts."] * (had_layerdrop and request.backward)
+    if had_layerdrop and request.backward:
+        notes.append("LayerDrop is off, so that every layer counts.")
     build = partial(models.build, transformers, file.source, config)
     if device.type != "meta":
         check_room(build(replace(request, pretrained=False), torch.device("meta")), device, request.backward)

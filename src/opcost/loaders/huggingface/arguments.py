@@ -68,7 +68,8 @@ def _series(context: ModelContext, name: str) -> Iterator[Guess]:
         "freq": context.spec(1, dtype="int64"),
     }
     needed = {key: spec for key, spec in companions.items() if key in context.required}
-    yield {name: context.spec(length, *[channels] * bool(channels)), **needed}
+    values = context.spec(length, channels) if channels else context.spec(length)
+    yield {name: values, **needed}
 
 
 def _trajectory(context: ModelContext, name: str) -> Iterator[Guess]:
@@ -117,8 +118,10 @@ def guesses(context: ModelContext) -> Iterator[Guess]:
     optional = [name for name in context.accepted if name in _GUESSERS and name not in names]
     optional = [name for name in optional if name not in ("inputs_embeds", "decoder_input_ids")]
     if context.placeholder("image") is None:
-        for extra in (*([name] for name in optional), *([optional] if len(optional) > 1 else [])):
-            yield from _combinations(context, names + extra)
+        for name in optional:
+            yield from _combinations(context, [*names, name])
+        if len(optional) > 1:
+            yield from _combinations(context, names + optional)
 
 
 def _combinations(context: ModelContext, names: list[str]) -> Iterator[Guess]:
@@ -142,6 +145,8 @@ def _needed(context: ModelContext) -> list[str]:
         takers = [name for name in (*names, *carriers) if name in carriers and name in accepted]
         if asked and not takers and "hidden_states" not in names:
             raise OpcostError(f"{context.name} takes no {option}; leave out --{option}")
-        names += takers[:1] if asked else []
-    names += ["decoder_input_ids"] * context.decodes
+        if asked:
+            names += takers[:1]
+    if context.decodes:
+        names.append("decoder_input_ids")
     return [name for name in dict.fromkeys(names) if name in _GUESSERS]

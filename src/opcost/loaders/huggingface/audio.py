@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -16,6 +16,9 @@ from opcost.loaders.guesses import Guess
 from opcost.loaders.huggingface.configs import find
 from opcost.loaders.huggingface.context import ModelContext
 from opcost.loaders.inputs import InputSpec
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _SAMPLE_RATE = 16_000  # Most speech models use this rate. The default input is this many samples.
 _FRAME_RATE = 100  # Mel spectrograms have a frame every 10 ms.
@@ -71,7 +74,7 @@ def features(context: ModelContext, name: str) -> Iterator[Guess]:
             yield guess(frames, 1, frames, width)
 
 
-def _audio_config(context: ModelContext) -> Any:
+def _audio_config(context: ModelContext) -> PretrainedConfig:
     return context.part("encoder", "audio_config", "encoder_config")
 
 

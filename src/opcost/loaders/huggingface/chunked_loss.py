@@ -6,9 +6,10 @@ repeated. The model's own ``forward`` makes the logits, with whatever scaling or
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ from torch import Tensor, nn
 from opcost.errors import OpcostError
 from opcost.loaders.workload import Workload
 from opcost.torch_private.patching import patched
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _TOKENS, _MOST_CHUNKS = 1024, 128
 _IGNORED = -100
@@ -38,11 +42,12 @@ class _KnownGradients(torch.autograd.Function):
 
 def chunk_loss(workload: Workload) -> None:
     """Replace a causal language model's ``forward`` by one that returns its loss, and no logits."""
-    model: Any = workload.model
+    model: PreTrainedModel = workload.model
     is_causal = "labels" in workload.kwargs and not model.config.is_encoder_decoder and model.can_generate()
     if not is_causal:
         raise OpcostError(f"--chunked-loss is for causal language models, not {type(model).__name__}")
-    whole, size = model.forward, max(_TOKENS, -(-workload.kwargs["labels"].numel() // _MOST_CHUNKS))
+    whole = model.forward
+    size = max(_TOKENS, math.ceil(workload.kwargs["labels"].numel() / _MOST_CHUNKS))
 
     @wraps(whole)
     def forward(*args: Any, labels: Tensor | None = None, **inputs: Any) -> Any:
@@ -65,7 +70,7 @@ def chunk_loss(workload: Workload) -> None:
     workload.notes.append(f"The head and the loss run on {size:,} tokens at a time.")
 
 
-def _without_head(model: Any, run: Callable[[], Any]) -> tuple[nn.Module, Any, Tensor, Any]:
+def _without_head(model: PreTrainedModel, run: Callable[[], Any]) -> tuple[nn.Module, Any, Tensor, Any]:
     """Run the model with its head on no token. Return its body, the body's output and states, and its own."""
     found = []
 
@@ -83,7 +88,7 @@ def _without_head(model: Any, run: Callable[[], Any]) -> tuple[nn.Module, Any, T
     return *found[0], output
 
 
-def _body(model: Any) -> nn.Module:
+def _body(model: PreTrainedModel) -> nn.Module:
     """Return the module beside the head that has the embeddings, and so gives the head its input."""
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     owner = next((module for module in model.modules() if head in module.children()), model)
@@ -97,7 +102,8 @@ def _loss(
 ) -> Tensor:
     """Return the mean cross-entropy of the rows of ``hidden``, with its gradients ready."""
     count = (targets != _IGNORED).sum()
-    losses, row_gradients, weight_gradients = [], [], list[Tensor]()
+    losses, row_gradients = [], []
+    weight_gradients: list[Tensor] = []
     for rows, wanted in zip(hidden.detach().split(size), targets.split(size), strict=True):
         rows.requires_grad_()
         loss = nn.functional.cross_entropy(logits_of(rows).float(), wanted, reduction="sum") / count
@@ -105,7 +111,10 @@ def _loss(
         if torch.is_grad_enabled():
             own, *others = torch.autograd.grad(loss, [rows, *weights])
             row_gradients.append(own)
-            weight_gradients = list(map(Tensor.add_, weight_gradients, others)) or others
+            if weight_gradients:
+                weight_gradients = [old.add_(new) for old, new in zip(weight_gradients, others, strict=True)]
+            else:
+                weight_gradients = others
             del others
     total = torch.stack(losses).sum()
     if not row_gradients:

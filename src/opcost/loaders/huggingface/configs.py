@@ -13,7 +13,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,16 +22,22 @@ from opcost.loaders import limits
 from opcost.loaders.failures import cause
 from opcost.loaders.hub import ConfigFile
 from opcost.loaders.huggingface import spelling
-from opcost.loaders.settings import check_type, unknown_key
+from opcost.loaders.settings import UnknownSetting, check_type, unknown_key
 from opcost.loaders.workload import Request
+from opcost.lowering.values import dtype_name
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 # Every config accepts these keys, though it has no such attribute until one is set.
 _COMMON_KEYS = ("attn_implementation", "experts_implementation", "quantization_config", "num_labels")
+# Setting a key removes these others, which would override it.
+_SUPERSEDED = {"num_labels": ("id2label", "label2id"), "dtype": ("torch_dtype",), "torch_dtype": ("dtype",)}
 
 
 def read(
     transformers: ModuleType, file: ConfigFile, request: Request
-) -> tuple[Any, dict[str, Any], list[str]]:
+) -> tuple[PretrainedConfig, dict[str, Any], list[str]]:
     """Return the config object and the JSON that it was made from, both with ``--set`` applied, and notes."""
     written = copy.deepcopy(file.contents)
     limits.check_counts(written)
@@ -55,7 +61,7 @@ def read(
 
 def _config_of(
     transformers: ModuleType, file: ConfigFile, written: dict[str, Any], request: Request, problem: str
-) -> Any:
+) -> PretrainedConfig:
     """Make a config object from JSON. ``problem`` is the error message, with {} for the cause."""
     try:
         kind = transformers.AutoConfig
@@ -63,7 +69,9 @@ def _config_of(
             kind = type(kind.from_pretrained(file.source, trust_remote_code=True))
         with TemporaryDirectory() as folder:  # Only from a file does transformers read every spelling.
             Path(folder, "config.json").write_text(json.dumps(written), "utf-8")
-            config = kind.from_pretrained(folder, trust_remote_code=False)
+            attention = written.get("attn_implementation")  # transformers 4 takes it only as an argument.
+            options = {"attn_implementation": attention} if attention else {}
+            config = kind.from_pretrained(folder, trust_remote_code=False, **options)
     except Exception as error:  # Each config checks its values in its own way.
         if "trust_remote_code" in str(error):
             raise needs_remote_code(file.source) from error
@@ -92,7 +100,7 @@ def _set(config: Any, written: dict[str, Any], path: list[str], value: Any, labe
         inside = [f"{name}.{key}" for name, part in known.items() if _is_config(part) and hasattr(part, key)]
         if inside and not inner:
             prefix = label.removesuffix(path[0])
-            raise OpcostError(f"--set: did you mean {' or '.join(prefix + name for name in inside)}?")
+            raise UnknownSetting(f"--set: did you mean {' or '.join(prefix + name for name in inside)}?")
         raise unknown_key(key, "the config", [*known, *aliases])
     old: Any = known.get(key)
     if inner:
@@ -114,15 +122,11 @@ def _set(config: Any, written: dict[str, Any], path: list[str], value: Any, labe
         rope[key] = value
 
 
-# Setting a key removes these others, which would override it.
-_SUPERSEDED = {"num_labels": ("id2label", "label2id"), "dtype": ("torch_dtype",), "torch_dtype": ("dtype",)}
-
-
-def _is_config(value: Any) -> bool:
+def _is_config(value: object) -> bool:
     return hasattr(value, "model_type")
 
 
-def nested(config: Any) -> list[Any]:
+def nested(config: PretrainedConfig) -> list[PretrainedConfig]:
     """List a config and the configs nested in it, outermost first."""
     owners = [config]
     for owner in owners:
@@ -130,7 +134,7 @@ def nested(config: Any) -> list[Any]:
     return owners
 
 
-def entries(config: Any) -> Iterator[tuple[Any, str, Any]]:
+def entries(config: PretrainedConfig) -> Iterator[tuple[PretrainedConfig, str, Any]]:
     """Yield (owner, key, value) for each entry of a config, and then of the configs nested in it."""
     for owner in nested(config):
         for key, value in list(vars(owner).items()):
@@ -138,7 +142,7 @@ def entries(config: Any) -> Iterator[tuple[Any, str, Any]]:
                 yield owner, key, value
 
 
-def settle_dtype(config: Any, asked: torch.dtype | None, is_quantised: bool) -> list[str]:
+def settle_dtype(config: PretrainedConfig, asked: torch.dtype | None, is_quantised: bool) -> list[str]:
     """Give a config and those nested in it one dtype, and return a note if that had to be assumed."""
     saved = (
         getattr(part, "dtype", None)
@@ -149,17 +153,17 @@ def settle_dtype(config: Any, asked: torch.dtype | None, is_quantised: bool) -> 
     dtype = known or (torch.bfloat16 if is_quantised else torch.float32)
     for part in nested(config):
         part.dtype = dtype
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     return [] if known else [f"The config names no dtype, so it is taken as {name}. --dtype sets another."]
 
 
-def find(config: Any, *keys: str) -> Any:
+def find(config: PretrainedConfig, *keys: str) -> Any:
     """Return the value of the first of ``keys`` that is set in a config or its nested configs, or None."""
     values = (value for key in keys for _, name, value in entries(config) if name == key and value)
     return next(values, None)
 
 
-def disable_layerdrop(config: Any) -> bool:
+def disable_layerdrop(config: PretrainedConfig) -> bool:
     """Turn off LayerDrop, the random skipping of layers in training, and return whether it was on."""
     active = [(owner, key) for owner, key, value in entries(config) if key.endswith("layerdrop") and value]
     for owner, key in active:
@@ -167,7 +171,7 @@ def disable_layerdrop(config: Any) -> bool:
     return bool(active)
 
 
-def _name_placeholders(config: Any) -> None:
+def _name_placeholders(config: PretrainedConfig) -> None:
     """Choose image and audio token ids where the config leaves them unset. Any id gives the same count."""
     keys = [f"{medium}_token_{key}" for medium in ("image", "audio") for key in ("id", "index")]
     unset = [key for key in keys if vars(config).get(key, 0) is None]
@@ -175,7 +179,7 @@ def _name_placeholders(config: Any) -> None:
         setattr(config, key, (find(config, "vocab_size") or len(unset)) - offset)
 
 
-def _drop_hub_kernels(config: Any) -> None:
+def _drop_hub_kernels(config: PretrainedConfig) -> None:
     """Unset any attention or expert implementation that may name a hub repository, whose code would run."""
     for owner, key, value in entries(config):
         if key.endswith(("_implementation", "_implementation_internal")) and value not in ("eager", "sdpa"):

@@ -6,25 +6,30 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from opcost.loaders.hub import ConfigFile
 from opcost.loaders.inputs import InputSpec
 from opcost.loaders.workload import Request
+from opcost.runtime.tensors import distinct_bytes
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
 
 _TOKENS = 128
+_SMALL_BYTES = 2 << 30  # A model may fall back to the CPU only if its weights are at most this size.
 
 
 @dataclass(frozen=True)
 class ModelContext:
     """A model, its config file and the user's options, with the sizes that follow from them."""
 
-    model: Any
+    model: PreTrainedModel
     file: ConfigFile
     request: Request
 
     @property
-    def config(self) -> Any:
+    def config(self) -> PretrainedConfig:
         return self.model.config
 
     @property
@@ -43,10 +48,10 @@ class ModelContext:
 
     @property
     def batch(self) -> int:
-        return next((spec.shape[0] for spec in self.request.inputs if spec.shape), self.request.batch or 1)
+        return self.request.batch_size
 
     @cached_property
-    def text_config(self) -> Any:
+    def text_config(self) -> PretrainedConfig:
         return self.config.get_text_config(decoder=True)
 
     @property
@@ -67,7 +72,12 @@ class ModelContext:
             bool(getattr(self.config, "is_encoder_decoder", False)) and "decoder_input_ids" in self.accepted
         )
 
-    def part(self, *names: str) -> Any:
+    @cached_property
+    def may_use_cpu(self) -> bool:
+        """Whether the model is small, and the user named no device."""
+        return self.request.device is None and distinct_bytes(list(self.model.parameters())) <= _SMALL_BYTES
+
+    def part(self, *names: str) -> PretrainedConfig:
         """Return the first of these nested configs that exists, or else the model's own config."""
         parts = (getattr(self.config, name, None) for name in names)
         return next((part for part in parts if hasattr(part, "model_type")), self.config)

@@ -9,14 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from opcost.compiler.layout import ceil_div
 from opcost.loaders.guesses import Guess, IntegerInput
 from opcost.loaders.huggingface.configs import find
 from opcost.loaders.huggingface.context import ModelContext
 from opcost.loaders.inputs import InputSpec
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 ImageSize = tuple[int, int]
 
@@ -33,7 +37,8 @@ def guesses(context: ModelContext, name: str) -> Iterator[Guess]:
     asked, native = context.request.image, _pair(getattr(vision, "image_size", None))
     if asked and "input_ids" in context.accepted and (processed := _processed(context, asked)):
         yield processed
-    for size in [asked] if asked else _default_sizes(context, vision):
+    sizes = [asked] if asked else _default_sizes(context, vision)
+    for size in sizes:
         if layouts := list(_as_patches(context, vision, name, channels, size)):
             yield from layouts
             continue
@@ -53,11 +58,12 @@ def guesses(context: ModelContext, name: str) -> Iterator[Guess]:
             stretch = {"interpolate_pos_encoding": True}
         frames = find(vision, "num_frames", "frames_per_clip") or (_FRAMES if "video" in name else None)
         # Some models take a set of images, or a pair to match.
-        for axes in ([frames],) if frames else ([], [1], [2]):
+        leading_axes = [[frames]] if frames else [[], [1], [2]]
+        for axes in leading_axes:
             yield {name: context.spec(*axes, channels, *size), **stretch}
 
 
-def _default_sizes(context: ModelContext, vision: Any) -> Iterator[ImageSize]:
+def _default_sizes(context: ModelContext, vision: PretrainedConfig) -> Iterator[ImageSize]:
     """Yield the image sizes to try. A detector's config has no size, or only its backbone's."""
     own = _pair(getattr(vision, "image_size", None) or getattr(vision, "crop_size", None))
     detectors = import_module("transformers").MODEL_FOR_OBJECT_DETECTION_MAPPING
@@ -83,7 +89,9 @@ def _default_processor(context: ModelContext) -> dict[str, Any]:
 
 def _processor_size(settings: dict[str, Any]) -> ImageSize | None:
     """Return the image size in an image processor's settings, if they give a usable one."""
-    size = settings.get("do_center_crop") and settings.get("crop_size") or settings.get("size")  # noqa: RUF021
+    size = settings.get("size")
+    if settings.get("do_center_crop") and settings.get("crop_size"):
+        size = settings["crop_size"]
     if isinstance(size, dict):
         edge = size.get("shortest_edge") or size.get("longest_edge")
         size = (size.get("height") or edge, size.get("width") or edge)
@@ -109,17 +117,19 @@ def _processed(context: ModelContext, size: ImageSize) -> Guess | None:
         made = processor(images=[import_module("PIL.Image").new("RGB", size[::-1])], return_tensors="pt")
     except Exception:  # The guesses from the config remain.
         return None
-    return {
-        name: InputSpec((context.batch * len(value), *value.shape[1:]))
-        if value.is_floating_point()
-        else IntegerInput(value.tolist(), context.batch)
-        for name, value in made.items()
-        if name in context.accepted and isinstance(value, torch.Tensor)
-    }
+    guess: Guess = {}
+    for name, value in made.items():
+        if name not in context.accepted or not isinstance(value, torch.Tensor):
+            continue
+        if value.is_floating_point():
+            guess[name] = InputSpec((context.batch * len(value), *value.shape[1:]))
+        else:
+            guess[name] = IntegerInput(value.tolist(), context.batch)
+    return guess
 
 
 def _as_patches(
-    context: ModelContext, vision: Any, name: str, channels: int, size: ImageSize
+    context: ModelContext, vision: PretrainedConfig, name: str, channels: int, size: ImageSize
 ) -> Iterator[Guess]:
     """Guess for a tower of any resolution, which takes the image as patches together with their grid."""
     patch = (_pair(find(vision, "patch_size")) or (16, 16))[0]
@@ -162,5 +172,5 @@ def _with_sizes(
     elif find(vision, "rope_theta", "rope_parameters") and (patch := _pair(find(vision, "patch_size"))):
         step = patch[0] * (find(context.config, "spatial_merge_size") or 1)
         scale = min(1.0, max(native or size) / max(size))
-        sides = [-(-int(side * scale) // step) * step for side in size]
+        sides = [ceil_div(int(side * scale), step) * step for side in size]
         yield {name: context.spec(channels, *sides), "image_sizes": IntegerInput([sides], context.batch)}

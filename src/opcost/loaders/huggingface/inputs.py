@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -23,11 +24,18 @@ _LANGUAGE_HEADS = (
     "ForConditionalGeneration",
     "EncoderDecoderModel",
 )
+# The default input that each given one makes needless. A model shifts its labels to feed its decoder.
+_REPLACES = {
+    "inputs_embeds": "input_ids",
+    "decoder_inputs_embeds": "decoder_input_ids",
+    "labels": "decoder_input_ids",
+}
 
 
 def add_inputs(workload: Workload, file: ConfigFile, request: Request, device: torch.device) -> None:
     """Set the workload's keyword arguments. ``--input`` replaces the main input, or the one that it names."""
     context = ModelContext(workload.model, file, request)
+    workload.may_use_cpu = context.may_use_cpu
     guesses = arguments.guesses(context)
     usual = next(guesses)
     shapes = {name: spec.shape[1:] for name, spec in usual.items() if isinstance(spec, InputSpec)}
@@ -42,20 +50,19 @@ def add_inputs(workload: Workload, file: ConfigFile, request: Request, device: t
         workload.advice = "try another size, or give each tensor's shape with --input"
     else:
         workload.advice = "check the config, or give the shapes and dtypes with --input"
-    replaced = {"input_ids"} if "inputs_embeds" in given else set()
+    replaced = {_REPLACES[name] for name in given if name in _REPLACES}
+    candidates = [usual] if given.keys() >= shapes.keys() - replaced else chain([usual], guesses)
     merged = (
-        {name: value for name, value in guess.items() if name not in replaced} | given
-        for guess in chain([usual], () if given.keys() >= shapes.keys() else guesses)
+        {key: value for key, value in guess.items() if key not in replaced} | given for guess in candidates
     )
     inputs = first_that_runs(workload, merged, partial(_inputs, context, device), request)
     workload.kwargs = inputs
     workload.notes += _media_notes(context, inputs)
-    if request.audio and any(
-        len(inputs[name]) > context.batch for name in arguments.SOUNDS if name in inputs
-    ):
+    sounds = [inputs[name] for name in arguments.SOUNDS if name in inputs]
+    if request.audio and any(len(sound) > context.batch for sound in sounds):
         workload.batch = context.batch  # Long audio is cut into windows, and each takes a row of the input.
 
-    text = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    text = inputs.get("decoder_input_ids", inputs.get("labels" if context.decodes else "input_ids"))
     if text is not None:
         _check_length(context, text.shape[-1] + (request.decode or 0), workload)
         if request.backward and "labels" in context.accepted and context.name.endswith(_LANGUAGE_HEADS):
@@ -74,24 +81,25 @@ def _inputs(context: ModelContext, device: torch.device, guess: Guess) -> dict[s
         windows = next(guess[name].shape[0] for name in arguments.SOUNDS if name in guess)
         guess = guess | {"decoder_input_ids": InputSpec((windows, *guess["decoder_input_ids"].shape[1:]))}
     inputs = {name: make(name, spec) for name, spec in guess.items()}
-    media = [medium for medium, given in _media(inputs).items() if given and not context.request.inputs]
-    if "input_ids" in inputs and (media := [m for m in media if context.placeholder(m) is not None]):
-        inputs |= tokens.with_placeholders(context, media, inputs, device)
+    if "input_ids" in inputs and not context.request.inputs:
+        media = [medium for medium in _media(inputs) if context.placeholder(medium) is not None]
+        if media:
+            inputs |= tokens.with_placeholders(context, media, inputs, device)
     return inputs
 
 
-def _media(inputs: dict[str, Any]) -> dict[str, bool]:
-    """Return whether the inputs include an "image", and whether they include "audio"."""
+def _media(names: Container[str]) -> list[str]:
+    """List which of "image" and "audio" are carried by arguments with these names."""
     carriers = {"image": arguments.IMAGES, "audio": arguments.SOUNDS}
-    return {medium: any(name in inputs for name in names) for medium, names in carriers.items()}
+    return [medium for medium, known in carriers.items() if any(name in names for name in known)]
 
 
 def _media_notes(context: ModelContext, inputs: dict[str, Any]) -> list[str]:
     """Return notes on a tower that gets no input, a resized image, and added placeholder tokens."""
     notes = []
-    given, takes = _media(inputs), _media(dict(context.accepted))
+    given, takes = _media(inputs), _media(context.accepted)
     for medium, tower in (("image", "vision"), ("audio", "audio")):
-        if takes[medium] and not given[medium] and hasattr(context.config, f"{tower}_config"):
+        if medium in takes and medium not in given and hasattr(context.config, f"{tower}_config"):
             notes.append(f"The input has no {medium}, so the {tower} tower doesn't run. --{medium} adds one.")
     pixels, asked = inputs.get("pixel_values"), context.request.image
     if asked and pixels is not None and pixels.dim() > 3 and pixels.shape[-2:] != asked:
@@ -100,7 +108,8 @@ def _media_notes(context: ModelContext, inputs: dict[str, Any]) -> list[str]:
         )
     if (asked or context.request.audio) and "input_ids" in inputs:
         extra = inputs["input_ids"].shape[1] - context.tokens
-        notes += [f"{extra:,} placeholder tokens join the {context.tokens:,} of text."] * (extra > 1)
+        if extra > 1:
+            notes.append(f"{extra:,} placeholder tokens join the {context.tokens:,} of text.")
     return notes
 
 
@@ -108,11 +117,13 @@ def _check_given(context: ModelContext, given: Guess, shapes: dict[str, tuple[in
     """Reject an ``--input`` or ``--seq`` that would run, but count something other than the user meant."""
     seq = context.request.seq
     # Language models fold any leading axes into the batch, so an image's shape would pass for text.
-    has_choices = context.name.endswith(("ForMultipleChoice", "DoubleHeadsModel"))
+    most_axes = 3 if context.name.endswith(("ForMultipleChoice", "DoubleHeadsModel")) else 2
     for name, spec in given.items():
-        if name.endswith("input_ids") and not 2 <= len(spec.shape) <= 2 + has_choices:
+        if name.endswith("input_ids") and not 2 <= len(spec.shape) <= most_axes:
             shape = "x".join(map(str, spec.shape))
             raise OpcostError(f"{name} is batch x tokens, not {shape}; write --input 1x128, or use --seq")
+    if context.request.decode and "labels" in given:
+        raise OpcostError("generation takes no labels; leave out --decode or --input labels")
     if seq and list(shapes) == ["pixel_values"]:
         raise OpcostError(f"{context.name} takes images, not a sequence; use --image 224x224")
     sized = [name for name, shape in shapes.items() if seq in shape]

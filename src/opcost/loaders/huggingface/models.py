@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from opcost.errors import OpcostError
+from opcost.loaders.allocation import creating
 from opcost.loaders.failures import cause
 from opcost.loaders.hub_guard import safetensors_only
 from opcost.loaders.huggingface.configs import needs_remote_code
-from opcost.loaders.workload import Request, creating
+from opcost.loaders.workload import Request
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
 
 
-def build(transformers: ModuleType, source: str, config: Any, request: Request, device: torch.device) -> Any:
+def build(
+    transformers: ModuleType, source: str, config: PretrainedConfig, request: Request, device: torch.device
+) -> PreTrainedModel:
     """Build a model with random weights or, with ``--pretrained``, load its own from safetensors."""
     dtype = config.dtype
     factory = _factory(transformers, source, config, request)
@@ -33,7 +39,8 @@ def build(transformers: ModuleType, source: str, config: Any, request: Request, 
     # Building or loading in the dtype, not casting afterwards, keeps float32 buffers such as rotary ones.
     try:
         with creating(device, dtype), safetensors_only():  # A config can name a backbone's checkpoint.
-            return (factory.from_config(config, **trust) if trust else factory(config)).to(device)
+            model = factory.from_config(config, **trust) if trust else factory(config)
+            return model.to(device)
     except (
         ValueError,
         TypeError,
@@ -47,7 +54,7 @@ def build(transformers: ModuleType, source: str, config: Any, request: Request, 
         raise OpcostError(f"transformers can't build {source} ({cause(error)}); {fix}") from error
 
 
-def untie_head(written: dict[str, Any], model: Any) -> None:
+def untie_head(written: dict[str, Any], model: PreTrainedModel) -> None:
     """Untie the head if the config says to. T5's family ties it regardless, until a checkpoint is loaded."""
     if written.get("tie_word_embeddings") is False and getattr(model.config, "tie_word_embeddings", False):
         head = model.get_output_embeddings()
@@ -55,7 +62,7 @@ def untie_head(written: dict[str, Any], model: Any) -> None:
             head.weight = torch.nn.Parameter(head.weight.detach().clone())
 
 
-def _factory(transformers: ModuleType, source: str, config: Any, request: Request) -> Any:
+def _factory(transformers: ModuleType, source: str, config: PretrainedConfig, request: Request) -> Any:
     """Return the class that the checkpoint was saved from, with its head, or else the config's usual one."""
     architectures = config.architectures or []
     remote = {

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from opcost.loaders.blocks import recurrent_layers
 from opcost.loaders.workload import Workload
 from opcost.torch_private.patching import patched
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 log = logging.getLogger("opcost")
 
 # The names under which an output holds a generation's cache, and under which the model takes it back.
@@ -29,7 +32,7 @@ _RECURRENT_TOKENS = 16
 
 def keep_last_logits(workload: Workload) -> None:
     """Make the head run on the last token alone, which is all that generation needs of a prompt."""
-    model: Any = workload.model
+    model: PreTrainedModel = workload.model
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         workload.kwargs["logits_to_keep"] = 1
     elif model.can_generate() and (head := model.get_output_embeddings()) is not None:
@@ -41,7 +44,7 @@ def keep_last_logits(workload: Workload) -> None:
 
 def decode(workload: Workload, tokens: int) -> None:
     """Fill a cache from the prompt, and replace ``forward`` with a loop that generates ``tokens`` tokens."""
-    model: Any = workload.model
+    model: PreTrainedModel = workload.model
     prompt = workload.kwargs
     key = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"
     cannot = OpcostError(f"{type(model).__name__} doesn't generate with a cache; leave out --decode")
@@ -58,9 +61,16 @@ def decode(workload: Workload, tokens: int) -> None:
     if cache not in inspect.signature(model.forward).parameters:  # **kwargs would ignore the cache.
         raise cannot
     workload.kwargs = {key: prompt[key][:, -1:].clone(), cache: output[cache]}
-    if key == "decoder_input_ids":
-        workload.kwargs["encoder_outputs"] = (output["encoder_last_hidden_state"],)
     step, cached = model.forward, prompt[key].shape[1]
+    setting = f"after {cached:,} in the cache. The prompt's own pass is left out."
+    if key == "decoder_input_ids":
+        encoded = output["encoder_last_hidden_state"]
+        workload.kwargs["encoder_outputs"] = (encoded,)
+        setting = (
+            f"after {cached:,} in the decoder's cache and {encoded.size(-2):,} from the encoder. "
+            "The encoder's pass is left out, and so is the decoder's first, which makes cross-attention's "
+            "keys and values."
+        )
     # transformers 4's state-space models can't tell their position from their cache.
     needs_position = cache == "cache_params" and "cache_position" in inspect.signature(step).parameters
 
@@ -68,7 +78,7 @@ def decode(workload: Workload, tokens: int) -> None:
     @torch.no_grad()
     def generate(**inputs: Any) -> Any:
         for token in range(tokens):
-            if not token % _TOKENS_A_REPORT and token:
+            if token > 0 and token % _TOKENS_A_REPORT == 0:
                 log.info("generated %d of %d tokens", token, tokens)
             if needs_position:
                 inputs["cache_position"] = torch.full((1,), cached + token, device=inputs[key].device)
@@ -78,14 +88,11 @@ def decode(workload: Workload, tokens: int) -> None:
 
     setattr(generate, CALLS_INSIDE, tokens)
     model.forward = generate
-    workload.notes.append(
-        f"Tokens generated one at a time: {tokens:,}, after {cached:,} in the cache. "
-        "The prompt's own pass is left out."
-    )
+    workload.notes.append(f"Tokens generated one at a time: {tokens:,}, {setting}")
 
 
 @contextmanager
-def _short_recurrences(model: Any) -> Iterator[None]:
+def _short_recurrences(model: PreTrainedModel) -> Iterator[None]:
     """Run recurrent layers on a few tokens only, which leaves a meta state of the same size.
 
     They loop over the prompt in Python, which takes minutes for a long one.

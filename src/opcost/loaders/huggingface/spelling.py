@@ -11,11 +11,14 @@ import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_float_dtype
-from opcost.reports.summary import some
+from opcost.reports.units import some
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _SIZE = re.compile(
@@ -57,7 +60,9 @@ def _resolve_model_type(transformers: ModuleType, written: dict[str, Any]) -> It
         written["model_type"] = spellings[_letters(given)]
         return
     architectures = written.get("architectures")
-    for name in architectures if isinstance(architectures, list) else ():
+    if not isinstance(architectures, list):
+        return
+    for name in architectures:
         if config := getattr(getattr(transformers, str(name), None), "config_class", None):
             written["model_type"] = config.model_type
             if given:
@@ -69,7 +74,7 @@ def _letters(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
-def check_sizes(config: Any, written: dict[str, Any], label: str) -> list[str]:
+def check_sizes(config: PretrainedConfig, written: dict[str, Any], label: str) -> list[str]:
     """Raise for a misspelt key that sets a size, and return a note on the sizes that took a default."""
     defaults = tuple(_defaults(config, written, "", label))
     if not defaults:
@@ -77,7 +82,7 @@ def check_sizes(config: Any, written: dict[str, Any], label: str) -> list[str]:
     return [f"The config leaves out sizes, so transformers' defaults apply: {some(defaults, _MOST_KEYS)}."]
 
 
-def _defaults(config: Any, written: dict[str, Any], prefix: str, label: str) -> Iterator[str]:
+def _defaults(config: PretrainedConfig, written: dict[str, Any], prefix: str, label: str) -> Iterator[str]:
     """Yield "key=value" for each size that a config, or one nested in it, has and its JSON lacks."""
     declared = inspect.signature(type(config)).parameters
     given = {config.attribute_map.get(key, key) for key in written} | written.keys()
@@ -105,7 +110,7 @@ def _defaults(config: Any, written: dict[str, Any], prefix: str, label: str) -> 
 
 
 def _sizes_passed_down(
-    config: Any, nested: Any, name: str, written: dict[str, Any], label: str
+    config: PretrainedConfig, nested: PretrainedConfig, name: str, written: dict[str, Any], label: str
 ) -> dict[str, Any]:
     """Return the outer sizes that the nested config ``name`` has taken. Raise for one that it has ignored."""
     if nested is not config.get_text_config(decoder=True):

@@ -53,8 +53,8 @@ def with_placeholders(
     # The model expands a single placeholder itself, and needs a mask to do so.
     if made["input_ids"].shape[1] == text.shape[1] + len(media):
         made["attention_mask"] = torch.ones_like(made["input_ids"])
-    for name in [name for name in _TYPE_IDS if name in context.accepted][:1]:
-        made[name] = torch.cat([*types, torch.zeros_like(text[:, 1:])], 1)
+    if type_ids := next((name for name in _TYPE_IDS if name in context.accepted), None):
+        made[type_ids] = torch.cat([*types, torch.zeros_like(text[:, 1:])], 1)
     return {name: batch_of(row, context.batch, device) for name, row in made.items()}
 
 
@@ -73,7 +73,8 @@ def _vectors(context: ModelContext, medium: str, inputs: dict[str, Any]) -> int:
     settings = {name: value for name in required if (value := find(context.config, name))}
     kwargs = settings | {name: value for name, value in inputs.items() if name in parameters}
     results = []
-    with Workload(model, kwargs=kwargs).running(context.name, backward=False):
+    tower = Workload(model, kwargs=kwargs, may_use_cpu=context.may_use_cpu)
+    with tower.running(context.name, backward=False):
         dry_run(lambda **given: results.append(getter(**given)), kwargs)
     result = getattr(results[0], "pooler_output", results[0])
     if isinstance(result, tuple) and not all(isinstance(item, Tensor) for item in result):

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Literal
+from typing import Literal
 
 from torch import nn
 
-from opcost.loaders.blocks import is_linear, parts_of, stacked_experts
+from opcost.loaders.blocks import is_linear, output_head, parts_of, stacked_experts
 
 Kind = Literal["linear", "experts", "head", "embedding"]
 
@@ -25,7 +25,7 @@ class Layer:
     module: nn.Module
     attribute: str
     kind: Kind
-    names: tuple[str, ...]  # Its module's, here and in checkpoints. Those of experts are the first one's.
+    names: tuple[str, ...]  # The module's names, here and in checkpoints. Experts have the first one's.
     is_transposed: bool  # Whether its inputs come before its outputs.
     is_kept_wide: bool  # Whether transformers never quantises it.
 
@@ -39,9 +39,9 @@ class Layer:
         return bool(_TOWER.search(self.names[0]))
 
 
-def layers_of(model: Any) -> Iterator[Layer]:
+def layers_of(model: nn.Module) -> Iterator[Layer]:
     """Yield a model's layers. A head that is tied to the embeddings is left to those."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = output_head(model)
     saved_names = _checkpoint_names(model)
     wide = [f".{name}." for name in getattr(model, "_keep_in_fp32_modules", None) or ()]
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
@@ -72,7 +72,7 @@ def _has_matrices(module: nn.Module) -> bool:
     return is_linear(module) or isinstance(module, nn.MultiheadAttention)
 
 
-def _checkpoint_names(model: Any) -> Callable[[str], list[str]]:
+def _checkpoint_names(model: nn.Module) -> Callable[[str], list[str]]:
     """Return a function from a parameter's name to those that checkpoints may have for it."""
     steps = []
     if hasattr(model, "base_model_prefix"):

@@ -28,7 +28,7 @@ def _uniform(form: WeightFormat, is_converted: Matcher, caveat: str = "") -> Sch
 
 
 def bitsandbytes(settings: Settings) -> Scheme:
-    """Only linear layers are replaced, so stacked experts stay. A list of skips replaces that of the head."""
+    """Read bitsandbytes' settings. Stacked experts stay, and so does the head unless skips are listed."""
     if settings.get("load_in_4bit") or settings.get("_load_in_4bit"):
         nested = settings.get("bnb_4bit_use_double_quant")  # A byte for a scale, and a float for 256 scales.
         form = in_groups("4-bit bitsandbytes", 4, 64, 1 + 4 / 256 if nested else 4)
@@ -37,19 +37,24 @@ def bitsandbytes(settings: Settings) -> Scheme:
     else:
         raise ValueError("it sets neither load_in_4bit nor load_in_8bit")
     skips = settings.get("llm_int8_skip_modules")
-    kinds, is_skipped = ("linear",) if skips is None else ("linear", "head"), by_part(listed(skips))
+    kinds = ("linear",) if skips is None else ("linear", "head")
+    is_skipped = by_part(listed(skips))
     return _uniform(form, lambda layer: layer.kind in kinds and not (layer.is_kept_wide or is_skipped(layer)))
 
 
 def fp8(settings: Settings) -> Scheme:
-    """A scale for each block or else each matrix, which takes a byte if it is a power of two."""
+    """Read FP8 settings. Each block, or else each matrix, has a scale: a byte if it is a power of two."""
     outputs, inputs = settings.get("weight_block_size") or (None, None)
     form = WeightFormat("fp8", 8, (outputs, inputs), 1 if settings.get("scale_fmt") == "ue8m0" else 4)
     experts = {"fp8": form, "fp4": microscaled(4)}[settings.get("expert_dtype") or "fp8"]
     is_converted = _converted(settings)
-    return Scheme(
-        "fp8", lambda layer: (experts if layer.kind == "experts" else form) if is_converted(layer) else None
-    )
+
+    def format_of(layer: Layer) -> WeightFormat | None:
+        if not is_converted(layer):
+            return None
+        return experts if layer.kind == "experts" else form
+
+    return Scheme("fp8", format_of)
 
 
 def mxfp4(settings: Settings) -> Scheme:
@@ -70,7 +75,7 @@ def awq(settings: Settings) -> Scheme:
 
 
 def gptq(settings: Settings) -> Scheme:
-    """The language model's blocks are converted. ``dynamic`` and ``extra_config`` have exceptions."""
+    """Read GPTQ's settings: the language model's blocks, with exceptions in `dynamic` or `extra_config`."""
     is_converted, usual = _converted(settings), _with_zeros("gptq", settings)
     chosen = [name for names in settings.get("modules_in_block_to_quantize") or () for name in listed(names)]
     is_chosen = by_part(chosen or ["*"])
@@ -90,7 +95,7 @@ def gptq(settings: Settings) -> Scheme:
 
 
 def compressed_tensors(settings: Settings) -> Scheme:
-    """Each group has targets. A name comes before a regular expression, and that before a class."""
+    """Read compressed-tensors' groups. Among their targets, names outrank patterns, and those classes."""
     groups = [group for group in (settings["config_groups"] or {}).values() if group.get("weights")]
     formats = {
         target: _tensor_format(group["weights"])
@@ -148,7 +153,7 @@ def _tensor_format(weights: Settings) -> WeightFormat:
 
 
 def modelopt(settings: Settings) -> Scheme:
-    """One algorithm for the language model's layers but those excluded, or one for each listed layer."""
+    """Read ModelOpt's settings: one algorithm for all layers but those excluded, or one for each listed."""
     if "quant_algo" not in settings:
         return compressed_tensors(settings)
     is_excluded = by_wildcard(listed(settings.get("exclude_modules")) + listed(settings.get("ignore")))

@@ -33,7 +33,8 @@ def describe(formats: Formats, scheme: Scheme) -> str:
         )
     weights: Counter[str] = Counter()
     stored = 0
-    for weight, (layer, form) in {_weight(layer): (layer, form) for layer, form in formats.items()}.items():
+    untied = {_weight(layer): (layer, form) for layer, form in formats.items()}
+    for weight, (layer, form) in untied.items():
         weights[form.name] += weight.numel()
         stored += math.prod(weight.shape[:-2]) * _matrix_bytes(layer, form)
     amounts = " and ".join(f"{units.parameters(n)} weights as {name}" for name, n in weights.items())

@@ -7,13 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from opcost.loaders.hub import ConfigFile
 from opcost.loaders.quantization.formats import Scheme
 from opcost.loaders.quantization.libraries import READERS, by_stated_bits
-
-if TYPE_CHECKING:
-    from opcost.loaders.hub import ConfigFile
 
 _KEY = "quantization_config"
 _KEYS = (_KEY, "compression_config", "quantization", "quant_config", "quantisation_config")

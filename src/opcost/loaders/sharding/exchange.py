@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opcost.compiler.layout import ceil_div
 from opcost.torch_private import fake_ranks
 
 _Step = Callable[[Tensor], Tensor]
@@ -39,7 +40,7 @@ def _same(x: Tensor, ranks: int) -> Tensor:
 
 
 def _own_columns(x: Tensor, ranks: int) -> Tensor:
-    return x[..., : -(-x.size(-1) // ranks)]
+    return x[..., : ceil_div(x.size(-1), ranks)]
 
 
 def _all_columns(x: Tensor, ranks: int) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opcost.compiler.layout import ceil_div
 from opcost.errors import OpcostError
 from opcost.loaders.blocks import stacked_experts
 from opcost.loaders.sharding import exchange
@@ -34,7 +35,7 @@ def split_experts(model: nn.Module, cluster: Cluster) -> list[str]:
     return [note]
 
 
-def _slice_width(experts: Any, ranks: int) -> None:
+def _slice_width(experts: nn.Module, ranks: int) -> None:
     """Give this rank a slice of every expert's inner width, as for an MLP."""
     for name, is_transposed in stacked_experts(experts).items():
         is_last = name.startswith(("down", "w2", "output"))
@@ -74,7 +75,7 @@ def _run(
         return exchange.summed(part, cluster.tensor).repeat(cluster.expert, 1)
     choices, weights = routing
     # A row is one token for one expert. The ranks that share a batch each take the rows of their own experts.
-    rows = -(-choices.numel() // min(cluster.tensor, cluster.expert))
+    rows = ceil_div(choices.numel(), min(cluster.tensor, cluster.expert))
     order = torch.arange(rows, device=hidden.device)
     tokens = order % hidden.size(0)
     received = exchange.swapped(hidden[tokens], cluster.expert_batches)

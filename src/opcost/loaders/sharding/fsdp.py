@@ -10,13 +10,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from opcost.compiler.layout import ceil_div
 from opcost.counting.plan import Plan
 from opcost.loaders.blocks import repeated_blocks, stacked_experts
 from opcost.loaders.sharding.cluster import Cluster
@@ -66,7 +66,7 @@ class _QuantisedShards:
     FSDP2 would gather them by their shapes, at their full size.
     """
 
-    def __init__(self, blocks: list[nn.Module], ranks: dict[Any, int]) -> None:
+    def __init__(self, blocks: list[nn.Module], ranks: dict[nn.Parameter, int]) -> None:
         self._gathered: nn.Module | None = None
         self._weights: dict[nn.Module, list[tuple[torch.UntypedStorage, Tensor, int]]] = {}
         for block in blocks:
@@ -75,7 +75,7 @@ class _QuantisedShards:
                 if weight in ranks:
                     storage = weight.untyped_storage()
                     part = torch.empty(
-                        -(-storage.nbytes() // ranks[weight]), dtype=torch.uint8, device="meta"
+                        ceil_div(storage.nbytes(), ranks[weight]), dtype=torch.uint8, device="meta"
                     )
                     block.register_buffer(f"shard_{len(self._weights[block])}", part, persistent=False)
                     self._weights[block].append((storage, part, ranks[weight]))
@@ -93,11 +93,12 @@ class _QuantisedShards:
             self._release()
 
     def _release(self) -> None:
-        for storage, *_ in self._weights[self._gathered] if self._gathered else ():
-            storage.resize_(0)
+        if self._gathered is not None:
+            for storage, *_ in self._weights[self._gathered]:
+                storage.resize_(0)
         self._gathered = None
 
-    def _gather(self, block: nn.Module, _: Any) -> None:
+    def _gather(self, block: nn.Module, _: object) -> None:
         if block is self._gathered:
             return
         with torch.profiler.record_function("gather"):  # A count looks for freed storages after a range.
@@ -107,7 +108,7 @@ class _QuantisedShards:
             storage.resize_(part.numel() * ranks)
         self._gathered = block
 
-    def _gather_for_backward(self, block: nn.Module, args: Any, output: Any) -> None:
+    def _gather_for_backward(self, block: nn.Module, args: object, output: object) -> None:
         for _, tensor in named_tensors(output):
             if tensor.requires_grad:
                 on_gradient(tensor, partial(self._gather, block))

@@ -7,11 +7,12 @@ the whole cache of latent attention, and its share of a recurrent layer's state.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +23,16 @@ from opcost.loaders.blocks import recurrent_layers, stacked_experts
 from opcost.loaders.sharding import exchange
 from opcost.reports import units
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _ATTENTION = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
 _WHOLE_ACTIVATIONS = ("_rep", "gather_output", "split_input")  # These styles gather what they would split.
 _NOTABLE_SHARE = 0.05
 _HEAD_COUNTS = ("num_heads", "num_attention_heads")
 
 
-def split_layers(model: Any, ranks: int, plan: Plan) -> list[str]:
+def split_layers(model: PreTrainedModel, ranks: int, plan: Plan) -> list[str]:
     """Split the linear layers that transformers' plan names, and attention's. Return notes that say how."""
     styles = _styles(model)
     if not (any("." in path for path in styles) or any(map(stacked_experts, model.modules()))):
@@ -80,18 +84,20 @@ def whole_layers_note(model: nn.Module, layers: Mapping[str, nn.Linear]) -> list
     ]
 
 
-def _styles(model: Any) -> dict[str, str]:
+def _styles(model: nn.Module) -> dict[str, str]:
     """Return how to split each linear layer. The usual attention is split even if the plan omits it."""
     plan = {
         pattern: style
         for pattern, style in (getattr(model, "tp_plan", None) or {}).items()
         if "wise" in style
     }
+    if not plan:
+        return {}
     linears = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
     styles = {
         path: style for path in linears for pattern, style in plan.items() if fnmatchcase(path, pattern)
     }
-    for path, module in model.named_modules() if plan else ():
+    for path, module in model.named_modules():
         children = dict(module.named_children())
         is_usual = children.keys() == _ATTENTION.keys() and hasattr(module, "num_key_value_groups")
         if is_usual and f"{path}.q_proj" not in styles and getattr(module, "is_causal", False):
@@ -99,7 +105,9 @@ def _styles(model: Any) -> dict[str, str]:
     return styles
 
 
-def _split_group(parent: Any, styles: dict[str, str], ranks: int, tables: dict[int, Any]) -> int:
+def _split_group(
+    parent: nn.Module, styles: dict[str, str], ranks: int, tables: dict[int, nn.Embedding]
+) -> int:
     """Split the layers of one module, such as an MLP, and return how many ranks share a key-value head."""
     is_closed = any("rowwise" in style for style in styles.values())
     if is_closed:  # Its layers share an input, whose gradient is then summed once.
@@ -112,7 +120,8 @@ def _split_group(parent: Any, styles: dict[str, str], ranks: int, tables: dict[i
             _split_inputs(layer, ranks, is_whole)
             continue
         table, width = tables.get(id(layer.weight)), layer.out_features
-        _split_outputs(layer, -(-width * (copies if name in ("k_proj", "v_proj") else 1) // ranks))
+        held = width * copies if name in ("k_proj", "v_proj") else width  # By all the ranks together.
+        _split_outputs(layer, math.ceil(held / ranks))
         if not is_closed:
             layer.register_forward_pre_hook(partial(_share_input, ranks), with_kwargs=True)
         if is_whole:
@@ -159,23 +168,25 @@ def _split_outputs(layer: nn.Linear, outputs: int) -> None:
 
 
 def _split_inputs(layer: nn.Linear, ranks: int, takes_whole: bool) -> None:
-    layer.in_features = -(-layer.in_features // ranks)
+    layer.in_features = math.ceil(layer.in_features / ranks)
     exchange.resize(layer, "weight", 1, layer.in_features)
     if takes_whole:
         layer.register_forward_pre_hook(lambda _, args: (exchange.scattered(args[0], ranks), *args[1:]))
     layer.register_forward_hook(partial(_sum_output, ranks))
 
 
-def _share_input(ranks: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def _share_input(
+    ranks: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if args:
         return (exchange.shared(args[0], ranks), *args[1:]), kwargs
     name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
     return args, kwargs | {name: exchange.shared(kwargs[name], ranks)}
 
 
-def _sum_output(ranks: int, _: nn.Module, args: Any, output: Tensor) -> Tensor:
+def _sum_output(ranks: int, _: nn.Module, args: object, output: Tensor) -> Tensor:
     return exchange.summed(output, ranks)
 
 
-def _gather_output(ranks: int, width: int, _: nn.Module, args: Any, output: Tensor) -> Tensor:
+def _gather_output(ranks: int, width: int, _: nn.Module, args: object, output: Tensor) -> Tensor:
     return exchange.gathered(output, ranks, width)

@@ -110,11 +110,9 @@ def attention_job(
     if shape.queries == 1 and not shape.causal:
         # The heads that share their keys become the queries of one head, which reads those keys less often.
         group = shape.heads // shape.kv_heads
-        q, out, mask = (
-            _heads_as_rows(q, group),
-            _heads_as_rows(out, group),
-            mask and _heads_as_rows(mask, group),
-        )
+        q, out = _heads_as_rows(q, group), _heads_as_rows(out, group)
+        if mask:
+            mask = _heads_as_rows(mask, group)
         shape = shape._replace(heads=shape.kv_heads, queries=group)
     chunk_keys = _chunk_keys(shape, streams)
     chunks = ceil_div(shape.keys, chunk_keys)
@@ -140,10 +138,8 @@ def attention_job(
     if chunks > 1:
         tensors.append(builder.reserve(blocks * queries * _partial_bytes(machine, plan)))
     buffers.append(max(keys, shape.width) * 4 * machine.panel)
-    table = [
-        *table_head(kernel, blocks, products / (2 * machine.lanes), buffers, stages=1 + (chunks > 1)),
-        *plan,
-    ]
+    stages = 2 if chunks > 1 else 1
+    table = [*table_head(kernel, blocks, products / (2 * machine.lanes), buffers, stages=stages), *plan]
     for index, matrix in zip((0, 1, 2, 3, builder.operands - 1), (q, k, v, mask or out, out), strict=True):
         table += index, *matrix.byte_strides
     table += plain_weight(machine, 1, StridedOperand(k.dtype, (0, k.strides[3], k.strides[2]))).plan
@@ -432,4 +428,4 @@ class _AttentionEmitter:
             sums = f.load_at(self.sums.at(row) + span.start * 4, span.width)
             f.memory.store(f.primitives.encode(f.fdiv(sums, f.splat(total, span.width)), dtype), stream, span)
 
-        f.for_spans(self.plan.value_width, 1, step)
+        f.memory.for_spans(self.plan.value_width, 1, step)

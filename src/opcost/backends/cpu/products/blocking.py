@@ -7,10 +7,13 @@ from functools import cache
 from typing import NamedTuple
 
 from opcost.backends.cpu.builder import size_of
+from opcost.backends.cpu.job import whole_lines
 from opcost.backends.cpu.products.block import WeightLayout, block_routine
 from opcost.backends.cpu.products.formats import FORMATS, ProductFormat
 from opcost.backends.cpu.products.gemm import (
     GROUPS_OFFSET,
+    NO_GATE,
+    Gate,
     GemmPlan,
     GroupPlan,
     InputWindows,
@@ -93,7 +96,9 @@ def _integer_routine(machine: Machine, dtype: str) -> int:
 def weight_layout(weight: StridedOperand) -> WeightLayout | None:
     """Return the layout of a weight with strides along (batch, k, n), or None if it must be copied first."""
     _, term, column = weight.strides
-    return "columns" if column == 1 and term else "terms" if term == 1 and column else None
+    if column == 1 and term:
+        return "columns"
+    return "terms" if term == 1 and column else None
 
 
 def plain_weight(machine: Machine, tensor: int, weight: StridedOperand) -> PlannedWeight:
@@ -192,6 +197,7 @@ def gemm_table(
     terms: ReductionShape,
     windows: InputWindows,
     groups: Sequence[PlannedGroup],
+    gate: Gate = NO_GATE,
 ) -> list[int]:
     """Choose the block sizes for a product, and return the GEMM kernel's whole table.
 
@@ -237,8 +243,12 @@ def gemm_table(
         zeros=terms.format.activation_bytes * terms.length if _reads_padding(windows) else 0,
         sums_stride=sums_stride,
         accumulator_stride=block_rows * sums_stride,
+        gate=gate.tensor,
+        gate_stride=gate.image_stride,
     )
     panel = 0 if streams else block_segments * block_length * 4 * machine.panel
-    buffers = panel, accumulators * plan.accumulator_stride, 8 * block_rows * terms.segments, plan.zeros
+    buffers = [panel, accumulators * plan.accumulator_stride, 8 * block_rows * terms.segments, plan.zeros]
+    if gate.tensor:
+        buffers += block_rows * whole_lines(4 * block_length), 8 * block_rows
     start = table_head(compile_routine(emit_gemm, machine), units, cycles / panels / grid.slices, buffers)
     return [*start, *plan, *windows, *grid, *words, *details]

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from opcost.backends.cpu.job import Job
+from opcost.backends.cpu.job import Job, Place
+from opcost.backends.cpu.launch import kernel_job
 from opcost.backends.cpu.products import machine as machines
 from opcost.backends.cpu.products.blocking import (
     MEMORY_ROWS,
@@ -24,9 +26,15 @@ from opcost.backends.cpu.products.blocking import (
     plain_weight,
     weight_layout,
 )
-from opcost.backends.cpu.products.depthwise import depthwise_table, has_narrow_groups, pack_turns
+from opcost.backends.cpu.products.depthwise import (
+    NO_MEANS,
+    Means,
+    depthwise_table,
+    has_narrow_groups,
+    pack_turns,
+)
 from opcost.backends.cpu.products.epilogue import epilogue_table, estimate_cycles
-from opcost.backends.cpu.products.gemm import InputWindows
+from opcost.backends.cpu.products.gemm import NO_GATE, Gate, InputWindows
 from opcost.backends.cpu.products.job_builder import JobBuilder, byte_offset, pieces
 from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.operands import BoundEpilogue, ConvolutionShape, HeightWidth, StridedOperand
@@ -39,7 +47,9 @@ from opcost.backends.cpu.products.winograd_weights import (
     transform_table,
     transform_weight,
 )
+from opcost.compiler.graph import Node, cast, scalar
 from opcost.compiler.layout import ceil_div
+from opcost.compiler.program import Program, dense_spec
 
 FEW_CHANNELS = 16  # with fewer input channels, each whole row of the filter is one segment of the sum
 INTERLEAVED_TAPS = 25  # with more taps, even a few channels of each would overflow the panel buffer
@@ -88,31 +98,92 @@ def convolution_job(
     weight: StridedOperand,
     packed: bool,
     bound_epilogue: BoundEpilogue,
+    gate: StridedOperand | None = None,
+    averaged: int | None = None,
 ) -> Job:
     """Return a job that convolves `x` with the weight and runs the epilogue.
 
-    The strides of `x` and of the result run along (n, c, h, w), and the weight's along (o, i, kh, kw). Any
-    strides work, and channels-last ones are fastest. `packed` says that the weight comes from
-    `pack_convolution_weight`. The job's operands are `x`, the weight, the epilogue's tensor inputs and its
-    outputs.
+    The job's operands are `x`, the weight, the epilogue's tensor inputs and its outputs, and then any gate or
+    means. Any strides work, and channels-last ones are fastest.
+
+    Args:
+        shape: The convolution's sizes.
+        x: The input, with strides along (n, c, h, w).
+        weight: The weight, with strides along (o, i, kh, kw).
+        packed: Whether the weight comes from `pack_convolution_weight`.
+        bound_epilogue: The epilogue, with strides along (n, c, h, w).
+        gate: Float32 factors along (n, c), adjacent along c, by which `x` is multiplied first. The shape must
+            be one that `takes_gate`.
+        averaged: The index among the epilogue's tensors of a dense, channels-last float32 output. The job
+            then also gives its mean for each image and channel. The shape must be one that `takes_means`.
     """
     machine = machines.current()
-    builder = JobBuilder(machine, FIRST_EPILOGUE_TENSOR + len(bound_epilogue.strides))
+    extra = 0 if gate is None and averaged is None else 1
+    builder = JobBuilder(machine, FIRST_EPILOGUE_TENSOR + len(bound_epilogue.strides) + extra)
     if has_narrow_groups(machine, *shape[1:4]):
-        table = depthwise_table(machine, shape, x, weight, packed, estimate_cycles(bound_epilogue.epilogue))
-        table += _epilogue(machine, shape, bound_epilogue, (shape.batch, *shape.out_size))
-        builder.call(table, range(builder.operands))
+        _add_depthwise(builder, shape, x, weight, packed, bound_epilogue, averaged)
         return builder.job()
 
+    gating = Gate(builder.operands - 1, gate.byte_strides[0]) if gate else NO_GATE
     pixel_bytes = 0 if _is_readable(shape, x) else 4 * shape.in_channels * math.prod(shape.stride)
     for images, lines, pixels in pieces((shape.batch, *shape.out_size), pixel_bytes):
         down, across = _input_range(shape, 0, lines), _input_range(shape, 1, pixels)
         first = images.start, 0, lines.start, pixels.start
         if any(first):
-            outputs = [byte_offset(tensor, first) for tensor in bound_epilogue.operands]
-            builder.start_piece([byte_offset(x, (images.start, 0, down.start, across.start)), 0, *outputs])
-        _add_piece(builder, shape, _Piece(len(images), down, across), x, weight, packed, bound_epilogue)
+            offsets = [byte_offset(x, (images.start, 0, down.start, across.start)), 0]
+            offsets += [byte_offset(tensor, first) for tensor in bound_epilogue.operands]
+            if gate:
+                offsets.append(byte_offset(gate, (images.start,)))
+            builder.start_piece(offsets)
+        _add_piece(
+            builder, shape, _Piece(len(images), down, across), x, weight, packed, bound_epilogue, gating
+        )
     return builder.job()
+
+
+def takes_gate(shape: ConvolutionShape) -> bool:
+    """Return whether a convolution is a plain pointwise one, which can apply a gate to its input."""
+    is_pointwise = shape.kernel == (1, 1) and shape.padding == (0, 0)
+    return is_pointwise and shape.groups == 1 and shape.in_channels != 1
+
+
+def takes_means(shape: ConvolutionShape) -> bool:
+    """Return whether a convolution runs in the depthwise kernel, which can average its result."""
+    return has_narrow_groups(machines.current(), *shape[1:4])
+
+
+def _add_depthwise(
+    builder: JobBuilder,
+    shape: ConvolutionShape,
+    x: StridedOperand,
+    weight: StridedOperand,
+    packed: bool,
+    bound_epilogue: BoundEpilogue,
+    averaged: int | None,
+) -> None:
+    """Add the depthwise kernel's call to a job, and if need be one that adds up the means' parts."""
+    machine, tensors = builder.machine, list(range(builder.operands))
+    means = NO_MEANS if averaged is None else Means(FIRST_EPILOGUE_TENSOR + averaged, tensors[-1])
+    cycles = estimate_cycles(bound_epilogue.epilogue)
+    table, parts = depthwise_table(machine, shape, x, weight, packed, cycles, means)
+    table += convolution_epilogue(machine, shape, bound_epilogue, (shape.batch, *shape.out_size))
+    if averaged is None or parts == 1:
+        builder.call(table, tensors)
+        return
+    sizes = shape.batch, shape.out_channels, parts
+    tensors[means.parts] = builder.reserve(4 * math.prod(sizes))
+    builder.call(table, tensors)
+    program = _mean_of_parts()
+    adding = kernel_job(program, sizes, [1 / math.prod(shape.out_size)], [program.inputs[0].strides(sizes)])
+    builder.include(adding, [Place(tensors[means.parts]), Place(means.parts)])
+
+
+@cache
+def _mean_of_parts() -> Program:
+    """Return the program that scales the sum of the parts. Its axes are image, channel and part."""
+    parts, row = dense_spec("float32", (0, 2, 1)), frozenset([2])
+    total = Node("sum", (cast(parts.leaf(0), "f64"),), "f64", row)
+    return Program((parts,), (dense_spec("float32", (0, 1)),), (cast(total * scalar(0), "f32"),), row)
 
 
 class _InputRange(NamedTuple):
@@ -143,7 +214,7 @@ def _input_range(shape: ConvolutionShape, axis: int, outputs: range) -> _InputRa
     return _InputRange(len(outputs), start, max(end - start, 0), start - first)
 
 
-def _epilogue(
+def convolution_epilogue(
     machine: Machine, shape: ConvolutionShape, bound_epilogue: BoundEpilogue, rows: Sequence[int]
 ) -> list[int]:
     """Return the epilogue's table, for a result with this many images, lines and pixels."""
@@ -160,15 +231,13 @@ def _add_piece(
     weight: StridedOperand,
     packed: bool,
     bound_epilogue: BoundEpilogue,
+    gate: Gate,
 ) -> None:
     """Add the calls for one piece to a job: the direct sum, or Winograd's method with that as its retry."""
-    machine, tensors, columns = (
-        builder.machine,
-        list(range(builder.operands)),
-        shape.out_channels // shape.groups,
-    )
+    machine, tensors = builder.machine, list(range(builder.operands))
+    columns = shape.out_channels // shape.groups
     rows = piece.images, piece.down.outputs, piece.across.outputs
-    epilogue = _epilogue(machine, shape, bound_epilogue, rows)
+    epilogue = convolution_epilogue(machine, shape, bound_epilogue, rows)
     tensors[X], windows, terms = _activations(builder, shape, piece, x)
     if packed:
         count = terms.segments * terms.length
@@ -176,7 +245,8 @@ def _add_piece(
     else:
         tensors[WEIGHT], plan, terms = _weights(builder, shape, weight, terms)
     groups = [PlannedGroup(columns, [plan], epilogue, estimate_cycles(bound_epilogue.epilogue))]
-    direct, winograd = gemm_table(machine, shape.groups, math.prod(rows), terms, windows, groups), None
+    direct = gemm_table(machine, shape.groups, math.prod(rows), terms, windows, groups, gate)
+    winograd = None
     unit_steps = {*shape.stride, *shape.dilation} == {1}
     if unit_steps and _suits_winograd(shape.in_channels, columns, shape.groups, shape.kernel):
         dtype = weight.dtype if tensors[WEIGHT] == WEIGHT else "float32"
@@ -207,7 +277,7 @@ def _winograd(
     count = rows[0] * patches(rows[1:])
     ready = weight.layout == "packed" and dtype == "float32"
     tap_bytes = 4 * channels * ceil_div(columns, machine.panel) * machine.panel
-    table = winograd_table(machine, count, channels, columns, TAPS * tap_bytes * ready)
+    table = winograd_table(machine, count, channels, columns, TAPS * tap_bytes if ready else 0)
     transform = (
         None if ready else transform_table(machine, dtype, weight, channels, columns, terms.interleaved)
     )

@@ -18,8 +18,9 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import I64, SCALAR, IRValue, indices, size_of
+from opcost.backends.cpu.builder import F32, F64, I64, SCALAR, IRValue, constant, indices, size_of
 from opcost.backends.cpu.integers import Int, IntLike, IntVariable
+from opcost.backends.cpu.memory import Span, Stream
 from opcost.backends.cpu.products.blocking import even_block
 from opcost.backends.cpu.products.epilogue import EpilogueArguments, run_epilogue
 from opcost.backends.cpu.products.machine import FEW_BLOCKS, Machine
@@ -35,6 +36,7 @@ RUN = 8  # the most neighbouring outputs that are summed in registers at once
 TAPS = 7  # the most filter weights that are held in registers at once
 BLOCK_WIDTH = 64  # the most output pixels across a block, and about as many as the epilogue takes at once
 BLOCK_HEIGHT = 16  # the most output lines in a block
+CHAINS = 4  # the float32 sums that share the pixels of one epilogue call, for a mean
 
 
 class _DepthwisePlan(NamedTuple):
@@ -67,6 +69,24 @@ class _DepthwisePlan(NamedTuple):
     """In a weight that isn't packed, this is the stride of the input channels."""
     weight_y_stride: IntLike
     weight_x_stride: IntLike
+    averaged: IntLike
+    parts: IntLike
+    """These two are the fields of `Means`."""
+    divisor: IntLike
+
+
+class Means(NamedTuple):
+    """The indices among the kernel's tensors of an output to average over each image, and of the results."""
+
+    averaged: int = 0
+    """A dense, channels-last float32 tensor, or 0 for none."""
+    parts: int = 0
+    """A dense float32 tensor of (image, rectangle, channel), which gets each block's sums. If an image is one
+    rectangle, it gets the means.
+    """
+
+
+NO_MEANS = Means()
 
 
 class FilterRow(NamedTuple):
@@ -109,13 +129,14 @@ def depthwise_table(
     weight: StridedOperand,
     packed: bool,
     epilogue_cycles: int,
-) -> list[int]:
-    """Choose the block sizes, and return the depthwise kernel's table without the epilogue's part."""
+    means: Means,
+) -> tuple[list[int], int]:
+    """Choose the block sizes. Return the table without the epilogue's part, and an image's rectangles."""
     line = FilterRow(shape.kernel[1], shape.stride[1], shape.dilation[1], shape.in_channels // shape.groups)
     total, taps = shape.in_channels, shape.kernel[0] * line.taps
     if packed:
         weight = StridedOperand(weight.dtype, (1, taps * total, line.taps * total, total))
-    (out_height, out_width) = shape.out_size
+    out_height, out_width = shape.out_size
     is_readable = x.dtype == "float32" and x.strides[1] == 1 and total >= machine.lanes
     copies = not is_readable or x.byte_strides[3] % CROWDED_STRIDE == 0
     slices = ceil_div(total, CHANNELS)
@@ -130,7 +151,9 @@ def depthwise_table(
     sizes = total, *shape.size, out_height, out_width
     window = shape.kernel[0], shape.stride[0], shape.dilation[0], *shape.padding
     strides = *x.byte_strides, *weight.byte_strides
-    words = *sizes, *window, copies, slices, bands, block_width, run, *strides
+    rectangles = bands * ceil_div(out_width, block_width)
+    divisor = out_height * out_width if rectangles == 1 else 1
+    words = *sizes, *window, copies, slices, bands, block_width, run, *strides, *means, divisor
     vectors = out_height / bands * block_width * ceil_div(total, machine.lanes) / slices
     kernel = compile_routine(
         emit_depthwise, machine, x.dtype, weight.dtype, line, line.turns > 1 and not packed
@@ -138,9 +161,15 @@ def depthwise_table(
     cycles = vectors * (taps * line.turns / 2 + epilogue_cycles)
     slots = (shape.kernel[0] - 1) * shape.dilation[0] + 1
     ring = slots * line.inputs(block_width + RUN)
-    pixels = ring * copies, 1, taps * line.turns, 2 * BLOCK_WIDTH + RUN
-    buffers = *(count * PIXEL_BYTES for count in pixels), 8 * (ring + slots * RUN), 16 * shape.kernel[0]
-    return [*table_head(kernel, others * bands, cycles, buffers), *_DepthwisePlan(*words)]
+    pixels = ring if copies else 0, 1, taps * line.turns, 2 * BLOCK_WIDTH + RUN
+    buffers = (
+        *(count * PIXEL_BYTES for count in pixels),
+        8 * (ring + slots * RUN),
+        16 * shape.kernel[0],
+        8 * CHANNELS,
+    )
+    table = [*table_head(kernel, others * bands, cycles, buffers), *_DepthwisePlan(*words)]
+    return table, rectangles
 
 
 def emit_depthwise(
@@ -177,11 +206,15 @@ class _DepthwiseEmitter:
 
     def emit(self) -> ir.Module:
         f = self.f
-        self.copy, self.zeros, self.weights, self.sums, self.ring, self.pairs = f.workspace(6)
+        self.copy, self.zeros, self.weights, self.sums, self.ring, self.pairs, self.totals = f.workspace(7)
         # Idle lanes would otherwise compute on leftovers, which may be subnormal and slow.
         f.clear(self.copy, self.sums - self.copy)
         with f.for_range(f.begin, f.end) as number:
-            self._run(self._block(number))
+            block = self._block(number)
+            f.store_at(constant(F64, 0, CHANNELS), self.totals)
+            self._run(block)
+            with f.if_then(self.plan.averaged > 0):
+                self._store_totals(block, number // self.plan.slices)
         return f.finish()
 
     def _block(self, number: Int) -> _DepthwiseBlock:
@@ -215,14 +248,47 @@ class _DepthwiseEmitter:
             due = f.or_(pending.get() > BLOCK_WIDTH - block.width, block.width < plan.out_width)
             with f.if_then(f.or_(due, out_y.equals(block.end_y - 1))):
                 end = (block.image * plan.out_height + out_y) * plan.out_width + block.first_x + block.width
-                position = end - pending.get(), pending.get(), block.first_channel, block.channels
-                run_epilogue(
-                    f,
-                    EpilogueArguments(
-                        f.table + size_of(_DepthwisePlan), f.tensors, self.sums, PIXEL_BYTES, 0, 0, *position
-                    ),
-                )
+                self._finish(block, end - pending.get(), pending.get())
                 pending.set(0)
+
+    def _finish(self, block: _DepthwiseBlock, first: Int, count: Int) -> None:
+        """Run the epilogue on the sums of `count` pixels, from pixel `first` of the whole result."""
+        f, table = self.f, self.f.table + size_of(_DepthwisePlan)
+        position = first, count, block.first_channel, block.channels
+        run_epilogue(f, EpilogueArguments(table, f.tensors, self.sums, PIXEL_BYTES, 0, 0, *position))
+        with f.if_then(self.plan.averaged > 0):
+            self._add_outputs(block, first, count)
+
+    def _add_outputs(self, block: _DepthwiseBlock, first: Int, count: Int) -> None:
+        """Add the outputs that the epilogue has just stored to the block's float64 totals."""
+        f, stride = self.f, self.plan.channels * 4
+        start = f.tensor(self.plan.averaged) + first * stride + block.first_channel * 4
+
+        def add(span: Span) -> None:
+            chains = [f.zeros(f.lanes) for _ in range(CHAINS)]
+            for pixel, pixels in f.strip_mine(count, [CHAINS, 1]):
+                for at, chain in enumerate(chains[:pixels]):
+                    value = f.memory.load(Stream((start + (pixel + at) * stride).pointer, F32), span)
+                    f.store(f.fadd(f.get(chain), value), chain)
+            address = self.totals + span.start * 8
+            total = f.load_at(address, f.lanes, F64)
+            for chain in chains:
+                total = f.fadd(total, f.primitives.convert(f.get(chain), F64))
+            f.store_at(total, address)
+
+        f.memory.for_spans(block.channels, 0, add)
+
+    def _store_totals(self, block: _DepthwiseBlock, rectangle: Int) -> None:
+        """Store the block's totals over the plan's divisor. `rectangle` counts through all images."""
+        f, plan = self.f, self.plan
+        start = f.tensor(plan.parts) + (rectangle * plan.channels + block.first_channel) * 4
+        share = f.fdiv(constant(F64, 1), f.sitofp(plan.divisor, F64))
+
+        def store(span: Span) -> None:
+            mean = f.fmul(f.load_at(self.totals + span.start * 8, f.lanes, F64), f.splat(share, f.lanes))
+            f.memory.store(f.primitives.convert(mean, F32), Stream(start.pointer, F32), span)
+
+        f.memory.for_spans(block.channels, 0, store)
 
     def _widen_weights(self, block: _DepthwiseBlock) -> None:
         """Copy the weights of the block's channels to the workspace, as `pack_turns` orders them."""

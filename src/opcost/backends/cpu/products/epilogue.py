@@ -113,7 +113,9 @@ def epilogue_table(
             continue
         _, image, line, row, column = steps = strides[position - accumulators]
         stored, size = operand.role == "store", ITEMSIZE[operand.dtype]
-        access: Access = "contiguous" if column == 1 else "strided" if column or stored else "broadcast"
+        access: Access = "contiguous"
+        if column != 1:
+            access = "strided" if column or stored else "broadcast"
         uses.append(OperandUse(access, stored or bool(image or line or row)))
         if column == 1 and row:
             prefetched.append(size_of(EpilogueHeader) + 8 * len(words))

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu.builder import IRValue, size_of
+from opcost.backends.cpu.builder import F32, IRValue, size_of
 from opcost.backends.cpu.integers import Int, IntLike, IntVariable
+from opcost.backends.cpu.job import LINE
+from opcost.backends.cpu.memory import Span, Stream
 from opcost.backends.cpu.products import prefetch
 from opcost.backends.cpu.products.block import BlockArguments
 from opcost.backends.cpu.products.epilogue import PREFETCHED, EpilogueArguments, run_epilogue, touched_ranges
@@ -45,6 +47,20 @@ class InputWindows(NamedTuple):
     x_dilation: IntLike = 1
 
 
+class Gate(NamedTuple):
+    """A tensor with a float32 factor for each image and term, by which the activations are multiplied.
+
+    The sum must have one segment, and no window may reach into the padding.
+    """
+
+    tensor: int = 0
+    """The index among the kernel's tensors, or 0 if there is no gate."""
+    image_stride: int = 0
+
+
+NO_GATE = Gate()
+
+
 class GemmPlan(NamedTuple):
     """The start of the GEMM kernel's table, which says how the sum is divided into blocks.
 
@@ -74,6 +90,9 @@ class GemmPlan(NamedTuple):
     sums_stride: IntLike
     accumulator_stride: IntLike
     """The bytes between the rows of a thread's sums, and between the sums for two weights."""
+    gate: IntLike
+    gate_stride: IntLike
+    """The fields of the product's `Gate`."""
 
 
 class GroupPlan(NamedTuple):
@@ -151,9 +170,12 @@ class _GemmEmitter:
         self.cursor = prefetch.idle_cursor(f, 2 + PREFETCHED)
 
     def emit(self) -> ir.Module:
-        """Emit the thread's loop over its tasks. Its workspace has a panel, sums, row addresses and zeros."""
+        """Emit the thread's loop over its tasks.
+
+        Its workspace has a panel, sums, row addresses, zeros, and gated activations with their addresses.
+        """
         f, plan = self.f, self.plan
-        panel, self.sums, self.addresses, zeros = f.workspace(4)
+        panel, self.sums, self.addresses, zeros, self.gated, self.gated_addresses = f.workspace(6)
         self.panel = f.choose(plan.streams > 0, 0, panel)
         f.clear(zeros, plan.zeros)
         unit, tracker = IntVariable(f, f.begin), RowTracker(f)
@@ -214,6 +236,8 @@ class _GemmEmitter:
                 steps = block.rows.ceil_div(TILE_ROWS) * block.panels * terms.segments
                 steps *= terms.length // self.plan.unrolled
                 prefetch.schedule(f, self.cursor, ranges, steps.at_least(1))
+            with f.if_then(self.plan.gate > 0):
+                self._apply_gate(block, terms)
             f.invoke(terms.weight.routine, self._block_arguments(task, terms))
         run_epilogue(f, sums)
 
@@ -229,12 +253,36 @@ class _GemmEmitter:
         cold = f.and_(plan.row_stride > 0, f.or_(coming.block.first_panel.equals(0), plan.revisits > 0))
         return [self._weight_range(coming, terms), rows.only_if(f, cold)]
 
+    def _apply_gate(self, block: OutputBlock, terms: _TermBlock) -> None:
+        """Multiply the block's activations for these terms by their gates, and list the copies' addresses."""
+        f, plan = self.f, self.plan
+        windows, done = f.read_record(InputWindows, f.table + size_of(GemmPlan)), IntVariable(f, 0)
+        pixels, offset = windows.out_height * windows.out_width, terms.first_term * 4
+        stride = (terms.length * 4).ceil_div(LINE) * LINE
+        with f.while_below(done, block.rows) as first:
+            image = (block.first_row + first) // pixels
+            gates = Stream((f.tensor(plan.gate) + image * plan.gate_stride + offset).pointer, F32)
+            done.set(((image + 1) * pixels - block.first_row).at_most(block.rows))
+            with f.for_range(first, done.get()) as row:
+                source, copy = f.word_at(self.addresses, row) + offset, self.gated + row * stride
+                f.write_words(self.gated_addresses + row * 8, [copy])
+
+                def multiply(span: Span) -> None:
+                    product = f.fmul(
+                        f.memory.load(Stream(source.pointer, F32), span), f.memory.load(gates, span)
+                    )
+                    f.memory.store(product, Stream(copy.pointer, F32, padded=True), span)
+
+                f.memory.for_spans(terms.length, 2, multiply)
+
     def _block_arguments(self, task: _GemmTask, terms: _TermBlock) -> BlockArguments:
         """Return the block routine's arguments for one block of terms of a task."""
-        weight, rows = terms.weight, task.block.rows
+        f, weight, rows, is_gated = self.f, terms.weight, task.block.rows, self.plan.gate > 0
         return BlockArguments(
-            addresses=self.addresses + terms.first_segment * rows * 8,
-            offset=terms.first_term * self.plan.term_bytes,
+            addresses=f.choose(
+                is_gated, self.gated_addresses, self.addresses + terms.first_segment * rows * 8
+            ),
+            offset=f.choose(is_gated, 0, terms.first_term * self.plan.term_bytes),
             rows=rows,
             segments=terms.segments,
             length=terms.length,
@@ -249,7 +297,7 @@ class _GemmEmitter:
             accumulate=terms.first_segment + terms.first_term,
             panel=self.panel,
             cursor=self.cursor,
-            tensors=self.f.tensors + weight.tensor * 8,
+            tensors=f.tensors + weight.tensor * 8,
             group=weight.group,
         )
 

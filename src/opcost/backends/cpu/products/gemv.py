@@ -59,8 +59,9 @@ def emit_dots(machine: Machine, dtype: str, paired: bool) -> ir.Module:
         sums = [[f.zeros(lanes), f.zeros(lanes)] for _ in columns]
         rests = [f.zeros(SCALAR) for _ in columns]
         for term, width in f.strip_mine(args.terms, [2 * lanes, lanes, SCALAR]):
-            for column in columns if width > lanes else ():
-                _prefetch(f, column + term * size + lead, width * size)
+            if width > lanes:
+                for column in columns:
+                    _prefetch(f, column + term * size + lead, width * size)
             for at in range(0, max(width, 1), lanes):
                 x = f.load_at(activations + term * 4, min(width, lanes), offset=4 * at)
                 for column, pair, rest in zip(columns, sums, rests, strict=True):

@@ -9,13 +9,14 @@ from __future__ import annotations
 from llvmlite import ir
 
 from opcost.backends.cpu.builder import F32, I8, I16, I32, SCALAR, IRValue, constant, vector
-from opcost.backends.cpu.integers import Int, IntVariable
+from opcost.backends.cpu.integers import Int
 from opcost.backends.cpu.job import LINE
 from opcost.backends.cpu.products.block import BlockArguments
 from opcost.backends.cpu.products.formats import CORRECTION_OFFSET, FORMATS, GROUP, QUAD, SCALE_OFFSET
 from opcost.backends.cpu.products.gemv import FEW_ROWS
 from opcost.backends.cpu.products.integer_dots import add_pairs, dot_product
 from opcost.backends.cpu.products.machine import Machine
+from opcost.backends.cpu.products.microkernel import even_tiles
 from opcost.backends.cpu.products.prefetch import Prefetcher
 from opcost.backends.cpu.products.routine import RoutineBuilder
 
@@ -39,18 +40,14 @@ class _IntegerEmitter:
         self.group_bytes = self.format.weight_bytes * machine.panel
 
     def emit(self) -> ir.Module:
-        """Emit the loops over panels and over tiles, which get nearly equal heights."""
+        """Emit the loops over panels and over tiles."""
         f, args, panel = self.f, self.args, self.f.machine.panel
-        count = args.rows.ceil_div(self.dot.rows)
-        low = args.rows // count
-        tall_rows = (args.rows - low * count) * (low + 1)
         with f.for_range(0, args.columns, panel) as column:
-            weights, row = args.weights + column // panel * args.panel_stride, IntVariable(f, 0)
-            for height in range(self.dot.rows, 0, -1):
-                end = f.choose(low.equals(height), args.rows, f.choose(low.equals(height - 1), tall_rows, 0))
-                with f.while_below(row, end) as first:
-                    self._tile(first, height, weights, args.sums + first * args.sums_stride + column * 4)
-                    row.add(height)
+            weights = args.weights + column // panel * args.panel_stride
+            for row, height in even_tiles(f, args.rows, self.dot.rows):
+                first = row.get()
+                self._tile(first, height, weights, args.sums + first * args.sums_stride + column * 4)
+                row.add(height)
         self.prefetcher.save()
         return f.finish()
 

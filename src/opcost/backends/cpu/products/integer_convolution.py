@@ -12,7 +12,8 @@ import torch
 from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.products import machine as machines
 from opcost.backends.cpu.products.blocking import PlannedGroup, ReductionShape, gemm_table, packed_weight
-from opcost.backends.cpu.products.epilogue import epilogue_table, estimate_cycles
+from opcost.backends.cpu.products.convolution import FIRST_EPILOGUE_TENSOR, WEIGHT, X, convolution_epilogue
+from opcost.backends.cpu.products.epilogue import estimate_cycles
 from opcost.backends.cpu.products.formats import FORMATS
 from opcost.backends.cpu.products.gemm import InputWindows
 from opcost.backends.cpu.products.integer_rows import add_rounding
@@ -20,8 +21,6 @@ from opcost.backends.cpu.products.integer_weights import pack_integer_weight
 from opcost.backends.cpu.products.job_builder import JobBuilder
 from opcost.backends.cpu.products.operands import BoundEpilogue, ConvolutionShape, StridedOperand
 from opcost.compiler.layout import ceil_div
-
-X, WEIGHT, FIRST_EPILOGUE_TENSOR = range(3)
 
 
 def pack_integer_filter(weight: torch.Tensor, dtype: str) -> torch.Tensor:
@@ -42,11 +41,11 @@ def integer_convolution_job(
     window = *shape.kernel, *shape.stride, *shape.padding, *shape.dilation
     windows = InputWindows(*strides, *shape.size, *shape.out_size, *window)
     terms = ReductionShape(math.prod(shape.kernel), ceil_div(shape.in_channels, found.terms), format=found)
-    rows, steps = (shape.batch, *shape.out_size), [(0, n, h, w, c) for n, c, h, w in bound_epilogue.strides]
+    rows = shape.batch, *shape.out_size
     group = PlannedGroup(
         shape.out_channels,
         [packed_weight(machine, WEIGHT, dtype, terms.segments * terms.length)],
-        epilogue_table(machine, bound_epilogue, steps, rows, FIRST_EPILOGUE_TENSOR),
+        convolution_epilogue(machine, shape, bound_epilogue, rows),
         estimate_cycles(bound_epilogue.epilogue),
     )
     table = gemm_table(machine, 1, math.prod(rows), terms, windows, [group])

@@ -55,10 +55,8 @@ def add_rounding(
     machine, (images, height, width, terms) = builder.machine, sizes
     dot, groups = dot_product(machine, weights.bits), ceil_div(terms, GROUP)
     assert dot is not None
-    rows, kernel = (
-        images * height * width,
-        compile_routine(emit_rounding, machine, source.dtype, dot.narrow_pairs),
-    )
+    rows = images * height * width
+    kernel = compile_routine(emit_rounding, machine, source.dtype, dot.narrow_pairs)
     copy = builder.reserve(rows * groups * GROUP_BYTES)
     plan = height, width, terms, *source.byte_strides, dot.offset
     builder.call([*table_head(kernel, rows, groups * GROUP_CYCLES), *_RowsPlan(*plan)], (index, copy))
@@ -83,10 +81,8 @@ def emit_rounding(machine: Machine, dtype: str, narrow_pairs: bool) -> ir.Module
             _round_group(f, values, factor, copy + group * GROUP_BYTES, narrow_pairs)
         with f.for_range(in_place, groups) as group:
             f.store_at(constant(F32, 0, GROUP), spare)
-            start, count = (
-                source + group * GROUP * plan.term_stride,
-                (plan.terms - group * GROUP).at_most(GROUP),
-            )
+            start = source + group * GROUP * plan.term_stride
+            count = (plan.terms - group * GROUP).at_most(GROUP)
             widen_rows(f, dtype, start, (plan.width_stride, plan.term_stride), 1, count, spare, 0)
             _round_group(f, f.load_at(spare, GROUP), factor, copy + group * GROUP_BYTES, narrow_pairs)
     return f.finish()

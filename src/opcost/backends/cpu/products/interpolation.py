@@ -22,6 +22,7 @@ from opcost.backends.cpu.products.job_builder import JobBuilder
 from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.operands import HeightWidth, StridedOperand
 from opcost.backends.cpu.products.routine import JobKernelBuilder, compile_routine, table_head
+from opcost.compiler.layout import ceil_div
 
 
 class _InterpolationPlan(NamedTuple):
@@ -63,7 +64,7 @@ def interpolation_job(
     machine, (images, channels, *size) = machines.current(), shape
     is_linear, has_lanes = align_corners is not None, x.strides[1] == out.strides[1] == 1 and channels > 1
     planes = 1 if has_lanes else channels
-    steps = out_size[1] * (-(-channels // machine.lanes) if has_lanes else 1)
+    steps = out_size[1] * (ceil_div(channels, machine.lanes) if has_lanes else 1)
     kernel = compile_routine(emit_interpolation, machine, x.dtype, is_linear, has_lanes)
     table = table_head(kernel, images * planes * out_size[0], steps * (5 if is_linear else 2))
     table += _InterpolationPlan(planes, channels, *out_size, *x.byte_strides[:2], *out.byte_strides)
@@ -132,7 +133,7 @@ def emit_interpolation(machine: Machine, dtype: str, is_linear: bool, has_lanes:
                 f.memory.store(value, Stream((line + x * plan.out_pixel_stride).pointer, element), span)
 
             if has_lanes:
-                f.for_spans(plan.channels, 2, resample)
+                f.memory.for_spans(plan.channels, 2, resample)
             else:
                 resample(Span(Int(f, 0), SCALAR))
     return f.finish()

@@ -6,6 +6,7 @@ of its filter, and the entries for its padding point at a row of zeros.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -45,21 +46,27 @@ def unrolled(machine: Machine) -> int:
     return 16 // machine.vectors
 
 
+def even_tiles(f: RoutineBuilder, rows: Int, tallest: int) -> Iterator[tuple[IntVariable, int]]:
+    """Emit a loop for each height of tile, and inside it yield the next row, for the caller to advance.
+
+    Tiles get nearly equal heights, as a last tile of one or two rows couldn't hide the adds' latency.
+    """
+    count, row = rows.ceil_div(tallest), IntVariable(f, 0)
+    low = rows // count
+    tall_rows = (rows - low * count) * (low + 1)
+    for height in range(tallest, 0, -1):
+        end = f.choose(low.equals(height), rows, f.choose(low.equals(height - 1), tall_rows, 0))
+        with f.while_below(row, end):
+            yield row, height
+
+
 def emit_microkernel(machine: Machine, vectors: int, paired: bool) -> ir.Module:
     """Emit the micro-kernel for a panel of which only the first `vectors` vectors of columns are used."""
     f = RoutineBuilder(machine, MicroKernelArguments, paired)
-    rows = f.arguments.rows
-    prefetcher, row = Prefetcher(f, f.arguments.cursor), IntVariable(f, 0)
-    is_retry = f.variable(constant(I1, 0))
-    # Tiles get nearly equal heights, as a last tile of one or two rows couldn't hide the adds' latency.
-    count = rows.ceil_div(TILE_ROWS)
-    low = rows // count
-    tall_rows = (rows - low * count) * (low + 1)
-    for height in range(TILE_ROWS, 0, -1):
-        end = f.choose(low.equals(height), rows, f.choose(low.equals(height - 1), tall_rows, 0))
-        with f.while_below(row, end) as first:
-            _tile(f, first, height, vectors, prefetcher, is_retry)
-            row.add(f.choose(f.get(is_retry), 0, height))
+    prefetcher, is_retry = Prefetcher(f, f.arguments.cursor), f.variable(constant(I1, 0))
+    for row, height in even_tiles(f, f.arguments.rows, TILE_ROWS):
+        _tile(f, row.get(), height, vectors, prefetcher, is_retry)
+        row.add(f.choose(f.get(is_retry), 0, height))
     prefetcher.save()
     return f.finish()
 

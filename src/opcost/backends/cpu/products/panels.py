@@ -42,7 +42,7 @@ def copy_panel(
         with whole, f.for_range(0, terms) as term:
             f.store_at(f.load_floats(source + term * stride, width, dtype), panel + term * (4 * width))
         with partly, f.for_range(0, columns, f.lanes) as column:
-            span = f.span(column, columns)
+            span = f.memory.span(column, columns)
             with f.for_range(0, terms) as term:
                 loaded = f.memory.load(Stream((source + term * stride).pointer, STORAGE[dtype]), span)
                 f.store_at(f.primitives.decode(loaded, dtype), panel + term * (4 * width) + column * 4)

@@ -124,9 +124,8 @@ def emit_pool(
             stream = Stream(address.pointer, STORAGE[result[0]], result[1], plan.out_channel_stride)
             f.memory.store(f.primitives.encode(value, result[0]), stream, span)
 
-        f.for_spans(
-            (plan.channels - first).at_most(CHANNELS), 4 * (source[1] == result[1] == "contiguous"), pool
-        )
+        vectors = 4 if source[1] == result[1] == "contiguous" else 0
+        f.memory.for_spans((plan.channels - first).at_most(CHANNELS), vectors, pool)
     return f.finish()
 
 

@@ -63,8 +63,9 @@ def recurrent_job(
 
 @cache
 def _projection(has_bias: bool) -> Epilogue:
-    total = _FLOAT32.leaf(0) + _FLOAT32.leaf(1) if has_bias else _FLOAT32.leaf(0)
-    return Epilogue(Program((_FLOAT32,) * (1 + has_bias), (_FLOAT32,), (total,)), 1)
+    if has_bias:
+        return Epilogue(Program((_FLOAT32, _FLOAT32), (_FLOAT32,), (_FLOAT32.leaf(0) + _FLOAT32.leaf(1),)), 1)
+    return Epilogue(Program((_FLOAT32,), (_FLOAT32,), (_FLOAT32.leaf(0),)), 1)
 
 
 @cache
@@ -74,7 +75,8 @@ def _cell(gates: int, has_bias: bool) -> Epilogue:
     Its inputs are each gate's sums, projected input and bias, and then an LSTM's cell or a GRU's last output.
     Its outputs are the step's output and the new state.
     """
-    *leaves, last = map(_FLOAT32.leaf, range((2 + has_bias) * gates + 1))
+    per_gate = 3 if has_bias else 2
+    *leaves, last = map(_FLOAT32.leaf, range(per_gate * gates + 1))
     sums, inputs = leaves[:gates], leaves[gates : 2 * gates]
     if has_bias:
         sums = [total + bias for total, bias in zip(sums, leaves[2 * gates :], strict=True)]

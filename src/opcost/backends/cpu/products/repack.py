@@ -13,6 +13,7 @@ from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.operands import ITEMSIZE, HeightWidth, StridedOperand
 from opcost.backends.cpu.products.panels import transpose_panel
 from opcost.backends.cpu.products.routine import JobKernelBuilder, RoutineBuilder, compile_routine, table_head
+from opcost.compiler.layout import ceil_div
 
 BLOCK_PIXELS = 64  # the most pixels in a block, all from one line
 
@@ -37,7 +38,7 @@ def repack_table(
     """Return the table for a copy of four dimensions, with `padding` zeros around the middle two."""
     images, channels = sizes[0], sizes[3]
     height, width = sizes[1] + 2 * padding[0], sizes[2] + 2 * padding[1]
-    kernel, pieces = compile_routine(emit_repack, machine, source.dtype), -(-width // BLOCK_PIXELS)
+    kernel, pieces = compile_routine(emit_repack, machine, source.dtype), ceil_div(width, BLOCK_PIXELS)
     cycles = width * channels / pieces / (4 if source.strides[3] == 1 else 1)
     plan = _RepackPlan(sizes[1], sizes[2], channels, *source.byte_strides, *padding)  # type: ignore[call-arg]
     return [*table_head(kernel, images * height * pieces, cycles), *plan]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -23,7 +23,6 @@ from opcost.backends.cpu.builder import (
     bits,
     constant,
     element_of,
-    indices,
     mangled,
     size_of,
     vector,
@@ -39,7 +38,7 @@ from opcost.backends.cpu.job import (
     Head,
     whole_lines,
 )
-from opcost.backends.cpu.memory import Memory, Span
+from opcost.backends.cpu.memory import Memory
 from opcost.backends.cpu.primitives import STORAGE, Primitives
 from opcost.backends.cpu.products.machine import Machine, grain
 
@@ -76,26 +75,6 @@ class RoutineBuilder(FunctionBuilder):
             with self.while_below(counter, length - (max(width, 1) - 1)) as index:
                 yield index, width
                 counter.set(index + max(width, 1))
-
-    def span(self, start: Int, end: IntLike) -> Span:
-        """Return one vector's range of indices from `start`, with those from `end` on masked off."""
-        left = (end - start).at_most(self.lanes)
-        limit = self.splat(self.trunc(left, I32), self.lanes)
-        mask = self.icmp_signed("<", indices(range(self.lanes)), limit)
-        return Span(start, self.lanes, mask, left.equals(self.lanes))
-
-    def for_spans(self, length: Int, vectors: int, body: Callable[[Span], None]) -> None:
-        """Emit `body` over `range(length)`: first `vectors` whole vectors a step, then one masked vector.
-
-        If `vectors` is 0, every step is a masked one.
-        """
-        wide = vectors * self.lanes
-        bulk = length & -wide
-        if wide:
-            with self.for_range(0, bulk, wide) as start:
-                body(Span(start, wide))
-        with self.for_range(bulk, length, self.lanes) as start:
-            body(self.span(start, length))
 
     def _pointer(self, address: Int | IRValue, offset: IntLike) -> IRValue:
         return self.at(address.pointer if isinstance(address, Int) else address, offset)
@@ -192,7 +171,7 @@ class JobKernelBuilder(RoutineBuilder):
 
 
 @cache
-def compile_routine(emit: Callable[..., ir.Module], machine: Machine, *variant: Any) -> int:
+def compile_routine(emit: Callable[..., ir.Module], machine: Machine, *variant: Hashable) -> int:
     """Compile the routine that `emit(machine, *variant)` builds, once, and return its address."""
     return target.load(emit(machine, *variant), NAME)
 

@@ -51,13 +51,8 @@ def _emit_block(machine: Machine, variant: _Variant, float_block: int, gemv: int
     with f.for_range(0, args.columns, width) as first:
         columns = (args.columns - first).at_most(width)
         with f.for_range(0, columns) as column:
-            _widen(
-                f,
-                variant,
-                args.weights + (first + column) * args.stride,
-                args.length,
-                floats + column * stride,
-            )
+            source = args.weights + (first + column) * args.stride
+            _widen(f, variant, source, args.length, floats + column * stride)
         own = args._replace(weights=floats, stride=stride, columns=columns, sums=args.sums + first * 4)
         f.invoke(f.imported(float_block), own)
     return f.finish()
@@ -70,13 +65,8 @@ def _emit_gemv(machine: Machine, variant: _Variant, dots: int) -> ir.Module:
     with f.for_range(0, args.columns, STREAMS) as first, f.for_range(0, args.terms, STREAMED_TERMS) as term:
         columns, terms = (args.columns - first).at_most(STREAMS), (args.terms - term).at_most(STREAMED_TERMS)
         with f.for_range(0, columns) as column:
-            _widen(
-                f,
-                variant,
-                args.weights + (first + column) * args.stride + term,
-                terms,
-                floats + column * stride,
-            )
+            source = args.weights + (first + column) * args.stride + term
+            _widen(f, variant, source, terms, floats + column * stride)
         own = args._replace(offset=args.offset + term * 4, terms=terms, weights=floats, stride=stride)
         f.invoke(f.imported(dots), own._replace(columns=columns, sums=args.sums + first * 4))
     return f.finish()

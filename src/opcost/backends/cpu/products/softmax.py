@@ -45,7 +45,7 @@ def scale_row(f: RoutineBuilder, scores: Int, visible: Int, adjust: ScoreAdjuste
         largest = f.primitives.partial("peak", value, F32, f.lanes)
         f.store(f.primitives.combine("peak", f.get(peak), largest), peak)
 
-    f.for_spans(visible, UNROLL, step)
+    f.memory.for_spans(visible, UNROLL, step)
     f.store_at(f.splat(f.primitives.finish("peak", f.get(peak)), f.lanes), peak_address)
 
 

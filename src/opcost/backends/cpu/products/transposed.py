@@ -44,9 +44,8 @@ class _Phase(NamedTuple):
 
 def _phases(shape: ConvolutionShape, out_size: HeightWidth, axis: int) -> list[_Phase]:
     """Return the phase of each first tap. Input i adds to output `i * stride + tap - padding`."""
-    size, kernel, stride, padding = (
-        pair[axis] for pair in (shape.size, shape.kernel, shape.stride, shape.padding)
-    )
+    size, kernel = shape.size[axis], shape.kernel[axis]
+    stride, padding = shape.stride[axis], shape.padding[axis]
     phases = []
     for tap in range(stride):
         taps, first_output = ceil_div(kernel - tap, stride), (tap - padding) % stride
@@ -82,11 +81,13 @@ def transposed_convolution_job(
     builder = JobBuilder(machines.current(), 2 + len(bound_epilogue.strides))
     (y_step, x_step), packed_offset = shape.stride, 0
     for down, across in product(_phases(shape, out_size, 0), _phases(shape, out_size, 1)):
-        size, kernel, padding, extra = (
-            (getattr(down, name), getattr(across, name)) for name in ("inputs", "taps", "padding", "extra")
-        )
         phase = shape._replace(
-            size=size, kernel=kernel, stride=(1, 1), padding=padding, extra=extra, by_tap=True
+            size=(down.inputs, across.inputs),
+            kernel=(down.taps, across.taps),
+            stride=(1, 1),
+            padding=(down.padding, across.padding),
+            extra=(down.extra, across.extra),
+            by_tap=True,
         )
         if packed:
             taps, offset = weight, packed_offset

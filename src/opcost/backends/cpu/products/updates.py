@@ -57,11 +57,8 @@ def emit_scatter(machine: Machine, size: int) -> ir.Module:
     f, element = JobKernelBuilder(machine), ir.IntType(8 * size)
     plan = f.read_record(_ScatterPlan, f.table)
     with f.for_range(f.begin, f.end) as block, f.for_range(0, plan.count) as row:
-        batch, head, index = (
-            block // plan.heads,
-            block % plan.heads,
-            f.word_at(f.tensor(0) + row * plan.index_stride),
-        )
+        batch, head = block // plan.heads, block % plan.heads
+        index = f.word_at(f.tensor(0) + row * plan.index_stride)
         f.fail_if(f.not_(index.within(plan.positions)), Fault.INDEX_OUT_OF_RANGE)
         source = f.tensor(1) + batch * plan.source_batch + head * plan.source_head + row * plan.source_row
         target = f.tensor(2) + batch * plan.target_batch + head * plan.target_head + index * plan.target_row
@@ -96,9 +93,7 @@ def emit_integer_sum(machine: Machine) -> ir.Module:
     f = JobKernelBuilder(machine)
     plan = f.read_record(_SumPlan, f.table)
     with f.for_range(f.begin, f.end) as at:
-        first, second = (
-            f.word_at(f.tensor(0) + at * plan.first_stride),
-            f.word_at(f.tensor(1) + at * plan.second_stride),
-        )
+        first = f.word_at(f.tensor(0) + at * plan.first_stride)
+        second = f.word_at(f.tensor(1) + at * plan.second_stride)
         f.write_words(f.tensor(2) + at * plan.out_stride, [first + second * plan.factor + plan.number])
     return f.finish()

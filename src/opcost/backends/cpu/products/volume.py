@@ -58,10 +58,8 @@ def volume_convolution_job(
         sizes = shape.out_channels, shape.kernel[0] * shape.kernel[1], depth.kernel, channels
         index, copied = builder.repack(1, source, sizes)
         column, tap = copied.strides[:2]
-        weight, weight_place = (
-            StridedOperand("float32", (column, 1, shape.kernel[1] * tap, tap)),
-            Place(index),
-        )
+        weight = StridedOperand("float32", (column, 1, shape.kernel[1] * tap, tap))
+        weight_place = Place(index)
 
     # A piece is as many slices of one result as have inputs of about `MOST_SCRATCH_BYTES`.
     slice_bytes = 4 * channels * height * width
