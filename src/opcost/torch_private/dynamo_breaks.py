@@ -154,7 +154,7 @@ def _add_operator(
         end_graph("it calls a method that was added to tensors")
     if (
         kind.startswith("call")
-        and _is_in_try(tracer.output_graph.current_tx)
+        and is_in_try(tracer.output_graph.current_tx)
         and _may_raise(target, args, kwargs)
     ):
         end_graph("it may raise an error that the code catches")
@@ -171,7 +171,7 @@ def _may_raise(target: Any, args: Any, kwargs: Any) -> bool:
     return any(isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64) for x in examples)
 
 
-def _is_in_try(frame: Any) -> bool:
+def is_in_try(frame: Any) -> bool:
     """Return whether a traced frame, or one that it is inlined into, is in a block that may catch errors."""
     while frame is not None:
         is_guarded = frame.current_instruction.exn_tab_entry or frame.block_stack

@@ -46,6 +46,7 @@ from opcost.torch_private.dynamo_guards import (
     guarding_modules_apart,
 )
 from opcost.torch_private.dynamo_key_order import guarding_key_order
+from opcost.torch_private.dynamo_layers.loops import replaying_layers
 from opcost.torch_private.dynamo_missing_guards import adding_missing_guards, telling_zeros_apart
 from opcost.torch_private.dynamo_patches import (
     beside_other_threads,
@@ -296,6 +297,7 @@ class CapturedFunction:
                 allowing_any_unit_stride(),
                 filling_from_tensors(),
                 reusing_fake_results(),
+                replaying_layers(),
                 without_stack_traces(),
                 letting_floats_vary(frame),
                 recorder.recording() if recorder else nullcontext(),

@@ -133,16 +133,23 @@ def module_of(node: Node) -> tuple[str, int]:
 
     The path starts from the compiled function's argument.
     """
-    if stack := [item for item in node.meta.get("nn_module_stack", {}).items() if "L[" in item[1][0]]:
-        key, (path, _) = stack[-1]
-        names = re.findall(r"\w+", re.sub(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?|_modules", "", path))
-        number = key.partition("@")[0]
-        return ".".join(names), int(number) if number.isdigit() else 0
+    if found := innermost_module(node.meta.get("nn_module_stack", {})):
+        return found
     try:
         owner = InstructionTranslator.current_tx().f_locals.get("self")
     except AttributeError:  # Dynamo isn't tracing.
         owner = None
     return "", id(owner) if isinstance(owner, torch.nn.Module) else 0
+
+
+def innermost_module(stack: dict[str, Any]) -> tuple[str, int] | None:
+    """Return the path and the id of the last module on Dynamo's stack that isn't a global, if any."""
+    for key, (path, _) in reversed(stack.items()):
+        if "L[" in path:
+            names = re.findall(r"\w+", re.sub(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?|_modules", "", path))
+            number = key.partition("@")[0]
+            return ".".join(names), int(number) if number.isdigit() else 0
+    return None
 
 
 def set_module_of(node: Node, path: str, module_id: int) -> None:

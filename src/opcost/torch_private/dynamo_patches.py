@@ -45,6 +45,15 @@ def patched_here(owner: Any, name: str, replacement: Callable[..., Any]) -> Abst
 
 
 @contextmanager
+def patches_here(*replacements: tuple[Any, str, Callable[..., Any]]) -> Iterator[None]:
+    """Replace several functions for this thread, each given as the arguments of `patched_here`."""
+    with ExitStack() as patches:
+        for owner, name, replacement in replacements:
+            patches.enter_context(patched_here(owner, name, replacement))
+        yield
+
+
+@contextmanager
 def without_needless_guards() -> Iterator[None]:
     """Trace with no guards on the tensor that an input is a view of, or on the size of a convolution."""
     with (

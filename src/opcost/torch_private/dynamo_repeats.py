@@ -34,8 +34,8 @@ _CONSTANTS = (type(None), type(...), bool, int, float, str, torch.dtype, torch.d
 _ABOUT_MEMORY = ("_base", "_is_view", "_is_alias_of", "is_set_to", "untyped_storage")
 
 
-class _Unknown(Exception):
-    """Raised for an argument that a key can't describe."""
+class Indescribable(Exception):
+    """Raised for a value that a key can't say all about."""
 
 
 class _Result(NamedTuple):
@@ -93,14 +93,23 @@ class _Repeats:
         if not self._state.check():  # Autocast, say, has been switched.
             self._results, self._state = {}, _C._dynamo.guards.GlobalStateGuard()
         try:
-            arguments = _described((node.args, tuple(node.kwargs.items())), operands)
-        except _Unknown:
+            arguments = described((node.args, tuple(node.kwargs.items())), operands)
+        except Indescribable:
             return None
-        attention = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled()
-        return (tx.fake_mode, node.target, arguments, attention) if operands else None
+        return (tx.fake_mode, node.target, arguments, _attention_modes()) if operands else None
 
 
-def _described(value: Any, operands: list[FakeTensor]) -> tuple[Any, ...]:
+def _attention_modes() -> tuple[bool, bool]:
+    return torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled()
+
+
+def global_modes() -> Hashable:
+    """Return the settings of torch's that traced code may switch, such as autocast."""
+    return _C._dynamo.guards.GlobalStateGuard().__getstate__(), _attention_modes()
+
+
+def described(value: Any, operands: list[FakeTensor]) -> tuple[Any, ...]:
+    """Return a key for a call's arguments or result, and collect its tensors. Or raise `Indescribable`."""
     if isinstance(value, Node):
         value = value.meta.get("example_value", value)
     if type(value) in _CONSTANTS:
@@ -108,11 +117,11 @@ def _described(value: Any, operands: list[FakeTensor]) -> tuple[Any, ...]:
     if isinstance(value, SYMBOLIC_TYPES):
         return type(value), value.node._expr
     if isinstance(value, tuple | list):
-        return type(value), *(_described(item, operands) for item in value)
+        return type(value), *(described(item, operands) for item in value)
     if isinstance(value, slice):
-        return slice, _described((value.start, value.stop, value.step), operands)
+        return slice, described((value.start, value.stop, value.step), operands)
     if not _is_describable(value):
-        raise _Unknown
+        raise Indescribable
     operands.append(value)
     numbers = *value.shape, *value.stride(), value.storage_offset()
     layout = [number if type(number) is int else number.node._expr for number in numbers]

@@ -48,7 +48,7 @@ _ON_VALUE = frozenset(
         *("CLOSURE_MATCH", "BUILTIN_MATCH", "CLASS_MATCH", "MODULE_MATCH"),
     }
 )
-_ON_CONTENTS: dict[str, Callable[..., Any]] = {
+ON_CONTENTS: dict[str, Callable[..., Any]] = {
     "TYPE_MATCH": lambda value: None,
     "NOT_NONE_MATCH": lambda value: None,
     "DUPLICATE_INPUT": lambda value, source_b: None,
@@ -63,7 +63,7 @@ _ON_CONTENTS: dict[str, Callable[..., Any]] = {
     ),
 }
 """What each of the other kinds of guard pins besides a class. A frame with any further kind isn't saved."""
-_KINDS = {*_ON_STATE, *_ON_VALUE, *_ON_CONTENTS, "TENSOR_MATCH"}
+_KINDS = {*_ON_STATE, *_ON_VALUE, *ON_CONTENTS, "TENSOR_MATCH"}
 
 
 class SavedGuards(NamedTuple):
@@ -91,10 +91,7 @@ class SavedGuards(NamedTuple):
             positional = getattr(guard.create_fn, "args", ())
             if (kind := kinds.get(guard.inner_create_fn())) is None or positional:
                 raise Unsaveable(f"it has a guard of the kind {guard.create_fn_name()}")
-            options = dict(getattr(guard.create_fn, "keywords", {}))
-            for name in ("value", "recompile_hint"):
-                options.pop(name, None)
-            saved.guards.append((guard.originating_source, kind, options))
+            saved.guards.append((guard.originating_source, kind, options_of(guard)))
             if kind == "TENSOR_MATCH":
                 layout = output.input_source_to_sizes_strides[guard.originating_source]
                 fixed = {name: dynamo_guards.convert_to_concrete_values(layout[name]) for name in layout}
@@ -122,7 +119,7 @@ class SavedGuards(NamedTuple):
             elif kind == "TENSOR_MATCH":
                 fingerprint.add(_tensor_facts(value, self.tensors[source]))
             else:
-                contents = _ON_CONTENTS[kind](value, **options)
+                contents = ON_CONTENTS[kind](value, **options)
                 if kind == "DICT_KEYS_MATCH" and source not in self.ordered:
                     contents = frozenset(contents)
                 fingerprint.add(fingerprint.exact(type(value)), fingerprint.exact(contents))
@@ -156,6 +153,12 @@ class SavedGuards(NamedTuple):
         manager = dynamo_guards.CheckFunctionManager(code, output, shape_code_parts=sizes).guard_manager
         guard_modules(manager, ModuleGuard(self.modules, variables), assumptions)
         return manager
+
+
+def options_of(guard: Guard) -> dict[str, Any]:
+    """Return the keywords that a guard is built with, apart from the value that it expects."""
+    options = getattr(guard.create_fn, "keywords", {})
+    return {name: option for name, option in options.items() if name not in ("value", "recompile_hint")}
 
 
 def _builder_of(kind: str) -> Any:

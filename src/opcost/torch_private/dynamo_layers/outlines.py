@@ -1,0 +1,177 @@
+"""Dynamo's variables and sources, described so that one layer's can be compared with another's.
+
+An outline says all that traced code can learn about a variable. It names a node by its number within the
+layer's call, and an attribute by its path from the layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch._dynamo import variables
+from torch._dynamo.source import LocalSource
+from torch._dynamo.variables import builder, lists
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+from torch._guards import Source
+from torch.fx import Node
+
+from opcost.torch_private.dynamo_graphs import example_of
+from opcost.torch_private.dynamo_module_tests import is_constant
+from opcost.torch_private.dynamo_repeats import Indescribable, described
+
+_FILES: Any = variables
+_IN_GRAPH = (_FILES.TensorVariable, _FILES.SymNodeVariable)
+_CONTAINERS = (_FILES.TupleVariable, _FILES.ListVariable, lists.SizeVariable, _FILES.ConstDictVariable)
+LAYER = LocalSource("layer")
+"""The start of each path from a layer."""
+
+
+def is_new(variable: Any) -> bool:
+    """Return whether a variable is a mutable object that the traced frame has made."""
+    return isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
+
+
+class Rebased(dict[Source, Source | None]):
+    """Maps each source that starts from one base to its like from another, and other sources to None."""
+
+    def __init__(self, old: Source, new: Source) -> None:
+        super().__init__({old: new})
+
+    def __missing__(self, source: Source) -> Source | None:
+        parts = {name: self[part] for name, part in vars(source).items() if isinstance(part, Source)}
+        moved = {name: part for name, part in parts.items() if part is not None}
+        self[source] = rebased = replace(source, **moved) if moved else None
+        return rebased
+
+
+@dataclass(frozen=True)
+class Numbered:
+    """A node that the call was given, or made."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """A weight of the layer's, or one of its settings that nothing has looked at yet."""
+
+    path: Source
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A tensor or a size in the graph."""
+
+    number: int
+    layout: Hashable
+    first_alias: int
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """A constant, or an object that is the same for each layer."""
+
+    key: Hashable
+    variable: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class _Container:
+    kind: type
+    keys: tuple[Any, ...]
+    items: tuple[Any, ...]
+
+
+class Outliner:
+    """Outlines the variables of one call of a layer, and makes variables from another call's outlines."""
+
+    def __init__(self, tx: Any, layer: Source) -> None:
+        self._tx = tx
+        self.paths, self.sources = Rebased(layer, LAYER), Rebased(LAYER, layer)
+        self.nodes: list[Node] = []
+        self.numbers: dict[Node, int] = {}
+        self._aliases: dict[int, int] = {}
+        self._outlined: list[Any] = []
+
+    def add(self, node: Node) -> int:
+        """Return a node's number, which is the next one if it has none."""
+        if node not in self.numbers:
+            self.numbers[node] = len(self.nodes)
+            self.nodes.append(node)
+        return self.numbers[node]
+
+    def has_outlined(self, variable: Any) -> bool:
+        """Return whether code outside the layer has a variable too."""
+        return any(variable is known.unwrap() for known in self._outlined)
+
+    def outline(self, variable: Any) -> Hashable:
+        """Describe a variable, or raise `Indescribable`. Dynamo's lazy variables stay lazy."""
+        variable = variable.unwrap()
+        self._outlined.append(variable)
+        kind, source = type(variable), variable.source
+        if source is not None and self.paths[source] is None:
+            return _Shared(source, variable)
+        if kind is _FILES.LazyConstantVariable:
+            return Attribute(self.paths[source])
+        if kind is _FILES.ConstantVariable:
+            return _Shared((type(variable.value), repr(variable.value)), kind.create(variable.value))
+        if source is None and kind in _IN_GRAPH:
+            return self._value(variable)
+        if source is None and kind in _CONTAINERS:
+            return self._container(variable)
+        if source is None and kind is _FILES.UserDefinedObjectVariable:
+            return _Shared(id(variable), variable)
+        raise Indescribable
+
+    def outline_call(self, args: Any, kwargs: Any) -> Hashable:
+        return tuple(map(self.outline, args)), tuple((k, self.outline(v)) for k, v in kwargs.items())
+
+    def _value(self, variable: Any) -> _Value:
+        if self._tx.output.side_effects.has_pending_mutation(variable):
+            raise Indescribable
+        node = variable.as_proxy().node
+        example, number = example_of(node), self.add(node)
+        return _Value(number, described(example, []), self._aliases.setdefault(id(example), number))
+
+    def _container(self, variable: Any) -> _Container:
+        keys, items = (), variable.items
+        if type(variable) is _FILES.ConstDictVariable:
+            if any(type(key.vt) is not _FILES.ConstantVariable for key in items):
+                raise Indescribable
+            keys, items = tuple(key.vt.value for key in items), items.values()
+        if not is_constant(keys):
+            raise Indescribable
+        return _Container(type(variable), keys, tuple(map(self.outline, items)))
+
+    def variable(self, outline: Any) -> Any:
+        """Make this call's variable for an outline."""
+        tx = self._tx
+        if isinstance(outline, _Shared):
+            return outline.variable
+        if isinstance(outline, Attribute):
+            source = self.sources[outline.path]
+            return _FILES.VariableTracker.build(tx, tx.output.resolve_source_value(source), source)
+        if isinstance(outline, _Value):
+            node = self.nodes[outline.number]
+            proxy = tx.output.current_tracer.proxy(node)
+            return builder.handle_traced_output(example_of(node), tx, proxy, {}, None, _FILES.TensorVariable)
+        items: Any = list(map(self.variable, outline.items))
+        if outline.kind is _FILES.ConstDictVariable:
+            items = dict(zip(map(_FILES.ConstantVariable.create, outline.keys), items, strict=True))
+        return outline.kind(items, mutation_type=ValueMutationNew())
+
+    def with_new_settings(self, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Give each of the layer's settings among the arguments a new variable, so its own stays lazy."""
+
+        def renewed(variable: Any) -> Any:
+            outline = self.outline(variable)
+            return self.variable(outline) if isinstance(outline, Attribute) else variable
+
+        return list(map(renewed, args)), {name: renewed(value) for name, value in kwargs.items()}
+
+    def arguments(self, outline: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Make the variables for what `outline_call` returned."""
+        args, kwargs = outline
+        return list(map(self.variable, args)), {name: self.variable(value) for name, value in kwargs}

@@ -1,0 +1,183 @@
+"""What Dynamo did for one call of a layer, and doing that again for another layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch._dynamo import guards as dynamo_guards
+from torch._dynamo.exc import ObservedException
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables import builder
+from torch._guards import Guard, Source
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from opcost.torch_private.dynamo_layers.accesses import Accesses
+from opcost.torch_private.dynamo_layers.outlines import LAYER, Attribute, Numbered, Outliner
+from opcost.torch_private.dynamo_module_tests import is_constant
+from opcost.torch_private.dynamo_repeats import Indescribable
+from opcost.torch_private.dynamo_saved_guards import ON_CONTENTS
+from opcost.torch_private.patching import patched
+
+_ON_IDENTITY = ("DUPLICATE_INPUT", "RELATION")
+
+
+class Diverged(Exception):
+    """Raised if a replay finds, once it has changed the graph, that its layer is different after all."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One node of the graph."""
+
+    owner: str
+    """The path from the layer to the module that made the call."""
+    op: str
+    target: Any
+    arguments: Any
+    layout: Hashable
+    size: Any = field(compare=False)
+    """The node's value, unless that holds a tensor."""
+
+
+@dataclass(frozen=True)
+class MethodCall:
+    """A call of a method of one of the layer's arguments."""
+
+    owner: str
+    function: Callable[..., Any]
+    arguments: Hashable
+    result: Hashable
+    variable: Any = field(compare=False)
+
+
+class Test(NamedTuple):
+    """One of Dynamo's guards on the layer."""
+
+    path: Source
+    kind: str
+    options: tuple[tuple[str, Any], ...]
+
+    def pinned(self, value: Any) -> Any:
+        """Describe all that the guard lets a trace know of a value. If in doubt, that is its identity."""
+        names = list(vars(value)) if isinstance(value, Tensor | nn.Module) else None
+        if self.kind == "TENSOR_MATCH":
+            layout = value.dtype, value.device, value.shape, value.stride()
+            return type(value), names, value.requires_grad, layout
+        if self.kind in ON_CONTENTS and self.kind not in _ON_IDENTITY:
+            return type(value), names, ON_CONTENTS[self.kind](value, **dict(self.options))
+        return repr(value) if is_constant(value) else id(value)
+
+
+@dataclass(frozen=True)
+class LayerTrace:
+    """The nodes and the guards that one call added. Traces are equal if either would replay as the other."""
+
+    steps: list[Operation | MethodCall]
+    result: Hashable
+    tests: dict[Test, Callable[..., None]] = field(compare=False)
+    """Each guard, with the function that builds it."""
+    ordered: set[Source]
+    """The dicts whose order matters."""
+    state: dict[tuple[Any, str], Hashable]
+    """What the frame had put in the attributes that the call used. The call left those as they were."""
+    accesses: Accesses = field(compare=False)
+    layer: nn.Module = field(compare=False)
+
+    def agrees_with(self, other: LayerTrace) -> bool:
+        return self == other and self.tests.keys() == other.tests.keys()
+
+    @cached_property
+    def _values_in(self) -> Callable[[nn.Module], list[Any]]:
+        """The function that fetches the value that each guard tests."""
+        places = ", ".join(test.path.name for test in self.tests)
+        fetch = eval(f"lambda L: [{places}]", dict(dynamo_guards._get_closure_vars()))
+        return lambda layer: fetch({LAYER.local_name: layer})
+
+    @cached_property
+    def _expected(self) -> tuple[list[Any], list[Any]]:
+        values = self._values_in(self.layer)
+        return values, list(map(Test.pinned, self.tests, values))
+
+    def fits(self, layer: Any, effects: SideEffects) -> bool:
+        """Return whether a layer passes the guards, and the frame has done nothing to set it apart."""
+        try:
+            (recorded, pinned), values = self._expected, self._values_in(layer.value)
+            is_alike = list(map(Test.pinned, self.tests, values)) == pinned
+            is_alike &= self.accesses.state_in(effects.store_attr_mutations) == self.state
+        except Exception:  # What a guard looks at may be missing, or may be anything at all.
+            return False
+        # The frame may have changed a part that Dynamo knows already, or compared it with the layer's.
+        parts = (new for new, old in zip(values, recorded, strict=True) if new is not old)
+        is_known = any(part in effects for part in parts if part is not layer.value)
+        return is_alike and not (is_known or effects.has_pending_mutation(layer))
+
+    def replay(self, tx: Any, layer: Any, outliner: Outliner) -> Any:
+        """Add the nodes and the guards for a layer that fits, and return its result. Or raise `Diverged`."""
+        weights = self._install_guards(tx, layer, outliner)
+        stacks = {owner: _module_stack(layer, owner) for owner in {step.owner for step in self.steps}}
+
+        def operand(value: Any) -> Any:
+            if type(value) is Numbered:
+                return outliner.nodes[value.number]
+            return weights[value.path] if type(value) is Attribute else value
+
+        try:
+            for step in self.steps:
+                if isinstance(step, Operation):
+                    args, kwargs = map_aggregate(step.arguments, operand)
+                    node = tx.output.graph.create_node(step.op, step.target, args, kwargs)
+                    node.meta |= {
+                        "nn_module_stack": stacks[step.owner],
+                        "example_value": _value(step, node, tx),
+                    }
+                    outliner.add(node)
+                else:
+                    with patched(tx, "nn_module_stack", dict(stacks[step.owner])):
+                        self._call_method(step, tx, outliner)
+            result = outliner.variable(self.result)
+            _expect(outliner.outline(result), self.result)
+        except (Indescribable, ObservedException) as error:
+            raise Diverged from error
+        return result
+
+    def _install_guards(self, tx: Any, layer: Any, outliner: Outliner) -> dict[Source, Node]:
+        """Install the guards on a layer. Return the graph's inputs for its weights, by their paths."""
+        weights = {}
+        for (test, build), value in zip(self.tests.items(), self._values_in(layer.value), strict=True):
+            source = outliner.sources[test.path]
+            if test.kind == "TENSOR_MATCH":
+                weights[test.path] = builder.VariableBuilder(tx, source)(value).as_proxy().node
+            else:
+                tx.output.guards.add(Guard(source, build, user_stack=()), collect_debug_stack=False)
+        tx.output.guard_on_key_order.update(outliner.sources[path] for path in self.ordered)
+        return weights
+
+    def _call_method(self, step: MethodCall, tx: Any, outliner: Outliner) -> None:
+        args, kwargs = outliner.arguments(step.arguments)
+        _expect(outliner.outline_call(args, kwargs), step.arguments)
+        with (accesses := Accesses()).watching():
+            result = tx.inline_user_function_return(step.variable, *outliner.with_new_settings(args, kwargs))
+        _expect(outliner.outline_call(args, kwargs), step.arguments)
+        _expect(outliner.outline(result), step.result)
+        if not accesses.is_independent_of(self.accesses):
+            raise Diverged
+
+
+def _expect(outline: Hashable, recorded: Hashable) -> None:
+    if outline != recorded:
+        raise Diverged
+
+
+def _value(step: Operation, node: Node, tx: Any) -> Any:
+    return builder.get_fake_value(node, tx, allow_non_graph_fake=True) if step.size is None else step.size
+
+
+def _module_stack(layer: Any, path: str) -> dict[str, Any]:
+    """Return the entry by which Dynamo says that one of a layer's modules is running."""
+    module = layer.value.get_submodule(path)
+    return {str(id(module)): (f"{layer.source.name}.{path}", type(module))}
