@@ -58,7 +58,7 @@ from opcost.torch_private.dynamo_patches import (
 )
 from opcost.torch_private.dynamo_repeats import reusing_fake_results
 from opcost.torch_private.dynamo_saved_frames import FrameRecorder, SavedFrame, restored
-from opcost.torch_private.dynamo_shortcuts import reading_each_size_once, without_stack_traces
+from opcost.torch_private.dynamo_shortcuts import reading_each_size_once, without_needless_work
 from opcost.torch_private.dynamo_signals import SignalWatch
 from opcost.torch_private.dynamo_tracing import following_inlined_calls
 from opcost.torch_private.dynamo_unit_strides import allowing_any_unit_stride
@@ -86,6 +86,7 @@ _SETTINGS = {
     "rewrite_assert_with_torch_assert": False,  # That would raise another kind of error.
     "record_runtime_overhead": False,
     "run_gc_after_compile": False,
+    "fake_tensor_cache_enabled": False,  # Its keys cost more than it saves. See `dynamo_repeats`.
     "side_effect_replay_policy": "silent",
     "recompile_limit": 2**20,
     "accumulated_recompile_limit": 2**20,
@@ -298,7 +299,7 @@ class CapturedFunction:
                 filling_from_tensors(),
                 reusing_fake_results(),
                 replaying_layers(),
-                without_stack_traces(),
+                without_needless_work(),
                 letting_floats_vary(frame),
                 recorder.recording() if recorder else nullcontext(),
             ):

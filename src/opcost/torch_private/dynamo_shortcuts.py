@@ -7,17 +7,32 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch._dynamo import guards
-from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 
-from opcost.torch_private.dynamo_patches import patched_here
+from opcost.torch_private.dynamo_patches import patched_here, patches_here
 
 _LAYOUT = re.compile(r"(?<![\w.])(?P<tensor>[LG]\['\w+'\](?:\.\w+|\[[\w']+\])*)\.(?:size|stride)\(\)")
 
 
-def without_stack_traces() -> AbstractContextManager[None]:
-    """Trace without writing out the stack of each call, which only error messages would show."""
-    return patched_here(SubgraphTracer, "create_node", _create_node)
+def without_needless_work() -> AbstractContextManager[None]:
+    """Trace without what only torch's logs and messages would show, such as the stack of each call."""
+    return patches_here(
+        (SubgraphTracer, "create_node", _create_node),
+        (OutputGraph, "get_graph_sizes_structured", lambda *_: {}),
+        (guards, "profile_guard_manager", lambda *_: 0.0),
+        (OutputGraph, "compile_and_call_fx_graph", _finish_graph),
+    )
+
+
+def _finish_graph(finish: Callable[..., Any], output: Any, *args: Any, **options: Any) -> Any:
+    """Skip the pass that adds assertions, unless a size comes from data. It writes out the whole graph."""
+    shapes = output.shape_env
+    if shapes.deferred_runtime_asserts or any(map(shapes.is_unbacked_symint, shapes.var_to_range)):
+        return finish(output, *args, **options)
+    with torch._dynamo.config.patch(do_not_emit_runtime_asserts=True):
+        return finish(output, *args, **options)
 
 
 def _create_node(create: Callable[..., Any], *args: Any, **options: Any) -> Any:

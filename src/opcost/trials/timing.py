@@ -55,7 +55,9 @@ def _is_beyond_doubt(timings: TimingPair, saved: float) -> bool:
     """Whether a few rounds will do. On a busy machine, other work often falls on one side three times."""
     before, after = timings.seconds
     is_steady = all(max(side.samples) <= _STEADY * side.best for side in (timings.before, timings.after))
-    return is_steady and is_clear_gain(timings) and saved >= (before - after) / 2
+    ours = timings.after.samples
+    wins_all = len(ours) >= _FEWEST_IN_DOUBT and _PROMISING * max(ours) < timings.before.best
+    return (is_steady or wins_all) and is_clear_gain(timings) and saved >= (before - after) / 2
 
 
 def _pair(taken: list[list[float]]) -> TimingPair:
