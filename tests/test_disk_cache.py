@@ -1,5 +1,6 @@
 """The cache on disk saves compiling, and whatever state it is in, it never changes a result."""
 
+import ctypes
 import errno
 import os
 import subprocess
@@ -7,9 +8,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from llvmlite import ir
 
 from opcost import disk_cache
+from opcost.backends.cpu.recipes import load_routine
 from opcost.cli import main
+from opcost.compiler.graph import Node
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions")
 SCRIPT = """
@@ -40,6 +44,27 @@ def test_a_later_process_compiles_only_what_was_damaged(folder):
     assert first == len(files) > 2
     files[0].write_bytes(files[0].read_bytes()[:-1])
     assert compilations() == 1
+
+
+def test_a_routine_is_found_by_all_of_its_arguments():
+    written = []
+
+    def emit(*arguments):
+        written.append(arguments)
+        module = ir.Module("opcost")
+        function = ir.Function(module, ir.FunctionType(ir.IntType(64), []), "f")
+        ir.IRBuilder(function.append_basic_block()).ret(ir.IntType(64)(len(written)))
+        return module
+
+    zero, negative_zero = (Node("const", (), "float32", value) for value in (0.0, -0.0))
+    sums = [Node("add", (left, negative_zero), "float32") for left in (zero, negative_zero)]
+    calls = [(1,), (True,), (1.0,), ("1",), ((1,),), (frozenset([1]),), (1, 1), (zero,), *zip(sums)]
+    for _ in range(2):
+        routines = [load_routine(emit, arguments, "f") for arguments in calls]
+        assert [ctypes.CFUNCTYPE(ctypes.c_int64)(routine)() - 1 for routine in routines] == [
+            *range(len(calls))
+        ]
+    assert len(written) == len(calls)
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])

@@ -46,7 +46,7 @@ def test_a_whole_model_is_one_native_call(model):
 
 def test_a_new_length_compiles_nothing(model, monkeypatch):
     plain, compiled = model
-    monkeypatch.setattr(target, "load", None)
+    monkeypatch.setattr(target, "link", None)
     for batch, length in [(2, 2), (3, 7), (5, 64), (2, 257), (40, 33)]:
         assert_close(compiled(x := tokens(batch, length)), plain(x))
     assert len(compiled.graphs) == 1 and compiled.regions

@@ -28,10 +28,10 @@ from opcost.backends.cpu import symbols, target
 other = target.Target(*sys.argv[1:])
 target.host = lambda: other
 found = set()
-def load(module, name):
-    found.update(symbols.undefined_symbols(target.object_code(module, other)))
+def link(code, addresses, name):
+    found.update(symbols.undefined_symbols(code))
     return 0
-target.load = load
+target.link = link
 from opcost.backends.cpu import entry, launch
 entry.job_runner(), entry.sequence_runner()
 entry._load = lambda emit: lambda *arguments: None

@@ -4,6 +4,7 @@ The argument is a key of `BREAKS`. The script prints the warnings that it gets.
 """
 
 import copy
+import os
 import sys
 import warnings
 
@@ -31,16 +32,16 @@ def _with_a_missing_function(functions):
 
     from opcost.backends.cpu import target
 
-    load = target.load
+    object_code = target.object_code
 
-    def load_with_call(module, name):
-        if name in functions:
+    def with_call(module, machine):
+        for name in functions & module.globals.keys():
             builder = ir.IRBuilder()
             builder.position_at_start(module.get_global(name).blocks[0])
             builder.call(ir.Function(module, ir.FunctionType(ir.VoidType(), []), "not_in_any_library"), [])
-        return load(module, name)
+        return object_code(module, machine)
 
-    target.load = load_with_call
+    os.environ["OPCOST_CACHE"], target.object_code = "off", with_call
 
 
 BREAKS = {

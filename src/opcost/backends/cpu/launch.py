@@ -16,6 +16,7 @@ from opcost.backends.cpu.entry import job_runner
 from opcost.backends.cpu.job import MOST_SCRATCH_BYTES, Job, KernelCall, Place
 from opcost.backends.cpu.kernel import NAME, emit
 from opcost.backends.cpu.plan import CpuPlan
+from opcost.backends.cpu.recipes import load_routine
 from opcost.backends.cpu.variant import CpuVariant
 from opcost.backends.storages import extents_of
 from opcost.compiler.layout import lay_out, partial_sums_program
@@ -27,7 +28,7 @@ from opcost.compiler.schedule import Binding, bind, bind_with_stashes
 @cache
 def compiled(variant: CpuVariant) -> int:
     """Compile a variant's kernel for this CPU, once, and return the function's address."""
-    return target.load(emit(variant, target.host()), NAME)
+    return load_routine(emit, (variant, target.host()), NAME)
 
 
 def plan_for(program: Program, call: CallValues) -> tuple[Binding, CpuPlan]:

@@ -22,11 +22,19 @@ _SUPPLIED_BY_THE_LOADER = "_GLOBAL_OFFSET_TABLE_"
 _STACK_PROBES = ("__chkstk", "___chkstk_ms")  # These are MSVC's and MinGW's names for one routine.
 
 
+class Routine(int):
+    """The address of a function that we have generated."""
+
+    name: str
+    """The name of the variable through which other code calls it, which is the same in every process."""
+
+
 def import_slot(module: ir.Module, address: int) -> ir.GlobalVariable:
     """Return the module's variable that will hold an address of this process, adding it on first use."""
     slots = imports_of(module)
     if address not in slots:
-        slots[address] = ir.GlobalVariable(module, ir.IntType(64), f"import_{len(slots)}")
+        name = address.name if isinstance(address, Routine) else f"import_{len(slots)}"
+        slots[address] = ir.GlobalVariable(module, ir.IntType(64), name)
         slots[address].initializer = ir.Constant(ir.IntType(64), 0)
     return slots[address]
 

@@ -113,7 +113,7 @@ def host() -> Target:
     return chosen
 
 
-def _optimised(module: ir.Module | str, target: Target) -> tuple[Any, Any]:
+def _optimised(module: ir.Module, target: Target) -> tuple[Any, Any]:
     """Parse and tidy a module's IR, and return it with the LLVM target machine that will compile it."""
     _initialise()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
@@ -139,7 +139,7 @@ def listing(module: ir.Module, target: Target, assembly: bool) -> str:
         return str(machine.emit_assembly(parsed) if assembly else parsed)
 
 
-def object_code(module: ir.Module | str, target: Target) -> bytes:
+def object_code(module: ir.Module, target: Target) -> bytes:
     """A module compiled to an object file."""
     with _compiling:
         parsed, machine = _optimised(module, target)
@@ -152,38 +152,25 @@ def toolchain() -> str:
 
 
 def load(module: ir.Module, name: str) -> int:
-    """Compile a module for this machine, unless it is cached, and return the address of one of its functions.
-
-    Raises `LoadError` if the code calls a function that this process lacks.
-    """
-    text = str(module)
-    return _linked(_cached_code(text, lambda: text), imports_of(module), name)
+    """Compile a module for this machine, unless it is cached, and return one function's address."""
+    addresses = {slot.name: address for address, slot in imports_of(module).items()}
+    return link(cached_code(str(module), lambda: module), addresses, name)
 
 
-def load_by_recipe(emit: Callable[..., ir.Module], arguments: tuple[object, ...], name: str) -> int:
-    """Do as `load` does with ``emit(*arguments)``, but write no IR if the code is cached.
-
-    The arguments' `repr` must say all about them, and the module must import no address.
-    """
-    recipe = f"{disk_cache.source_digest()} {emit.__module__}.{emit.__qualname__}{arguments!r}"
-
-    def source() -> str:
-        module = emit(*arguments)
-        assert not imports_of(module)
-        return str(module)
-
-    return _linked(_cached_code(recipe, source), {}, name)
-
-
-def _cached_code(description: str, source: Callable[[], str]) -> bytes:
+def cached_code(description: str, module: Callable[[], ir.Module]) -> bytes:
+    """Return a module's object code, from the cache on disk if that has code of this description."""
     key = f"object code\n{toolchain()}\n{description}"
     if (code := disk_cache.read(key)) is None:
-        code = object_code(source(), host())
+        code = object_code(module(), host())
         disk_cache.write(key, code)
     return code
 
 
-def _linked(code: bytes, imports: dict[int, ir.GlobalVariable], name: str) -> int:
+def link(code: bytes, addresses: dict[str, int], name: str) -> int:
+    """Load object code, set those of these variables that it has, and return one function's address.
+
+    Raises `LoadError` if the code calls a function that this process lacks.
+    """
     with _compiling:
         engine = llvm.create_mcjit_compiler(*_optimised(ir.Module("empty"), host()))
         if missing := missing_symbols(code):
@@ -191,6 +178,7 @@ def _linked(code: bytes, imports: dict[int, ir.GlobalVariable], name: str) -> in
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _engines.append(engine)
-        for address, slot in imports.items():
-            ctypes.c_uint64.from_address(engine.get_global_value_address(slot.name)).value = address
+        for variable, address in addresses.items():
+            if slot := engine.get_global_value_address(variable):
+                ctypes.c_uint64.from_address(slot).value = address
         return int(engine.get_function_address(name))

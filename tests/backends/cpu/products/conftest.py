@@ -11,7 +11,8 @@ from opcost.backends.cpu.target import Target, host
 
 @cache
 def _like(lanes, registers):
-    kind = type("Reshaped", (Target,), {"lanes": lanes, "registers": registers})
+    name = f"Reshaped{lanes}x{registers}"  # The cache on disk tells targets apart by their class and fields.
+    kind = type(name, (Target,), {"lanes": lanes, "registers": registers})
     return machines.Machine(kind(*dataclasses.astuple(host())), l1=2**15, l2=2**17)
 
 

@@ -23,8 +23,7 @@ from opcost.backends.cpu.products.gemv import (
 from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.microkernel import MicroKernelArguments, emit_microkernel
 from opcost.backends.cpu.products.panels import copy_panel, transpose_panel
-from opcost.backends.cpu.products.routine import NAME, RoutineBuilder, compile_routine
-from opcost.backends.cpu.target import load_by_recipe
+from opcost.backends.cpu.products.routine import RoutineBuilder, compile_routine
 
 WeightLayout = Literal["terms", "columns", "packed"]
 """How a K x N weight is stored: contiguous along K ("terms"), along N ("columns"), or in panels."""
@@ -69,16 +68,10 @@ def block_routine(machine: Machine, dtype: str, layout: WeightLayout) -> int:
     """
     if paired := dtype == PAIRS:  # A pair is moved about as a float32 is.
         dtype = "float32"
-    tiles = _microkernels(machine, paired)
+    counts = range(1, machine.vectors + 1)
+    tiles = tuple(compile_routine(emit_microkernel, machine, vectors, paired) for vectors in counts)
     gemv = compile_routine(emit_dots if layout == "terms" else emit_scaled_rows, machine, dtype, paired)
     return compile_routine(emit_block, machine, dtype, layout, tiles, gemv)
-
-
-@cache
-def _microkernels(machine: Machine, paired: bool) -> tuple[int, ...]:
-    """Return the micro-kernel's address for each number of vectors. These are most of a model's IR."""
-    counts = range(1, machine.vectors + 1)
-    return tuple(load_by_recipe(emit_microkernel, (machine, vectors, paired), NAME) for vectors in counts)
 
 
 def emit_block(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 from opcost.backends.cpu.builder import size_of
@@ -25,10 +24,9 @@ from opcost.backends.cpu.products.integer_block import emit_integer_block
 from opcost.backends.cpu.products.machine import Machine
 from opcost.backends.cpu.products.microkernel import unrolled
 from opcost.backends.cpu.products.operands import Scaling, StridedOperand
-from opcost.backends.cpu.products.routine import NAME, compile_routine, table_head
+from opcost.backends.cpu.products.routine import compile_routine, table_head
 from opcost.backends.cpu.products.scaled import scaled_routine
 from opcost.backends.cpu.products.units import make_grid
-from opcost.backends.cpu.target import load_by_recipe
 from opcost.compiler.layout import ceil_div
 
 STREAMED_TERMS = 8192  # the most terms in a block of the matrix-vector path
@@ -81,16 +79,13 @@ def packed_weight(
     size = FORMATS[dtype].weight_bytes
     row = machine.panel * size
     routine = (
-        _integer_routine(machine, dtype) if FORMATS[dtype].bits else block_routine(machine, dtype, "packed")
+        compile_routine(emit_integer_block, machine, dtype)
+        if FORMATS[dtype].bits
+        else block_routine(machine, dtype, "packed")
     )
     return PlannedWeight(
         "packed", WeightPlan(routine, tensor, batch_panels * terms * row, terms * row, row, size, 1)
     )
-
-
-@cache
-def _integer_routine(machine: Machine, dtype: str) -> int:
-    return load_by_recipe(emit_integer_block, (machine, dtype), NAME)
 
 
 def weight_layout(weight: StridedOperand) -> WeightLayout | None:

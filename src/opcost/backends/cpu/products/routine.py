@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from opcost.backends.cpu import target
 from opcost.backends.cpu.builder import (
     BF16,
     F32,
@@ -41,6 +40,7 @@ from opcost.backends.cpu.job import (
 from opcost.backends.cpu.memory import Memory
 from opcost.backends.cpu.primitives import STORAGE, Primitives
 from opcost.backends.cpu.products.machine import Machine, grain
+from opcost.backends.cpu.recipes import load_routine
 
 NAME = "routine"
 MOST_BUFFERS = 8  # in a thread's workspace
@@ -173,7 +173,7 @@ class JobKernelBuilder(RoutineBuilder):
 @cache
 def compile_routine(emit: Callable[..., ir.Module], machine: Machine, *variant: Hashable) -> int:
     """Compile the routine that `emit(machine, *variant)` builds, once, and return its address."""
-    return target.load(emit(machine, *variant), NAME)
+    return load_routine(emit, (machine, *variant), NAME)
 
 
 def table_head(
