@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from opcost.integrations import lightning_callback, transformers_callback
     from opcost.loaders.building import build
     from opcost.profiling import profile
-    from opcost.reports import Hardware, Report, load
     from opcost.reports.comparison import table
+    from opcost.reports.hardware import Hardware
+    from opcost.reports.interface import Report, load
     from opcost.training import Meter
 
 __all__ = [
@@ -52,16 +53,16 @@ _DEFINED_IN = {
     "Acceleration": "acceleration",
     "Cost": "counting",
     "Counter": "counting",
-    "Hardware": "reports",
+    "Hardware": "reports.hardware",
     "Meter": "training",
-    "Report": "reports",
+    "Report": "reports.interface",
     "accelerate": "acceleration",
     "build": "loaders.building",
     "count": "counting",
     "fuse": "fusion",
     "gather": "distributed",
     "lightning_callback": "integrations",
-    "load": "reports",
+    "load": "reports.interface",
     "profile": "profiling",
     "release_memory": "backends.cpu.buffers",
     "rule": "counting",

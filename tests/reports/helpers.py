@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from opcost.costs import Cost
-from opcost.reports import Report
 from opcost.reports.ceilings import Ceilings, MemoryLevel
+from opcost.reports.interface import Report
 from opcost.reports.measurement import Finding, Measurement
 from opcost.reports.report import Entry, ModuleInfo, Setup
 from opcost.reports.swaps import Left, Swap, Swaps

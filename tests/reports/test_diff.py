@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from opcost.costs import Cost
-from opcost.reports import Report
+from opcost.reports.interface import Report
 from opcost.reports.render.diff import Diff
 from opcost.reports.report import Entry
 from tests.reports.helpers import counted, profiled

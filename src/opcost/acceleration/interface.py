@@ -12,7 +12,6 @@ from opcost.acceleration.misses import OnMiss
 from opcost.acceleration.quantizer import checked_tolerance
 from opcost.errors import OpcostError
 from opcost.graph.widths import Quantize, bits_for
-from opcost.reports.render import terminal
 from opcost.reports.swaps import Swaps
 from opcost.runtime.call import Backward, Call
 
@@ -78,6 +77,8 @@ class Acceleration(Swaps):
         self._accelerator.undo()
 
     def __repr__(self) -> str:
+        from opcost.reports.render import terminal  # Loading the renderers would lengthen each restart.
+
         return terminal.plain_text(terminal.swap_lines(self, terminal.terminal_width()))
 
 

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_mfu, parse_tokens
-from opcost.reports import Report
 from opcost.reports.comparison import Comparison
 from opcost.reports.comparison.columns import Figure, figure
 from opcost.reports.hardware import Hardware, is_here
-from opcost.reports.interface import Estimate
+from opcost.reports.interface import Estimate, Report
 from opcost.reports.render import estimate_text
 
 

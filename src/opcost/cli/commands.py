@@ -17,9 +17,9 @@ from opcost.cli.output import Output, print_diff
 from opcost.cli.sweep import compare
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_convention, parse_percent
-from opcost.reports import Report, load
 from opcost.reports.comparison import table
 from opcost.reports.comparison.data import distinct_failures
+from opcost.reports.interface import Report, load
 from opcost.reports.render.diff import Diff
 from opcost.reports.units import size
 from opcost.version import __version__

@@ -16,7 +16,7 @@ from opcost.costs import Convention
 from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_convention
 from opcost.loaders.options import ModelOptions
-from opcost.reports import Report
+from opcost.reports.interface import Report
 
 if TYPE_CHECKING:  # These load torch.
     from opcost.graph.widths import Quantize

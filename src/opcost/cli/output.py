@@ -13,9 +13,10 @@ from opcost.cli import bounds
 from opcost.cli.messages import closable, say
 from opcost.cli.options import FileFlags, LayoutFlags, TargetFlags, ViewFlags
 from opcost.errors import OpcostError
-from opcost.reports import Report, files, saved
+from opcost.reports import files, saved
 from opcost.reports.comparison import Comparison, formats, table
 from opcost.reports.comparison.layout import Layout
+from opcost.reports.interface import Report
 from opcost.reports.render import markdown, page, spreadsheet, terminal
 from opcost.reports.render.diff import Diff
 from opcost.reports.render.tables import TableOptions

@@ -13,9 +13,9 @@ from opcost.errors import OpcostError
 from opcost.loaders.inputs import parse_image, parse_seconds, parse_size
 from opcost.loaders.options import flag
 from opcost.loaders.settings import UnknownSetting
-from opcost.reports import Report
 from opcost.reports.comparison import Comparison
 from opcost.reports.comparison.data import distinct
+from opcost.reports.interface import Report
 
 MOST_ROWS = 1_000
 _ALIASES = {"resolution": "image", "batch_size": "batch", "seq_len": "seq"}

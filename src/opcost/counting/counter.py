@@ -21,7 +21,7 @@ from opcost.counting.recorder import CostRecorder
 from opcost.counting.registry import Rules
 from opcost.counting.reporting import report_of
 from opcost.errors import CountError
-from opcost.reports import Report
+from opcost.reports.interface import Report
 from opcost.runtime.call import Backward, Call, Model
 from opcost.runtime.interrupts import safe_interrupts
 from opcost.runtime.setup import describe_setup

@@ -12,7 +12,7 @@ from opcost.costs import Convention, ConventionLike
 from opcost.counting.cache_layout import in_dtype, with_cache_held
 from opcost.counting.plan import Plan
 from opcost.counting.recorder import CostRecorder
-from opcost.reports import Report
+from opcost.reports.interface import Report
 from opcost.reports.least_work import KVCache
 from opcost.reports.ranks import Collective
 from opcost.reports.report import Entry, Setup

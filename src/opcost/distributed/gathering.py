@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from opcost.errors import CountError
-from opcost.reports import Report
+from opcost.reports.interface import Report
 from opcost.reports.ranks import Collective, Rank
 from opcost.reports.report import Entry
 from opcost.torch_private.dispatch import unobserved

@@ -21,7 +21,8 @@ from opcost.loaders.failures import cause, suggest
 from opcost.loaders.hub_guard import without_hub_kernels
 from opcost.loaders.packages import require
 from opcost.loaders.workload import Request
-from opcost.reports import Report, units
+from opcost.reports import units
+from opcost.reports.interface import Report
 from opcost.torch_private.patching import patched
 
 _KERNEL_LOGGER = "bitsandbytes.backends.cpu.ops"

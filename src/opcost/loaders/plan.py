@@ -25,7 +25,8 @@ from opcost.loaders.sharding.cluster import Cluster
 from opcost.loaders.sharding.experts import split_experts
 from opcost.loaders.sharding.tensors import split_layers, whole_layers, whole_layers_note
 from opcost.loaders.workload import Request, Workload
-from opcost.reports import Report, units
+from opcost.reports import units
+from opcost.reports.interface import Report
 
 _OPTIONS = ("weight_bits", "lora", "checkpointing", "autocast", "optimizer", "tp", "ep", "fsdp")
 _ValueT = TypeVar("_ValueT")

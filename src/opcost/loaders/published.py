@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcost.reports import Report
+from opcost.reports.interface import Report
 
 _TOLERANCE = 0.001  # This is relative, and is added to the rounding of the three published decimals.
 _CERTAIN = 30.0  # A logit that leaves the other classes no chance.

@@ -16,7 +16,7 @@ from opcost.loaders.allocation import make_tensor
 from opcost.loaders.failures import LESS_MEMORY, cause, lacks_memory
 from opcost.loaders.inputs import InputSpec
 from opcost.loaders.quantization.formats import Scheme
-from opcost.reports import Report
+from opcost.reports.interface import Report
 from opcost.runtime.setup import describe_inputs, describe_setup
 
 

@@ -26,4 +26,4 @@ def _result(integers: Tensor, scales: Tensor, zeros: Tensor | None, dtype: torch
 _library = torch.library.Library("opcost", "FRAGMENT")
 _library.define("dequantize(Tensor integers, Tensor scales, Tensor? zeros, ScalarType dtype) -> Tensor")
 _library.impl("dequantize", _dequantize, "CPU")
-torch.library.register_fake("opcost::dequantize", _result, lib=_library)
+_library.impl("dequantize", _result, "Meta")

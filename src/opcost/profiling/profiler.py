@@ -28,7 +28,7 @@ from opcost.profiling.model_remedies import RemedySearch
 from opcost.profiling.reporting import measurement_of, report_of
 from opcost.profiling.runs import TimedRun, device_of, record_run, time_run
 from opcost.progress import shown_on_terminal
-from opcost.reports import Report
+from opcost.reports.interface import Report
 from opcost.reports.swaps import Swaps
 from opcost.runtime.call import Backward, Call, Model
 from opcost.runtime.interrupts import safe_interrupts

@@ -10,8 +10,8 @@ from opcost.costs import Cost
 from opcost.profiling.model_remedies import ModelRemedies
 from opcost.profiling.records import OperatorCall, timing_of
 from opcost.profiling.runs import TimedRun
-from opcost.reports import Report
 from opcost.reports.ceilings import Ceilings
+from opcost.reports.interface import Report
 from opcost.reports.measurement import Finding, Measurement, TimedCall, main_bound, overall_speedup
 from opcost.reports.report import Entry, Phase
 from opcost.torch_private.compiled import is_compiled

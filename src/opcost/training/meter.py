@@ -26,8 +26,8 @@ from opcost.counting.registry import Rules
 from opcost.errors import CountError, ReportError
 from opcost.measure.precision import has_convolution_precision, matrix_precision
 from opcost.profiling.ceilings import matrix_ceiling
-from opcost.reports import Report
 from opcost.reports.hardware import Hardware, HardwareLike
+from opcost.reports.interface import Report
 from opcost.reports.report import Row
 from opcost.torch_private.dispatch import unobserved
 from opcost.training.device_span import DeviceSpan

@@ -18,7 +18,7 @@ from opcost.costs import Cost
 from opcost.counting import count
 from opcost.counting.pricing import Pricer
 from opcost.counting.registry import RuleFunction, qualified
-from opcost.reports import Report
+from opcost.reports.interface import Report
 from opcost.torch_private.dispatch import overloads_of
 
 _NOT_OPERATORS = ("prim::PythonOp.", "triton::")  # These prefix the name of a Function or a Triton kernel.

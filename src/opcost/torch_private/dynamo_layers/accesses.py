@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import ConstantVariable, VariableTracker
@@ -64,7 +64,7 @@ class Accesses:
 
 def _lasting(value: Any) -> Hashable:
     if value.source is not None:
-        return (value.source,)
+        return cast(Hashable, value.source)
     if type(value) is ConstantVariable:
-        return type(value.value), repr(value.value)
+        return repr(value.value)
     raise Indescribable

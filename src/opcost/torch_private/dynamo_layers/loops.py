@@ -42,7 +42,7 @@ class _Loop:
 
 class _Replays:
     def __init__(self) -> None:
-        self._loops: dict[Hashable, _Loop] = {}
+        self._loops: dict[tuple[Any, ...], _Loop] = {}
         self._with_unseen_writes: set[Any] = set()  # Tracers, as Dynamo starts again after a graph break.
         self._is_recording = self._has_diverged = False
 

@@ -33,7 +33,7 @@ def is_new(variable: Any) -> bool:
     return isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
 
 
-class Rebased(dict[Source, Source | None]):
+class Rebased(dict[Source, Any]):
     """Maps each source that starts from one base to its like from another, and other sources to None."""
 
     def __init__(self, old: Source, new: Source) -> None:
@@ -116,7 +116,7 @@ class Outliner:
         if kind is _FILES.LazyConstantVariable:
             return Attribute(self.paths[source])
         if kind is _FILES.ConstantVariable:
-            return _Shared((type(variable.value), repr(variable.value)), kind.create(variable.value))
+            return _Shared(repr(variable.value), kind.create(variable.value))
         if source is None and kind in _IN_GRAPH:
             return self._value(variable)
         if source is None and kind in _CONTAINERS:

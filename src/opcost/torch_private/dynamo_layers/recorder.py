@@ -34,7 +34,7 @@ class LayerRecorder:
 
     def __init__(self, tx: Any, layer: Any, outliner: Outliner) -> None:
         self._output, self._layer, self._outliner = tx.output, layer.value, outliner
-        self._owners = {id(module): path for path, module in layer.value.named_modules()}
+        self._owners: dict[int, str] = {id(module): path for path, module in layer.value.named_modules()}
         self._steps: list[Operation | MethodCall] = []
         self._accesses = Accesses()
         self._methods_accesses, self._methods_guards = Accesses(), GuardsSet()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from traceback import StackSummary
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -153,7 +154,9 @@ class LayerTrace:
             if test.kind == "TENSOR_MATCH":
                 weights[test.path] = builder.VariableBuilder(tx, source)(value).as_proxy().node
             else:
-                tx.output.guards.add(Guard(source, build, user_stack=()), collect_debug_stack=False)
+                tx.output.guards.add(
+                    Guard(source, build, user_stack=StackSummary()), collect_debug_stack=False
+                )
         tx.output.guard_on_key_order.update(outliner.sources[path] for path in self.ordered)
         return weights
 
@@ -174,7 +177,9 @@ def _expect(outline: Hashable, recorded: Hashable) -> None:
 
 
 def _value(step: Operation, node: Node, tx: Any) -> Any:
-    return builder.get_fake_value(node, tx, allow_non_graph_fake=True) if step.size is None else step.size
+    if step.size is not None:
+        return step.size
+    return builder.get_fake_value(node, tx, allow_non_graph_fake=True)  # type: ignore[attr-defined]
 
 
 def _module_stack(layer: Any, path: str) -> dict[str, Any]:
