@@ -1,9 +1,11 @@
 """Time `accelerate` in a process with an empty cache and then in a second one. Use an idle Linux machine.
 
 The weights are trained ones from the Hugging Face hub, frozen. A time is that of `accelerate` alone, once the
-model has loaded and run once. The memory is what the process then holds beyond what it did before.
+model has loaded and run once. The memory is what the process then holds beyond what it did before. opcost's
+modules are compiled to bytecode first, as pip does when it installs them.
 """
 
+import compileall
 import gc
 import multiprocessing
 import os
@@ -67,6 +69,7 @@ def start(name, cache):
 
 
 def measure(name, rounds):
+    compileall.compile_dir(Path(opcost.__file__).parent, quiet=1)
     figures = {}
     with tempfile.TemporaryDirectory() as cache:
         for label in ("first", "restart"):

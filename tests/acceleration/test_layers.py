@@ -23,6 +23,7 @@ pytestmark = needs_torch("2.14", "layers are replayed through its version of Dyn
 DEPTH, ODD = 8, 6
 REPLAYED = DEPTH - 4  # The first layer takes the model's own input, and the next three are traced too.
 TABLE = {}
+SIZES = torch.Size | torch.SymInt | torch.SymBool | torch.SymFloat | int
 
 
 def layout(value):
@@ -32,8 +33,9 @@ def layout(value):
 
 
 def calls_in(graph):
-    """Each call, with its inputs given by their names and its other operands by their positions."""
+    """Each call that gives no size. It names inputs by name, sizes by value and other calls by position."""
     names = {node: (node.target, layout(example_of(node))) for node in graph.find_nodes(op="placeholder")}
+    names |= {node: str(example_of(node)) for node in graph.nodes if isinstance(example_of(node), SIZES)}
     calls = [node for node in graph.nodes if node not in names]
     names |= {node: number for number, node in enumerate(calls)}
     return [

@@ -17,7 +17,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_SAMPLE = 1 << 16  # Elements from which a typical size is taken.
+_SAMPLE = 1 << 13  # Elements from which a typical size is taken.
+_MOST_SORTED = 1 << 20  # Elements in the rows that get typical sizes of their own.
 _SIZE_OF_ZERO = 1e-4  # The typical size where only zeros were expected.
 _HUGE = 1000  # A value of so many typical sizes that is exactly right, as a mask's is, stays out of the norm.
 _ELEMENT_FACTOR = 3  # The worst of many elements is further off than their norm is.
@@ -88,7 +89,7 @@ class Deviation:
         off = excess > typical
         if off.dim() > 1:  # Rows may differ in scale, as those of an embedding's gradient do.
             rows = off.any(-1)
-            if int(rows.sum()) * off.size(-1) <= 16 * _SAMPLE:
+            if int(rows.sum()) * off.size(-1) <= _MOST_SORTED:
                 off[rows] &= excess[rows] > _typical_sizes(size[rows], error[rows])
         largest = float(error[off].max()) if off.any() else 0.0
         size.masked_fill_((size > _HUGE * typical) & (error == 0), 0)

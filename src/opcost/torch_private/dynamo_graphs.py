@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -146,10 +147,14 @@ def innermost_module(stack: dict[str, Any]) -> tuple[str, int] | None:
     """Return the path and the id of the last module on Dynamo's stack that isn't a global, if any."""
     for key, (path, _) in reversed(stack.items()):
         if "L[" in path:
-            names = re.findall(r"\w+", re.sub(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?|_modules", "", path))
             number = key.partition("@")[0]
-            return ".".join(names), int(number) if number.isdigit() else 0
+            return _dotted(path), int(number) if number.isdigit() else 0
     return None
+
+
+@lru_cache(maxsize=4096)
+def _dotted(path: str) -> str:
+    return ".".join(re.findall(r"\w+", re.sub(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?|_modules", "", path)))
 
 
 def set_module_of(node: Node, path: str, module_id: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo import guards
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
 from opcost.torch_private.dynamo_patches import patched_here, patches_here
 
@@ -20,6 +21,7 @@ def without_needless_work() -> AbstractContextManager[None]:
     """Trace without what only torch's logs and messages would show, such as the stack of each call."""
     return patches_here(
         (SubgraphTracer, "create_node", _create_node),
+        (InstructionTranslatorBase, "get_line_of_code_header", lambda *_, **__: ""),
         (OutputGraph, "get_graph_sizes_structured", lambda *_: {}),
         (guards, "profile_guard_manager", lambda *_: 0.0),
         (OutputGraph, "compile_and_call_fx_graph", _finish_graph),

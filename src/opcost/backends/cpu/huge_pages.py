@@ -6,6 +6,7 @@ weight is often too small for a huge page of its own.
 
 from __future__ import annotations
 
+import math
 import mmap
 import sys
 import weakref
@@ -19,6 +20,7 @@ from opcost.compiler.locks import fork_safe_lock
 
 SLAB_BYTES = 2**26  # Only the pages that are written take memory.
 LEAST_BYTES = 2**16  # A smaller tensor isn't worth whole pages.
+_IS_IN_SLAB = "_opcost_is_in_slab"
 
 
 class _Slabs:
@@ -48,12 +50,20 @@ class _Slabs:
 _SLABS = _Slabs()
 
 
+def _gains(like: torch.Tensor, size: int) -> bool:
+    return sys.platform == "linux" and like.is_cpu and size >= LEAST_BYTES
+
+
+def empty_in_huge_pages(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Return `like.new_empty(shape)`, in huge pages where that gains."""
+    if not _gains(like, size := math.prod(shape) * like.itemsize):
+        return like.new_empty(shape)
+    setattr(empty := _SLABS.take(size).view(like.dtype).view(shape), _IS_IN_SLAB, True)
+    return empty
+
+
 def in_huge_pages(packed: torch.Tensor) -> torch.Tensor:
     """Return a copy of a contiguous tensor in huge pages, or the tensor itself where that gains nothing."""
-    if (
-        sys.platform != "linux"
-        or packed.nbytes < LEAST_BYTES
-        or not (packed.is_cpu and packed.is_contiguous())
-    ):
+    if hasattr(packed, _IS_IN_SLAB) or not (_gains(packed, packed.nbytes) and packed.is_contiguous()):
         return packed
-    return _SLABS.take(packed.nbytes).view(packed.dtype).view(packed.shape).copy_(packed)
+    return empty_in_huge_pages(packed, packed.shape).copy_(packed)

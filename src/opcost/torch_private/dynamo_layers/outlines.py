@@ -95,12 +95,10 @@ class Outliner:
         self._aliases: dict[int, int] = {}
         self._outlined: list[Any] = []
 
-    def add(self, node: Node) -> int:
-        """Return a node's number, which is the next one if it has none."""
-        if node not in self.numbers:
-            self.numbers[node] = len(self.nodes)
-            self.nodes.append(node)
-        return self.numbers[node]
+    def append(self, node: Node) -> None:
+        """Give a node the next number."""
+        self.numbers[node] = len(self.nodes)
+        self.nodes.append(node)
 
     def has_outlined(self, variable: Any) -> bool:
         """Return whether code outside the layer has a variable too."""
@@ -132,7 +130,9 @@ class Outliner:
         if self._tx.output.side_effects.has_pending_mutation(variable):
             raise Indescribable
         node = variable.as_proxy().node
-        example, number = example_of(node), self.add(node)
+        if node not in self.numbers:
+            self.append(node)
+        example, number = example_of(node), self.numbers[node]
         return _Value(number, described(example, []), self._aliases.setdefault(id(example), number))
 
     def _container(self, variable: Any) -> _Container:

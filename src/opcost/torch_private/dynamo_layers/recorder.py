@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
 from torch._dynamo import variables
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -15,17 +15,17 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opcost.torch_private.dynamo_breaks import is_in_try
-from opcost.torch_private.dynamo_graphs import example_of, innermost_module
+from opcost.torch_private.dynamo_graphs import SYMBOLIC_TYPES, example_of, innermost_module
 from opcost.torch_private.dynamo_layers.accesses import Accesses, Written
 from opcost.torch_private.dynamo_layers.outlines import Attribute, Numbered, Outliner, is_new
 from opcost.torch_private.dynamo_layers.traces import LayerTrace, MethodCall, Operation, Test
 from opcost.torch_private.dynamo_patches import patches_here
 from opcost.torch_private.dynamo_repeats import Indescribable, described
 from opcost.torch_private.dynamo_saved_guards import options_of
-from opcost.torch_private.kernels import flatten
 from opcost.torch_private.patching import patched
 
 _FILES: Any = variables
+_SIZES = (int, torch.Size, *SYMBOLIC_TYPES)
 _FUNCTIONS = (_FILES.UserFunctionVariable, _FILES.UserMethodVariable)
 
 
@@ -97,7 +97,7 @@ class LayerRecorder:
         while (node := node.next) is not self._output.graph._root:
             if node.op != "placeholder":
                 self._steps.append(self._operation(node))
-                self._outliner.add(node)
+                self._outliner.append(node)
 
     def _operation(self, node: Node) -> Operation:
         example = example_of(node)
@@ -105,7 +105,7 @@ class LayerRecorder:
             raise Indescribable
         owner = self._owner(node.meta["nn_module_stack"])
         arguments = map_arg((node.args, node.kwargs), self._operand)
-        size = None if any(isinstance(leaf, Tensor) for leaf in flatten(example)[0]) else example
+        size = node if _is_about_sizes(node) else None
         return Operation(owner, node.op, node.target, arguments, described(example, []), size)
 
     def _operand(self, node: Node) -> Any:
@@ -178,3 +178,12 @@ class LayerRecorder:
         if all(isinstance(side, _FILES.UnspecializedNNModuleVariable) for side in (left, right)):
             self._is_repeatable = False
         return compare(left, right)
+
+
+def _is_about_sizes(node: Node) -> bool:
+    """Return whether a call reads a tensor's sizes, or only computes with such."""
+    operands = [example_of(operand) for operand in node.all_input_nodes]
+    is_arithmetic = bool(operands) and all(
+        isinstance(value, _SIZES) for value in (*operands, example_of(node))
+    )
+    return is_arithmetic or node.target == "size"

@@ -24,6 +24,7 @@ from opcost.torch_private.dynamo_repeats import Indescribable
 from opcost.torch_private.dynamo_saved_guards import ON_CONTENTS
 from opcost.torch_private.patching import patched
 
+_BUILDER: Any = builder
 _ON_IDENTITY = ("DUPLICATE_INPUT", "RELATION")
 
 
@@ -41,8 +42,8 @@ class Operation:
     target: Any
     arguments: Any
     layout: Hashable
-    size: Any = field(compare=False)
-    """The node's value, unless that holds a tensor."""
+    size: Node | None = field(compare=False)
+    """The recorded node, if it only works out a size. That is the same for each layer, so they share it."""
 
 
 @dataclass(frozen=True)
@@ -129,17 +130,17 @@ class LayerTrace:
 
         try:
             for step in self.steps:
-                if isinstance(step, Operation):
-                    args, kwargs = map_aggregate(step.arguments, operand)
-                    node = tx.output.graph.create_node(step.op, step.target, args, kwargs)
-                    node.meta |= {
-                        "nn_module_stack": stacks[step.owner],
-                        "example_value": _value(step, node, tx),
-                    }
-                    outliner.add(node)
-                else:
+                if isinstance(step, MethodCall):
                     with patched(tx, "nn_module_stack", dict(stacks[step.owner])):
                         self._call_method(step, tx, outliner)
+                elif step.size:
+                    outliner.append(step.size)
+                else:
+                    args, kwargs = map_aggregate(step.arguments, operand)
+                    node = tx.output.graph.create_node(step.op, step.target, args, kwargs)
+                    node.meta["nn_module_stack"] = stacks[step.owner]
+                    node.meta["example_value"] = _BUILDER.get_fake_value(node, tx, allow_non_graph_fake=True)
+                    outliner.append(node)
             result = outliner.variable(self.result)
             _expect(outliner.outline(result), self.result)
         except (Indescribable, ObservedException) as error:
@@ -174,12 +175,6 @@ class LayerTrace:
 def _expect(outline: Hashable, recorded: Hashable) -> None:
     if outline != recorded:
         raise Diverged
-
-
-def _value(step: Operation, node: Node, tx: Any) -> Any:
-    if step.size is not None:
-        return step.size
-    return builder.get_fake_value(node, tx, allow_non_graph_fake=True)  # type: ignore[attr-defined]
 
 
 def _module_stack(layer: Any, path: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from opcost.backends.cpu.huge_pages import empty_in_huge_pages
 from opcost.backends.cpu.job import Job
 from opcost.backends.cpu.products import machine as machines
 from opcost.backends.cpu.products.blocking import (
@@ -38,7 +39,7 @@ def pack_matmul_weight(weight: torch.Tensor, dtype: str = "") -> torch.Tensor:
         weight = weight.mT.contiguous().view(torch.int32).mT
     elif dtype and FORMATS[dtype].bits:
         return pack_integer_weight(weight, dtype)
-    return pack_panels(weight, machines.current().panel)
+    return pack_panels(weight, machines.current().panel, empty_in_huge_pages)
 
 
 def can_pair(k: int, a: StridedOperand) -> bool:

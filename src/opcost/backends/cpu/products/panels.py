@@ -7,6 +7,8 @@ that panel stays in the first-level cache until it has been used.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from opcost.backends.cpu.builder import F32, I16, I32, SCALAR, IRValue, constant, indices, vector
@@ -18,11 +20,13 @@ from opcost.backends.cpu.products.routine import RoutineBuilder
 from opcost.compiler.layout import ceil_div
 
 
-def pack_panels(weight: torch.Tensor, panel: int) -> torch.Tensor:
+def pack_panels(
+    weight: torch.Tensor, panel: int, empty: Callable[..., torch.Tensor] = torch.Tensor.new_empty
+) -> torch.Tensor:
     """Copy a (..., k, n) weight to shape (..., panels, k, panel), in its dtype. Zeros pad the last panel."""
     *batch, k, n = weight.shape
     whole, weight = n // panel, weight.detach()
-    packed = weight.new_empty((*batch, ceil_div(n, panel), k, panel))
+    packed = empty(weight, (*batch, ceil_div(n, panel), k, panel))
     packed[..., :whole, :, :] = weight[..., : whole * panel].unflatten(-1, (whole, panel)).transpose(-2, -3)
     if rest := n % panel:
         packed[..., whole, :, :rest] = weight[..., whole * panel :]
