@@ -54,6 +54,25 @@ is_tracing.wait()
 in_child(serve)
 serve()
 """
+WHILE_ANOTHER_THREAD_PREPARES = """
+import os, signal, threading, torch, opcost
+from tests.acceleration.helpers import mlp
+
+def held_up(x):
+    has_begun.set()
+    has_forked.wait()
+    return model(x)
+
+torch.set_num_threads(1)
+(model, x), has_begun, has_forked = mlp(), threading.Event(), threading.Event()
+threading.Thread(target=opcost.accelerate, args=(held_up, x)).start()
+has_begun.wait()
+if os.fork() == 0:
+    signal.alarm(120)
+    os._exit(0 if opcost.accelerate(*mlp(), on_miss="capture").swaps else 1)
+has_forked.set()
+assert os.wait()[1] == 0
+"""
 LOST_EARLIER = """
 import os, signal, torch
 torch.set_num_threads(2)
@@ -70,6 +89,11 @@ assert os.wait()[1] == 0
 @pytest.mark.parametrize("threads", ["1", "2"])
 def test_a_child_has_threads_of_its_own(threads):
     subprocess.run([sys.executable, "-c", ON_A_FAKE_CLOCK + FORK, threads], cwd=ROOT, check=True, timeout=600)
+
+
+def test_a_child_can_accelerate_while_its_parent_does():
+    script = ON_A_FAKE_CLOCK + WHILE_ANOTHER_THREAD_PREPARES
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=600)
 
 
 def test_a_process_that_has_lost_its_threads_can_still_fork():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -54,12 +55,22 @@ from opcost.trials.trial import Trial
 
 _TIMING_SECONDS = 2.0
 _MOST_VARIANTS = 16
-_PREPARING = threading.RLock()  # Two at once would spoil each other's timings and snapshots.
+_one_at_a_time = threading.RLock()  # Two at once would spoil each other's timings and snapshots.
 
 log = logging.getLogger("opcost")
 R = TypeVar("R")
 ResultMaker = Callable[[Swaps, "Accelerator", Backward, bool], R]
 """Makes the result from the swaps, the accelerator, ``backward``, and whether the graphs came from disk."""
+
+
+def _renew_lock() -> None:
+    """Give a forked child a lock that no thread holds, as the one that was preparing isn't copied."""
+    global _one_at_a_time
+    _one_at_a_time = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Accelerator:
@@ -80,7 +91,7 @@ class Accelerator:
 
         `result` is called while an interrupt can still take the graphs out again.
         """
-        with _PREPARING:
+        with _one_at_a_time:
             return self._prepare(args, kwargs, backward, result)
 
     def _prepare(
