@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -294,6 +295,8 @@ class ModelGraphs:
         options = TraceOptions(self.counters, collecting_hooks(call.module), captures.saved)
         with collector_paused():  # Most of what a trace makes lives to its end.
             result = call.function.capture(options, call.module, call.args, call.kwargs)
+            if len(self.compiled) > known:
+                gc.collect(1)  # The graph then passes both young generations in one step.
         if len(self.compiled) > known:
             self.forms.append((call.function, form))
             captures.sizes += sizes

@@ -43,9 +43,11 @@ def _real_and_imaginary(builder: GraphBuilder, x: Node) -> list[Node]:
 
 def expand_complex_products(graph: Graph) -> None:
     """Replace each complex product that is only viewed as real with (ac - bd, ad + bc)."""
+    if not (views := [node for node in graph.nodes if aten_name(node) == "view_as_real"]):
+        return
     builder, aliasing = GraphBuilder(graph), Aliasing(graph)
-    for node in list(graph.nodes):
-        if aten_name(node) != "view_as_real" or aten_name(product := first_arg(node)) != "mul":
+    for node in views:
+        if aten_name(product := first_arg(node)) != "mul":
             continue
         if not (len(product.users) == 1 and is_tensor(node) and all(map(_is_unconjugated, product.args))):
             continue

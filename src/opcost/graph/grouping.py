@@ -53,9 +53,9 @@ class _FragmentExtractor:
         self._refs: dict[Node, tuple[int, TensorRef]] = {}
         self._count = 0
         self.fragment_inputs: list[Node] = []
-        self.calls: list[AtenCall] = []
         self.nodes: list[Node] = []
-        """The node behind each of `calls`. These include the views that were taken inside."""
+        """The node behind each of the fragment's calls. These include the views that were taken inside."""
+        self._results: list[tuple[TensorRef, ...]] = []
         self.key: list[Any] = []
         for call in calls:
             self._add(call)
@@ -77,7 +77,11 @@ class _FragmentExtractor:
         fragment_inputs, outputs = (
             [self._refs[node][1] for node in nodes] for nodes in (self.fragment_inputs, self.outputs)
         )
-        return Fragment(fragment_inputs, self.calls, outputs)
+        return Fragment(fragment_inputs, list(map(self._call, self.nodes, self._results)), outputs)
+
+    def _call(self, call: Node, results: tuple[TensorRef, ...]) -> AtenCall:
+        args, kwargs = map_leaves(_arguments(call), lambda v: self._refs[v][1] if isinstance(v, Node) else v)
+        return AtenCall(call.target, args, kwargs, results)  # type: ignore[arg-type]
 
     def _new(self, spec: StridedSpec) -> tuple[int, TensorRef]:
         """Return the number and the reference of a new tensor of the fragment."""
@@ -111,12 +115,9 @@ class _FragmentExtractor:
         return self._refs[node]
 
     def _add(self, call: Node) -> None:
-        """Copy one call into the fragment. A product's factors become None, as only its sums are read."""
-        factors = FACTOR_POSITIONS.get(aten_name(call), ())
-        arguments = tuple(None if at in factors else arg for at, arg in enumerate(call.args)), call.kwargs
-        key = hashable_key(arguments, lambda v: (Node, self._ref(v)[0]) if isinstance(v, Node) else v)
+        """Add one call to the fragment."""
+        key = hashable_key(_arguments(call), lambda v: (Node, self._ref(v)[0]) if isinstance(v, Node) else v)
         self.key += call.target, key
-        args, kwargs = map_leaves(arguments, lambda v: self._ref(v)[1] if isinstance(v, Node) else v)
         specs = call.meta["val"]
         values = {result_index(value): value for value in results_of(call)}
         results = [
@@ -124,8 +125,15 @@ class _FragmentExtractor:
             for index, spec in enumerate([specs] if isinstance(specs, StridedSpec) else specs)
         ]
         self._refs |= {value: results[index] for index, value in values.items()}
-        self.calls.append(AtenCall(call.target, args, kwargs, tuple(ref for _, ref in results)))  # type: ignore[arg-type]
+        self._results.append(tuple(ref for _, ref in results))
         self.nodes.append(call)
+
+
+def _arguments(call: Node) -> tuple[Any, Any]:
+    """Return a call's arguments and keywords. A product's factors are None, as only its sums are read."""
+    if factors := FACTOR_POSITIONS.get(aten_name(call)):
+        return tuple(None if at in factors else arg for at, arg in enumerate(call.args)), call.kwargs
+    return call.args, call.kwargs
 
 
 class GroupBuilder:

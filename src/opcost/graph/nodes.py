@@ -218,9 +218,9 @@ def is_through_data(node: Node) -> bool:
 
 def written_by(node: Node) -> list[Node]:
     """Return the tensors that an operator call changes in place."""
-    if not is_operator(node.target) or is_opaque(node):
+    if not (is_operator(node.target) and (schema := schema_of(node.target)).writes) or is_opaque(node):
         return []
-    return [x for x in schema_of(node.target).written(node.args, node.kwargs) if isinstance(x, Node)]
+    return [x for x in schema.written(node.args, node.kwargs) if isinstance(x, Node)]
 
 
 def is_pure(node: Node) -> bool:
