@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import builtins
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from enum import Enum
 from functools import partial
 from inspect import signature
@@ -28,15 +28,16 @@ from opcost.torch_private.dynamo_assumptions import Assumptions, attribute_of
 from opcost.torch_private.dynamo_breaks import end_graph
 from opcost.torch_private.dynamo_missing_guards import has_place
 from opcost.torch_private.dynamo_module_tests import MISSING, is_constant
-from opcost.torch_private.dynamo_patches import patched_here
+from opcost.torch_private.dynamo_patches import patches_here
 
 _FILES: Any = variables
 _READ = "tp_getattro_impl" if hasattr(variables.VariableTracker, "tp_getattro_impl") else "var_getattr"
+_HASATTR_TAKES_NAME = "attr" in signature(GuardBuilder.HASATTR).parameters
+_IS_PRESENT = {"invert": False} if "invert" in signature(GuardBuilder.DICT_CONTAINS).parameters else {}
 _Method = Callable[..., Any]
 
 
-@contextmanager
-def guarding_absences(assumptions: Assumptions) -> Iterator[None]:
+def guarding_absences(assumptions: Assumptions) -> AbstractContextManager[None]:
     """Add those guards to the trace that this thread makes in the block."""
     lookups = _Lookups(assumptions)
     replacements: list[tuple[type, str, _Method]] = [
@@ -57,10 +58,7 @@ def guarding_absences(assumptions: Assumptions) -> Iterator[None]:
         ]
     else:  # An older torch has no such variable, and asks the object.
         replacements.append((_FILES.UserDefinedObjectVariable, "has_key_in_generic_dict", _has_own_attribute))
-    with ExitStack() as patches:
-        for owner, name, replacement in replacements:
-            patches.enter_context(patched_here(owner, name, replacement))
-        yield
+    return patches_here(*replacements)
 
 
 class _Lookups:
@@ -114,7 +112,7 @@ def _guard(source: Any, kind: _Method, **options: Any) -> None:
 
 
 def _guard_hasattr(variable: Any, name: str) -> None:
-    if "attr" in signature(GuardBuilder.HASATTR).parameters:
+    if _HASATTR_TAKES_NAME:
         _guard(variable.source, GuardBuilder.HASATTR, attr=name)
     else:  # An older torch takes the attribute's own place.
         _guard(AttrSource(variable.source, name), GuardBuilder.HASATTR)
@@ -186,8 +184,7 @@ def _guard_own_attribute(owner: Any, tx: Any, name: str, is_there: bool) -> None
     if not has_place(owner) or _is_written(owner, tx, name):
         return
     if is_there:
-        options = {"invert": False} if "invert" in signature(GuardBuilder.DICT_CONTAINS).parameters else {}
-        _guard(AttrSource(owner.source, "__dict__"), GuardBuilder.DICT_CONTAINS, key=name, **options)
+        _guard(AttrSource(owner.source, "__dict__"), GuardBuilder.DICT_CONTAINS, key=name, **_IS_PRESENT)
     else:
         _guard(owner.source, GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
 

@@ -287,7 +287,7 @@ class CapturedFunction:
             with (
                 beside_other_threads(),
                 following_inlined_calls(assumptions, self._options.untraced),
-                guarding_modules_apart(assumptions),
+                guarding_modules_apart(assumptions, recorder.note_output if recorder else None),
                 sharing_cache_sizes(),
                 without_needless_guards(),
                 without_torchs_advice(),

@@ -17,7 +17,7 @@ from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 
 from opcost.torch_private.dynamo_assumptions import Assumptions
 from opcost.torch_private.dynamo_module_guards import ModuleGuard
-from opcost.torch_private.dynamo_module_tests import split_guards
+from opcost.torch_private.dynamo_module_tests import ModuleTests, split_guards
 from opcost.torch_private.patching import patched
 
 
@@ -126,14 +126,21 @@ def guard_assumptions(manager: Any, assumptions: Assumptions) -> None:
     add_guard(manager.root.add_lambda_guard, holds, "the methods that were traced")
 
 
-def guarding_modules_apart(assumptions: Assumptions) -> AbstractContextManager[None]:
-    """Turn Dynamo's guards on modules into a `ModuleGuard`, in the block. Hold its lock meanwhile."""
+def guarding_modules_apart(
+    assumptions: Assumptions, note: Callable[[Any, ModuleTests, list[Any]], None] | None
+) -> AbstractContextManager[None]:
+    """Turn Dynamo's guards on modules into a `ModuleGuard`, in the block. Hold its lock meanwhile.
+
+    ``note`` is given the `OutputGraph`, that guard's tests, and the other guards once they are built.
+    """
     build = CheckFunctionManager.build_guards
 
     def build_apart(checks: Any, guards: Any, *args: Any, **options: Any) -> Any:
         tests, others = split_guards(guards, checks.output_graph)
         builder, manager = build(checks, others, *args, **options)
         guard_modules(manager, ModuleGuard(tests, checks.output_graph.local_scope), assumptions)
+        if note:
+            note(checks.output_graph, tests, others)
         return builder, manager
 
     return patched(CheckFunctionManager, "build_guards", build_apart)

@@ -6,15 +6,15 @@ Dynamo guards the order of a dict that the code iterates over, but forgets where
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstDictVariable
 from torch._guards import Source
 
-from opcost.torch_private.dynamo_patches import patched_here
+from opcost.torch_private.dynamo_patches import patches_here
 
 _ORDERED_METHODS = ("items", "keys", "values", "popitem", "__iter__", "__reversed__")
 _ORDERED_STEPS = ("tp_iter_impl", "tp_repr_impl", "unpack_var_sequence", "reconstruct")  # Of Dynamo's own.
@@ -47,8 +47,7 @@ class _Copies:
                 ordered.add(source)
 
 
-@contextmanager
-def guarding_key_order() -> Iterator[None]:
+def guarding_key_order() -> AbstractContextManager[None]:
     """Add those guards to the trace that this thread makes in the block."""
     copies = _Copies()
     replacements: dict[str, Callable[..., Any]] = {
@@ -56,7 +55,4 @@ def guarding_key_order() -> Iterator[None]:
         "call_method": copies.call_method,
         **{name: copies.take_step for name in _ORDERED_STEPS if name in vars(ConstDictVariable)},
     }
-    with ExitStack() as patches:
-        for name, replacement in replacements.items():
-            patches.enter_context(patched_here(ConstDictVariable, name, replacement))
-        yield
+    return patches_here(*((ConstDictVariable, name, method) for name, method in replacements.items()))

@@ -8,8 +8,8 @@ from __future__ import annotations
 import operator
 import sys
 from abc import ABCMeta
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial, wraps
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch._guards import Source
 from opcost.source_lines import is_own_code
 from opcost.torch_private.dynamo_assumptions import Assumptions
 from opcost.torch_private.dynamo_guards import add_guard
-from opcost.torch_private.dynamo_patches import patched_here
+from opcost.torch_private.dynamo_patches import patches_here
 from opcost.torch_private.patching import patched
 
 _FILES: Any = variables
@@ -33,13 +33,9 @@ _PROCESS_GROUPS = "torch.distributed.distributed_c10d"
 
 def guard_relation(builder: Any, guard: Any, other: Source, form: str, holds: bool) -> None:
     """Build the guard that an expression of two places, such as "{} is {}", stays true or stays false."""
-    expression = form.format(builder.arg_ref(guard), builder.arg_ref(name_of(other)))
+    expression = form.format(builder.arg_ref(guard), builder.arg_ref(other.name))
     condition = [expression if holds else f"not ({expression})"]
     builder.add_python_lambda_leaf_guard_to_root(condition, condition)
-
-
-def name_of(source: Any) -> str:
-    return str(source.name() if callable(source.name) else source.name)  # It is a method in torch 2.10.
 
 
 _guard_constant = GuardBuilder.CONSTANT_MATCH
@@ -64,8 +60,7 @@ def telling_zeros_apart() -> AbstractContextManager[None]:
     return patched(GuardBuilder, "CONSTANT_MATCH", _guard_constant_and_sign)
 
 
-@contextmanager
-def adding_missing_guards(assumptions: Assumptions) -> Iterator[None]:
+def adding_missing_guards(assumptions: Assumptions) -> AbstractContextManager[None]:
     """Add the other guards to the trace that this thread makes in the block."""
     compared: set[tuple[Source, Source]] = set()
 
@@ -97,13 +92,12 @@ def adding_missing_guards(assumptions: Assumptions) -> Iterator[None]:
             assumptions.add_process_group()
         return call(function, *arguments)
 
-    with ExitStack() as patches:
-        patches.enter_context(patched_here(_FILES.BuiltinVariable, "call_function", call_builtin))
-        patches.enter_context(patched_here(_FILES.TorchInGraphFunctionVariable, "call_function", call_torch))
-        if _COMPARES_IN_ONE_PLACE:
-            for file in (_FILES.object_protocol, _FILES.builtin):
-                patches.enter_context(patched_here(file, "vt_identity_compare", compare))
-        yield
+    comparing = (_FILES.object_protocol, _FILES.builtin) if _COMPARES_IN_ONE_PLACE else ()
+    return patches_here(
+        (_FILES.BuiltinVariable, "call_function", call_builtin),
+        (_FILES.TorchInGraphFunctionVariable, "call_function", call_torch),
+        *((file, "vt_identity_compare", compare) for file in comparing),
+    )
 
 
 def _object_behind(variable: Any) -> Any:
@@ -126,5 +120,4 @@ def has_place(variable: Any) -> bool:
     source = variable.source
     if source is None or is_from_skip_guard_source(source):
         return False
-    origin = source.guard_source() if callable(source.guard_source) else source.guard_source
-    return bool(origin.name.startswith(("LOCAL", "GLOBAL")))
+    return bool(source.guard_source.name.startswith(("LOCAL", "GLOBAL")))

@@ -149,17 +149,14 @@ def _handle_record(handle: Callable[..., None], logger: logging.Logger, record: 
         handle(logger, record)
 
 
-@contextmanager
-def beside_other_threads() -> Iterator[None]:
+def beside_other_threads() -> AbstractContextManager[None]:
     """Trace without rewinding the random generators afterwards, or telling every thread that it is traced.
 
     A trace draws no numbers, so the rewinding would only make other threads draw theirs again.
     """
-    with ExitStack() as patches:
-        for owner in (torch.random, torch.cuda):
-            patches.enter_context(patched_here(owner, "set_rng_state", lambda *_: None))
-        if hasattr(torch.compiler, "_compile_session_context"):
-            patches.enter_context(
-                patched_here(torch.compiler, "_compile_session_context", lambda _: nullcontext())
-            )
-        yield
+    replacements: list[Any] = [
+        (owner, "set_rng_state", lambda *_: None) for owner in (torch.random, torch.cuda)
+    ]
+    if hasattr(torch.compiler, "_compile_session_context"):
+        replacements.append((torch.compiler, "_compile_session_context", lambda _: nullcontext()))
+    return patches_here(*replacements)

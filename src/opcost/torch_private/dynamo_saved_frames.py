@@ -18,7 +18,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -38,6 +38,8 @@ from opcost.errors import raises_internal_errors
 from opcost.source_lines import is_opcost_code, is_standard_code, is_users_code
 from opcost.torch_private.dynamo_assumptions import Assumptions, attribute_of
 from opcost.torch_private.dynamo_breaks import is_own_cache
+from opcost.torch_private.dynamo_module_tests import ModuleTests
+from opcost.torch_private.dynamo_patches import patches_here
 from opcost.torch_private.dynamo_saved_guards import SavedGuards, Scope
 from opcost.torch_private.fingerprint import Fingerprint, Unsaveable, module_name, summary_of
 from opcost.torch_private.patching import patched
@@ -115,60 +117,50 @@ class FrameRecorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Watch the trace inside the block. Hold Dynamo's lock meanwhile."""
-        build_guards = convert_frame.DynamoOutput.build_guards
-        as_constant = function_variables.invoke_and_store_as_constant
-        call_torch = torch_variables.TorchInGraphFunctionVariable.call_function
-        call_untraced = function_variables.SkipFunctionVariable.call_function
-        call_wrapper = function_variables.WrapperUserFunctionVariable.call_function
-        resume = ContinueExecutionCache.lookup
+        """Watch the trace that this thread makes in the block. Hold Dynamo's lock meanwhile."""
 
-        def build_and_note(traced: Any, *args: Any, **kwargs: Any) -> Any:
-            manager = build_guards(traced, *args, **kwargs)
-            self._note_output(traced.tracer_output.output_graph)
-            return manager
-
-        def note_constant(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        def note_constant(store: Any, tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
             if not self._note_query(function, args, kwargs):
                 self._refusal = f"it takes the result of {name} as a constant"
-            return as_constant(tx, function, name, args, kwargs)
+            return store(tx, function, name, args, kwargs)
 
-        def note_torch_call(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-            result, function = call_torch(variable, tx, args, kwargs), variable.value
+        def note_torch_call(call: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+            result, function = call(variable, tx, args, kwargs), variable.value
             is_folded = function in torch_variables.constant_fold_functions
             is_query = is_folded or _STATE_QUERY.search(getattr(function, "__name__", ""))
             if is_query and result.is_python_constant():
                 self._note_query(function, args, kwargs)
             return result
 
-        def note_package_query(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-            result = call_untraced(variable, tx, args, kwargs)
+        def note_package_query(call: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+            result = call(variable, tx, args, kwargs)
             if variable.value is importlib.util.find_spec:
                 self._note_query(_place_of_module, args, kwargs)
             elif variable.value is importlib.metadata.version:
                 self._note_query(importlib.metadata.version, args, kwargs)
             return result
 
-        def note_cache(variable: Any, *args: Any, **kwargs: Any) -> Any:
+        def note_cache(call: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
             if is_own_cache(variable.wrapper_obj):
                 self._refusal = "an lru_cache may remember another result in another process"
-            return call_wrapper(variable, *args, **kwargs)
+            return call(variable, *args, **kwargs)
+
+        resume = ContinueExecutionCache.lookup
 
         def note_resume(code: CodeType, *key: Any) -> CodeType:
             made = resume(code, *key)
             self._resumes[made] = key  # The outermost call comes last.
             return made
 
-        with ExitStack() as patches:
-            for owner, name, value in (
-                (convert_frame.DynamoOutput, "build_guards", build_and_note),
+        with (
+            patches_here(
                 (function_variables, "invoke_and_store_as_constant", note_constant),
                 (torch_variables.TorchInGraphFunctionVariable, "call_function", note_torch_call),
                 (function_variables.SkipFunctionVariable, "call_function", note_package_query),
                 (function_variables.WrapperUserFunctionVariable, "call_function", note_cache),
-                (ContinueExecutionCache, "lookup", staticmethod(note_resume)),
-            ):
-                patches.enter_context(patched(owner, name, value))
+            ),
+            patched(ContinueExecutionCache, "lookup", staticmethod(note_resume)),
+        ):
             yield
 
     def _note_query(self, function: Any, args: Any, kwargs: Any) -> bool:
@@ -181,13 +173,13 @@ class FrameRecorder:
             self._queries.append(query)
         return True
 
-    def _note_output(self, output: Any) -> None:
+    def note_output(self, output: Any, modules: ModuleTests, guards: list[Any]) -> None:
         """Keep what is needed of an `OutputGraph`, which Dynamo is about to empty."""
         with self._or_refusal():
             if output.torch_function_subclass_inlined or output.shape_env.specializations:
                 raise Unsaveable("Dynamo wraps its graph")
             self._output = SimpleNamespace(
-                guards=SavedGuards.of(output),
+                guards=SavedGuards.of(output, modules, guards),
                 installed=sorted(output.installed_globals),
                 imports=dict(output.import_sources),
                 traced=set(output.traced_code),

@@ -28,7 +28,7 @@ from opcost.torch_private.dynamo_assumptions import Assumptions
 from opcost.torch_private.dynamo_guards import guard_modules
 from opcost.torch_private.dynamo_missing_guards import guard_relation
 from opcost.torch_private.dynamo_module_guards import MEASURES, ModuleGuard
-from opcost.torch_private.dynamo_module_tests import ModuleTests, Test, split_guards
+from opcost.torch_private.dynamo_module_tests import ModuleTests, Test
 from opcost.torch_private.fingerprint import Fingerprint, Unsaveable
 
 _C: Any = torch._C
@@ -79,12 +79,11 @@ class SavedGuards(NamedTuple):
     """The conditions on the sizes that vary, as Python source."""
 
     @staticmethod
-    def of(output: Any) -> SavedGuards:
-        """Return the guards that Dynamo has just built for an `OutputGraph`."""
+    def of(output: Any, modules: ModuleTests, others: list[Guard]) -> SavedGuards:
+        """Return the guards that have just been built for an `OutputGraph`."""
         if output.torch_function_mode_stack or output.functorch_layers or output.aotautograd_guards:
             raise Unsaveable("it was traced under a mode or a transform")
         kinds = {_builder_of(name): name for name in _KINDS}
-        modules, others = split_guards(sorted(output.guards, key=Guard.sort_key), output)
         saved = SavedGuards(modules, [], {}, output.guard_on_key_order, [])
         # Globals that belong to no module are found through a function that an earlier guard leads to.
         for guard in sorted(others, key=lambda guard: "___unnamed_scope" in guard.name):

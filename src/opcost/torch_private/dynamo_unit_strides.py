@@ -16,7 +16,6 @@ from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.variables import TensorVariable
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opcost.torch_private.dynamo_missing_guards import name_of
 from opcost.torch_private.dynamo_patches import patched_here
 from opcost.torch_private.patching import patched
 
@@ -62,7 +61,7 @@ def _loosen(layouts: dict[Any, dict[str, Any]]) -> dict[str, str]:
     """Take the strides out of the tensors' guards. Return what each must still meet, by its source code."""
     conditions = {}
     for source, layout in layouts.items():
-        sizes, strides, name = layout["size"], list(layout["stride"]), name_of(source)
+        sizes, strides, name = layout["size"], list(layout["stride"]), source.name
         units = [dim for dim, size in enumerate(sizes[:-1]) if type(size) is int and size == 1]
         if not (units and _ARGUMENT.fullmatch(name) and _is_contiguous(sizes, strides)):
             continue
