@@ -50,6 +50,9 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
+source_digest()  # The files may change while the code that was loaded from them still runs.
+
+
 def read(key: str) -> bytes | None:
     """Return the entry for a key, or None if there is none that can be trusted."""
     if (place := folder()) is None:
