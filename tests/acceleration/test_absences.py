@@ -68,10 +68,19 @@ def undefined():
     except NameError:
         return 100.0
 
+def found(read):
+    try:
+        read()
+    except (AttributeError, NameError):
+        return 50.0
+    return 100.0
+
 def make():
     return lambda cap=100.0, **_: cap
 
 function, table, weak = make(), {{"other": 1}}, weakref.WeakKeyDictionary()
+options, ceiling, spare = Options(), torch.tensor(100.0), 1
+Plain.spare = 1
 chain = collections.ChainMap(table, {{"cap": 100.0}})
 
 class Model(nn.Linear):
@@ -79,7 +88,8 @@ class Model(nn.Linear):
         super().__init__(16, 16)
         self.plain, self.slotted, self.wrapper, self.function = Plain(), Slotted(), Wrapper(), function
         self.layers, self.args, self.limit = nn.ModuleDict(), argparse.Namespace(other=1), 100.0
-        self.register_buffer("ceiling", torch.tensor(100.0))
+        self.register_buffer("ceiling", ceiling)
+        self.options = options
 
     def forward(self, x):
         return super().forward(x).relu().clamp(max={limit}) * 2
@@ -112,6 +122,15 @@ CHANGES = {
     "Options().cap": "Options.__init__.__defaults__ = (50.0,)",
     "undefined()": "globals()['CAP'] = 50.0",
     "abs(100.0)": "globals()['abs'] = lambda _: 50.0",
+    "found(lambda: self.limit)": "del self.limit",
+    "found(lambda: self.args.other)": "del self.args.other",
+    "found(lambda: Plain.spare)": "del Plain.spare",
+    "found(lambda: spare)": "del globals()['spare']",
+    "options.cap * 0 + self.options.cap": "self.options = Options(50.0)",
+    "self.options.cap * 0 + options.cap": "globals()['options'] = Options(50.0)",
+    "ceiling * 0 + self.ceiling": "self.ceiling = torch.tensor(50.0)",
+    "self.ceiling * 0 + ceiling": "globals()['ceiling'] = torch.tensor(50.0)",
+    "100.0 if self.options is options else 50.0": "self.options = Options()",
 }
 no_grad = torch.no_grad()
 

@@ -2,7 +2,8 @@
 
 Dynamo does that for `in`, `get` and `hasattr`, but not where the code catches the error of a look-up, falls
 back on `__getattr__`, or looks in an object's `__dict__`. A model that sets an attribute on its first call
-would then take every call for the first.
+would then take every call for the first. Nor does it guard that such a look-up still succeeds, unless the
+code goes on to use the value.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ from torch._dynamo import variables
 from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
 
 from opcost.torch_private.dynamo_assumptions import Assumptions, attribute_of
-from opcost.torch_private.dynamo_breaks import end_graph
+from opcost.torch_private.dynamo_breaks import end_graph, is_in_try
 from opcost.torch_private.dynamo_missing_guards import has_place
 from opcost.torch_private.dynamo_module_tests import MISSING, is_constant
 from opcost.torch_private.dynamo_patches import patches_here
@@ -34,6 +35,7 @@ _FILES: Any = variables
 _READ = "tp_getattro_impl" if hasattr(variables.VariableTracker, "tp_getattro_impl") else "var_getattr"
 _HASATTR_TAKES_NAME = "attr" in signature(GuardBuilder.HASATTR).parameters
 _IS_PRESENT = {"invert": False} if "invert" in signature(GuardBuilder.DICT_CONTAINS).parameters else {}
+_NOT_FOUND = frozenset(("AttributeError", "NameError", "Exception", "BaseException"))
 _Method = Callable[..., Any]
 
 
@@ -46,6 +48,9 @@ def guarding_absences(assumptions: Assumptions) -> AbstractContextManager[None]:
         (_FILES.PythonModuleVariable, _READ, _read_module),
         (_FILES.UserFunctionVariable, _READ, _read_function),
         (_FILES.UserFunctionVariable, "call_obj_hasattr", _read_function),
+        (InstructionTranslatorBase, "_load_attr", _load_value),
+        (InstructionTranslatorBase, "_load_global", _load_value),
+        (InliningInstructionTranslator, "_load_global", _load_value),
         (InstructionTranslatorBase, "load_builtin", lookups.load_builtin),
         (_FILES.ConstDictVariable, "getitem_const_raise_exception_if_absent", _read_item),
         (_FILES.ConstDictVariable, "install_dict_contains_guard", _guard_key),
@@ -105,6 +110,13 @@ class _Lookups:
         if not callable(tx.f_builtins[name]):
             self._assumptions.add(builtins, name)
         return load(tx, instruction)
+
+
+def _load_value(load: _Method, tx: Any, name: Any) -> None:
+    """Guard that an attribute or a global is still there, if the code would catch the error otherwise."""
+    load(tx, name)
+    if not (value := tx.stack[-1]).is_realized() and is_in_try(tx, _NOT_FOUND) and has_place(value):
+        install_guard(value.source.make_guard(GuardBuilder.TYPE_MATCH))
 
 
 def _guard(source: Any, kind: _Method, **options: Any) -> None:

@@ -171,20 +171,20 @@ def _may_raise(target: Any, args: Any, kwargs: Any) -> bool:
     return any(isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64) for x in examples)
 
 
-def is_in_try(frame: Any) -> bool:
-    """Return whether a traced frame, or one that it is inlined into, is in a block that may catch errors."""
+def is_in_try(frame: Any, errors: frozenset[str] = _CAUGHT) -> bool:
+    """Return whether a traced frame, or one that it is inlined into, may catch errors of these names."""
     while frame is not None:
         is_guarded = frame.current_instruction.exn_tab_entry or frame.block_stack
         is_torchs = frame.f_globals.get("__name__", "").startswith("torch.")  # Its handlers raise again.
-        if is_guarded and not is_torchs and _catches_errors(frame.f_code):
+        if is_guarded and not is_torchs and _catches_errors(frame.f_code, errors):
             return True
         frame = getattr(frame, "parent", None)
     return False
 
 
 @lru_cache(maxsize=1024)
-def _catches_errors(code: CodeType) -> bool:
-    """Return whether code has an `except` that is bare, or that may name an operator's error.
+def _catches_errors(code: CodeType, errors: frozenset[str]) -> bool:
+    """Return whether code has an `except` that is bare, or that may name one of these errors.
 
     A `finally` counts too in the user's own code. Libraries put one around a whole model.
     """
@@ -194,4 +194,4 @@ def _catches_errors(code: CodeType) -> bool:
     handlers, others = sum(map(steps.count, _HANDLERS)), sum(map(steps.count, _NOT_FINALLY))
     if handlers > others and is_own_code(code.co_filename):
         return True
-    return "POP_EXCEPT" in steps and not _CAUGHT.isdisjoint(code.co_names)
+    return "POP_EXCEPT" in steps and not errors.isdisjoint(code.co_names)

@@ -87,6 +87,13 @@ def adding_missing_guards(assumptions: Assumptions) -> AbstractContextManager[No
             compare(lambda *_: None, *args)
         return result
 
+    def guard_alias(make: Callable[..., Any], source: Source, first: Any) -> Any:
+        """Guard that two places hold one object. Dynamo doesn't if only one of them is a global's."""
+        guard = make(source, first)
+        if guard is None and source != first and _is_place(source) and _is_place(first):
+            return partial(guard_relation, other=first, form="{} is {}", holds=True)
+        return guard
+
     def call_torch(call: Callable[..., Any], function: Any, *arguments: Any) -> Any:
         if getattr(function.value, "__module__", None) == _PROCESS_GROUPS:
             assumptions.add_process_group()
@@ -96,6 +103,7 @@ def adding_missing_guards(assumptions: Assumptions) -> AbstractContextManager[No
     return patches_here(
         (_FILES.BuiltinVariable, "call_function", call_builtin),
         (_FILES.TorchInGraphFunctionVariable, "call_function", call_torch),
+        (_FILES.builder, "make_dupe_guard", guard_alias),
         *((file, "vt_identity_compare", compare) for file in comparing),
     )
 
@@ -117,7 +125,10 @@ def _is_open_class(variable: Any) -> bool:
 
 def has_place(variable: Any) -> bool:
     """Return whether a guard can find a variable's object, from the frame's variables or its globals."""
-    source = variable.source
+    return _is_place(variable.source)
+
+
+def _is_place(source: Any) -> bool:
     if source is None or is_from_skip_guard_source(source):
         return False
     return bool(source.guard_source.name.startswith(("LOCAL", "GLOBAL")))
