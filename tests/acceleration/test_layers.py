@@ -96,9 +96,9 @@ class Slot:
 class Notes:
     """An argument with methods, as a key-value cache is."""
 
-    def __init__(self):
+    def __init__(self, model):
         self.slots = [Slot() for _ in range(DEPTH)]
-        self.count = 0
+        self.model, self.count = model, 0
 
     def keep(self, x, index, options=None):
         self.slots[index].value = x
@@ -115,25 +115,36 @@ class Notes:
         return x[:1] if index == ODD else x
 
     def checked(self, x, index):
-        return x * [1][index == ODD]
+        return x * {False: 1}[index == ODD]
 
     def marked(self, x, index, options):
         if index == ODD:
             options["odd"] = True
         return x
 
-    def broadcast(self, x, index, shared):
+    def hold(self, value, index):
+        self.slots[index].value = value
+
+    def broadcast(self, x, index):
         if index == ODD:
-            shared.scale = 2.0
+            self.model.shared.scale = 2.0
         return x
+
+    def loosened(self, x, index):
+        if index == ODD:
+            self.model.layers[index].norm.eps = 1.0
+        return x
+
+    def shifted(self, x, index):
+        return x + self.model.layers[index].extra * len(self.model.layers[index].sizes)
 
     def listed(self, x, index):
         if index == ODD:
             TABLE["scale"] = 2.0
         return x
 
-    def scaled(self, x, index, shared):
-        return x * shared.scale if index == ODD else x
+    def scaled(self, x, index):
+        return x * self.model.shared.scale if index == ODD else x
 
 
 class Shared:
@@ -145,6 +156,10 @@ class Layer(nn.Module):
         super().__init__()
         self.linear, self.norm = nn.Linear(16, 16), nn.LayerNorm(16)
         self.index, self.function, self.shared, self.scale = index, function, shared, 1.0
+        self.extra, self.sizes = nn.Parameter(torch.randn(16)), [1] * (1 + (index == ODD))
+        self.helper = Slot()
+        if index != ODD:
+            self.helper.mark = True
 
     def forward(self, x, notes, first=None):
         return self.function(self, self.norm(self.linear(x)), notes, first)
@@ -165,7 +180,7 @@ class Stack(nn.Module):
         self.shared.layers = list(self.layers)
 
     def forward(self, x):
-        notes = Notes()
+        notes = Notes(self)
         return self.loop(self, x, notes), [slot.value for slot in notes.slots]
 
 
@@ -197,7 +212,7 @@ def test_like_layers_are_replayed(name, replays):
 def caught(self, x, notes, _):
     try:
         return notes.checked(x, self.index)
-    except IndexError:
+    except KeyError:
         return x * 2
 
 
@@ -208,7 +223,7 @@ def marked(self, x, notes, _):
 
 def read_while_set(self, x, notes, _):
     before, self.shared.scale = self.shared.scale, 3.0
-    x = notes.scaled(x, self.index, self.shared)
+    x = notes.scaled(x, self.index)
     self.shared.scale = before
     return x
 
@@ -228,6 +243,14 @@ def without_autocast(self, x, *_):
         return x * 2
 
 
+def if_marked(self, x, *_):
+    try:
+        _ = self.helper.mark
+    except AttributeError:
+        return x * 2
+    return x
+
+
 UNLIKE = {
     "a branch on the index": lambda self, x, *_: x * 2 if self.index == ODD else x,
     "the index in a set": lambda self, x, *_: x * 2 if self.index in {ODD, 99} else x,
@@ -235,39 +258,78 @@ UNLIKE = {
     "the index in text": lambda self, x, *_: x * 2 if f"{self.index}" == "6" else x,
     "the index from the dict": lambda self, x, *_: x * 2 if vars(self)["index"] == ODD else x,
     "the index after a method": lambda self, x, notes, _: notes.keep(x, self.index) * (self.index // ODD + 1),
-    "the index around a method": lambda self, x, notes, _: (
-        max(self.index, notes.keep(x, self.index).dim() + 3) * x
-    ),
-    "a method's number": lambda self, x, notes, _: x * notes.factor(self.index),
-    "a method's shape": lambda self, x, notes, _: x * len(notes.narrowed(x, self.index)),
-    "a method's error": caught,
-    "a method's write to its argument": marked,
-    "a method's write to an object": lambda self, x, notes, _: (
-        notes.broadcast(x, self.index, self.shared) * self.shared.scale
-    ),
-    "a method's write to a global": lambda self, x, notes, _: (
-        notes.listed(x, self.index) * TABLE.get("scale", 1)
-    ),
-    "a method's read of a setting that is put back": read_while_set,
+    "the index around a method": lambda self, x, notes, _: x * max(self.index, notes.factor(self.index) + 4),
     "a method's count": lambda self, x, notes, _: notes.counted(x) * (1 + notes.count // ODD),
+    "a method's use of the layer's parts": lambda self, x, notes, _: (
+        notes.shifted(x, self.index) * self.extra * len(self.sizes)
+    ),
     "a count of the layer's own": summed_on_the_argument,
     "a write to the layer": kept_on_the_layer,
     "the layer by identity": lambda self, x, *_: x * 2 if self is self.shared.layers[ODD] else x,
     "the layer in a list": lambda self, x, *_: x * 2 if self in self.shared.layers[ODD:] else x,
     "the layer as a key": lambda self, x, *_: x * {self.shared.layers[ODD]: 2}.get(self, 1),
+    "a switch of modes": without_autocast,
+}
+PARTLY_ALIKE = {
+    "a method's number": lambda self, x, notes, _: x * notes.factor(self.index),
+    "a method's shape": lambda self, x, notes, _: x * len(notes.narrowed(x, self.index)),
+    "a method's error": caught,
+    "a method's write to its argument": marked,
+    "a method's write to an object": lambda self, x, notes, _: (
+        notes.broadcast(x, self.index) * self.shared.scale
+    ),
+    "a method's write to a part": lambda self, x, notes, _: self.norm(notes.loosened(x, self.index)),
+    "a method's write to a global": lambda self, x, notes, _: (
+        notes.listed(x, self.index) * TABLE.get("scale", 1)
+    ),
+    "a method's read of a setting that is put back": read_while_set,
+    "a missing setting": if_marked,
     "a weight by identity": lambda self, x, *_: (
         x * (1 + (self.norm.bias is self.shared.layers[ODD].norm.bias))
     ),
-    "the second layer's weight": lambda self, x, *_: x + self.shared.layers[1].linear.bias,
     "the third layer's weight": lambda self, x, *_: x + self.shared.layers[2].linear.bias,
-    "a switch of modes": without_autocast,
+    "the fourth layer's weight": lambda self, x, *_: x + self.shared.layers[3].linear.bias,
 }
 
 
-@pytest.mark.parametrize("name", UNLIKE)
+@pytest.mark.parametrize("name", [*UNLIKE, *PARTLY_ALIKE])
 def test_a_layer_that_its_own_code_sets_apart(name, replays, monkeypatch):
     monkeypatch.setitem(globals(), "TABLE", {})
-    replays(Stack(UNLIKE[name]).eval(), torch.randn(4, 16))
+    count = replays(Stack((UNLIKE | PARTLY_ALIKE)[name]).eval(), torch.randn(4, 16))
+    assert (count > 0) == (name in PARTLY_ALIKE)
+
+
+def passing_on(self, x, notes):
+    given = kept = {"scale": 1.0, "bias": x + 1}
+    for layer in self.layers:
+        x, given, bias = layer(x, notes, given)
+    given["scale"], bias.scale = 2.0, 3.0
+    return x * kept["scale"] * kept["bias"].scale * notes.slots[ODD].value["scale"]
+
+
+def test_an_argument_that_is_kept_and_returned_stays_one_object(replays):
+    def keep_and_return(self, x, notes, state):
+        notes.hold(state, self.index)
+        return x + state["bias"], state, state["bias"]
+
+    model = Stack(keep_and_return, passing_on).eval()
+    assert replays(lambda x: model(x)[0], torch.randn(4, 16)) == REPLAYED
+
+
+def test_a_layer_that_is_called_again_does_not_confirm_its_own_trace(replays):
+    def mostly_the_first(self, x, notes):
+        for index in (0, 0, 0, 0, 0, 1):
+            x = self.layers[index](x, notes)
+        return x
+
+    model = Stack(lambda self, x, *_: x + self.shared.layers[0].norm.bias, mostly_the_first).eval()
+    assert replays(model, torch.randn(4, 16)) == 0
+
+
+def test_a_layer_whose_own_weights_are_tied(replays):
+    model = Stack(lambda self, x, *_: x * (1 + (self.norm.bias is self.linear.bias))).eval()
+    model.layers[ODD].norm.bias = model.layers[ODD].linear.bias
+    assert replays(model, torch.randn(4, 16)) == REPLAYED - 1
 
 
 def with_a_change(change):

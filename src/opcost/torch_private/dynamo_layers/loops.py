@@ -73,7 +73,7 @@ class _Replays:
         if loop.recordings == _MOST_RECORDINGS:
             return interpret()
         loop.recordings += 1
-        fitting = [trace for trace in loop.unconfirmed if trace.fits(layer, effects)]
+        fitting = [t for t in loop.unconfirmed if t.layer is not layer.value and t.fits(layer, effects)]
         try:
             self._is_recording = True
             result, recorded = LayerRecorder(tx, layer, outliner).record(interpret)

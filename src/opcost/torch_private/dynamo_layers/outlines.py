@@ -61,15 +61,6 @@ class Attribute:
 
 
 @dataclass(frozen=True)
-class _Value:
-    """A tensor or a size in the graph."""
-
-    number: int
-    layout: Hashable
-    first_alias: int
-
-
-@dataclass(frozen=True)
 class _Shared:
     """A constant, or an object that is the same for each layer."""
 
@@ -78,7 +69,20 @@ class _Shared:
 
 
 @dataclass(frozen=True)
+class _Value:
+    """A tensor or a size in the graph."""
+
+    serial: int
+    """Which of the call's variables it is, in the order in which they were first outlined."""
+    number: int
+    layout: Hashable
+    first_alias: int
+    """The number of the first node that gave the same tensor."""
+
+
+@dataclass(frozen=True)
 class _Container:
+    serial: int
     kind: type
     keys: tuple[Any, ...]
     items: tuple[Any, ...]
@@ -92,8 +96,13 @@ class Outliner:
         self.paths, self.sources = Rebased(layer, LAYER), Rebased(LAYER, layer)
         self.nodes: list[Node] = []
         self.numbers: dict[Node, int] = {}
+        self.settings: set[Source] = set()
+        """The places of the settings that the layer has handed to methods."""
         self._aliases: dict[int, int] = {}
         self._outlined: list[Any] = []
+        self._serials: dict[int, int] = {}
+        self._variables: dict[int, Any] = {}  # By serial.
+        self._first_outlines: dict[int, Hashable] = {}
 
     def append(self, node: Node) -> None:
         """Give a node the next number."""
@@ -105,7 +114,10 @@ class Outliner:
         return any(variable is known.unwrap() for known in self._outlined)
 
     def outline(self, variable: Any) -> Hashable:
-        """Describe a variable, or raise `Indescribable`. Dynamo's lazy variables stay lazy."""
+        """Describe a variable, and leave it lazy if it is.
+
+        Raises `Indescribable` if that can't be done, or if it has changed since it was first outlined.
+        """
         variable = variable.unwrap()
         self._outlined.append(variable)
         kind, source = type(variable), variable.source
@@ -115,27 +127,30 @@ class Outliner:
             return Attribute(self.paths[source])
         if kind is _FILES.ConstantVariable:
             return _Shared(repr(variable.value), kind.create(variable.value))
-        if source is None and kind in _IN_GRAPH:
-            return self._value(variable)
-        if source is None and kind in _CONTAINERS:
-            return self._container(variable)
         if source is None and kind is _FILES.UserDefinedObjectVariable:
             return _Shared(id(variable), variable)
-        raise Indescribable
+        if source is not None or kind not in (*_IN_GRAPH, *_CONTAINERS):
+            raise Indescribable
+        serial = self._serials.setdefault(id(variable), len(self._serials))
+        self._variables[serial] = variable
+        outline = self._value(serial, variable) if kind in _IN_GRAPH else self._container(serial, variable)
+        if self._first_outlines.setdefault(serial, outline) != outline:
+            raise Indescribable
+        return outline
 
     def outline_call(self, args: Any, kwargs: Any) -> Hashable:
         return tuple(map(self.outline, args)), tuple((k, self.outline(v)) for k, v in kwargs.items())
 
-    def _value(self, variable: Any) -> _Value:
+    def _value(self, serial: int, variable: Any) -> Hashable:
         if self._tx.output.side_effects.has_pending_mutation(variable):
             raise Indescribable
         node = variable.as_proxy().node
         if node not in self.numbers:
             self.append(node)
         example, number = example_of(node), self.numbers[node]
-        return _Value(number, described(example, []), self._aliases.setdefault(id(example), number))
+        return _Value(serial, number, described(example, []), self._aliases.setdefault(id(example), number))
 
-    def _container(self, variable: Any) -> _Container:
+    def _container(self, serial: int, variable: Any) -> Hashable:
         keys, items = (), variable.items
         if type(variable) is _FILES.ConstDictVariable:
             if any(type(key.vt) is not _FILES.ConstantVariable for key in items):
@@ -143,18 +158,24 @@ class Outliner:
             keys, items = tuple(key.vt.value for key in items), items.values()
         if not is_constant(keys):
             raise Indescribable
-        return _Container(type(variable), keys, tuple(map(self.outline, items)))
+        return _Container(serial, type(variable), keys, tuple(map(self.outline, items)))
 
     def variable(self, outline: Any) -> Any:
-        """Make this call's variable for an outline."""
-        tx = self._tx
+        """Return this call's variable for an outline, which is made if the call has none yet."""
         if isinstance(outline, _Shared):
             return outline.variable
         if isinstance(outline, Attribute):
             source = self.sources[outline.path]
-            return _FILES.VariableTracker.build(tx, tx.output.resolve_source_value(source), source)
+            return _FILES.VariableTracker.build(
+                self._tx, self._tx.output.resolve_source_value(source), source
+            )
+        if outline.serial not in self._variables:
+            self._variables[outline.serial] = self._new_variable(outline)
+        return self._variables[outline.serial]
+
+    def _new_variable(self, outline: _Value | _Container) -> Any:
         if isinstance(outline, _Value):
-            node = self.nodes[outline.number]
+            tx, node = self._tx, self.nodes[outline.number]
             proxy = tx.output.current_tracer.proxy(node)
             return builder.handle_traced_output(example_of(node), tx, proxy, {}, None, _FILES.TensorVariable)
         items: Any = list(map(self.variable, outline.items))
@@ -162,16 +183,18 @@ class Outliner:
             items = dict(zip(map(_FILES.ConstantVariable.create, outline.keys), items, strict=True))
         return outline.kind(items, mutation_type=ValueMutationNew())
 
+    def arguments(self, outline: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Return the variables for what `outline_call` returned."""
+        args, kwargs = outline
+        return list(map(self.variable, args)), {name: self.variable(value) for name, value in kwargs}
+
     def with_new_settings(self, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
         """Give each of the layer's settings among the arguments a new variable, so its own stays lazy."""
 
         def renewed(variable: Any) -> Any:
-            outline = self.outline(variable)
-            return self.variable(outline) if isinstance(outline, Attribute) else variable
+            if not isinstance(outline := self.outline(variable), Attribute):
+                return variable
+            self.settings.add(variable.source)
+            return self.variable(outline)
 
         return list(map(renewed, args)), {name: renewed(value) for name, value in kwargs.items()}
-
-    def arguments(self, outline: Any) -> tuple[list[Any], dict[str, Any]]:
-        """Make the variables for what `outline_call` returned."""
-        args, kwargs = outline
-        return list(map(self.variable, args)), {name: self.variable(value) for name, value in kwargs}

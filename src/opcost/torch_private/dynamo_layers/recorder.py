@@ -105,8 +105,8 @@ class LayerRecorder:
             raise Indescribable
         owner = self._owner(node.meta["nn_module_stack"])
         arguments = map_arg((node.args, node.kwargs), self._operand)
-        size = node if _is_about_sizes(node) else None
-        return Operation(owner, node.op, node.target, arguments, described(example, []), size)
+        shared = node if _is_about_sizes(node) else None
+        return Operation(owner, node.op, node.target, arguments, described(example, []), shared)
 
     def _operand(self, node: Node) -> Any:
         if node in self._outliner.numbers:
@@ -146,20 +146,26 @@ class LayerRecorder:
     @contextmanager
     def _in_method(self) -> Iterator[None]:
         """Keep what a method reads, writes and guards from counting as the layer's."""
-        output, was_repeatable = self._output, self._is_repeatable
-        self._is_in_method, self._is_repeatable = True, False  # It stays false if the method raises.
+        output, outliner = self._output, self._outliner
         try:
+            self._is_in_method = True
             with (
                 patched(output.tracing_context.guards_context, "dynamo_guards", self._methods_guards),
                 self._methods_accesses.watching(),
             ):
                 yield
+        except Exception:  # The layer may catch it.
+            self._is_repeatable = False
+            raise
         finally:
             self._is_in_method = False
-        self._is_repeatable, self._last = was_repeatable, self._last_node()
-        for guard in self._methods_guards:
-            if self._outliner.paths[guard.originating_source]:  # If the layer uses it, that adds a guard.
-                output.variable_tracker_cache.pop(guard.originating_source, None)
+        self._last = self._last_node()
+        # Dynamo guards a place only when it first wraps it, so the layer's own use would go unseen.
+        guarded = {guard.originating_source for guard in self._methods_guards}
+        if any(outliner.paths[source] for source in guarded - outliner.settings):
+            self._is_repeatable = False
+        for source in outliner.settings:
+            output.variable_tracker_cache.pop(source, None)
 
     def _is_shared(self, variable: Any) -> bool:
         """Return whether the layer's own code is using a variable that other code has too."""
@@ -171,11 +177,13 @@ class LayerRecorder:
         return change(effects, variable)
 
     def _hash_module(self, compute: Any, module: Any, tx: Any) -> Any:
-        self._is_repeatable = False  # A table may hold one layer, and no guard says which this is.
+        if not self._is_in_method:  # A table may hold one layer, and no guard says which this is.
+            self._is_repeatable = False
         return compute(module, tx)
 
     def _compare(self, compare: Any, left: Any, right: Any) -> Any:
-        if all(isinstance(side, _FILES.UnspecializedNNModuleVariable) for side in (left, right)):
+        are_modules = all(isinstance(side, _FILES.UnspecializedNNModuleVariable) for side in (left, right))
+        if are_modules and not self._is_in_method:
             self._is_repeatable = False
         return compare(left, right)
 

@@ -15,8 +15,10 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import builder
 from torch._guards import Guard, Source
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.fx.node import map_aggregate
 
+from opcost.torch_private.dynamo_graphs import example_of
 from opcost.torch_private.dynamo_layers.accesses import Accesses
 from opcost.torch_private.dynamo_layers.outlines import LAYER, Attribute, Numbered, Outliner
 from opcost.torch_private.dynamo_module_tests import is_constant
@@ -42,7 +44,7 @@ class Operation:
     target: Any
     arguments: Any
     layout: Hashable
-    size: Node | None = field(compare=False)
+    shared_node: Node | None = field(compare=False)
     """The recorded node, if it only works out a size. That is the same for each layer, so they share it."""
 
 
@@ -54,7 +56,8 @@ class MethodCall:
     function: Callable[..., Any]
     arguments: Hashable
     result: Hashable
-    variable: Any = field(compare=False)
+    callee: Any = field(compare=False)
+    """Dynamo's variable for the function."""
 
 
 class Test(NamedTuple):
@@ -101,15 +104,23 @@ class LayerTrace:
         return lambda layer: fetch({LAYER.local_name: layer})
 
     @cached_property
-    def _expected(self) -> tuple[list[Any], list[Any]]:
+    def _recorded(self) -> tuple[list[Any], Any]:
         values = self._values_in(self.layer)
-        return values, list(map(Test.pinned, self.tests, values))
+        return values, self._pinned(values)
+
+    def _pinned(self, values: list[Any]) -> Any:
+        """Describe what the guards pin about a layer's values, and which of those are one object."""
+        firsts: dict[int, int] = {}
+        aliases = [
+            firsts.setdefault(id(value), at) for at, value in enumerate(values) if not is_constant(value)
+        ]
+        return list(map(Test.pinned, self.tests, values)), aliases
 
     def fits(self, layer: Any, effects: SideEffects) -> bool:
         """Return whether a layer passes the guards, and the frame has done nothing to set it apart."""
         try:
-            (recorded, pinned), values = self._expected, self._values_in(layer.value)
-            is_alike = list(map(Test.pinned, self.tests, values)) == pinned
+            (recorded, pinned), values = self._recorded, self._values_in(layer.value)
+            is_alike = self._pinned(values) == pinned
             is_alike &= self.accesses.state_in(effects.store_attr_mutations) == self.state
         except Exception:  # What a guard looks at may be missing, or may be anything at all.
             return False
@@ -120,7 +131,8 @@ class LayerTrace:
 
     def replay(self, tx: Any, layer: Any, outliner: Outliner) -> Any:
         """Add the nodes and the guards for a layer that fits, and return its result. Or raise `Diverged`."""
-        weights = self._install_guards(tx, layer, outliner)
+        values = self._values_in(layer.value)
+        weights = self._install_guards(tx, values, outliner)
         stacks = {owner: _module_stack(layer, owner) for owner in {step.owner for step in self.steps}}
 
         def operand(value: Any) -> Any:
@@ -132,9 +144,9 @@ class LayerTrace:
             for step in self.steps:
                 if isinstance(step, MethodCall):
                     with patched(tx, "nn_module_stack", dict(stacks[step.owner])):
-                        self._call_method(step, tx, outliner)
-                elif step.size:
-                    outliner.append(step.size)
+                        self._call_method(step, tx, outliner, [layer.value, *values])
+                elif step.shared_node:
+                    outliner.append(step.shared_node)
                 else:
                     args, kwargs = map_aggregate(step.arguments, operand)
                     node = tx.output.graph.create_node(step.op, step.target, args, kwargs)
@@ -147,13 +159,15 @@ class LayerTrace:
             raise Diverged from error
         return result
 
-    def _install_guards(self, tx: Any, layer: Any, outliner: Outliner) -> dict[Source, Node]:
+    def _install_guards(self, tx: Any, values: list[Any], outliner: Outliner) -> dict[Source, Node]:
         """Install the guards on a layer. Return the graph's inputs for its weights, by their paths."""
         weights = {}
-        for (test, build), value in zip(self.tests.items(), self._values_in(layer.value), strict=True):
+        for (test, build), value in zip(self.tests.items(), values, strict=True):
             source = outliner.sources[test.path]
             if test.kind == "TENSOR_MATCH":
                 weights[test.path] = builder.VariableBuilder(tx, source)(value).as_proxy().node
+                if has_free_symbols(example_of(weights[test.path])):  # Its sizes are allowed to vary.
+                    raise Diverged
             else:
                 tx.output.guards.add(
                     Guard(source, build, user_stack=StackSummary()), collect_debug_stack=False
@@ -161,14 +175,15 @@ class LayerTrace:
         tx.output.guard_on_key_order.update(outliner.sources[path] for path in self.ordered)
         return weights
 
-    def _call_method(self, step: MethodCall, tx: Any, outliner: Outliner) -> None:
+    def _call_method(self, step: MethodCall, tx: Any, outliner: Outliner, parts: list[Any]) -> None:
         args, kwargs = outliner.arguments(step.arguments)
         _expect(outliner.outline_call(args, kwargs), step.arguments)
         with (accesses := Accesses()).watching():
-            result = tx.inline_user_function_return(step.variable, *outliner.with_new_settings(args, kwargs))
+            result = tx.inline_user_function_return(step.callee, *outliner.with_new_settings(args, kwargs))
         _expect(outliner.outline_call(args, kwargs), step.arguments)
         _expect(outliner.outline(result), step.result)
-        if not accesses.is_independent_of(self.accesses):
+        written = {id(vars(variable).get("value", variable)) for variable, _ in accesses.writes}
+        if not (accesses.is_independent_of(self.accesses) and written.isdisjoint(map(id, parts))):
             raise Diverged
 
 
