@@ -144,7 +144,7 @@ class Notes:
         return x
 
     def scaled(self, x, index):
-        return x * self.model.shared.scale if index == ODD else x
+        return x * (self.model.shared.scale if index == ODD else 2.0)
 
 
 class Shared:
@@ -181,7 +181,10 @@ class Stack(nn.Module):
 
     def forward(self, x):
         notes = Notes(self)
-        return self.loop(self, x, notes), [slot.value for slot in notes.slots]
+        x = self.loop(self, x, notes)
+        if TABLE.pop("scale", None) or Shared.scale != 1:  # Each call starts alike.
+            Shared.scale = 1.0
+        return x, [slot.value for slot in notes.slots]
 
 
 def set_for_a_while(self, x, notes, _):
@@ -265,7 +268,7 @@ UNLIKE = {
     ),
     "a count of the layer's own": summed_on_the_argument,
     "a write to the layer": kept_on_the_layer,
-    "the layer by identity": lambda self, x, *_: x * 2 if self is self.shared.layers[ODD] else x,
+    "the layer by identity": lambda self, x, *_: x * 2 if self.shared.layers[ODD] is self else x,
     "the layer in a list": lambda self, x, *_: x * 2 if self in self.shared.layers[ODD:] else x,
     "the layer as a key": lambda self, x, *_: x * {self.shared.layers[ODD]: 2}.get(self, 1),
     "a switch of modes": without_autocast,

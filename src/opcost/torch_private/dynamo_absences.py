@@ -96,7 +96,8 @@ class _Lookups:
             raise
 
     def read_class(self, read: _Method, variable: Any, tx: Any, name: str) -> Any:
-        if attribute_of(variable.value, name) is MISSING and not _is_written(variable, tx, name):
+        is_sought = attribute_of(variable.value, name) is MISSING or is_in_try(tx, _NOT_FOUND)
+        if is_sought and not _is_written(variable, tx, name):
             self._assumptions.add(variable.value, name)
         return read(variable, tx, name)
 
