@@ -170,6 +170,23 @@ def test_a_change_in_this_process_or_before_a_restart(imported, tmp_path, monkey
     assert largest(model) == 100
 
 
+def with_an_optional_package(self, x):
+    try:
+        _ = torch.fx
+    except AttributeError:
+        return x
+    return x.tanh()
+
+
+@no_grad
+@pytest.mark.skipif(not CAN_SAVE_FRAMES, reason="needs torch 2.14 to save graphs")
+def test_a_package_that_has_imported_more_keeps_its_saved_graph(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPCOST_CACHE", str(tmp_path))
+    assert opcost.accelerate(Lambda(with_an_optional_package), torch.randn(8, 16)).swaps
+    monkeypatch.setattr(torch.fx, "imported_later", types.ModuleType("imported_later"), raising=False)
+    assert opcost.accelerate(Lambda(with_an_optional_package), torch.randn(8, 16)).cached
+
+
 def mean_by_error(self, x):
     try:
         mean = self.mean

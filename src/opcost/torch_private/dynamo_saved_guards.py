@@ -11,7 +11,7 @@ import json
 from abc import ABC, ABCMeta
 from collections.abc import Callable, Iterable
 from functools import partial
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -175,7 +175,7 @@ def _pinned_by(test: Test, value: Any, fingerprint: Fingerprint) -> Any:
 
 def _instance_facts(fingerprint: Fingerprint, value: Any) -> Any:
     """Describe what Dynamo has no guard on: which objects are the same, and attributes that hide methods."""
-    if isinstance(value, Tensor | type):
+    if isinstance(value, Tensor | type | ModuleType):  # A package gains a name with each import.
         return None
     return fingerprint.identity(value), sorted(getattr(value, "__dict__", ()))
 
