@@ -19,6 +19,21 @@ def test_repeated_layers_are_worked_out_once(monkeypatch):
     assert result.swaps and targets.count("tanh") == 1
 
 
+@torch.no_grad()
+def test_like_parameters_keep_their_own_values_and_flags():
+    def scaled(self, x):
+        self.second.add_(1)
+        flags = sum(
+            p.requires_grad + 2 * isinstance(p, torch.nn.Parameter) for p in (self.first, self.second)
+        )
+        return (x * self.first + self.second).tanh() * flags + (self.first is self.second)
+
+    first, second = (torch.nn.Parameter(torch.randn(16), requires_grad) for requires_grad in (True, False))
+    result, plain = accelerated(model := Lambda(scaled, first=first, second=second), torch.randn(8, 16))
+    assert_close(model(x := torch.randn(4, 16)), plain(x))
+    assert result.hits == 1 and torch.equal(model.second, plain.second)
+
+
 def reshaped_in_place(self, x):
     first = x.sin()
     first.unsqueeze_(0)

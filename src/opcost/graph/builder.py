@@ -15,6 +15,7 @@ from opcost.lowering.fragment import AtenCall, StridedSpec, TensorRef, map_leave
 from opcost.lowering.operators import name_of
 from opcost.lowering.recurrent import RECURRENT
 from opcost.torch_private.dispatch import Args, Operator, schema_of
+from opcost.torch_private.fx_nodes import add_node
 
 aten = torch.ops.aten
 ResultSpecs = StridedSpec | tuple[StridedSpec | None, ...] | None
@@ -35,7 +36,7 @@ class GraphBuilder:
         name: str,
         **meta: object,
     ) -> Node:
-        node = self.graph.create_node(op, target, tuple(args), dict[str, Any](kwargs), name)
+        node = add_node(self.graph, op, target, args, kwargs, name)
         node.meta.update(meta, notes=PassNotes())
         return node
 

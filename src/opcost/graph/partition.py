@@ -135,12 +135,16 @@ class _Partitioner:
         elif kind != "kernel" and (origin_of(call).needs_grad or not KINDS[kind].has_epilogue):
             results = [] if written_by(call) else results_of(call)
             self._append(Region(kind, [call], call.all_input_nodes, results))
-        elif isinstance(alone := self.builder.group([call]), Reason):
-            if not (kind == "kernel" and self._join(call)):
-                self._append(self._fallback(call, alone))
+        elif not (kind == "kernel" and self._join(call)):
+            self._start_region(call, kind)
+
+    def _start_region(self, call: Node, kind: str) -> None:
+        """Give a call a region of its own, or leave it to torch if no kernel can hold it alone."""
+        if isinstance(alone := self.builder.group([call]), Reason):
+            self._append(self._fallback(call, alone))
         elif kind != "kernel" and epilogue_strides(alone) is None:
             self._append(TorchCall(call, Reason(Refusal.SHAPES, "has a bias that doesn't lie evenly")))
-        elif kind != "kernel" or not self._join(call):
+        else:
             self._close(self._producers(call))
             self._open(_PendingRegion(kind, alone, self._earliest_place(call)))
 

@@ -2,21 +2,22 @@
 
 With sizes that vary, Dynamo spends about a millisecond of symbolic algebra on each call. A later call of the
 same function on operands of the same layout gets a copy of the first result. The guards that the first call
-added cover it too. But a copy doesn't know whose memory it shares, so a trace can't ask about that.
+added cover it too. A parameter that is like an earlier one is copied in the same way. But a copy doesn't
+know whose memory it shares, so a trace can't ask about that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._dynamo.variables import TensorVariable, builder
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols
 from torch.utils._mode_utils import no_dispatch
 
 from opcost.torch_private.dynamo_breaks import end_graph
@@ -27,7 +28,7 @@ from opcost.torch_private.dynamo_graphs import (
     is_plain_fake,
     is_torchs,
 )
-from opcost.torch_private.dynamo_patches import patched_here
+from opcost.torch_private.dynamo_patches import patches_here
 
 _C: Any = torch._C
 _CONSTANTS = (type(None), type(...), bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
@@ -56,6 +57,7 @@ class _Result(NamedTuple):
 class _Repeats:
     def __init__(self) -> None:
         self._results: dict[Hashable, _Result] = {}
+        self._weights: set[Hashable] = set()
         self._state = _C._dynamo.guards.GlobalStateGuard()
         self._has_copied = False
 
@@ -76,6 +78,20 @@ class _Repeats:
                 layout = _shallow_copy(result) if position is None else position
                 self._results[key] = _Result(layout, result.device, is_fake_view(result))
         return result
+
+    def fake_input(self, convert: Callable[..., Any], mode: Any, tensor: Tensor, **options: Any) -> Any:
+        """Stand in for `FakeTensorMode.from_tensor`."""
+        if not _is_fixed_weight(tensor, options.get("symbolic_context")):
+            return convert(mode, tensor, **options)
+        if (key := (tensor.dtype, tensor.shape, tensor.stride())) not in self._weights:
+            self._weights.add(key)
+            return convert(mode, tensor, **options)
+        with no_dispatch():
+            layout = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        self._has_copied = True
+        fake = FakeTensor(mode, layout.requires_grad_(tensor.requires_grad), tensor.device)
+        fake._is_param = True
+        return fake
 
     def call_method(self, call: Callable[..., Any], tensor: Any, tx: Any, name: str, *arguments: Any) -> Any:
         self._refuse_if_about_memory(name)
@@ -135,17 +151,27 @@ def _is_describable(value: Any) -> bool:
     return value.constant is None and value.dim() > 0  # Dynamo may know a scalar's value.
 
 
+def _is_fixed_weight(tensor: Tensor, context: Any) -> bool:
+    """Return whether an input is a plain parameter that takes no gradient here, and whose sizes are fixed."""
+    if type(tensor) is not torch.nn.Parameter or context is None or torch.is_grad_enabled():
+        return False
+    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_floating_point():
+        return False
+    if tensor.is_inference() or tensor.grad is not None or tensor.storage_offset() or not tensor.dim():
+        return False
+    return all(size is DimDynamic.STATIC for size in context.dynamic_sizes)
+
+
 def _shallow_copy(tensor: Tensor) -> Tensor:
     with no_dispatch():
         return tensor.data
 
 
-@contextmanager
-def reusing_fake_results() -> Iterator[None]:
+def reusing_fake_results() -> AbstractContextManager[None]:
     """Reuse them in the trace that this thread makes in the block. Hold Dynamo's lock meanwhile."""
     repeats = _Repeats()
-    with (
-        patched_here(builder, "get_fake_value", repeats.fake_value),
-        patched_here(TensorVariable, "call_method", repeats.call_method),
-    ):
-        yield
+    return patches_here(
+        (builder, "get_fake_value", repeats.fake_value),
+        (FakeTensorMode, "from_tensor", repeats.fake_input),
+        (TensorVariable, "call_method", repeats.call_method),
+    )

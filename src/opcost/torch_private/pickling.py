@@ -22,6 +22,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 
 from opcost.torch_private.fingerprint import Unsaveable
+from opcost.torch_private.fx_nodes import add_node
 
 Reducers = Mapping[type, Callable[[Any], tuple[Any, ...]]]
 _PACKAGES = frozenset(("torch", "opcost", *sys.stdlib_module_names))
@@ -105,7 +106,7 @@ def _reduce_node(node: Node) -> tuple[Any, ...]:
 
 
 def _node(graph: Graph, op: str, target: Any, args: Any, kwargs: Any, name: str) -> Node:
-    node = graph.create_node(op, target, args, kwargs, name)
+    node = add_node(graph, op, target, args, kwargs, name)
     node.name = name
     return node
 

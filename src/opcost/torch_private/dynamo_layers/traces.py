@@ -24,6 +24,7 @@ from opcost.torch_private.dynamo_layers.outlines import LAYER, Attribute, Number
 from opcost.torch_private.dynamo_module_tests import is_constant
 from opcost.torch_private.dynamo_repeats import Indescribable
 from opcost.torch_private.dynamo_saved_guards import ON_CONTENTS
+from opcost.torch_private.fx_nodes import add_node
 from opcost.torch_private.patching import patched
 
 _BUILDER: Any = builder
@@ -149,7 +150,7 @@ class LayerTrace:
                     outliner.append(step.shared_node)
                 else:
                     args, kwargs = map_aggregate(step.arguments, operand)
-                    node = tx.output.graph.create_node(step.op, step.target, args, kwargs)
+                    node = add_node(tx.output.graph, step.op, step.target, args, kwargs)
                     node.meta["nn_module_stack"] = stacks[step.owner]
                     node.meta["example_value"] = _BUILDER.get_fake_value(node, tx, allow_non_graph_fake=True)
                     outliner.append(node)
