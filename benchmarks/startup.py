@@ -13,6 +13,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -68,14 +69,25 @@ def start(name, cache):
     }
 
 
-def measure(name, rounds):
-    compileall.compile_dir(Path(opcost.__file__).parent, quiet=1)
+def start_twice(name):
     figures = {}
     with tempfile.TemporaryDirectory() as cache:
         for label in ("first", "restart"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 figures[label] = process.submit(start, name, cache).result()
         figures["disk_mb"] = sum(path.stat().st_size for path in Path(cache).iterdir()) / 1e6
+    return figures
+
+
+def measure(name, rounds):
+    """Return the figures of the middle first start and of the middle restart, with the times of all."""
+    compileall.compile_dir(Path(opcost.__file__).parent, quiet=1)
+    taken = [start_twice(name) for _ in range(rounds)]
+    figures = {"disk_mb": taken[0]["disk_mb"]}
+    for label in ("first", "restart"):
+        starts = sorted((each[label] for each in taken), key=itemgetter("seconds"))
+        figures[label] = starts[rounds // 2] | {"all_seconds": [each["seconds"] for each in starts]}
+    figures["restart"]["cached"] = all(each["restart"]["cached"] for each in taken)
     return figures
 
 
@@ -92,4 +104,4 @@ def tables(results):
 
 
 if __name__ == "__main__":
-    runner.run("startup", __doc__, EXAMPLES, measure, tables, peers=["transformers"])
+    runner.run("startup", __doc__, EXAMPLES, measure, tables, peers=["transformers"], rounds=3)
